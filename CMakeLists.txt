@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.28)
+project(kernelwire VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CUDA_ARCHITECTURES OFF) # Each kernel file says its own; see kernels/CMakeLists.txt.
+enable_language(CUDA)
+
+include(cmake/settings.cmake)
+include(cmake/targets.cmake)
+
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+set(BLA_VENDOR OpenBLAS)
+find_package(BLAS REQUIRED)
+find_package(CUDAToolkit REQUIRED)
+find_package(NvidiaCutlass CONFIG REQUIRED)
+find_package(GTest CONFIG REQUIRED)
+
+foreach(folder cmake/precompiled base proto graph kernels server client tests)
+  add_subdirectory(${folder})
+endforeach()

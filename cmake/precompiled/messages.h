@@ -1,0 +1,4 @@
+#pragma once
+
+#include "basics.h"
+#include "kernelwire/v1/service.pb.h"

@@ -1,0 +1,3 @@
+kernelwire_library(graph HEADERS messages
+  SOURCES *.h *.cc ops/*.cc
+  DEPS kernelwire_proto absl::flat_hash_map absl::statusor absl::status_macros absl::strings OpenSSL::Crypto)

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "kernelwire/v1/graph.pb.h"
+
+namespace kernelwire {
+
+// One tensor that a node reads or writes.
+struct Operand {
+  std::string_view field;  // "a".
+  int index = -1;          // In a repeated field.
+  v1::OperandRole role = v1::OPERAND_ROLE_UNSPECIFIED;
+  int64_t tensor = 0;  // A uid, or a TensorId in the nodes of a Graph.
+
+  bool is_output() const {
+    return role == v1::OPERAND_ROLE_OUTPUT || role == v1::OPERAND_ROLE_OPTIONAL_OUTPUT;
+  }
+};
+
+// The operands that are set, in field order.
+std::vector<Operand> OperandsOf(const v1::Node& node);
+void RenumberOperands(v1::Node& node, absl::FunctionRef<int64_t(int64_t)> renumber);
+
+// "layer_norm".
+std::string_view OpName(const v1::Node& node);
+
+}  // namespace kernelwire

@@ -1,0 +1,19 @@
+kernelwire_library(kernels_cpu HEADERS basics
+  SOURCES cpu/*.cc cpu/*/*.cc
+  DEPS absl::synchronization BLAS::BLAS)
+target_compile_options(kernelwire_kernels_cpu PRIVATE -O3)
+
+kernelwire_library(kernels_cuda HEADERS basics
+  SOURCES cuda/*.h cuda/*/*.cc cuda/*/*.cu cuda/*/*/*.cc cuda/*/*/*.cu
+  DEPS absl::statusor absl::status_macros absl::strings CUDA::cudart_static)
+target_link_libraries(kernelwire_kernels_cuda PRIVATE nvidia::cutlass::cutlass)
+
+# Kernels in a hopper/ folder use sm_90a's own instructions. The others get machine code for sm_80
+# and sm_90, and PTX for later chips, from one pass of the compiler's front end.
+get_target_property(portable kernelwire_kernels_cuda SOURCES)
+list(FILTER portable INCLUDE REGEX "\\.cu$")
+set(hopper ${portable})
+list(FILTER hopper INCLUDE REGEX "/hopper/")
+list(FILTER portable EXCLUDE REGEX "/hopper/")
+set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS "-arch=compute_80;-code=sm_80,sm_90,compute_80")
+set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=-warn-spills")

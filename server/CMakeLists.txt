@@ -1,0 +1,3 @@
+foreach(folder device plan engine rpc)
+  add_subdirectory(${folder})
+endforeach()

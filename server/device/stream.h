@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "kernels/data_fault.h"
+
+struct CUstream_st;
+
+namespace kernelwire {
+
+namespace cpu {
+class Workers;
+}
+namespace cuda {
+class BlasLt;
+}
+
+// Where steps run: what a slot of the stream pool lends to one call. It owns nothing.
+struct Stream {
+  DataFault* fault = nullptr;  // In the device's memory, and zero when the call begins.
+
+  // On CUDA, where a step launches its kernels and returns.
+  CUstream_st* cuda_stream = nullptr;
+  const cuda::BlasLt* blas = nullptr;
+  std::span<std::byte> blas_workspace;
+
+  // On the CPU, where a step runs to its end on the slot's own thread.
+  cpu::Workers* workers = nullptr;
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,7 @@
+#include "server/plan/cuda/lowerings.h"
+
+namespace kernelwire::cuda {
+
+Lowerings IndexingLowerings() { return {}; }
+
+}  // namespace kernelwire::cuda

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "server/plan/lowering.h"
+
+namespace kernelwire::cuda {
+
+// Each family's entries, in order of preference.
+Lowerings MatmulLowerings();
+Lowerings AttentionLowerings();
+// Pointwise, quantize, dequantize and iota.
+Lowerings ElementwiseLowerings();
+// Norms, softmax, reductions, argmax and sampling.
+Lowerings RowwiseLowerings();
+// Gather, RoPE and cache appends.
+Lowerings IndexingLowerings();
+
+}  // namespace kernelwire::cuda

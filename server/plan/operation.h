@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/epilogue.h"
+#include "graph/graph.h"
+#include "kernelwire/v1/graph.pb.h"
+#include "server/plan/value.h"
+
+namespace kernelwire {
+
+// The most that fusion puts into one pointwise operation.
+inline constexpr int kMaxChainNodes = 16;
+inline constexpr int kMaxChainInputs = 6;
+
+// A node and whatever was fused into it. Operand fields hold ValueIds.
+struct Operation {
+  v1::Node node;
+  std::vector<NodeId> sources;  // The graph's nodes that it covers, its own first.
+
+  // Of a matmul, whose `c` is then the output of the last node fused. The bias holds one element
+  // per column of c, in its last dimension.
+  Epilogue epilogue;
+  std::optional<ValueId> bias;
+
+  // Of a pointwise node: earlier pointwise nodes, in order, whose outputs only this operation reads
+  // and which have no storage. All have the same compute type as `node`.
+  std::vector<v1::Node> chain;
+};
+
+}  // namespace kernelwire
