@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "kernels/data_fault.h"
@@ -16,6 +17,8 @@ namespace cuda {
 class BlasLt;
 }
 
+inline constexpr int kStreamCounters = 16384;
+
 // Where steps run: what a slot of the stream pool lends to one call. It owns nothing.
 struct Stream {
   DataFault* fault = nullptr;  // In the device's memory, and zero when the call begins.
@@ -24,6 +27,8 @@ struct Stream {
   CUstream_st* cuda_stream = nullptr;
   const cuda::BlasLt* blas = nullptr;
   std::span<std::byte> blas_workspace;
+  // kStreamCounters words for blocks to coordinate through. Kernels find them 0 and leave them 0.
+  uint32_t* counters = nullptr;
 
   // On the CPU, where a step runs to its end on the slot's own thread.
   cpu::Workers* workers = nullptr;
