@@ -4,6 +4,7 @@
 // the type at run time: inner loops over one known type should use the formats directly.
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -144,9 +145,76 @@ KW_HOST_DEVICE uint64_t Encode(DataType type, Number value) {
       return E2M1Format::Encode(real);
     case kBool:
       return value != 0;
-    default:
+    case kInt64:
       return static_cast<uint64_t>(ConvertNumber<int64_t>(value));
+    default:
+      if constexpr (std::is_floating_point_v<Number>) {
+        if (value >= Number{0x1p63}) return 0;  // Its low bits are 0, unlike those it saturates to.
+      }
+      return static_cast<uint64_t>(ConvertNumber<int64_t>(value)) &
+             ((uint64_t{1} << BitsOf(type)) - 1);
   }
+}
+
+// The finite numbers that a type holds, both ends included.
+struct NumberRange {
+  double lowest;
+  double highest;
+};
+
+KW_HOST_DEVICE constexpr NumberRange RangeOf(DataType type) {
+  using enum DataType;
+  constexpr auto kUpTo = [](double highest) { return NumberRange{-highest, highest}; };
+  switch (type) {
+    case kFloat32:
+      return kUpTo(std::numeric_limits<float>::max());
+    case kFloat16:
+      return kUpTo(65504);
+    case kBFloat16:
+      return kUpTo(0x1.FEp127);
+    case kFp8E4M3:
+      return kUpTo(448);
+    case kFp8E5M2:
+      return kUpTo(57344);
+    case kFp8E8M0:
+      return {0x1p-127, 0x1p127};
+    case kFp6E2M3:
+      return kUpTo(7.5);
+    case kFp6E3M2:
+      return kUpTo(28);
+    case kFp4E2M1:
+      return kUpTo(6);
+    case kBool:
+      return {0, 1};
+    case kInt4:
+      return {-8, 7};
+    case kUint8:
+      return {0, 255};
+    case kInt8:
+      return {-128, 127};
+    case kInt32:
+      return {-0x1p31, 0x1p31 - 1};
+    case kInt64:
+      return kUpTo(0x1p63);
+    default:
+      return kUpTo(std::numeric_limits<double>::max());
+  }
+}
+
+// Quantizes: every type rounds to nearest even and saturates. NaN is encoded as a cast does.
+template <typename Real>
+KW_HOST_DEVICE uint64_t EncodeSaturated(DataType type, Real value) {
+  const NumberRange range = RangeOf(type);
+  if (type == DataType::kInt32 && value >= Real{0x1p31}) return 0x7FFFFFFF;  // No float holds it.
+  if (value < static_cast<Real>(range.lowest)) value = static_cast<Real>(range.lowest);
+  if (value > static_cast<Real>(range.highest)) value = static_cast<Real>(range.highest);
+  return Encode(type, IsFloat(type) ? value : std::rint(value));
+}
+
+// `type` is int32 or int64.
+KW_HOST_DEVICE int64_t LoadIndex(const void* data, DataType type, int64_t index) {
+  return type == DataType::kInt64 ? static_cast<const int64_t*>(data)[index]
+                                  : static_cast<const int32_t*>(data)[index];
 }
 
 template <typename Number>

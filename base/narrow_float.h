@@ -25,6 +25,11 @@ struct NarrowFloat {
   static constexpr uint32_t kLargest = kSpecials == Specials::kIeee      ? kInfinity - 1
                                        : kSpecials == Specials::kNanOnly ? kSign - 2
                                                                          : kSign - 1;
+  // What a positive NaN becomes. Without a code for it, that is -0, as in ml_dtypes.
+  static constexpr uint32_t kNan = kSpecials == Specials::kIeee
+                                       ? kInfinity | 1U << (kMantissaBits - 1)
+                                   : kSpecials == Specials::kNanOnly ? kSign - 1
+                                                                     : kSign;
 
   KW_HOST_DEVICE static float Decode(uint32_t code) {
     const uint32_t magnitude = code & (kSign - 1);
@@ -36,7 +41,9 @@ struct NarrowFloat {
                   ? std::numeric_limits<float>::infinity()
                   : std::numeric_limits<float>::quiet_NaN();
     }
-    return (code & kSign) != 0 ? -value : value;
+    // A GPU's negation need not keep the sign of a NaN.
+    const uint32_t sign = (code & kSign) << (31 - kExponentBits - kMantissaBits);
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(value) | sign);
   }
 
   // Rounds once, to nearest even.
@@ -53,9 +60,7 @@ struct NarrowFloat {
     const Bits magnitude = bits & (~Bits{0} >> 1);
     const uint32_t sign = bits != magnitude ? kSign : 0;
     if (magnitude > std::bit_cast<Bits>(std::numeric_limits<Real>::infinity())) {
-      if constexpr (kSpecials == Specials::kNone) return sign ^ kSign;
-      return sign |
-             (kSpecials == Specials::kIeee ? kInfinity | 1U << (kMantissaBits - 1) : kSign - 1);
+      return sign ^ kNan;
     }
     if (magnitude < kSmallestNormal) {
       // Adding a number whose last place is one subnormal step makes the hardware round.
@@ -78,20 +83,24 @@ using E2M3Format = NarrowFloat<2, 3, Specials::kNone>;
 using E3M2Format = NarrowFloat<3, 2, Specials::kNone>;
 using E2M1Format = NarrowFloat<2, 1, Specials::kNone>;
 
-// Powers of two. Whatever is not a positive number in range becomes NaN.
+// Powers of two, rounded as in ml_dtypes: ties go up, and so does all between the two smallest.
+// Zero, negative numbers and overflow give NaN.
 struct E8M0Format {
   static constexpr uint32_t kNan = 0xFF;
   static constexpr uint32_t kLargest = 0xFE;
+  static constexpr float kSmallestValue = 0x1p-127F;
 
   KW_HOST_DEVICE static float Decode(uint32_t code) {
     if (code == kNan) return std::numeric_limits<float>::quiet_NaN();
-    return std::bit_cast<float>(code == 0 ? 1U << 22 : code << 23);
+    return code == 0 ? kSmallestValue : std::bit_cast<float>(code << 23);
   }
 
   template <typename Real>
   KW_HOST_DEVICE static uint32_t Encode(Real value) {
-    if (!(value > 0)) return kNan;
-    const uint32_t code = (std::bit_cast<uint32_t>(static_cast<float>(value)) + (1U << 22)) >> 23;
+    const auto single = static_cast<float>(value);
+    if (!(single > 0)) return kNan;
+    if (single <= kSmallestValue) return 0;
+    const uint32_t code = (std::bit_cast<uint32_t>(single) + (1U << 22)) >> 23;
     return code < kNan ? code : kNan;
   }
 };
