@@ -1,7 +1,6 @@
 kernelwire_library(kernels_cpu HEADERS basics
   SOURCES cpu/*.cc cpu/*/*.cc
   DEPS absl::synchronization BLAS::BLAS)
-target_compile_options(kernelwire_kernels_cpu PRIVATE -O3)
 
 kernelwire_library(kernels_cuda HEADERS basics
   SOURCES cuda/*.h cuda/*/*.cc cuda/*/*.cu cuda/*/*/*.cc cuda/*/*/*.cu
