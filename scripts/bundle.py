@@ -1,0 +1,136 @@
+"""Writes build/kernelwire.tar.xz. Start it as `./dev bundle [--checks]`.
+
+Xz streams concatenate, and so do tar archives without an end marker. So each third-party library
+is compressed once, slowly and well, and a later bundle only compresses what we built.
+"""
+
+import argparse
+import hashlib
+import io
+import lzma
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
+
+# By their names in the bundle.
+Files = dict[str, Path]
+
+PRODUCT_MB, CHECKS_MB = 30, 35
+PRODUCT_SOURCES = {"run": "scripts/bundled/run", "python": "client/python"}
+CHECKS_SOURCES = {"check": "scripts/bundled/check"} | {
+    name: name
+    for name in (
+        *("tests", "examples", "bench", "docs", "proto"),
+        *("README.md", "pyproject.toml", "scripts/run-tests"),
+    )
+}
+
+THOROUGH = {"id": lzma.FILTER_LZMA2, "preset": 6}
+# The dictionary spans several programs, so the code that they share is stored once.
+QUICK = {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}
+
+
+def built_files(checks: bool) -> Files:
+    patterns = ["bin/*", "lib/*.so"] if checks else ["bin/kernelwire", "bin/kernelwire-server"]
+    paths = [path for pattern in patterns for path in sorted(BUILD.glob(pattern))]
+    return {str(path.relative_to(BUILD)): path for path in paths}
+
+
+def source_files(checks: bool) -> Files:
+    files = {}
+    for name, source in (PRODUCT_SOURCES | (CHECKS_SOURCES if checks else {})).items():
+        top = ROOT / source
+        for path in [top, *sorted(top.rglob("*"))]:
+            inner = path.relative_to(top)
+            if path.is_file() and not any(p.startswith((".", "__pycache__")) for p in inner.parts):
+                files[str(name / inner)] = path
+    return files
+
+
+def libraries_of(binaries: Files) -> Files:
+    """Returns what `binaries` load from the environment. Glibc and CUDA are the host's."""
+    listing = subprocess.check_output(["ldd", *binaries.values()], text=True)
+    environment = Path(os.environ["CONDA_PREFIX"]).resolve()
+    found = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (/.*) \(", listing)}
+    return {
+        f"lib/{name}": path
+        for name, path in sorted(found.items())
+        if path.is_relative_to(environment) and not name.startswith(("libcu", "libnv"))
+    }
+
+
+def archive(binaries: Files, others: Files) -> bytes:
+    """Returns a tar archive without an end marker, with `binaries` stripped and relocatable."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar, tempfile.TemporaryDirectory() as scratch:
+        for name, path in (binaries | others).items():
+            content = make_relocatable(path, Path(scratch)) if name in binaries else path
+            entry = tarfile.TarInfo(f"kernelwire/{name}")
+            entry.size, entry.mtime = content.stat().st_size, int(path.stat().st_mtime)
+            entry.mode = 0o755 if os.access(path, os.X_OK) else 0o644
+            with content.open("rb") as file:
+                tar.addfile(entry, file)
+        return buffer.getvalue()  # Before closing writes the marker.
+
+
+def make_relocatable(binary: Path, scratch: Path) -> Path:
+    copy = scratch / binary.name
+    subprocess.run(["strip", "--strip-unneeded", "-o", copy, binary], check=True)
+    if binary.is_relative_to(BUILD):  # Conda's libraries already look beside themselves.
+        rpath = ["--force-rpath", "--set-rpath", "$ORIGIN/../lib"]
+        subprocess.run(["patchelf", *rpath, copy], check=True)
+    return copy
+
+
+def compress_library(name: str, path: Path, cache: Path) -> bytes:
+    stat = path.stat()
+    key = hashlib.sha256(f"{name} {path} {stat.st_size} {stat.st_mtime_ns}".encode()).hexdigest()
+    cached = cache / f"{key}.xz"
+    if not cached.exists():
+        filters = [{"id": lzma.FILTER_X86}, THOROUGH]
+        partial = cached.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(lzma.compress(archive({name: path}, {}), filters=filters))
+        partial.replace(cached)
+    return cached.read_bytes()
+
+
+def compress_ours(binaries: Files, sources: Files) -> bytes:
+    end_marker = bytes(2 * tarfile.BLOCKSIZE)
+    return lzma.compress(archive(binaries, sources) + end_marker, filters=[QUICK])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bundle")
+    parser.add_argument("--checks", action="store_true", help="add tests, examples and benchmarks")
+    parser.add_argument("--cache", type=Path, required=True, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    args.cache.mkdir(parents=True, exist_ok=True)
+    output = BUILD / "kernelwire.tar.xz"
+    output.unlink(missing_ok=True)
+
+    binaries = built_files(args.checks)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        ours = pool.submit(compress_ours, binaries, source_files(args.checks))
+        libraries = [
+            pool.submit(compress_library, name, path, args.cache)
+            for name, path in libraries_of(binaries).items()
+        ]
+    bundle = b"".join(part.result() for part in [*libraries, ours])
+
+    size_mb, limit_mb = len(bundle) / 1e6, CHECKS_MB if args.checks else PRODUCT_MB
+    if size_mb >= limit_mb:
+        sys.exit(f"dev: the bundle would take {size_mb:.1f} MB, and must stay under {limit_mb} MB")
+    output.write_bytes(bundle)
+    print(f"{os.path.relpath(output)}: {size_mb:.1f} MB")
+
+
+if __name__ == "__main__":
+    main()
