@@ -6,6 +6,8 @@ kernelwire_library(kernels_cuda HEADERS basics
   SOURCES cuda/*.h cuda/*/*.cc cuda/*/*.cu cuda/*/*/*.cc cuda/*/*/*.cu
   DEPS absl::statusor absl::status_macros absl::strings CUDA::cudart_static)
 target_link_libraries(kernelwire_kernels_cuda PRIVATE nvidia::cutlass::cutlass)
+set_property(SOURCE cuda/matmul/blas_lt.cc
+  PROPERTY COMPILE_DEFINITIONS KERNELWIRE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 
 # Kernels in a hopper/ folder use sm_90a's own instructions. The others get machine code for sm_80
 # and sm_90, and PTX for later chips, from one pass of the compiler's front end.

@@ -1,0 +1,279 @@
+#include "kernels/cuda/matmul/blas_lt.h"
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <bit>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace kernelwire::cuda {
+namespace {
+
+constexpr std::string_view kLibrary = "libcublasLt.so.13";
+
+// Some of its kernels lay the batch along a grid dimension that ends at 65,535. This multiple of
+// 256 keeps every launch as aligned as the first.
+constexpr int64_t kMaxBatchPerLaunch = 65'280;
+
+// The library stays open for good: CUDA holds on to its modules.
+absl::StatusOr<void*> OpenLibrary() {
+  std::string errors;
+  for (const char* folder : {"", KERNELWIRE_CUDA_LIBRARY_DIR "/", "/usr/local/cuda/lib64/"}) {
+    if (void* library = dlopen(absl::StrCat(folder, kLibrary).c_str(), RTLD_NOW)) return library;
+    absl::StrAppend(&errors, "\n  ", dlerror());  // NOLINT(concurrency-mt-unsafe): per thread.
+  }
+  return absl::FailedPreconditionError(
+      absl::StrCat("the CUDA device needs ", kLibrary,
+                   ": install cuBLAS 13, or add its folder to LD_LIBRARY_PATH", errors));
+}
+
+template <typename Function>
+absl::Status Resolve(void* library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+  if (function != nullptr) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(kLibrary, " lacks ", name));
+}
+
+absl::Status WarmUpStatus(cudaError_t error) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("warming up cuBLASLt: ", cudaGetErrorString(error)));
+}
+
+// The product's transpose, b' x a', has the same elements at the same addresses.
+BlasProblem Transposed(BlasProblem problem) {
+  std::swap(problem.m, problem.n);
+  std::swap(problem.a, problem.b);
+  for (BlasMatrix* matrix : {&problem.a, &problem.b, &problem.c}) {
+    matrix->column_major = !matrix->column_major;
+  }
+  return problem;
+}
+
+// What the first element of every matrix in the batch is aligned to, up to 256 bytes.
+uint32_t AlignmentBytes(const BlasMatrix& matrix) {
+  const uint64_t bits =
+      reinterpret_cast<uintptr_t>(matrix.data) | BytesOf(matrix.type, matrix.batch_stride) | 256;
+  return 1U << std::countr_zero(bits);
+}
+
+std::pair<cublasComputeType_t, cudaDataType_t> ComputeAndScaleTypes(const BlasProblem& problem) {
+  if (problem.a.type == DataType::kFloat64) return {CUBLAS_COMPUTE_64F, CUDA_R_64F};
+  if (problem.a.type == DataType::kInt8) return {CUBLAS_COMPUTE_32I, CUDA_R_32I};
+  return {problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F};
+}
+
+const void* One(cudaDataType_t scale_type) {
+  static constexpr float kFloat = 1;
+  static constexpr double kDouble = 1;
+  static constexpr int32_t kInteger = 1;
+  if (scale_type == CUDA_R_64F) return &kDouble;
+  if (scale_type == CUDA_R_32I) return &kInteger;
+  return &kFloat;
+}
+
+cublasLtEpilogue_t EpilogueOf(const BlasProblem& problem) {
+  const bool bias = problem.bias != nullptr;
+  switch (problem.activation) {
+    case Activation::kRelu:
+      return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+    case Activation::kGeluTanh:
+      return bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+    default:
+      return bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<cudaDataType_t> BlasTypeOf(DataType type) {
+  switch (type) {
+    case DataType::kFloat32:
+      return CUDA_R_32F;
+    case DataType::kFloat16:
+      return CUDA_R_16F;
+    case DataType::kBFloat16:
+      return CUDA_R_16BF;
+    case DataType::kFloat64:
+      return CUDA_R_64F;
+    case DataType::kInt32:
+      return CUDA_R_32I;
+    case DataType::kInt8:
+      return CUDA_R_8I;
+    case DataType::kFp8E4M3:
+      return CUDA_R_8F_E4M3;
+    case DataType::kFp8E5M2:
+      return CUDA_R_8F_E5M2;
+    default:
+      return absl::InvalidArgumentError(absl::StrCat("cuBLASLt has no type for ", type));
+  }
+}
+
+// The library's entry points, and the descriptors that they build in the caller's memory.
+struct BlasLt::Api {
+  absl::Status Bind(void* library) {
+    absl::Status status = Resolve(library, "cublasLtCreate", create);
+    status.Update(Resolve(library, "cublasLtDestroy", destroy));
+    status.Update(Resolve(library, "cublasLtGetStatusString", status_string));
+    status.Update(Resolve(library, "cublasLtMatrixLayoutInit_internal", init_layout));
+    status.Update(Resolve(library, "cublasLtMatrixLayoutSetAttribute", set_layout));
+    status.Update(Resolve(library, "cublasLtMatmulDescInit_internal", init_operation));
+    status.Update(Resolve(library, "cublasLtMatmulDescSetAttribute", set_operation));
+    status.Update(Resolve(library, "cublasLtMatmulPreferenceInit_internal", init_preference));
+    status.Update(Resolve(library, "cublasLtMatmulPreferenceSetAttribute", set_preference));
+    status.Update(Resolve(library, "cublasLtMatmulAlgoGetHeuristic", heuristic));
+    status.Update(Resolve(library, "cublasLtMatmul", matmul));
+    return status;
+  }
+
+  absl::Status Check(cublasStatus_t status) const {
+    if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
+    return {status == CUBLAS_STATUS_NOT_SUPPORTED ? absl::StatusCode::kUnimplemented
+                                                  : absl::StatusCode::kInternal,
+            absl::StrCat("cuBLASLt: ", status_string(status))};
+  }
+
+  absl::Status Describe(const BlasMatrix& matrix, int64_t rows, int64_t columns, int64_t batch,
+                        cublasLtMatrixLayoutOpaque_t& layout) const {
+    ABSL_ASSIGN_OR_RETURN(const cudaDataType_t type, BlasTypeOf(matrix.type));
+    if (!matrix.column_major) std::swap(rows, columns);
+    if (std::max({rows, columns, matrix.leading}) > INT32_MAX) {
+      return absl::UnimplementedError("cuBLASLt takes sizes and strides below 2^31");
+    }
+    absl::Status status =
+        Check(init_layout(&layout, sizeof(layout), type, rows, columns, matrix.leading));
+    const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+      status.Update(Check(set_layout(&layout, attribute, &value, sizeof(value))));
+    };
+    if (batch > 1) {
+      set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+      set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+    }
+    return status;
+  }
+
+  absl::Status Describe(const BlasProblem& problem, cublasLtMatmulDescOpaque_t& operation) const {
+    const auto [compute_type, scale_type] = ComputeAndScaleTypes(problem);
+    absl::Status status =
+        Check(init_operation(&operation, sizeof(operation), compute_type, scale_type));
+    const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+      status.Update(Check(set_operation(&operation, attribute, &value, sizeof(value))));
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, problem.a.column_major ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, problem.b.column_major ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, EpilogueOf(problem));
+    if (problem.bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias);
+    if (problem.a.scale != nullptr) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem.a.scale);
+    if (problem.b.scale != nullptr) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem.b.scale);
+    return status;
+  }
+
+  absl::Status Describe(const BlasProblem& problem, uint64_t workspace_bytes,
+                        cublasLtMatmulPreferenceOpaque_t& preference) const {
+    absl::Status status = Check(init_preference(&preference, sizeof(preference)));
+    const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      status.Update(Check(set_preference(&preference, attribute, &value, sizeof(value))));
+    };
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+    // The other ways to split k round partial sums to the output's type.
+    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentBytes(problem.a));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, AlignmentBytes(problem.b));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentBytes(problem.c));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentBytes(problem.c));
+    return status;
+  }
+
+  decltype(cublasLtCreate)* create = nullptr;
+  decltype(cublasLtDestroy)* destroy = nullptr;
+  decltype(cublasLtGetStatusString)* status_string = nullptr;
+  decltype(cublasLtMatrixLayoutInit_internal)* init_layout = nullptr;
+  decltype(cublasLtMatrixLayoutSetAttribute)* set_layout = nullptr;
+  decltype(cublasLtMatmulDescInit_internal)* init_operation = nullptr;
+  decltype(cublasLtMatmulDescSetAttribute)* set_operation = nullptr;
+  decltype(cublasLtMatmulPreferenceInit_internal)* init_preference = nullptr;
+  decltype(cublasLtMatmulPreferenceSetAttribute)* set_preference = nullptr;
+  decltype(cublasLtMatmulAlgoGetHeuristic)* heuristic = nullptr;
+  decltype(cublasLtMatmul)* matmul = nullptr;
+};
+
+absl::StatusOr<std::unique_ptr<BlasLt>> BlasLt::Load() {
+  ABSL_ASSIGN_OR_RETURN(void* library, OpenLibrary());
+  auto api = std::make_unique<Api>();
+  ABSL_RETURN_IF_ERROR(api->Bind(library));
+  std::unique_ptr<BlasLt> blas(new BlasLt(std::move(api)));
+  ABSL_RETURN_IF_ERROR(blas->api_->Check(blas->api_->create(&blas->handle_)));
+  ABSL_RETURN_IF_ERROR(blas->WarmUp());
+  return blas;
+}
+
+BlasLt::BlasLt(std::unique_ptr<const Api> api) : api_(std::move(api)) {}
+
+BlasLt::~BlasLt() {
+  if (handle_ != nullptr) api_->destroy(handle_);
+}
+
+// The first product of each type loads modules and tables, which no call should wait for.
+absl::Status BlasLt::WarmUp() const {
+  constexpr int64_t kSize = 256;
+  constexpr size_t kMatrixBytes = kSize * kSize * sizeof(float);
+  void* memory = nullptr;
+  ABSL_RETURN_IF_ERROR(WarmUpStatus(cudaMalloc(&memory, 2 * kMatrixBytes)));
+  const std::unique_ptr<void, decltype(&cudaFree)> owner(memory, cudaFree);
+  ABSL_RETURN_IF_ERROR(WarmUpStatus(cudaMemset(memory, 0, kMatrixBytes)));
+  for (const DataType type : {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16}) {
+    const BlasMatrix zeros = {.data = memory, .type = type, .leading = kSize};
+    BlasProblem problem = {.m = kSize, .n = kSize, .k = kSize, .a = zeros, .b = zeros, .c = zeros};
+    problem.c.data = static_cast<std::byte*>(memory) + kMatrixBytes;
+    ABSL_RETURN_IF_ERROR(Multiply(problem, {}, nullptr));
+  }
+  return WarmUpStatus(cudaStreamSynchronize(nullptr));
+}
+
+absl::Status BlasLt::Multiply(const BlasProblem& problem, std::span<std::byte> workspace,
+                              cudaStream_t stream) const {
+  BlasProblem piece = problem.c.column_major ? problem : Transposed(problem);
+  for (int64_t left = problem.batch; left > 0; left -= piece.batch) {
+    piece.batch = std::min(left, kMaxBatchPerLaunch);
+    ABSL_RETURN_IF_ERROR(Launch(piece, workspace, stream));
+    for (BlasMatrix* matrix : {&piece.a, &piece.b, &piece.c}) {
+      matrix->data = static_cast<std::byte*>(matrix->data) +
+                     BytesOf(matrix->type, piece.batch * matrix->batch_stride);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// For a column-major c, the only kind that cuBLASLt's epilogues work on.
+absl::Status BlasLt::Launch(const BlasProblem& problem, std::span<std::byte> workspace,
+                            cudaStream_t stream) const {
+  cublasLtMatrixLayoutOpaque_t a{};
+  cublasLtMatrixLayoutOpaque_t b{};
+  cublasLtMatrixLayoutOpaque_t c{};
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  ABSL_RETURN_IF_ERROR(api_->Describe(problem.a, problem.m, problem.k, problem.batch, a));
+  ABSL_RETURN_IF_ERROR(api_->Describe(problem.b, problem.k, problem.n, problem.batch, b));
+  ABSL_RETURN_IF_ERROR(api_->Describe(problem.c, problem.m, problem.n, problem.batch, c));
+  ABSL_RETURN_IF_ERROR(api_->Describe(problem, operation));
+  ABSL_RETURN_IF_ERROR(api_->Describe(problem, workspace.size(), preference));
+
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  ABSL_RETURN_IF_ERROR(api_->Check(
+      api_->heuristic(handle_, &operation, &a, &b, &c, &c, &preference, 1, &best, &found)));
+  if (found == 0) return api_->Check(CUBLAS_STATUS_NOT_SUPPORTED);
+
+  constexpr int64_t kZero = 0;  // In every scale type.
+  return api_->Check(api_->matmul(handle_, &operation, One(ComputeAndScaleTypes(problem).second),
+                                  problem.a.data, &a, problem.b.data, &b, &kZero, problem.c.data,
+                                  &c, problem.c.data, &c, &best.algo, workspace.data(),
+                                  workspace.size(), stream));
+}
+
+}  // namespace kernelwire::cuda
