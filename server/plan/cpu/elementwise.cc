@@ -1,7 +1,35 @@
+#include <array>
+
+#include "kernels/cpu/elementwise/pointwise.h"
 #include "server/plan/cpu/lowerings.h"
+#include "server/plan/pointwise_chain.h"
 
 namespace kernelwire::cpu {
+namespace {
 
-Lowerings ElementwiseLowerings() { return {}; }
+absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
+  builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
+    Copy(chain.Resolve(context), *context.stream().workers);
+    return absl::OkStatus();
+  });
+  return absl::OkStatus();
+}
+
+absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder) {
+  builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
+    Pointwise(chain.program(), chain.Resolve(context), *context.stream().workers);
+    return absl::OkStatus();
+  });
+  return absl::OkStatus();
+}
+
+constexpr std::array kLowerings = {
+    Lowering{v1::Node::kPointwise, "copy", SupportsCopy, LowerCopy},
+    Lowering{v1::Node::kPointwise, "pointwise", SupportsPointwise, LowerPointwise},
+};
+
+}  // namespace
+
+Lowerings ElementwiseLowerings() { return kLowerings; }
 
 }  // namespace kernelwire::cpu

@@ -1,7 +1,57 @@
+#include <array>
+#include <span>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/elementwise/pointwise.h"
+#include "server/plan/cuda/launch_status.h"
 #include "server/plan/cuda/lowerings.h"
+#include "server/plan/pointwise_chain.h"
 
 namespace kernelwire::cuda {
+namespace {
 
-Lowerings ElementwiseLowerings() { return {}; }
+absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
+  builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
+    return LaunchStatus(LaunchCopy(chain.Resolve(context), context.stream().cuda_stream));
+  });
+  return absl::OkStatus();
+}
+
+absl::Status SupportsVectorPointwise(const Operation& operation, const VariantBuilder& builder) {
+  const auto refuse = [](DataType type) {
+    return absl::UnimplementedError(absl::StrCat(
+        "it computes in float32 on float32, float16, bfloat16 and bool; this needs ", type));
+  };
+  const PointwiseChain chain(operation, builder);
+  for (const auto& instruction :
+       std::span(chain.program().instructions).first(chain.program().size)) {
+    for (const auto& source : std::span(instruction.sources).first(instruction.source_count)) {
+      if (!IsVectorType(source.type)) return refuse(source.type);
+    }
+    if (!IsVectorType(instruction.result)) return refuse(instruction.result);
+    if (instruction.number != DataType::kFloat32) return refuse(instruction.number);
+  }
+  return absl::OkStatus();
+}
+
+template <auto kLaunch>
+absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder) {
+  builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
+    return LaunchStatus(
+        kLaunch(chain.program(), chain.Resolve(context), context.stream().cuda_stream));
+  });
+  return absl::OkStatus();
+}
+
+constexpr std::array kLowerings = {
+    Lowering{v1::Node::kPointwise, "copy", SupportsCopy, LowerCopy},
+    Lowering{v1::Node::kPointwise, "vector_pointwise", SupportsVectorPointwise,
+             LowerPointwise<LaunchVectorPointwise>},
+    Lowering{v1::Node::kPointwise, "pointwise", SupportsPointwise, LowerPointwise<LaunchPointwise>},
+};
+
+}  // namespace
+
+Lowerings ElementwiseLowerings() { return kLowerings; }
 
 }  // namespace kernelwire::cuda

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/cpu/workers.h"
+#include "kernels/element_space.h"
+#include "kernels/pointwise_program.h"
+
+namespace kernelwire::cpu {
+
+// An output whose elements are narrower than a byte must be packed.
+void Pointwise(const PointwiseProgram& program, const ElementSpace& space, Workers& workers);
+
+// Copies the bits of the one input, whose type is the output's and fills whole bytes.
+void Copy(const ElementSpace& space, Workers& workers);
+
+}  // namespace kernelwire::cpu

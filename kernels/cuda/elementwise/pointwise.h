@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/element_space.h"
+#include "kernels/pointwise_program.h"
+
+namespace kernelwire::cuda {
+
+// Runs any program, an element at a time. An output of a type narrower than a byte must be packed.
+cudaError_t LaunchPointwise(const PointwiseProgram& program, const ElementSpace& space,
+                            cudaStream_t stream);
+
+// The types that LaunchVectorPointwise reads and writes.
+constexpr bool IsVectorType(DataType type) {
+  return type == DataType::kFloat32 || IsHalf(type) || type == DataType::kBool;
+}
+
+// Runs a program that computes in float32 on those types, at the speed of memory. A space of more
+// than four dimensions or 2^32 elements is passed on to LaunchPointwise.
+cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const ElementSpace& space,
+                                  cudaStream_t stream);
+
+// Copies the bits of the one input, whose type is the output's and fills whole bytes.
+cudaError_t LaunchCopy(const ElementSpace& space, cudaStream_t stream);
+
+}  // namespace kernelwire::cuda

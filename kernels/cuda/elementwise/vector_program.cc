@@ -1,0 +1,138 @@
+#include "kernels/cuda/elementwise/vector_program.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <span>
+#include <utility>
+
+#include "kernels/pointwise_functions.h"
+
+namespace kernelwire::cuda {
+namespace {
+
+using Place = VectorProgram::Place;
+using Source = PointwiseProgram::Source;
+
+Divisor MakeDivisor(int64_t value) {
+  const auto divisor = static_cast<uint32_t>(value);
+  const auto shift = static_cast<uint32_t>(std::bit_width(divisor - 1));
+  const uint64_t excess = (uint64_t{1} << shift) - divisor;
+  return {.value = divisor,
+          .multiplier = static_cast<uint32_t>((excess << 32) / divisor + 1),
+          .shift = shift};
+}
+
+int ElementBytes(DataType type) { return BitsOf(type) / 8; }
+
+Place SlotOf(DataType type, uint32_t slot) {
+  switch (type) {
+    case DataType::kFloat32:
+      return {.kind = Place::Kind::kFloat32, .word = slot};
+    case DataType::kFloat16:
+      return {.kind = Place::Kind::kFloat16, .word = slot};
+    case DataType::kBFloat16:
+      return {.kind = Place::Kind::kBFloat16, .word = slot};
+    default:
+      return {.kind = Place::Kind::kBool, .word = slot};
+  }
+}
+
+uint32_t SlotBytes(DataType type) { return VectorProgram::kWarpElements * ElementBytes(type); }
+
+bool FitsIn32Bits(const ElementSpace::Operand& operand) {
+  return std::ranges::max(operand.strides) <=
+         std::numeric_limits<uint32_t>::max() / ElementBytes(operand.type);
+}
+
+VectorProgram::Tensor Describe(const ElementSpace::Operand& operand, int rank,
+                               uint32_t packet_elements) {
+  const int element_bytes = ElementBytes(operand.type);
+  VectorProgram::Tensor tensor{.data = static_cast<char*>(operand.data),
+                               .element_bytes = static_cast<uint8_t>(element_bytes)};
+  auto row_starts = reinterpret_cast<uintptr_t>(operand.data);
+  for (int axis = 0; axis < rank; ++axis) {
+    tensor.stride_bytes[axis] = static_cast<uint32_t>(operand.strides[axis] * element_bytes);
+    tensor.is_reread |= operand.strides[axis] == 0;
+    if (axis > 0) row_starts |= tensor.stride_bytes[axis];
+  }
+  tensor.has_aligned_packets =
+      operand.strides[0] == 1 && row_starts % (packet_elements * element_bytes) == 0;
+  return tensor;
+}
+
+// Whether the source of instruction `reader` is still in the registers, and rightly rounded there.
+bool IsInRegisters(const Source& source, int reader) {
+  return source.kind == Source::Kind::kResult && source.index == reader - 1 &&
+         source.type == DataType::kFloat32;
+}
+
+// Adds the steps, and slots for those results that need one.
+void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
+  vector.step_count = program.size;
+  for (int i = 0; i < program.size; ++i) {
+    const PointwiseProgram::Instruction& instruction = program.instructions[i];
+    VectorProgram::Step& step = vector.steps[i];
+    step = {.op = instruction.op,
+            .source_count = instruction.source_count,
+            .attributes = AttributesAs<float>(instruction.attributes)};
+    for (int j = 0; j < instruction.source_count; ++j) {
+      const Source& source = instruction.sources[j];
+      if (source.kind == Source::Kind::kInput) {
+        step.sources[j] = SlotOf(source.type, vector.inputs[source.index].slot);
+      } else if (source.kind == Source::Kind::kConstant) {
+        step.sources[j] = {.kind = Place::Kind::kConstant,
+                           .word = static_cast<uint32_t>(program.constants[source.index])};
+      } else if (!IsInRegisters(source, i)) {
+        Place& kept = vector.steps[source.index].result;
+        if (kept.kind == Place::Kind::kRegisters) {
+          kept = SlotOf(source.type, vector.warp_shared_bytes);
+          vector.warp_shared_bytes += SlotBytes(source.type);
+        }
+        step.sources[j] = kept;
+      }
+    }
+    // Only the first source can use the latest result without moving it.
+    const bool commutes = step.op == PointwiseOp::kAdd || step.op == PointwiseOp::kMul;
+    if (commutes && step.sources[1].kind == Place::Kind::kRegisters)
+      std::swap(step.sources[0], step.sources[1]);
+  }
+  // Nothing is read after the last step, so the output can overwrite the first slots.
+  const DataType output_type = program.instructions[program.size - 1].result;
+  vector.steps[program.size - 1].result = SlotOf(output_type, vector.output.slot);
+  vector.warp_shared_bytes = std::max(vector.warp_shared_bytes, SlotBytes(output_type));
+}
+
+}  // namespace
+
+std::optional<VectorProgram> VectorProgram::Create(const PointwiseProgram& program,
+                                                   const ElementSpace& space) {
+  const std::span inputs(space.inputs.data(), space.input_count);
+  // A row of several elements has at most half as many packets, so their number is below 2^31.
+  if (space.rank > kRank || space.volume > std::numeric_limits<uint32_t>::max() ||
+      !FitsIn32Bits(space.output) || !std::ranges::all_of(inputs, FitsIn32Bits)) {
+    return std::nullopt;
+  }
+  const auto streams_float32 = [](const ElementSpace::Operand& operand) {
+    return operand.type == DataType::kFloat32 && operand.strides[0] != 0;
+  };
+  VectorProgram vector;
+  vector.packet_elements =
+      streams_float32(space.output) || std::ranges::any_of(inputs, streams_float32) ? 4 : 8;
+  vector.columns = static_cast<uint32_t>(space.dims[0]);
+  const int64_t row_packets = CeilDiv(space.dims[0], vector.packet_elements);
+  vector.packets = static_cast<uint32_t>(space.volume / space.dims[0] * row_packets);
+  vector.dims = {MakeDivisor(row_packets), MakeDivisor(space.dims[1]), MakeDivisor(space.dims[2])};
+
+  vector.output = Describe(space.output, space.rank, vector.packet_elements);
+  for (const ElementSpace::Operand& input : inputs) {
+    Tensor& tensor = vector.inputs[vector.input_count++];
+    tensor = Describe(input, space.rank, vector.packet_elements);
+    tensor.slot = vector.warp_shared_bytes;
+    vector.warp_shared_bytes += SlotBytes(input.type);
+  }
+  AddSteps(program, vector);
+  return vector;
+}
+
+}  // namespace kernelwire::cuda

@@ -1,0 +1,80 @@
+#pragma once
+
+// What the vector pointwise kernel is told to do.
+//
+// A thread works on 16 elements at once, so that it pays for choosing an op once per 16. It keeps
+// the latest result in registers. Everything else that the program names (the inputs, and results
+// that are needed later) lies in slots of shared memory, which unlike registers can be indexed at
+// run time and be filled by asynchronous copies. A thread touches only its own part of each slot,
+// so no thread waits for another.
+//
+// The 16 elements are 2 or 4 packets. A packet is as many neighbours in a row as make 16 bytes of
+// the widest tensor, and the threads of a warp take neighbouring packets.
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "kernels/cuda/grid.h"
+#include "kernels/element_space.h"
+#include "kernels/pointwise_program.h"
+
+namespace kernelwire::cuda {
+
+// Divides numbers below 2^31 with a multiplication and a shift:
+// n / value = (high32(n * multiplier) + n) >> shift.
+struct Divisor {
+  uint32_t value = 1;
+  uint32_t multiplier = 1;
+  uint32_t shift = 0;
+};
+
+struct VectorProgram {
+  static constexpr int kRank = 4;
+  static constexpr int kThreadElements = 16;
+  static constexpr int kWarpElements = kWarpSize * kThreadElements;
+  static constexpr int kVectorBytes = 16;
+
+  struct Tensor {
+    char* data = nullptr;
+    std::array<uint32_t, kRank> stride_bytes = {};
+    uint32_t slot = 0;  // In bytes from the start of the warp's shared memory.
+    uint8_t element_bytes = 0;
+    bool has_aligned_packets = false;  // A whole packet can be moved at once.
+    bool is_reread = false;            // It is broadcast, and so worth a place in the L1 cache.
+  };
+
+  // Where 16 values are read from or kept.
+  struct Place {
+    enum class Kind : uint8_t { kRegisters, kConstant, kFloat32, kFloat16, kBFloat16, kBool };
+
+    Kind kind = Kind::kRegisters;  // The types are those of slots.
+    uint32_t word = 0;             // The slot, or the constant's bits.
+  };
+
+  struct Step {
+    PointwiseOp op = PointwiseOp::kIdentity;
+    uint8_t source_count = 0;
+    std::array<Place, PointwiseProgram::kMaxSources> sources;
+    Place result;
+    PointwiseAttributes<float> attributes;
+  };
+
+  // Nothing, if the space is too large or has too many dimensions.
+  static std::optional<VectorProgram> Create(const PointwiseProgram& program,
+                                             const ElementSpace& space);
+
+  uint32_t packet_elements = 0;  // 4 or 8.
+  uint32_t packets = 0;
+  uint32_t columns = 0;
+  std::array<Divisor, kRank - 1> dims;  // From the innermost, which is counted in packets.
+  uint32_t warp_shared_bytes = 0;
+
+  Tensor output;
+  int input_count = 0;
+  std::array<Tensor, kMaxPointwiseInputs> inputs;
+  int step_count = 0;
+  std::array<Step, PointwiseProgram::kMaxNodes> steps;
+};
+
+}  // namespace kernelwire::cuda
