@@ -1,17 +1,25 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "graph/graph.h"
 #include "server/device/device_info.h"
 #include "server/plan/step.h"
 
 namespace kernelwire {
+
+struct Program;
 
 struct PlanOptions {
   bool fuse = true;
@@ -28,10 +36,31 @@ struct Choice {
 // A plan's steps for one bucket of sizes. Immutable.
 class Variant {
  public:
-  int64_t workspace_bytes() const;
-  std::span<const Choice> choices() const;
+  struct ScheduledStep {
+    std::unique_ptr<const Step> step;
+    NodeId node = 0;
+    // The output volumes of the operations that it is a part of. It is skipped if one is 0.
+    std::vector<Dim> volumes;
+  };
+  struct Parts {
+    std::vector<ScheduledStep> steps;
+    std::vector<Choice> choices;
+    std::vector<Value> values;          // By ValueId.
+    std::vector<Placement> placements;  // Likewise.
+    int64_t workspace_bytes = 0;
+  };
+
+  explicit Variant(Parts parts) : parts_(std::move(parts)) {}
+
+  int64_t workspace_bytes() const { return parts_.workspace_bytes; }
+  std::span<const Choice> choices() const { return parts_.choices; }
+  // An estimate of the host memory that it holds.
+  int64_t size_bytes() const;
 
   absl::Status Enqueue(const Invocation& invocation) const;
+
+ private:
+  Parts parts_;
 };
 
 // How a device runs every graph with one plan key. It holds no names and no addresses. Thread-safe.
@@ -39,17 +68,51 @@ class Variant {
 // The graph that a method takes may be any with that key: it lends its names to error messages.
 class Plan {
  public:
+  // Beyond this many variants it forgets the least recently used. Their holders keep them.
+  static constexpr int kMaxVariants = 64;
+
+  // Also plans the variant at the maxima, so that a graph without a kernel fails here.
   static absl::StatusOr<std::shared_ptr<const Plan>> Compile(const Graph& graph,
                                                              const DeviceInfo& device,
                                                              const PlanOptions& options = {});
 
+  ~Plan();
+
+  // Sizes share a variant when they round up to the same powers of two; 0 stays 0.
+  //
   // The variant for these sizes, if it is already planned. Never waits for planning.
   std::shared_ptr<const Variant> FindVariant(Sizes sizes) const;
   absl::StatusOr<std::shared_ptr<const Variant>> GetOrPlanVariant(const Graph& graph,
                                                                   Sizes sizes) const;
 
-  // An estimate of the host memory that it holds.
-  int64_t size_bytes() const;
+  // An estimate of the host memory that it holds. It follows the variants.
+  int64_t size_bytes() const { return size_bytes_.load(std::memory_order_relaxed); }
+
+ private:
+  // The largest size of each named dimension that a variant serves.
+  using Bucket = absl::InlinedVector<int64_t, 8>;
+  struct Entry {
+    std::shared_ptr<const Variant> variant;
+    int64_t last_use = 0;
+  };
+
+  Plan(std::unique_ptr<const Program> program, Sizes maxima, DeviceInfo device,
+       std::vector<std::string> disabled_kernels);
+
+  Bucket BucketOf(Sizes sizes) const;
+  // Returns the variant that is kept, which is another if someone else was faster.
+  std::shared_ptr<const Variant> Keep(const Bucket& bucket,
+                                      const std::shared_ptr<const Variant>& variant) const;
+
+  const std::unique_ptr<const Program> program_;
+  const Bucket maxima_;
+  const DeviceInfo device_;
+  const std::vector<std::string> disabled_kernels_;
+
+  mutable absl::Mutex mutex_;
+  mutable absl::flat_hash_map<Bucket, Entry> variants_ ABSL_GUARDED_BY(mutex_);
+  mutable int64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable std::atomic<int64_t> size_bytes_;
 };
 
 }  // namespace kernelwire

@@ -1,17 +1,25 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <memory>
+#include <string>
 #include <string_view>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 
 namespace kernelwire {
 
 class Plan;
 
 // The most recently used plans, by plan key. Thread-safe. A plan stays valid after its eviction.
+//
+// Plans grow as they gain variants, so each is measured again whenever it is used. One that alone
+// exceeds the limit in bytes is not kept.
 class PlanCache {
  public:
   struct Limits {
@@ -36,6 +44,31 @@ class PlanCache {
   absl::StatusOr<std::shared_ptr<const Plan>> GetOrCompile(std::string_view key, CompileFn compile);
 
   Stats stats() const;
+
+ private:
+  struct Entry {
+    std::string key;
+    std::shared_ptr<const Plan> plan;
+    int64_t size_bytes = 0;
+  };
+  using Entries = std::list<Entry>;
+  struct Compilation {
+    bool done = false;
+    std::shared_ptr<const Plan> plan;  // Null if it failed.
+  };
+
+  // These move what they evict to `evicted`, for the caller to destroy outside the lock.
+  std::shared_ptr<const Plan> FindLocked(std::string_view key, Entries& evicted)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MarkUsed(Entries::iterator entry, Entries& evicted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Evict(Entries::iterator entry, Entries& evicted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Limits limits_;
+  mutable absl::Mutex mutex_;
+  Entries entries_ ABSL_GUARDED_BY(mutex_);  // The most recently used first.
+  absl::flat_hash_map<std::string_view, Entries::iterator> index_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, std::shared_ptr<Compilation>> compiling_ ABSL_GUARDED_BY(mutex_);
+  Stats stats_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kernelwire

@@ -1,0 +1,63 @@
+#include "server/plan/copies.h"
+
+#include <array>
+#include <cstdint>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "graph/data_type.h"
+#include "server/plan/strides.h"
+
+namespace kernelwire {
+namespace {
+
+DataType ExactComputeType(DataType type) {
+  if (!IsFloat(type)) return DataType::kInt64;
+  return type == DataType::kFloat64 ? DataType::kFloat64 : DataType::kFloat32;
+}
+
+absl::Status CopyParts(const v1::Concatenate& concatenate, ValueId whole, VariantBuilder& builder) {
+  const Dims& strides = builder.value(whole).strides;
+  Dim begin = 0;
+  for (const int64_t input : concatenate.inputs()) {
+    const Dims& dims = builder.value(input).dims;
+    const ValueId part = builder.View(whole, dims, strides, begin * strides[concatenate.axis()]);
+    ABSL_RETURN_IF_ERROR(builder.Copy(static_cast<ValueId>(input), part));
+    begin = begin + dims[concatenate.axis()];
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LowerConcatenate(const Operation& operation, VariantBuilder& builder) {
+  const v1::Concatenate& concatenate = operation.node.concatenate();
+  const auto output = static_cast<ValueId>(concatenate.output());
+  const Value& result = builder.value(output);
+  if (!IsSubByte(result.type)) return CopyParts(concatenate, output, builder);
+
+  const DataType wide = ByteAddressable(result.type);
+  builder.Note(absl::StrCat("joined as ", wide, ": parts of ", result.type, " may share bytes"));
+  const ValueId joined = builder.Temporary(wide, result.dims);
+  ABSL_RETURN_IF_ERROR(CopyParts(concatenate, joined, builder));
+  return builder.Copy(joined, output);
+}
+
+}  // namespace
+
+Operation CopyOperation(ValueId from, DataType from_type, ValueId to) {
+  Operation operation;
+  operation.node.set_compute_data_type(ToProto(ExactComputeType(from_type)));
+  v1::Pointwise& identity = *operation.node.mutable_pointwise();
+  identity.set_mode(v1::POINTWISE_MODE_IDENTITY);
+  identity.add_inputs(from);
+  identity.set_output(to);
+  return operation;
+}
+
+Lowerings CopyLowerings() {
+  static constexpr std::array kLowerings = {
+      Lowering{.op = v1::Node::kConcatenate, .kernel = "concatenate", .lower = LowerConcatenate},
+  };
+  return kLowerings;
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "base/data_type.h"
+#include "server/plan/lowering.h"
+#include "server/plan/operation.h"
+#include "server/plan/value.h"
+
+namespace kernelwire {
+
+// The pointwise identity that copies `from` to `to`. It computes in a type that holds every number
+// of `from_type`, so it rounds at most once.
+Operation CopyOperation(ValueId from, DataType from_type, ValueId to);
+
+// The entries that every device shares, since they only copy: concatenate.
+Lowerings CopyLowerings();
+
+}  // namespace kernelwire

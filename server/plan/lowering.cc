@@ -1,0 +1,25 @@
+#include "server/plan/lowering.h"
+
+#include <string_view>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "server/plan/copies.h"
+
+namespace kernelwire {
+
+absl::Status VariantBuilder::Copy(ValueId from, ValueId to) {
+  return Lower(CopyOperation(from, value(from).type, to));
+}
+
+absl::StatusOr<ValueId> VariantBuilder::Packed(ValueId id, DataType type,
+                                               std::string_view operand) {
+  const Value& original = value(id);
+  if (original.type == type && original.IsPacked()) return id;
+  Note(absl::StrCat("copied ", operand, ": the kernel takes packed ", type));
+  const ValueId packed = Temporary(type, original.dims);
+  ABSL_RETURN_IF_ERROR(Copy(id, packed));
+  return packed;
+}
+
+}  // namespace kernelwire

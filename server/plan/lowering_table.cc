@@ -1,0 +1,42 @@
+#include "server/plan/lowering_table.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <string_view>
+#include <vector>
+
+#include "absl/base/no_destructor.h"
+#include "server/plan/copies.h"
+#include "server/plan/cpu/lowerings.h"
+#include "server/plan/cuda/lowerings.h"
+
+namespace kernelwire {
+namespace {
+
+std::vector<Lowering> Join(std::initializer_list<Lowerings> families) {
+  std::vector<Lowering> table;
+  for (const Lowerings family : families) table.insert(table.end(), family.begin(), family.end());
+  return table;
+}
+
+}  // namespace
+
+Lowerings LoweringTable(DeviceKind kind) {
+  static const absl::NoDestructor kCpu(
+      Join({cpu::MatmulLowerings(), cpu::AttentionLowerings(), cpu::ElementwiseLowerings(),
+            cpu::RowwiseLowerings(), cpu::IndexingLowerings(), CopyLowerings()}));
+  static const absl::NoDestructor kCuda(
+      Join({cuda::MatmulLowerings(), cuda::AttentionLowerings(), cuda::ElementwiseLowerings(),
+            cuda::RowwiseLowerings(), cuda::IndexingLowerings(), CopyLowerings()}));
+  return kind == DeviceKind::kCuda ? *kCuda : *kCpu;
+}
+
+std::vector<std::string_view> KernelNames(DeviceKind kind) {
+  std::vector<std::string_view> names;
+  for (const Lowering& lowering : LoweringTable(kind)) names.push_back(lowering.kernel);
+  std::ranges::sort(names);
+  names.erase(std::ranges::unique(names).begin(), names.end());
+  return names;
+}
+
+}  // namespace kernelwire

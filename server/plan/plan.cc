@@ -1,0 +1,107 @@
+#include "server/plan/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "server/plan/lowering_table.h"
+#include "server/plan/passes.h"
+#include "server/plan/program.h"
+#include "server/plan/variant_planner.h"
+
+namespace kernelwire {
+namespace {
+
+int64_t EstimateBytes(const Program& program) {
+  constexpr size_t kTypicalNodeBytes = 256;
+  size_t bytes = program.values.size() * (sizeof(Value) + sizeof(Placement));
+  for (const Instruction& instruction : program.instructions) {
+    bytes += sizeof(Instruction) + instruction.operation.sources.size() * kTypicalNodeBytes +
+             instruction.reads.size() * (sizeof(ValueId) + sizeof(int64_t));
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Plan>> Plan::Compile(const Graph& graph,
+                                                          const DeviceInfo& device,
+                                                          const PlanOptions& options) {
+  auto program = std::make_unique<Program>(graph);
+  DropUnused(*program);
+  ABSL_RETURN_IF_ERROR(AssignLayouts(graph, *program));
+  if (options.fuse) {
+    FuseEpilogues(*program);
+    FuseChains(graph.symbol_maxima(), *program);
+  }
+  std::shared_ptr<const Plan> plan(
+      new Plan(std::move(program), graph.symbol_maxima(), device, options.disabled_kernels));
+  ABSL_RETURN_IF_ERROR(plan->GetOrPlanVariant(graph, graph.symbol_maxima()).status());
+  return plan;
+}
+
+Plan::Plan(std::unique_ptr<const Program> program, Sizes maxima, DeviceInfo device,
+           std::vector<std::string> disabled_kernels)
+    : program_(std::move(program)),
+      maxima_(maxima.begin(), maxima.end()),
+      device_(std::move(device)),
+      disabled_kernels_(std::move(disabled_kernels)),
+      size_bytes_(EstimateBytes(*program_)) {}
+
+Plan::~Plan() = default;
+
+std::shared_ptr<const Variant> Plan::FindVariant(Sizes sizes) const {
+  const Bucket bucket = BucketOf(sizes);
+  const absl::MutexLock lock(mutex_);
+  const auto found = variants_.find(bucket);
+  if (found == variants_.end()) return nullptr;
+  found->second.last_use = ++uses_;
+  return found->second.variant;
+}
+
+absl::StatusOr<std::shared_ptr<const Variant>> Plan::GetOrPlanVariant(const Graph& graph,
+                                                                      Sizes sizes) const {
+  if (std::shared_ptr<const Variant> variant = FindVariant(sizes)) return variant;
+  const Bucket bucket = BucketOf(sizes);
+  const Target target = {.device = device_,
+                         .lowerings = LoweringTable(device_.kind),
+                         .disabled_kernels = disabled_kernels_,
+                         .largest = bucket};
+  ABSL_ASSIGN_OR_RETURN(Variant::Parts parts, PlanVariant(graph, *program_, target));
+  return Keep(bucket, std::make_shared<const Variant>(std::move(parts)));
+}
+
+Plan::Bucket Plan::BucketOf(Sizes sizes) const {
+  Bucket bucket = maxima_;
+  for (size_t symbol = 0; symbol < bucket.size(); ++symbol) {
+    const uint64_t rounded =
+        sizes[symbol] == 0 ? 0 : std::bit_ceil(static_cast<uint64_t>(sizes[symbol]));
+    if (std::cmp_less(rounded, bucket[symbol])) bucket[symbol] = static_cast<int64_t>(rounded);
+  }
+  return bucket;
+}
+
+std::shared_ptr<const Variant> Plan::Keep(const Bucket& bucket,
+                                          const std::shared_ptr<const Variant>& variant) const {
+  std::shared_ptr<const Variant> forgotten;  // Destroyed after the lock is released.
+  const absl::MutexLock lock(mutex_);
+  const auto [entry, is_new] = variants_.try_emplace(bucket, Entry{variant, ++uses_});
+  if (!is_new) return entry->second.variant;
+  size_bytes_ += variant->size_bytes();
+
+  if (variants_.size() > kMaxVariants) {
+    const auto oldest = std::ranges::min_element(
+        variants_, {}, [](const auto& item) { return item.second.last_use; });
+    forgotten = std::move(oldest->second.variant);
+    size_bytes_ -= forgotten->size_bytes();
+    variants_.erase(oldest);
+  }
+  return variant;
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,79 @@
+#include "server/plan/strides.h"
+
+#include <cstdint>
+#include <numeric>
+#include <optional>
+
+#include "absl/container/inlined_vector.h"
+
+namespace kernelwire {
+namespace {
+
+// Neighbouring dimensions that one stride walks through.
+struct Run {
+  Dim length;
+  Dim stride;
+};
+
+// The longest runs, innermost first. There is at least one.
+absl::InlinedVector<Run, 4> RunsOf(const Value& value) {
+  absl::InlinedVector<Run, 4> runs;
+  for (int axis = value.rank() - 1; axis >= 0; --axis) {
+    if (value.dims[axis] == 1) continue;
+    if (!runs.empty() && value.strides[axis] == runs.back().length * runs.back().stride) {
+      runs.back().length = runs.back().length * value.dims[axis];
+    } else {
+      runs.push_back({.length = value.dims[axis], .stride = value.strides[axis]});
+    }
+  }
+  if (runs.empty()) runs.push_back({.length = 1, .stride = 1});
+  return runs;
+}
+
+}  // namespace
+
+bool FillsMultipleOf(int64_t bytes, DataType type, const Dim& count) {
+  const int64_t bits = 8 * bytes;
+  return count.IsMultipleOf(bits / std::gcd(bits, BitsOf(type)));
+}
+
+bool HasStrides(const Value& value, const Dims& strides) {
+  for (int axis = 0; axis < value.rank(); ++axis) {
+    if (value.dims[axis] != 1 && value.strides[axis] != strides[axis]) return false;
+  }
+  return true;
+}
+
+std::optional<Dims> ReshapedStrides(const Value& value, const Dims& dims) {
+  // A new dimension can split a run but cannot span two.
+  const auto runs = RunsOf(value);
+  const Run* run = runs.data();
+  Dim covered = 1;
+  Dims strides(dims.size());
+  for (size_t axis = dims.size(); axis-- > 0;) {
+    if (run != &runs.back() && covered == run->length) {
+      ++run;
+      covered = 1;
+    }
+    strides[axis] = covered * run->stride;
+    covered = covered * dims[axis];
+  }
+  if (run != &runs.back()) return std::nullopt;
+  return strides;
+}
+
+Dims BroadcastStrides(const Value& value, const Dims& dims) {
+  Dims strides(dims.size() - value.dims.size(), Dim(0));
+  for (int axis = 0; axis < value.rank(); ++axis) {
+    const bool repeats = value.dims[axis] == 1 && dims[strides.size()] != 1;
+    strides.push_back(repeats ? Dim(0) : value.strides[axis]);
+  }
+  return strides;
+}
+
+DataType ByteAddressable(DataType type) {
+  if (!IsSubByte(type)) return type;
+  return IsInteger(type) ? DataType::kInt8 : DataType::kFloat16;
+}
+
+}  // namespace kernelwire

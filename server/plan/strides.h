@@ -1,0 +1,29 @@
+#pragma once
+
+// Arithmetic on layouts. Every answer holds at all sizes of the named dimensions.
+
+#include <cstdint>
+#include <optional>
+
+#include "base/data_type.h"
+#include "graph/dim.h"
+#include "server/plan/value.h"
+
+namespace kernelwire {
+
+// Whether `count` elements of `type` take up a multiple of `bytes`.
+bool FillsMultipleOf(int64_t bytes, DataType type, const Dim& count);
+
+// Whether `strides` address the elements of `value` as its own do.
+bool HasStrides(const Value& value, const Dims& strides);
+
+// The strides under which `dims` hold the elements of `value` in row-major order, if there are any.
+std::optional<Dims> ReshapedStrides(const Value& value, const Dims& dims);
+
+// The strides that repeat `value` over `dims`.
+Dims BroadcastStrides(const Value& value, const Dims& dims);
+
+// A type of whole bytes that holds every number of `type`.
+DataType ByteAddressable(DataType type);
+
+}  // namespace kernelwire

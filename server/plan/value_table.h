@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <span>
+
+#include "graph/dim.h"
+#include "graph/tensor_info.h"
+#include "server/plan/value.h"
+
+namespace kernelwire {
+
+// A plan's values and the storage that they share. A storage is named after the value that owns
+// it, and is either a tensor that calls bind or a part of the workspace.
+class ValueTable {
+ public:
+  // Every tensor gets storage of its own, except those that an update yields.
+  explicit ValueTable(std::span<const TensorInfo> tensors);
+
+  ValueId size() const { return static_cast<ValueId>(entries_.size()); }
+  // References stay valid when values are added.
+  const Value& operator[](int64_t id) const { return entries_[id].value; }
+
+  ValueId storage(ValueId id) const { return entries_[id].storage; }
+  // From the first element of its storage, in elements.
+  const Dim& offset(ValueId id) const { return entries_[id].offset; }
+  // The bound tensor that holds its storage, or nothing if the workspace does.
+  std::optional<TensorId> tensor(ValueId id) const { return entries_[storage(id)].tensor; }
+  // False if working out its dims, strides or offset overflowed.
+  bool IsAddressable(ValueId id) const;
+
+  // Empty strides mean packed.
+  ValueId AddTemporary(DataType type, Dims dims, Dims strides = {});
+  ValueId AddView(ValueId base, Dims dims, Dims strides, const Dim& offset = 0);
+
+  // Gives up the storage of `id` for that of `base`, starting `offset` elements after its first.
+  void Alias(ValueId id, ValueId base, Dims strides, const Dim& offset);
+  void SetRaggedMultiplier(ValueId id, int64_t multiplier);
+  // Moves a storage out of the workspace into a bound tensor. Its views then need Realign().
+  void MoveToTensor(ValueId storage, TensorId tensor);
+  void Realign();
+
+ private:
+  struct Entry {
+    Value value;
+    ValueId storage = 0;
+    Dim offset;
+    std::optional<TensorId> tensor;
+  };
+
+  void Align(Entry& entry) const;
+
+  std::deque<Entry> entries_;
+};
+
+}  // namespace kernelwire

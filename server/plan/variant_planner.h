@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "graph/graph.h"
+#include "server/device/device_info.h"
+#include "server/plan/lowering.h"
+#include "server/plan/plan.h"
+#include "server/plan/program.h"
+
+namespace kernelwire {
+
+// What one variant is planned for.
+struct Target {
+  const DeviceInfo& device;
+  Lowerings lowerings;
+  std::span<const std::string> disabled_kernels;
+  Sizes largest;  // By SymbolId.
+};
+
+// Chooses a kernel for each instruction and lays out the workspace. The result depends only on
+// `program` and `target`; `graph` lends its names to errors.
+absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, const Program& program,
+                                           const Target& target);
+
+}  // namespace kernelwire
