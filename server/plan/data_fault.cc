@@ -19,23 +19,29 @@ std::string_view NameOf(IndexKind kind) {
       return "length";
     case IndexKind::kOffset:
       return "ragged offset";
-    case IndexKind::kSampling:
-      return "sampling parameter";
     default:
       return "index";
   }
+}
+
+std::string Describe(const DataFault& fault) {
+  if (fault.kind == IndexKind::kSampling) {
+    return absl::StrCat("a sampling parameter of row ", fault.value,
+                        " is out of range: expected a finite temperature of at least 0, a top_k "
+                        "of at least 0 and a top_p from 0 to 1");
+  }
+  return absl::StrCat(NameOf(fault.kind), " ", fault.value, " is out of range: ",
+                      fault.min <= fault.max
+                          ? absl::StrCat("expected ", fault.min, " to ", fault.max)
+                          : "none is valid at these sizes");
 }
 
 }  // namespace
 
 absl::Status DescribeFault(const Graph& graph, const DataFault& fault) {
   if (fault.kind == IndexKind::kNone) return absl::OkStatus();
-  const std::string expected = fault.min <= fault.max
-                                   ? absl::StrCat("expected ", fault.min, " to ", fault.max)
-                                   : "none is valid at these sizes";
   return Refuse(Reason::kIndexOutOfRange, graph.NodeField(fault.node),
-                absl::StrCat(graph.NodeLabel(fault.node), ": ", NameOf(fault.kind), " ",
-                             fault.value, " is out of range: ", expected));
+                absl::StrCat(graph.NodeLabel(fault.node), ": ", Describe(fault)));
 }
 
 }  // namespace kernelwire

@@ -37,6 +37,9 @@ std::string Describe(const Epilogue& epilogue) {
   return absl::StrCat("fused: ", absl::StrJoin(parts, " + "));
 }
 
+// Matmul kernels saturate narrower types and integers, which a pointwise node does not.
+bool TakesEpilogue(DataType type) { return IsFloat(type) && BitsOf(type) >= 16; }
+
 // Whether `bias` holds one number per column of `product`.
 bool IsRowVector(const Value& bias, const Value& product) {
   for (int axis = 0; axis < bias.rank() - 1; ++axis) {
@@ -56,7 +59,7 @@ class EpiloguePass {
     if (!matmul.Runs(v1::Node::kMatmul) || matmul.operation.epilogue != Epilogue{}) return;
     if (matmul.operation.node.matmul().has_c_scale()) return;
     if (!IsFloat(FromProto(matmul.operation.node.compute_data_type()))) return;
-    if (!IsFloat(values_[matmul.writes.front()].type)) return;
+    if (!TakesEpilogue(values_[matmul.writes.front()].type)) return;
 
     Instruction& fused = instructions_[FuseActivation(FuseBias(position))];
     if (fused.operation.epilogue != Epilogue{}) {
@@ -107,7 +110,7 @@ class EpiloguePass {
     const Value& result = values_[follower.writes.front()];
     const bool fits =
         follower.operation.node.compute_data_type() == matmul.operation.node.compute_data_type() &&
-        IsFloat(result.type) && result.dims == values_[product].dims &&
+        TakesEpilogue(result.type) && result.dims == values_[product].dims &&
         !dataflow_.IsUpdatedBetween(position, *next, matmul.reads);
     return fits ? next : std::nullopt;
   }

@@ -192,21 +192,15 @@ class VariantPlanner final : public VariantBuilder {
     return std::ranges::any_of(value.dims, [this](const Dim& dim) { return Largest(dim) == 0; });
   }
 
-  // Up to the end of its outermost dimension, so that padding after the last row is included.
   std::optional<int64_t> LargestBytes(ValueId storage) const {
     if (!values_.IsAddressable(storage)) return std::nullopt;
     const Value& value = values_[storage];
     if (IsAlwaysEmpty(value)) return 0;
     Dim extent = 1;  // A Dim, for its checked arithmetic.
-    int64_t padded = 0;
     for (int axis = 0; axis < value.rank(); ++axis) {
-      const int64_t length = Largest(value.dims[axis]);
-      if (length == 1) continue;
-      const Dim stride = Largest(value.strides[axis]);
-      extent = extent + stride * (length - 1);
-      padded = std::max(padded, (stride * length).constant().value_or(0));
+      extent = extent + Dim(Largest(value.strides[axis])) * (Largest(value.dims[axis]) - 1);
     }
-    const int64_t elements = std::max(extent.constant().value_or(kMaxWorkspaceBytes), padded);
+    const int64_t elements = extent.constant().value_or(kMaxWorkspaceBytes);
     if (elements >= kMaxWorkspaceBytes) return std::nullopt;
     return BytesOf(value.type, elements);
   }
