@@ -1,0 +1,29 @@
+"""Runs attention, matmul and whole graphs on a kernelwire server."""
+
+from kernelwire import proto
+from kernelwire._client import Client
+from kernelwire._dim import Dim
+from kernelwire._error import Error, Fault
+from kernelwire._explanation import Explanation
+from kernelwire._plan import BoundPlan, Outputs, Plan
+from kernelwire._resident import ResidentTensor
+from kernelwire._stream import Stream
+from kernelwire.builder import Graph, Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BoundPlan",
+    "Client",
+    "Dim",
+    "Error",
+    "Explanation",
+    "Fault",
+    "Graph",
+    "Outputs",
+    "Plan",
+    "ResidentTensor",
+    "Stream",
+    "Tensor",
+    "proto",
+]

@@ -1,0 +1,35 @@
+"""A small cache of things that are costly to make."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+_V = TypeVar("_V")
+
+
+class LruCache(Generic[_V]):
+    """Thread-safe. Threads that miss on one key together may each make a value; one is kept."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._values: OrderedDict[Hashable, _V] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], _V]) -> _V:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key]
+        made = make()
+        with self._lock:
+            value = self._values.setdefault(key, made)
+            if len(self._values) > self._capacity:
+                self._values.popitem(last=False)
+            return value
+
+    def values(self) -> list[_V]:
+        with self._lock:
+            return list(self._values.values())

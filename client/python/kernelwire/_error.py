@@ -1,0 +1,81 @@
+"""The one exception that the package raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import grpc
+
+from kernelwire import proto
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class Fault(NamedTuple):
+    """One thing that is wrong with a request."""
+
+    reason: str  # Stable, for programs: "INVALID_VALUE".
+    field: str  # The path of the field at fault: "nodes[2].matmul.b".
+    message: str
+
+
+class Error(Exception):
+    """A failed call.
+
+    Only if `run_began` may the resident tensors that the call was to write have changed.
+    """
+
+    def __init__(
+        self,
+        code: grpc.StatusCode,
+        message: str,
+        faults: Iterable[Fault] = (),
+        run_began: bool = False,
+    ) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+        self.faults = tuple(faults)
+        self.run_began = run_began
+
+    @property
+    def reason(self) -> str:
+        """The reason of the first fault, or "" if there is none."""
+        return self.faults[0].reason if self.faults else ""
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+def invalid(message: str, reason: str = "INVALID_VALUE") -> Error:
+    """A mistake that shows before anything is sent."""
+    return Error(grpc.StatusCode.INVALID_ARGUMENT, message, [Fault(reason, "", message)])
+
+
+def enum_value(prefix: str, name: str) -> int:
+    """The wire number of a lower-case name: ("REDUCE_MODE", "sum") gives REDUCE_MODE_SUM."""
+    if number := getattr(proto, f"{prefix}_{name}".upper(), 0):
+        return int(number)
+    values = getattr(proto, prefix.title().replace("_", "")).values[1:]
+    known = ", ".join(value.name.removeprefix(f"{prefix}_").lower() for value in values)
+    raise invalid(f"unknown {prefix.lower().replace('_', ' ')} {name!r}; expected one of {known}")
+
+
+def from_stream_error(error: proto.Error) -> Error:
+    faults = [Fault(fault.reason, fault.field, fault.message) for fault in error.faults]
+    return Error(_CODES[error.code], error.message, faults, error.run_began)
+
+
+def from_rpc_error(error: grpc.RpcError) -> Error:
+    message = error.details() or ""
+    trailers = dict(error.trailing_metadata() or ())
+    status = proto.RpcStatus.FromString(trailers.get("grpc-status-details-bin", b""))
+    details = {detail.type_url.rpartition(".")[2]: detail.value for detail in status.details}
+    info = proto.RpcErrorInfo.FromString(details.get("ErrorInfo", b""))
+    violations = proto.RpcBadRequest.FromString(details.get("BadRequest", b"")).field_violations
+    faults = [Fault(each.reason, each.field, each.description) for each in violations]
+    if info.reason and not faults:
+        faults = [Fault(info.reason, "", message)]
+    # Without the server's word, as after a deadline or a lost connection, it may have begun.
+    return Error(error.code(), message, faults, info.metadata.get("run_began") != "false")

@@ -1,0 +1,125 @@
+"""An input or output of a compiled graph, and how values are tied to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwire import _dim, _dtypes, _layout, _resident, proto
+from kernelwire._dtypes import Array
+from kernelwire._error import invalid
+from kernelwire._layout import Ints
+from kernelwire._resident import ResidentTensor
+from kernelwire._session import Session
+
+DEFAULT_ALIGNMENT = 16
+
+
+class Relayout(NamedTuple):
+    """How a descriptor has to change to describe a resident tensor."""
+
+    uid: int
+    strides: Ints  # Empty for packed.
+    alignment: int
+
+
+def alignment_of(tensor: ResidentTensor, at_most: int = DEFAULT_ALIGNMENT) -> int:
+    offset_bytes = tensor.offset * _dtypes.bits(tensor.dtype) // 8
+    return min(at_most, offset_bytes & -offset_bytes or at_most)
+
+
+class Port:
+    def __init__(self, descriptor: proto.Tensor) -> None:
+        self.descriptor = descriptor
+        self.key: str | int = descriptor.name or descriptor.uid
+        self.dtype = _dtypes.FROM_WIRE[descriptor.data_type]
+        self.is_scalar: bool = descriptor.is_runtime_value or descriptor.HasField("value")
+        self._strides = tuple(descriptor.strides)
+        self._alignment: int = descriptor.alignment or DEFAULT_ALIGNMENT
+        self.max_bytes = self.size_bytes(descriptor.dims)
+
+    @functools.cached_property
+    def shape(self) -> _dim.Shape:
+        """Only good for evaluating: the names do not know their maxima."""
+        dims = self.descriptor.dims
+        names = self.descriptor.dim_names or [""] * len(dims)
+        return tuple(
+            _dim.parse(name, dict.fromkeys(_dim.names_in(name), 0)) if name else size
+            for name, size in zip(names, dims, strict=True)
+        )
+
+    def shape_at(self, sizes: Mapping[str, int]) -> Ints | None:
+        """None unless `sizes` settles it."""
+        try:
+            shape = tuple(d.evaluate(sizes) if isinstance(d, _dim.Dim) else d for d in self.shape)
+        except KeyError:
+            return None
+        fits = all(0 <= n <= most for n, most in zip(shape, self.descriptor.dims, strict=True))
+        return shape if fits else None
+
+    def strides_at(self, shape: Sequence[int]) -> Ints:
+        """A value of the wrong rank is sent packed, for the server to refuse."""
+        return self._strides if len(self._strides) == len(shape) else _layout.packed_strides(shape)
+
+    def size_bytes(self, shape: Sequence[int]) -> int:
+        return _dtypes.size_bytes(self.dtype, _layout.span(shape, self.strides_at(shape)))
+
+    def encode(self, array: Array) -> proto.TensorData:
+        storage = _layout.to_storage(array, self.strides_at(array.shape))
+        raw = _dtypes.pack(storage).tobytes()
+        return proto.TensorData(data_type=_dtypes.TO_WIRE[array.dtype], dims=array.shape, raw=raw)
+
+    def decode(self, data: proto.TensorData) -> Array:
+        shape = tuple(data.dims)
+        strides = self.strides_at(shape)
+        raw = np.frombuffer(data.raw, np.uint8).copy()
+        storage = _dtypes.unpack(raw, self.dtype, _layout.span(shape, strides))
+        return _layout.from_storage(storage, shape, strides)
+
+    def upload(self, session: Session, array: Array) -> ResidentTensor:
+        strides = self.strides_at(array.shape)
+        storage = _resident.upload(session, _layout.to_storage(array, strides))
+        return storage.view(array.shape, strides)
+
+    def allocate(self, session: Session, shape: Ints) -> ResidentTensor:
+        strides = self.strides_at(shape)
+        storage = _resident.allocate(session, [_layout.span(shape, strides)], self.dtype)
+        return storage.view(shape, strides)
+
+    def view(self, tensor: ResidentTensor) -> tuple[proto.TensorView, Relayout | None]:
+        """Also says what the descriptor must become, if the tensor is not laid out as declared."""
+        strides = self.strides_at(tensor.shape)
+        alignment = alignment_of(tensor, self._alignment)
+        relayout = None
+        if tensor.ndim == len(self.descriptor.dims):
+            if not _layout.same_layout(tensor.shape, tensor.strides, strides):
+                strides = tensor.strides
+                packed = strides == _layout.packed_strides(tensor.shape)
+                relayout = Relayout(self.descriptor.uid, () if packed else strides, alignment)
+            elif alignment != self._alignment:
+                relayout = Relayout(self.descriptor.uid, self._strides, alignment)
+        view = proto.TensorView(
+            tensor_id=tensor.id, dims=tensor.shape, strides=strides, offset=tensor.offset
+        )
+        return view, relayout
+
+    def redeclare(self, tensor: proto.Tensor, relayout: Relayout) -> None:
+        """Gives this port's tensor in a copy of the graph another layout."""
+        dims = self.descriptor.dims
+        row_stride = self.strides_at(dims)[0]
+        tensor.dims[:], tensor.dim_names[:] = dims, self.descriptor.dim_names
+        tensor.strides[:], tensor.alignment = relayout.strides, relayout.alignment
+        if tensor.HasField("ragged_offset_uid"):
+            # The offsets must still point at the same rows.
+            scaled = (tensor.ragged_offset_multiplier or 1) * (
+                relayout.strides or _layout.packed_strides(dims)
+            )[0]
+            if row_stride == 0 or scaled % row_stride:
+                raise invalid(
+                    f"the ragged offsets of {self.key!r} count elements, so its rows must be "
+                    f"{row_stride} elements apart"
+                )
+            tensor.ragged_offset_multiplier = scaled // row_stride

@@ -1,0 +1,213 @@
+"""Matmul, normalization, reductions, sampling and quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kernelwire import _dtypes
+from kernelwire._dim import Size
+from kernelwire._dtypes import FLOAT32, FLOAT64, INT32, INT64
+from kernelwire._error import enum_value
+from kernelwire.builder.core import (
+    GraphCore,
+    NodeOptions,
+    Operand,
+    Result,
+    broadcast_shapes,
+    exact_type,
+)
+from kernelwire.builder.tensor import Tensor
+from kernelwire.builder.views import from_front
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def _reduced(x: Tensor, axes: Sequence[int], keep_dims: bool) -> list[Size]:
+    gone = {from_front(axis, x.ndim) for axis in axes}
+    if keep_dims:
+        return [1 if axis in gone else size for axis, size in enumerate(x.shape)]
+    return [size for axis, size in enumerate(x.shape) if axis not in gone]
+
+
+class LayerOps(GraphCore):
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        *,
+        a_scale: Operand | None = None,
+        b_scale: Operand | None = None,
+        b_zero_point: Operand | None = None,
+        c_scale: Operand | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """(a * a_scale) @ ((b - b_zero_point) * b_scale) / c_scale, over the last two dimensions.
+
+        Scales stretch over their tensor: [1] is one per tensor, [m, 1] one per row and [k / 32, n]
+        one per block of 32. Integers without scales give int32.
+        """
+        a, b = self._operand(a), self._operand(b)
+        fields = {
+            "a": a,
+            "b": b,
+            "a_scale": self._optional(a_scale, FLOAT32),
+            "b_scale": self._optional(b_scale, FLOAT32),
+            "b_zero_point": self._optional(b_zero_point),
+            "c_scale": self._optional(c_scale, FLOAT32),
+        }
+        is_scaled = any(scale is not None for scale in (a_scale, b_scale, c_scale))
+        exact = None if is_scaled else exact_type(a, b)
+        shape = [*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1]]
+        result = shape, self._float_type(a, b) if exact is None else exact
+        return self._add_node("matmul", fields, {"c": result}, options, exact=exact)[0]
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        epsilon: float | None = None,
+        axis: int = -1,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Normalizes the dimensions from `axis` on. Epsilon defaults to 1e-5."""
+        fields = {"x": x, "scale": scale, "bias": bias, "epsilon": epsilon, "axis": axis}
+        return self._add_node("layer_norm", fields, {"y": self._like(x)}, options)[0]
+
+    def layer_norm_with_stats(
+        self,
+        x: Tensor,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        epsilon: float | None = None,
+        axis: int = -1,
+        **options: Unpack[NodeOptions],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Also gives the mean and 1 / sqrt(variance + epsilon), in float32 or float64."""
+        fields = {"x": x, "scale": scale, "bias": bias, "epsilon": epsilon, "axis": axis}
+        shape = _reduced(x, range(from_front(axis, x.ndim), x.ndim), keep_dims=True)
+        statistic = shape, FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+        results = {"y": self._like(x), "mean": statistic, "inv_std": statistic}
+        y, mean, inv_std = self._add_node("layer_norm", fields, results, options)
+        return y, mean, inv_std
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        scale: Tensor | None = None,
+        *,
+        epsilon: float | None = None,
+        axis: int = -1,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """x / sqrt(mean(x^2) + epsilon) * scale, with the defaults of layer_norm."""
+        fields = {"x": x, "scale": scale, "epsilon": epsilon, "axis": axis}
+        return self._add_node("rms_norm", fields, {"y": self._like(x)}, options)[0]
+
+    def softmax(self, x: Tensor, axis: int = -1, **options: Unpack[NodeOptions]) -> Tensor:
+        return self._add_node("softmax", {"x": x, "axis": axis}, {"y": self._like(x)}, options)[0]
+
+    def reduce(
+        self,
+        mode: str,
+        x: Tensor,
+        axes: int | Sequence[int] | None = None,
+        *,
+        keep_dims: bool = False,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """The "sum", "mean", "min", "max" or "prod" over `axes`, which default to all."""
+        axes = [axes] if isinstance(axes, int) else list(axes or [])
+        number = enum_value("REDUCE_MODE", mode)
+        fields = {"mode": number, "x": x, "axes": axes, "keep_dims": keep_dims}
+        exact = None if mode == "mean" else exact_type(x)
+        dtype = self._float_type(x) if exact is None else exact
+        if mode in ("min", "max") and not _dtypes.is_wide_float(x.dtype):
+            dtype = x.dtype
+        result = _reduced(x, axes or range(x.ndim), keep_dims), dtype
+        return self._add_node("reduce", fields, {"y": result}, options, exact=exact)[0]
+
+    def argmax(
+        self, x: Tensor, axis: int = -1, *, keep_dims: bool = False, **options: Unpack[NodeOptions]
+    ) -> Tensor:
+        """The index of the first largest element, as int64 by default."""
+        fields = {"x": x, "axis": axis, "keep_dims": keep_dims}
+        result = _reduced(x, [axis], keep_dims), INT64
+        return self._add_node("argmax", fields, {"indices": result}, options, exact=exact_type(x))[
+            0
+        ]
+
+    def sample(
+        self,
+        logits: Tensor,
+        *,
+        temperature: Operand | None = None,
+        top_k: Operand | None = None,
+        top_p: Operand | None = None,
+        seed: Operand | None = None,
+        offset: Operand | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Draws an int32 token from each row; the likeliest if there is no temperature.
+
+        Each setting holds one value or one per row. Advance `offset` with every draw.
+        """
+        fields = {
+            "logits": logits,
+            "temperature": self._optional(temperature, FLOAT32),
+            "top_k": self._optional(top_k, INT32),
+            "top_p": self._optional(top_p, FLOAT32),
+            "seed": self._optional(seed, INT64),
+            "offset": self._optional(offset, INT64),
+        }
+        return self._add_node("sample", fields, {"tokens": (logits.shape[:-1], INT32)}, options)[0]
+
+    def quantize(
+        self,
+        x: Tensor,
+        scale: Operand,
+        zero_point: Operand | None = None,
+        *,
+        axis: int = -1,
+        block_size: int = 0,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """saturate(round(x / scale) + zero_point), in `dtype`, the zero point's type or int8.
+
+        The scale is [1], one per index of `axis`, or has x's shape with `axis` cut into blocks.
+        """
+        dtype = zero_point.dtype if isinstance(zero_point, Tensor) else _dtypes.as_dtype("int8")
+        fields = self._quantization(x, scale, zero_point, axis, block_size)
+        return self._add_node("quantize", fields, {"y": (x.shape, dtype)}, options)[0]
+
+    def dequantize(
+        self,
+        x: Tensor,
+        scale: Operand,
+        zero_point: Operand | None = None,
+        *,
+        axis: int = -1,
+        block_size: int = 0,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """(x - zero_point) * scale, laid out as in quantize."""
+        fields = self._quantization(x, scale, zero_point, axis, block_size)
+        return self._add_node("dequantize", fields, {"y": self._like(x)}, options)[0]
+
+    def _quantization(
+        self, x: Tensor, scale: Operand, zero_point: Operand | None, axis: int, block_size: int
+    ) -> dict[str, object]:
+        return {
+            "x": x,
+            "scale": self._operand(scale, FLOAT32),
+            "zero_point": self._optional(zero_point),
+            "axis": axis,
+            "block_size": block_size,
+        }
+
+    def _like(self, x: Tensor) -> Result:
+        return x.shape, self._float_type(x)

@@ -1,0 +1,133 @@
+"""Functions of each element."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from kernelwire import _dtypes, proto
+from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, DType, DTypeLike
+from kernelwire._error import enum_value
+from kernelwire.builder.core import (
+    GraphCore,
+    NodeOptions,
+    Operand,
+    broadcast_shapes,
+    exact_type,
+    integer_type,
+)
+from kernelwire.builder.tensor import Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or", "xor"})
+# The modes that take integers to integers. The others make floats of them.
+_EXACT = frozenset({"identity", "neg", "abs", "add", "sub", "mul", "div", "min", "max", "select"})
+
+
+class _Function(Protocol):
+    def __call__(self, *inputs: Operand, **options: Unpack[NodeOptions]) -> Tensor: ...
+
+
+class _Mode:
+    """A method for a mode that has no attributes."""
+
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+
+    def __get__(self, graph: PointwiseOps, owner: type) -> _Function:
+        return lambda *inputs, **options: graph.pointwise(self._mode, *inputs, **options)
+
+
+class PointwiseOps(GraphCore):
+    def pointwise(self, mode: str, *inputs: Operand, **options: Any) -> Tensor:
+        """Applies any PointwiseMode, named in lower case.
+
+        Takes the attributes of the Pointwise message by name, and NodeOptions.
+        """
+        fields = {"mode": enum_value("POINTWISE_MODE", mode)}
+        for attribute in options.keys() & proto.Pointwise.DESCRIPTOR.fields_by_name.keys():
+            fields[attribute] = options.pop(attribute)
+        conditions = 1 if mode == "select" else 0
+        values = self._promote_numbers(inputs[conditions:])
+        tensors = [*map(self._operand, inputs[:conditions]), *values]
+
+        dtype: DType | None
+        if mode in _PREDICATES or (mode in _EXACT and all(t.dtype == BOOL for t in values)):
+            dtype = BOOL
+        elif mode not in _EXACT or (dtype := integer_type(*values)) is None:
+            dtype = self._float_type(*values)
+        is_exact = mode in _EXACT or mode in _PREDICATES or mode == "cast"
+        return self._add_node(
+            "pointwise",
+            {**fields, "inputs": tensors},
+            {"output": (broadcast_shapes(*(tensor.shape for tensor in tensors)), dtype)},
+            NodeOptions(**options),  # type: ignore[typeddict-item]
+            exact=exact_type(*values) if is_exact else None,
+        )[0]
+
+    def _promote_numbers(self, values: tuple[Operand, ...]) -> list[Tensor]:
+        """Gives Python numbers a type that suits the tensors beside them."""
+        types = {value.dtype for value in values if isinstance(value, Tensor)} - {BOOL}
+
+        def constant_type(value: Operand) -> DType | None:
+            if type(value) not in (int, float) or not types:
+                return None
+            if type(value) is int and all(map(_dtypes.is_integer, types)):
+                return None
+            return FLOAT64 if FLOAT64 in (*types, self.dtype) else FLOAT32
+
+        return [self._operand(value, constant_type(value)) for value in values]
+
+    def cast(self, x: Operand, dtype: DTypeLike, *, name: str = "") -> Tensor:
+        """Rounds to nearest even."""
+        return self.pointwise("cast", x, dtype=dtype, name=name)
+
+    def relu(
+        self,
+        x: Tensor,
+        *,
+        lower: float | None = None,
+        upper: float | None = None,
+        slope: float | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Gives lower + slope * (x - lower) below `lower`, and at most `upper`."""
+        return self.pointwise(
+            "relu", x, relu_lower_clip=lower, relu_upper_clip=upper, relu_slope=slope, **options
+        )
+
+    def swish(self, x: Tensor, beta: float | None = None, **options: Unpack[NodeOptions]) -> Tensor:
+        """x * sigmoid(beta * x)."""
+        return self.pointwise("swish", x, swish_beta=beta, **options)
+
+    def elu(self, x: Tensor, alpha: float | None = None, **options: Unpack[NodeOptions]) -> Tensor:
+        """alpha * (exp(x) - 1) below zero."""
+        return self.pointwise("elu", x, elu_alpha=alpha, **options)
+
+    def softplus(
+        self, x: Tensor, beta: float | None = None, **options: Unpack[NodeOptions]
+    ) -> Tensor:
+        """log(1 + exp(beta * x)) / beta."""
+        return self.pointwise("softplus", x, softplus_beta=beta, **options)
+
+    identity = _Mode("identity")
+    reciprocal = _Mode("reciprocal")
+    floor = _Mode("floor")
+    ceil = _Mode("ceil")
+    round = _Mode("round")
+    exp = _Mode("exp")
+    log = _Mode("log")
+    sqrt = _Mode("sqrt")
+    rsqrt = _Mode("rsqrt")
+    sin = _Mode("sin")
+    cos = _Mode("cos")
+    erf = _Mode("erf")
+    tanh = _Mode("tanh")
+    sigmoid = _Mode("sigmoid")
+    gelu = _Mode("gelu")
+    gelu_tanh = _Mode("gelu_tanh")
+    minimum = _Mode("min")
+    maximum = _Mode("max")
+    # Takes a condition, the value if it is true and the value if it is false.
+    select = _Mode("select")

@@ -1,0 +1,163 @@
+"""Fixtures for every test that talks to a server. The same bodies run on each device."""
+
+import shlex
+import zlib
+
+import numpy as np
+import pytest
+
+from servers import Server, has_gpu
+
+DEVICES = ("cpu", "cuda")
+# The servers that a test used, for its report.
+USED_SERVERS = pytest.StashKey[list]()
+# What wrappers printed, for the summary.
+WRAPPER_LOGS = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=DEVICES, help="test this device only")
+    parser.addoption("--large", action="store_true", help="also run the tests marked large")
+    parser.addoption("--server-wrapper", default="", help="a command to run each server under")
+
+
+def pytest_configure(config):
+    config.stash[WRAPPER_LOGS] = []
+    if config.getoption("device") == "cuda" and not has_gpu():
+        raise pytest.UsageError("--device=cuda needs an NVIDIA GPU and its driver")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("device")
+        devices = [chosen] if chosen else DEVICES
+        if metafunc.definition.get_closest_marker("gpu"):
+            devices = ["cuda"]
+        metafunc.parametrize("device", devices, indirect=True, scope="session")
+
+
+def pytest_runtest_setup(item):
+    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    if item.get_closest_marker("gpu") or device == "cuda":
+        if device == "cpu" or item.config.getoption("device") == "cpu":
+            pytest.skip("runs on CUDA only")
+        if not has_gpu():
+            pytest.skip("no NVIDIA GPU")
+    if item.get_closest_marker("large") and not item.config.getoption("large"):
+        pytest.skip("needs --large")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call":
+        for server in item.stash.get(USED_SERVERS, []):
+            report.sections.append((f"server at {server.address}", server.log_tail()))
+    return report
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["wrapper_logs"] = session.config.stash[WRAPPER_LOGS]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    node.config.stash[WRAPPER_LOGS] += getattr(node, "workeroutput", {}).get("wrapper_logs", [])
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for log in config.stash[WRAPPER_LOGS]:
+        terminalreporter.section("wrapped server")
+        terminalreporter.write(log)
+
+
+class Launcher:
+    """Starts servers on one device, and holds them to a clean exit."""
+
+    def __init__(self, config, device, tmp_path_factory):
+        self._config = config
+        self._device = device
+        self._tmp_path_factory = tmp_path_factory
+        self._wrapper = shlex.split(config.getoption("server_wrapper"))
+        self._shared = None
+
+    def start(self, *flags):
+        log_path = self._tmp_path_factory.mktemp("server") / "log"
+        return Server(self._device, flags, self._wrapper, log_path)
+
+    def finish(self, server, complaint=""):
+        status = server.stop()
+        if self._wrapper:
+            self._config.stash[WRAPPER_LOGS].append(server.log_tail())
+        if status != 0 or complaint:
+            message = f"{complaint}the server exited with {status}:\n{server.log_tail()}"
+            pytest.fail(message, pytrace=False)
+
+    def shared(self):
+        """The server and client that tests share, started anew if the last one died."""
+        if self._shared is None:
+            server = self.start()
+            self._shared = server, server.connect()
+        return self._shared
+
+    def check_shared(self):
+        if not self._shared[0].is_serving():
+            self.finish_shared("this test took the server down; ")
+
+    def finish_shared(self, complaint=""):
+        shared, self._shared = self._shared, None
+        if shared is not None:
+            self.finish(shared[0], complaint)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def launcher(pytestconfig, device, tmp_path_factory):
+    launcher = Launcher(pytestconfig, device, tmp_path_factory)
+    yield launcher
+    launcher.finish_shared()
+
+
+@pytest.fixture
+def server(request, launcher):
+    """The session's server. A test that kills it fails, and the next test gets a new one."""
+    server, _ = launcher.shared()
+    request.node.stash.setdefault(USED_SERVERS, []).append(server)
+    yield server
+    launcher.check_shared()
+
+
+@pytest.fixture
+def client(server, launcher):
+    """The session's client of `server`."""
+    return launcher.shared()[1]
+
+
+@pytest.fixture
+def start_server(request, launcher):
+    """Starts a server of the test's own with extra flags.
+
+    It must exit cleanly after the test, unless the test stopped it and judged the exit itself.
+    """
+
+    def start(*flags):
+        server = launcher.start(*flags)
+        request.node.stash.setdefault(USED_SERVERS, []).append(server)
+        request.addfinalizer(lambda: server.stopped or launcher.finish(server))
+        return server
+
+    return start
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name and parameters, so each device sees the same numbers."""
+    name = request.node.name
+    for device in DEVICES:
+        name = name.replace(device, "")
+    return np.random.default_rng(zlib.crc32(name.encode()))
