@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "kernels/cuda/attention/hopper/wgmma.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+CUTE_DEVICE float Exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+// The running softmax of a thread's two rows, fed a block of scores at a time.
+//
+// Weights are taken relative to a reference score. It trails the row's maximum by up to kSlack
+// powers of two, because moving it means rescaling the output, and it soon stops moving.
+//
+// Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
+// one FMA. Prescaled scores may be too large for that, as with a mask of -3e38.
+template <bool kPrescaled>
+class OnlineSoftmax {
+ public:
+  // How to bring sums over the earlier blocks to the new reference.
+  struct Rescale {
+    template <int kColumns>
+    CUTE_DEVICE void Apply(Accumulator<kColumns>& sums) const {
+      if (!needed) return;
+#pragma unroll
+      for (int i = 0; i < sums.kSize; ++i) sums[i] *= factors[sums.HalfOf(i)];
+    }
+
+    bool needed;  // By any lane of the warp.
+    float factors[2];
+  };
+
+  // Replaces scores by their weights. `scale` is the scores' factor times log2(e).
+  template <int kColumns>
+  CUTE_DEVICE Rescale Update(Accumulator<kColumns>& scores, float scale) {
+    float maxima[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      maxima[scores.HalfOf(i)] = fmaxf(maxima[scores.HalfOf(i)], scores[i]);
+    }
+    const Rescale rescale = Raise(maxima, scale);
+
+    // A row that has seen nothing yet must not compute -inf - -inf.
+    const float origins[2] = {references_[0] == -INFINITY ? 0 : references_[0],
+                              references_[1] == -INFINITY ? 0 : references_[1]};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      const float origin = origins[scores.HalfOf(i)];
+      scores[i] =
+          Exp2(kPrescaled ? (scores[i] - origin) * kLog2E : fmaf(scores[i], scale, -origin));
+      sums_[scores.HalfOf(i)] += scores[i];
+    }
+    return rescale;
+  }
+
+  // The score that has weight 1, in natural units.
+  CUTE_DEVICE float Reference(int half) const {
+    return kPrescaled ? references_[half] : references_[half] * std::numbers::ln2_v<float>;
+  }
+
+  // The sum of the row's weights. Called by a whole warp.
+  CUTE_DEVICE float Sum(int half) const {
+    const float pair = sums_[half] + __shfl_xor_sync(~0U, sums_[half], 1);
+    return pair + __shfl_xor_sync(~0U, pair, 2);
+  }
+
+ private:
+  static constexpr float kLog2E = std::numbers::log2e_v<float>;
+  static constexpr float kUnit = kPrescaled ? kLog2E : 1;  // Powers of two per unit of a reference.
+  static constexpr float kSlack = 8;
+
+  // Takes each thread's own maxima: the quad compares them only if a reference has to move.
+  CUTE_DEVICE Rescale Raise(float (&maxima)[2], float scale) {
+    bool exceeded = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (!kPrescaled) maxima[half] = __fmul_rn(maxima[half], scale);
+      exceeded |= maxima[half] - references_[half] > kSlack / kUnit;
+    }
+    Rescale rescale{.needed = __any_sync(~0U, exceeded) != 0, .factors = {1, 1}};
+    if (!rescale.needed) return rescale;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float maximum = fmaxf(maxima[half], __shfl_xor_sync(~0U, maxima[half], 1));
+      maximum = fmaxf(maximum, __shfl_xor_sync(~0U, maximum, 2));
+      // Each row decides for itself, so that its result does not depend on its neighbours.
+      if (maximum - references_[half] > kSlack / kUnit) {
+        rescale.factors[half] = Exp2((references_[half] - maximum) * kUnit);
+        sums_[half] *= rescale.factors[half];
+        references_[half] = maximum;
+      }
+    }
+    return rescale;
+  }
+
+  float references_[2] = {-INFINITY, -INFINITY};
+  float sums_[2] = {0, 0};  // Of this thread's columns.
+};
+
+}  // namespace kernelwire::cuda::hopper

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cstdint>
+#include <cute/config.hpp>
+
+namespace kernelwire::cuda::hopper {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupWarps = 4;
+
+CUTE_DEVICE int Lane() { return threadIdx.x % 32; }
+
+// A value that all lanes hold. Saying so lets the compiler keep it in a uniform register.
+CUTE_DEVICE int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+// Hands a ring of buffers back and forth between one producer warp and some consumer warps.
+template <int kStages>
+class Pipeline {
+ public:
+  // One side's place in the ring.
+  struct Cursor {
+    CUTE_DEVICE void Advance() {
+      if (++stage == kStages) {
+        stage = 0;
+        lap ^= 1;
+      }
+    }
+
+    int stage = 0;
+    uint32_t lap = 0;
+  };
+
+  CUTE_DEVICE void Init(int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      Barrier::init(&full_[stage], 1);
+      Barrier::init(&empty_[stage], consumer_warps);
+    }
+  }
+
+  // The producer waits for a buffer, and has one lane arrive at its barrier when it is filled.
+  CUTE_DEVICE uint64_t* Acquire(Cursor at) {
+    Barrier::wait(&empty_[at.stage], at.lap ^ 1);
+    return &full_[at.stage];
+  }
+
+  CUTE_DEVICE void Wait(Cursor at) { Barrier::wait(&full_[at.stage], at.lap); }
+
+  // Called by a whole warp, once all its lanes are done with the buffer.
+  CUTE_DEVICE void Release(int stage) {
+    if (Lane() == 0) Barrier::arrive(&empty_[stage]);
+  }
+
+ private:
+  uint64_t full_[kStages];
+  uint64_t empty_[kStages];
+};
+
+// Makes consumer warpgroups issue their matrix products in rotation, so that the others' softmax
+// always runs under one's products. All must take the same number of turns.
+template <int kWarpgroups>
+class Turns {
+ public:
+  CUTE_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) Pass();
+  }
+
+  CUTE_DEVICE void Take() const {
+    cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, warpgroup_);
+  }
+  CUTE_DEVICE void Pass() const {
+    const int next = warpgroup_ + 1 == kWarpgroups ? 0 : warpgroup_ + 1;
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, next);
+  }
+
+ private:
+  int warpgroup_;
+};
+
+}  // namespace kernelwire::cuda::hopper

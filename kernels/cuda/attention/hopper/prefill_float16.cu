@@ -1,0 +1,7 @@
+#include "kernels/cuda/attention/hopper/prefill.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+template cudaError_t LaunchPrefillOf<DataType::kFloat16>(const AttentionParams&, const Launch&);
+
+}  // namespace kernelwire::cuda::hopper

@@ -1,0 +1,88 @@
+#pragma once
+
+// The rules of attention, applied to an accumulator of scores.
+
+#include <cmath>
+
+#include "kernels/attention_rules.h"
+#include "kernels/cuda/attention/hopper/schedule.h"
+#include "kernels/cuda/attention/hopper/wgmma.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+// Where a warpgroup's block of scores is in its sequence.
+struct BlockOrigin {
+  int32_t row;
+  int32_t key;
+};
+
+// Sets the scores of keys outside each row's window, or past the sequence, to -infinity.
+template <int kKeys>
+CUTE_DEVICE void HideKeys(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
+                          Accumulator<kKeys>& scores) {
+  const int first_key = origin.key + FirstColumn();
+  const KeyRange visible[2] = {VisibleKeys(params, tile.sequence, origin.row + RowOf(0)),
+                               VisibleKeys(params, tile.sequence, origin.row + RowOf(1))};
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    if (scores.ColumnOf(i) >= visible[scores.HalfOf(i)].end - first_key) scores[i] = -INFINITY;
+  }
+  if (params.window_left == kUnboundedWindow) return;
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    if (scores.ColumnOf(i) < visible[scores.HalfOf(i)].begin - first_key) scores[i] = -INFINITY;
+  }
+}
+
+// Calls visit(score, row, key) for each of the thread's scores.
+template <int kKeys, typename Visit>
+CUTE_DEVICE void ForEachScore(BlockOrigin origin, Accumulator<kKeys>& scores, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    visit(scores[i], origin.row + RowOf(scores.HalfOf(i)),
+          origin.key + FirstColumn() + scores.ColumnOf(i));
+  }
+}
+
+// Scales products, and applies softcap, ALiBi and the mask.
+template <int kKeys>
+CUTE_DEVICE void AlterScores(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
+                             Accumulator<kKeys>& scores) {
+  const ScoreRules<> rules(params, tile.sequence, tile.batch, tile.head);
+  const float scale = rules.scale();
+  ForEachScore(origin, scores, [&](float& score, int, int) { score *= scale; });
+  if (params.softcap != 0) {
+    ForEachScore(origin, scores, [&](float& score, int, int) { score = rules.Cap(score); });
+  }
+  if (params.alibi_slopes.present()) {
+    ForEachScore(origin, scores,
+                 [&](float& score, int row, int key) { score = rules.Alibi(score, row, key); });
+  }
+  if (params.mask.present()) {
+    const Sequence sequence = tile.sequence;
+    ForEachScore(origin, scores, [&](float& score, int row, int key) {
+      if (row >= 0 && row < sequence.q_len && key < sequence.kv_len) {
+        score = rules.Mask(score, row, key);
+      }
+    });
+  }
+}
+
+template <int kKeys>
+CUTE_DEVICE void DropWeights(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
+                             Accumulator<kKeys>& weights) {
+  static_assert(Accumulator<kKeys>::kSize <= 32);
+  const Dropout dropout(params, tile.batch, tile.head);
+  uint32_t kept = 0;
+#pragma unroll 1
+  for (int i = 0; i < weights.kSize; i += 2) {
+    const int key = origin.key + FirstColumn() + weights.ColumnOf(i);
+    kept |= (dropout.KeptBits(origin.row + RowOf(weights.HalfOf(i)), key) & 3) << i;
+  }
+#pragma unroll
+  for (int i = 0; i < weights.kSize; ++i) {
+    if ((kept >> i & 1) == 0) weights[i] = 0;
+  }
+}
+
+}  // namespace kernelwire::cuda::hopper
