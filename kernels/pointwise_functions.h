@@ -169,14 +169,10 @@ KW_HOST_DEVICE void WithFunction(PointwiseOp op, const PointwiseAttributes<Numbe
   switch (op) {
     case kRelu:
       if (attributes.factor == 0) {
-        return mapper.Unary([a = attributes](Number x) {
-          x = x < a.lower ? a.lower : x;
-          return x > a.upper ? a.upper : x;
-        });
+        return mapper.Unary([a = attributes](Number x) { return Min(Max(x, a.lower), a.upper); });
       }
       return mapper.Unary([a = attributes](Number x) {
-        x = x < a.lower ? a.lower + a.factor * (x - a.lower) : x;
-        return x > a.upper ? a.upper : x;
+        return Min(x < a.lower ? a.lower + a.factor * (x - a.lower) : x, a.upper);
       });
     case kMin:
       return mapper.Binary([](Number x, Number y) { return Min(x, y); });

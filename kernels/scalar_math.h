@@ -30,6 +30,20 @@ KW_HOST_DEVICE Number Max(Number x, Number y) {
   return x > y || x != x ? x : y;
 }
 
+#ifdef __CUDA_ARCH__
+template <>
+KW_HOST_DEVICE float Min(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+template <>
+KW_HOST_DEVICE float Max(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+#endif
+
 KW_HOST_DEVICE double Exp(double x) { return std::exp(x); }
 
 KW_HOST_DEVICE float Exp(float x) {
@@ -122,7 +136,7 @@ KW_HOST_DEVICE float Gelu(float x) {
   const float t = QuickReciprocal(1 + 0.3F * a);
   const float fit = Polynomial(t, 0.0364226802F, -0.159968601F, 0.210415752F, -0.056666149F,
                                0.129670954F, 0.099742818F, 0.120750845F, 0.119631716F);
-  return (x < 0 ? 0 : x) - a * t * fit * QuickExp(-0.5F * a * a);
+  return Max(x, 0.0F) - a * t * fit * QuickExp(-0.5F * a * a);
 }
 
 template <typename Real>

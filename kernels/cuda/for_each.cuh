@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/for_each.h"
 #include "kernels/cuda/grid.h"
 
 namespace kernelwire::cuda {
@@ -20,7 +21,6 @@ __global__ void __launch_bounds__(kForEachThreads)
   }
 }
 
-// Calls work(item) for each item below work.items(), neighbouring items in neighbouring threads.
 template <typename Work>
 cudaError_t ForEach(const Work& work, cudaStream_t stream) {
   const int64_t items = work.items();

@@ -8,7 +8,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/check.h"
-#include "absl/strings/str_cat.h"
 #include "base/element.h"
 #include "graph/data_type.h"
 
@@ -190,13 +189,6 @@ absl::Status SupportsCopy(const Operation& operation, const VariantBuilder& buil
     return absl::OkStatus();
   }
   return absl::UnimplementedError("it only copies a tensor of whole bytes, unchanged");
-}
-
-absl::Status SupportsPointwise(const Operation& operation, const VariantBuilder& builder) {
-  const Value& output = builder.value(operation.node.pointwise().output());
-  if (!IsSubByte(output.type) || output.IsPacked()) return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrCat("an output of type ", output.type, " must be packed row-major"));
 }
 
 }  // namespace kernelwire

@@ -27,6 +27,5 @@ class PointwiseChain {
 
 // Whether the operation only moves whole bytes from one tensor to another.
 absl::Status SupportsCopy(const Operation& operation, const VariantBuilder& builder);
-absl::Status SupportsPointwise(const Operation& operation, const VariantBuilder& builder);
 
 }  // namespace kernelwire

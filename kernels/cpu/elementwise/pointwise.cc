@@ -34,7 +34,7 @@ void WithCommonType(DataType type, Body body) {
 }
 
 template <typename Number>
-void LoadRun(const void* data, DataType type, int64_t first, int64_t stride, int count,
+void LoadRow(const void* data, DataType type, int64_t first, int64_t stride, int count,
              Number* to) {
   if (stride == 0) return void(std::fill_n(to, count, LoadElement<Number>(data, type, first)));
   WithCommonType(type, [=](auto known) {
@@ -45,7 +45,7 @@ void LoadRun(const void* data, DataType type, int64_t first, int64_t stride, int
 }
 
 template <typename Number>
-void StoreRun(void* data, DataType type, int64_t first, int64_t stride, int count,
+void StoreRow(void* data, DataType type, int64_t first, int64_t stride, int count,
               const Number* from) {
   WithCommonType(type, [=](auto known) {
     for (int i = 0; i < count; ++i) {
@@ -98,11 +98,11 @@ class BlockInterpreter {
                  });
 
     if (index + 1 < program_.size) {
-      return StoreRun(results_[index].data(), instruction.result, 0, 1, count_, result.data());
+      return StoreRow(results_[index].data(), instruction.result, 0, 1, count_, result.data());
     }
     const ElementSpace::Operand& output = space_.output;
-    ForEachRun(output, [&](int64_t offset, int done, int count) {
-      StoreRun(output.data, output.type, offset, output.strides[0], count, &result[done]);
+    ForEachRow(output, [&](int64_t offset, int done, int count) {
+      StoreRow(output.data, output.type, offset, output.strides[0], count, &result[done]);
     });
   }
 
@@ -113,11 +113,11 @@ class BlockInterpreter {
         return void(
             std::fill_n(to, count_, Decode<Number>(source.type, program_.constants[source.index])));
       case Source::Kind::kResult:
-        return LoadRun(results_[source.index].data(), source.type, 0, 1, count_, to);
+        return LoadRow(results_[source.index].data(), source.type, 0, 1, count_, to);
       case Source::Kind::kInput:
         const ElementSpace::Operand& input = space_.inputs[source.index];
-        return ForEachRun(input, [&](int64_t offset, int done, int count) {
-          LoadRun(input.data, input.type, offset, input.strides[0], count, to + done);
+        return ForEachRow(input, [&](int64_t offset, int done, int count) {
+          LoadRow(input.data, input.type, offset, input.strides[0], count, to + done);
         });
     }
   }
@@ -125,7 +125,7 @@ class BlockInterpreter {
   // Calls body(offset in the operand, offset in the block, length) for each row's part of the
   // block.
   template <typename Body>
-  void ForEachRun(const ElementSpace::Operand& operand, Body body) const {
+  void ForEachRow(const ElementSpace::Operand& operand, Body body) const {
     for (int done = 0; done < count_;) {
       const int64_t rest_of_row = space_.dims[0] - (first_ + done) % space_.dims[0];
       const int count = static_cast<int>(std::min<int64_t>(count_ - done, rest_of_row));

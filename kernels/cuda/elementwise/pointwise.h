@@ -22,6 +22,6 @@ cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const Element
                                   cudaStream_t stream);
 
 // Copies the bits of the one input, whose type is the output's and fills whole bytes.
-cudaError_t LaunchCopy(const ElementSpace& space, cudaStream_t stream);
+cudaError_t LaunchCopy(ElementSpace space, cudaStream_t stream);
 
 }  // namespace kernelwire::cuda

@@ -13,6 +13,7 @@ namespace kernelwire::cuda {
 namespace {
 
 using Place = VectorProgram::Place;
+using Step = VectorProgram::Step;
 using Tensor = VectorProgram::Tensor;
 
 constexpr int kElements = VectorProgram::kThreadElements;
@@ -243,31 +244,40 @@ __device__ __forceinline__ void Keep(Place place, Slots slots, const Values& val
       return WriteSlot<2>(slots, place.word, values, [](const float* x) {
         return EncodePair<DataType::kBFloat16>(x[0], x[1]);
       });
-    case Place::Kind::kBool:
+    default:
       return WriteSlot<4>(slots, place.word, values, [](const float* x) {
         return (x[0] != 0) | (x[1] != 0) << 8 | (x[2] != 0) << 16 | (x[3] != 0) << 24;
       });
-    default:
-      return;
   }
 }
 
-__device__ __forceinline__ void Interpret(const VectorProgram& program, Slots slots) {
-  Values x;  // The first source, and then the result.
-#pragma unroll 1
-  for (int i = 0; i < program.step_count; ++i) {
-    const VectorProgram::Step& step = program.steps[i];
-    Values y;
-    Values z;
-    if (step.source_count > 2) Read(step.sources[2], slots, x, z);
-    if (step.source_count > 1) Read(step.sources[1], slots, x, y);
-    Read(step.sources[0], slots, x, x);
+// Replaces `x`, the latest result, by that of `step`.
+__device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x) {
+  Values y;
+  uint32_t conditions = 0;
+  if (step.form >= Step::Form::kBinary) {
+    if (step.form == Step::Form::kSelect) {
+      Read(step.sources[2], slots, x, y);
+#pragma unroll
+      for (int e = 0; e < kElements; ++e) conditions |= y[e] != 0 ? 1U << e : 0;
+    }
+    Read(step.sources[1], slots, x, y);
+  }
+  if (step.sources[0].kind != Place::Kind::kRegisters) Read(step.sources[0], slots, x, x);
+
+  if (step.form == Step::Form::kAffine) {
+#pragma unroll
+    for (float& value : x) value = fmaf(value, step.scale, step.shift);
+  } else if (step.form == Step::Form::kSelect) {
+#pragma unroll
+    for (int e = 0; e < kElements; ++e) x[e] = (conditions & 1U << e) != 0 ? x[e] : y[e];
+  } else {
     WithFunction(step.op, step.attributes, [&](auto function) {
 #pragma unroll
-      for (int e = 0; e < kElements; ++e) x[e] = function(x[e], y[e], z[e]);
+      for (int e = 0; e < kElements; ++e) x[e] = function(x[e], y[e], 0);
     });
-    Keep(step.result, slots, x);
   }
+  if (step.result.kind != Place::Kind::kRegisters) Keep(step.result, slots, x);
 }
 
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor)
@@ -284,7 +294,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor
 
   is_wide ? LoadInputs<8>(program, warp_first + lane, slots)
           : LoadInputs<4>(program, warp_first + lane, slots);
-  Interpret(program, slots);
+  Values latest;
+#pragma unroll 1
+  for (int i = 0; i < program.step_count; ++i) Execute(program.steps[i], slots, latest);
   asm volatile("" ::: "memory");  // The output's slot is read as another type than it was written.
   is_wide ? StoreOutput<8>(program, warp_first + lane, slots)
           : StoreOutput<4>(program, warp_first + lane, slots);

@@ -13,6 +13,7 @@ namespace {
 
 using Place = VectorProgram::Place;
 using Source = PointwiseProgram::Source;
+using Step = VectorProgram::Step;
 
 Divisor MakeDivisor(int64_t value) {
   const auto divisor = static_cast<uint32_t>(value);
@@ -67,14 +68,37 @@ bool IsInRegisters(const Source& source, int reader) {
          source.type == DataType::kFloat32;
 }
 
+void ChooseForm(Step& step, int source_count) {
+  using enum PointwiseOp;
+  auto& [x, y, z] = step.sources;
+  if (source_count == 1) return;
+  if (step.op == kSelect) {
+    step.form = Step::Form::kSelect;
+    step.sources = {y, z, x};
+    return;
+  }
+  step.form = Step::Form::kBinary;
+  if (step.op != kAdd && step.op != kSub && step.op != kMul) return;
+
+  const bool constant_is_first = x.kind == Place::Kind::kConstant;
+  if (constant_is_first || y.kind == Place::Kind::kConstant) {
+    if (constant_is_first) std::swap(x, y);
+    step.form = Step::Form::kAffine;
+    (step.op == kMul ? step.scale : step.shift) = std::bit_cast<float>(y.word);
+    if (step.op == kSub) (constant_is_first ? step.scale : step.shift) *= -1;
+  } else if (step.op != kSub && y.kind == Place::Kind::kRegisters) {
+    std::swap(x, y);  // Only the first source can use the latest result without moving it.
+  }
+}
+
 // Adds the steps, and slots for those results that need one.
 void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
   vector.step_count = program.size;
   for (int i = 0; i < program.size; ++i) {
     const PointwiseProgram::Instruction& instruction = program.instructions[i];
-    VectorProgram::Step& step = vector.steps[i];
+    Step& step = vector.steps[i];
     step = {.op = instruction.op,
-            .source_count = instruction.source_count,
+
             .attributes = AttributesAs<float>(instruction.attributes)};
     for (int j = 0; j < instruction.source_count; ++j) {
       const Source& source = instruction.sources[j];
@@ -92,10 +116,7 @@ void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
         step.sources[j] = kept;
       }
     }
-    // Only the first source can use the latest result without moving it.
-    const bool commutes = step.op == PointwiseOp::kAdd || step.op == PointwiseOp::kMul;
-    if (commutes && step.sources[1].kind == Place::Kind::kRegisters)
-      std::swap(step.sources[0], step.sources[1]);
+    ChooseForm(step, instruction.source_count);
   }
   // Nothing is read after the last step, so the output can overwrite the first slots.
   const DataType output_type = program.instructions[program.size - 1].result;

@@ -53,11 +53,20 @@ struct VectorProgram {
   };
 
   struct Step {
+    enum class Form : uint8_t {
+      kAffine,  // x * scale + shift: the sum, difference or product with a constant, at less cost.
+      kUnary,
+      kBinary,
+      kSelect,  // Its condition is the last source, not the first.
+    };
+
+    Form form = Form::kUnary;
     PointwiseOp op = PointwiseOp::kIdentity;
-    uint8_t source_count = 0;
     std::array<Place, PointwiseProgram::kMaxSources> sources;
     Place result;
     PointwiseAttributes<float> attributes;
+    float scale = 1;
+    float shift = -0.0F;  // Adding it changes nothing, not even a zero's sign.
   };
 
   // Nothing, if the space is too large or has too many dimensions.

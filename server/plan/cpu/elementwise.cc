@@ -1,7 +1,10 @@
 #include <array>
 
 #include "kernels/cpu/elementwise/pointwise.h"
+#include "server/plan/cpu/item_runner.h"
 #include "server/plan/cpu/lowerings.h"
+#include "server/plan/elementwise_lowerings.h"
+#include "server/plan/item_lowering.h"
 #include "server/plan/pointwise_chain.h"
 
 namespace kernelwire::cpu {
@@ -25,7 +28,10 @@ absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder)
 
 constexpr std::array kLowerings = {
     Lowering{v1::Node::kPointwise, "copy", SupportsCopy, LowerCopy},
-    Lowering{v1::Node::kPointwise, "pointwise", SupportsPointwise, LowerPointwise},
+    Lowering{v1::Node::kPointwise, "pointwise", SupportsOutputLayout, LowerPointwise},
+    Lowering{v1::Node::kQuantize, "quantize", nullptr, LowerQuantization<ItemRunner>},
+    Lowering{v1::Node::kDequantize, "dequantize", nullptr, LowerQuantization<ItemRunner>},
+    Lowering{v1::Node::kIota, "iota", SupportsOutputLayout, LowerIota<ItemRunner>},
 };
 
 }  // namespace

@@ -3,8 +3,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/elementwise/pointwise.h"
+#include "server/plan/cuda/item_runner.h"
 #include "server/plan/cuda/launch_status.h"
 #include "server/plan/cuda/lowerings.h"
+#include "server/plan/elementwise_lowerings.h"
+#include "server/plan/item_lowering.h"
 #include "server/plan/pointwise_chain.h"
 
 namespace kernelwire::cuda {
@@ -47,7 +50,11 @@ constexpr std::array kLowerings = {
     Lowering{v1::Node::kPointwise, "copy", SupportsCopy, LowerCopy},
     Lowering{v1::Node::kPointwise, "vector_pointwise", SupportsVectorPointwise,
              LowerPointwise<LaunchVectorPointwise>},
-    Lowering{v1::Node::kPointwise, "pointwise", SupportsPointwise, LowerPointwise<LaunchPointwise>},
+    Lowering{v1::Node::kPointwise, "pointwise", SupportsOutputLayout,
+             LowerPointwise<LaunchPointwise>},
+    Lowering{v1::Node::kQuantize, "quantize", nullptr, LowerQuantization<ItemRunner>},
+    Lowering{v1::Node::kDequantize, "dequantize", nullptr, LowerQuantization<ItemRunner>},
+    Lowering{v1::Node::kIota, "iota", SupportsOutputLayout, LowerIota<ItemRunner>},
 };
 
 }  // namespace

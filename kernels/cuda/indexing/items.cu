@@ -1,0 +1,14 @@
+#include "kernels/cache_append.h"
+#include "kernels/cuda/for_each.cuh"
+#include "kernels/gather.h"
+#include "kernels/rope.h"
+
+namespace kernelwire::cuda {
+
+template cudaError_t ForEach(const Gather& work, cudaStream_t stream);
+template cudaError_t ForEach(const Rope<float>& work, cudaStream_t stream);
+template cudaError_t ForEach(const Rope<double>& work, cudaStream_t stream);
+template cudaError_t ForEach(const CacheAppend<float>& work, cudaStream_t stream);
+template cudaError_t ForEach(const CacheAppend<double>& work, cudaStream_t stream);
+
+}  // namespace kernelwire::cuda

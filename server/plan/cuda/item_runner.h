@@ -1,0 +1,20 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "kernels/cuda/for_each.h"
+#include "server/plan/cuda/launch_status.h"
+#include "server/plan/step.h"
+
+namespace kernelwire::cuda {
+
+// See item_lowering.h.
+struct ItemRunner {
+  static constexpr int kMaxWordBytes = cuda::kMaxWordBytes;
+
+  template <typename Work>
+  static absl::Status Run(const Work& work, const StepContext& context) {
+    return LaunchStatus(ForEach(work, context.stream().cuda_stream));
+  }
+};
+
+}  // namespace kernelwire::cuda
