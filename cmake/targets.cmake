@@ -17,7 +17,7 @@ endfunction()
 function(kernelwire_test name)
   kernelwire_program(${name}_test HEADERS testing ${ARGN})
   target_compile_options(${name}_test PRIVATE -O0)
-  target_link_libraries(${name}_test PRIVATE GTest::gmock_main absl::status_matchers)
+  target_link_libraries(${name}_test PRIVATE GTest::gmock_main)
 endfunction()
 
 function(kernelwire_fill_target target)
