@@ -21,8 +21,8 @@
 namespace kernelwire {
 namespace {
 
-constexpr std::string_view kViewKernel = "view";
-constexpr std::string_view kNoKernel = "none";
+// What an explanation calls the kernel of a step in which nothing runs.
+constexpr std::string_view kNothingRuns = "view";
 
 // Puts the caller's name for `node` on an error of a lowering, which knows no names.
 absl::Status AtNode(const Graph& graph, NodeId node, const absl::Status& error) {
@@ -55,17 +55,16 @@ class VariantPlanner final : public VariantBuilder {
   // Adds the next instruction's steps and its choice.
   absl::Status Add(const Instruction& instruction) {
     node_ = instruction.operation.sources.front();
-    Choice& choice = parts_.choices.emplace_back(
-        Choice{.nodes = instruction.operation.sources, .notes = instruction.notes});
+    Choice& choice = parts_.choices.emplace_back(Choice{.nodes = instruction.operation.sources,
+                                                        .kernel = std::string(kNothingRuns),
+                                                        .notes = instruction.notes});
     std::ranges::sort(choice.nodes);
-    if (instruction.kind != Instruction::Kind::kKernel) {
-      choice.kernel = instruction.kind == Instruction::Kind::kView ? kViewKernel : kNoKernel;
-      return absl::OkStatus();
-    }
+    if (instruction.kind != Instruction::Kind::kKernel) return absl::OkStatus();
+
     for (const ValueId id : instruction.reads) KeepAlive(id);
     for (const ValueId id : instruction.writes) KeepAlive(id);
     ABSL_ASSIGN_OR_RETURN(choice.kernel, ChooseAndLower(instruction.operation, instruction.writes));
-    if (choice.kernel == kNoKernel) Note("skipped: its outputs are empty at these sizes");
+    if (choice.kernel == kNothingRuns) Note("skipped: its outputs are empty at these sizes");
     return deferred_error_;
   }
 
@@ -119,7 +118,7 @@ class VariantPlanner final : public VariantBuilder {
       if (operand.is_output()) outputs.push_back(static_cast<ValueId>(operand.tensor));
     }
     ABSL_ASSIGN_OR_RETURN(const std::string_view kernel, ChooseAndLower(operation, outputs));
-    if (kernel != kNoKernel) Note(absl::StrCat("runs ", kernel));
+    if (kernel != kNothingRuns) Note(absl::StrCat("runs ", kernel));
     return absl::OkStatus();
   }
 
@@ -141,7 +140,7 @@ class VariantPlanner final : public VariantBuilder {
     if (!volume.valid()) return Overflow();
     ABSL_RETURN_IF_ERROR(deferred_error_);
     if (std::ranges::all_of(outputs, [this](ValueId id) { return IsAlwaysEmpty(values_[id]); })) {
-      return kNoKernel;
+      return kNothingRuns;
     }
     ABSL_ASSIGN_OR_RETURN(const Lowering* lowering, Choose(operation));
 
