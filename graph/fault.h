@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernelwire/v1/error.pb.h"
 
 namespace kernelwire {
 
@@ -56,5 +57,23 @@ absl::Status Refuse(Reason reason, std::string field, std::string message);
 
 // The faults that `status` carries, if it came from one of the above.
 std::vector<Fault> FaultsOf(const absl::Status& status);
+
+// Records on an error that the call had begun to run, so what it was to write may have changed.
+absl::Status MarkRunBegan(absl::Status status);
+bool RunBegan(const absl::Status& status);
+
+// An error as a stream reports it, and back. Nothing above is lost on the way.
+v1::Error ToErrorProto(const absl::Status& status);
+absl::Status FromErrorProto(const v1::Error& error);
+
+// The message and the serialized google.rpc.Status of a failed RPC. They travel as metadata, of
+// which stock clients take 8 KiB, so a long list of faults is cut short.
+std::string ToRpcMessage(const absl::Status& status);
+std::string ToRpcDetails(const absl::Status& status);
+// `code` is a gRPC status code. Details that are absent or not ours are ignored.
+absl::Status FromRpcDetails(int code, std::string_view message, std::string_view details);
+
+// Text from a request, made fit for a message: in quotes, escaped, and cut short if it is long.
+std::string Quoted(std::string_view text);
 
 }  // namespace kernelwire

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,10 +20,14 @@ struct Operand {
   bool is_output() const {
     return role == v1::OPERAND_ROLE_OUTPUT || role == v1::OPERAND_ROLE_OPTIONAL_OUTPUT;
   }
+  // "a", or "inputs[1]".
+  std::string path() const;
 };
 
 // The operands that are set, in field order.
 std::vector<Operand> OperandsOf(const v1::Node& node);
+// The fields that must name a tensor and do not.
+std::vector<std::string_view> MissingOperandsOf(const v1::Node& node);
 void RenumberOperands(v1::Node& node, absl::FunctionRef<int64_t(int64_t)> renumber);
 
 // "layer_norm".
