@@ -11,12 +11,16 @@
 #include "absl/status/statusor.h"
 #include "base/data_type.h"
 #include "graph/dim.h"
+#include "graph/size_rule.h"
 #include "graph/tensor_info.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {
 
 using NodeId = int32_t;
+
+class Draft;
+struct Order;
 
 struct GraphLimits {
   int64_t max_nodes = 100'000;
@@ -38,7 +42,8 @@ class Graph {
   // By NodeId, in an order that can run: producers first, and readers of a tensor before the node
   // that updates it. Operand fields hold TensorIds. Names are cleared, the compute type and every
   // default that is one number are filled in, axes are not negative, and shape attributes are
-  // resolved: read them from the output's dims, and a slice's from slice_begins.
+  // resolved: read them from the output's dims, and a slice's from slice_begins (its ranges keep
+  // only axis and step).
   std::span<const v1::Node> nodes() const { return nodes_; }
   // By SymbolId.
   Sizes symbol_maxima() const { return symbol_maxima_; }
@@ -69,6 +74,14 @@ class Graph {
   absl::Status CheckSizes(Sizes sizes) const;
 
  private:
+  struct NodeOrigin {
+    int index;
+    std::string name;
+  };
+
+  // Renumbers a draft that has no faults. `nodes` are its resolved nodes, in order.
+  void Adopt(Draft& draft, const Order& order, std::vector<v1::Node> nodes);
+
   std::vector<TensorInfo> tensors_;
   std::vector<v1::Node> nodes_;
   std::vector<int64_t> symbol_maxima_;
@@ -80,6 +93,10 @@ class Graph {
   std::vector<TensorId> outputs_;
   std::vector<v1::Tensor> descriptors_;
   std::vector<std::string> symbol_names_;
+  std::vector<NodeOrigin> node_origins_;
+  absl::flat_hash_map<std::string, TensorId> tensor_by_name_;
+  absl::flat_hash_map<int64_t, TensorId> tensor_by_uid_;
+  std::vector<SizeRule> size_rules_;
 };
 
 }  // namespace kernelwire

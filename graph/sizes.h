@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -22,12 +22,31 @@ class SizeSolver {
   absl::Status Observe(TensorId tensor, std::span<const int64_t> dims, std::string_view field);
 
   // The sizes by SymbolId, which Graph::CheckSizes accepts. A name that nothing settled is an
-  // error, or at its maximum if `default_to_maxima`.
+  // error, unless `default_to_maxima`: then it is at its maximum, halved as often as it takes to
+  // make the graph valid.
   absl::StatusOr<std::vector<int64_t>> Solve(bool default_to_maxima = false) const;
 
  private:
+  // Dimension `axis` of `tensor`, which is derived from names, was seen to have this size.
+  struct Equation {
+    TensorId tensor;
+    size_t axis;
+    int64_t size;
+    std::string field;
+  };
+
+  const Dim& DimOf(const Equation& equation) const;
+  // Whether `dim` can have this size. If that settles a name, it is recorded.
+  bool Fits(const Dim& dim, int64_t size);
+  bool IsSettled(const Dim& dim) const;
+  // Applies the open equations until no more names follow from them.
+  absl::Status Propagate();
+  absl::Status Mismatch(TensorId tensor, size_t axis, int64_t size, std::string_view field) const;
+  absl::StatusOr<std::vector<int64_t>> SolveWithDefaults(int halvings) const;
+
   const Graph* graph_;
-  std::vector<std::optional<int64_t>> sizes_;
+  std::vector<int64_t> sizes_;  // Negative while unknown.
+  std::vector<Equation> open_;
 };
 
 }  // namespace kernelwire

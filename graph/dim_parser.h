@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "graph/dim.h"
+
+namespace kernelwire {
+
+using SymbolLookup = absl::FunctionRef<std::optional<SymbolId>(std::string_view name)>;
+
+// Reads names and integers joined by +, - and *, with parentheses: "batch*(past+new)". The error's
+// message is only the cause.
+absl::StatusOr<Dim> ParseDim(std::string_view text, SymbolLookup lookup);
+
+}  // namespace kernelwire
