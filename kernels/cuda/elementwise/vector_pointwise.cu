@@ -41,35 +41,40 @@ struct Slots {
   char* first;
 };
 
-struct Packet {
-  __device__ char* AddressIn(const Tensor& tensor) const {
-    char* address = tensor.data;
+// Where a thread's packets are. All lie in one row.
+struct Position {
+  __device__ Position(const VectorProgram& program, uint32_t thread) {
+#pragma unroll
+    for (int axis = 0; axis < VectorProgram::kRank - 1; ++axis) {
+      const Divisor& dim = program.dims[axis];
+      const uint32_t quotient = (__umulhi(thread, dim.multiplier) + thread) >> dim.shift;
+      coordinates[axis] = thread - quotient * dim.value;
+      thread = quotient;
+    }
+    coordinates[VectorProgram::kRank - 1] = thread;
+    coordinates[0] *= program.packet_elements;
+    rest_of_row = program.columns - coordinates[0];
+    is_whole = rest_of_row >= program.thread_span;
+  }
+
+  __device__ char* FirstIn(const Tensor& tensor) const {
+    uint64_t offset = 0;
 #pragma unroll
     for (int axis = 0; axis < VectorProgram::kRank; ++axis) {
-      address += uint64_t{coordinates[axis]} * tensor.stride_bytes[axis];
+      offset += uint64_t{coordinates[axis]} * tensor.stride_bytes[axis];
     }
-    return address;
+    return tensor.data + offset;
+  }
+
+  // The elements from the start of packet `packet` to the end of the row.
+  __device__ uint32_t RestOfRow(const VectorProgram& program, int packet) const {
+    return rest_of_row - min(rest_of_row, packet * program.packet_distance);
   }
 
   uint32_t coordinates[VectorProgram::kRank];  // Of its first element.
-  uint32_t count;                              // A row's last packet may be short.
+  uint32_t rest_of_row;
+  bool is_whole;  // The row does not end before its last packet does.
 };
-
-template <int kWidth>
-__device__ __forceinline__ Packet Locate(const VectorProgram& program, uint32_t index) {
-  Packet packet;
-#pragma unroll
-  for (int axis = 0; axis < VectorProgram::kRank - 1; ++axis) {
-    const Divisor& dim = program.dims[axis];
-    const uint32_t quotient = (__umulhi(index, dim.multiplier) + index) >> dim.shift;
-    packet.coordinates[axis] = index - quotient * dim.value;
-    index = quotient;
-  }
-  packet.coordinates[VectorProgram::kRank - 1] = index;
-  packet.coordinates[0] *= kWidth;
-  packet.count = min(program.columns - packet.coordinates[0], uint32_t{kWidth});
-  return packet;
-}
 
 template <int kBytes>
 __device__ __forceinline__ void CopyAsync(void* to, const void* from, bool through_l1) {
@@ -82,97 +87,77 @@ __device__ __forceinline__ void CopyAsync(void* to, const void* from, bool throu
   }
 }
 
-// Starts to copy a packet of `input` to byte `byte` of its slot.
+// Starts to fill the thread's part of the slot of `input`.
 template <int kWidth, typename Code>
-__device__ __forceinline__ void LoadPacket(const Tensor& input, const Packet& packet, Slots slots,
-                                           int byte) {
-  constexpr int kPiece = std::min<int>(kWidth, kVectorBytes / sizeof(Code));
-  using Piece = Vector<Code, kPiece>;
-  const char* from = packet.AddressIn(input);
-  if (kPiece == kWidth && input.has_aligned_packets && packet.count == kWidth) {
-    return CopyAsync<sizeof(Piece)>(&slots.At<Piece>(input.slot, byte), from, input.is_reread);
-  }
-  // A packet of several pieces is always broadcast along its row.
-  const uint32_t stride_bytes = kPiece == kWidth ? input.stride_bytes[0] : 0;
-  Piece piece;
+__device__ __forceinline__ void Load(const VectorProgram& program, const Tensor& input,
+                                     const Position& position, Slots slots) {
+  constexpr int kPackets = kElements / kWidth;
+  constexpr int kPacketBytes = kWidth * sizeof(Code);
+  const char* first = position.FirstIn(input);
+  if (input.has_aligned_packets && position.is_whole) {
 #pragma unroll
-  for (uint32_t i = 0; i < kPiece; ++i) {
-    const bool repeats = i > 0 && (stride_bytes == 0 || i >= packet.count);
-    piece.codes[i] = repeats
-                         ? piece.codes[0]
-                         : __ldg(reinterpret_cast<const Code*>(from + uint64_t{i} * stride_bytes));
+    for (int p = 0; p < kPackets; ++p) {
+      CopyAsync<kPacketBytes>(&slots.At<Code>(input.slot, p * kPacketBytes),
+                              first + p * input.packet_distance_bytes, input.is_reread);
+    }
+    return;
+  }
+  constexpr int kPerVector = kVectorBytes / sizeof(Code);
+  Vector<Code, kPerVector> vectors[kElements / kPerVector];
+  const Code head = __ldg(reinterpret_cast<const Code*>(first));
+#pragma unroll
+  for (int e = 0; e < kElements; ++e) vectors[e / kPerVector].codes[e % kPerVector] = head;
+  if (input.stride_bytes[0] != 0) {
+#pragma unroll
+    for (int e = 1; e < kElements; ++e) {
+      if (e % kWidth >= position.RestOfRow(program, e / kWidth)) continue;
+      const char* from = first + e / kWidth * input.packet_distance_bytes +
+                         e % kWidth * uint64_t{input.stride_bytes[0]};
+      vectors[e / kPerVector].codes[e % kPerVector] = __ldg(reinterpret_cast<const Code*>(from));
+    }
   }
 #pragma unroll
-  for (int i = 0; i < kWidth / kPiece; ++i)
-    slots.At<Piece>(input.slot, byte + i * kVectorBytes) = piece;
+  for (int v = 0; v < kElements / kPerVector; ++v) {
+    slots.At<Vector<Code, kPerVector>>(input.slot, v * kVectorBytes) = vectors[v];
+  }
 }
 
+// Empties the thread's part of the output's slot.
 template <int kWidth, typename Code>
-__device__ __forceinline__ void StorePacket(const Tensor& output, const Packet& packet, Slots slots,
-                                            int byte) {
-  using Piece = Vector<Code, kWidth>;
-  const Piece piece = slots.At<Piece>(output.slot, byte);
-  char* to = packet.AddressIn(output);
-  if (output.has_aligned_packets && packet.count == kWidth) {
-    *reinterpret_cast<Piece*>(to) = piece;
+__device__ __forceinline__ void Store(const VectorProgram& program, const Position& position,
+                                      Slots slots) {
+  using Packet = Vector<Code, kWidth>;
+  const Tensor& output = program.output;
+  char* first = position.FirstIn(output);
+  if (output.has_aligned_packets && position.is_whole) {
+#pragma unroll
+    for (int p = 0; p < kElements / kWidth; ++p) {
+      *reinterpret_cast<Packet*>(first + p * output.packet_distance_bytes) =
+          slots.At<Packet>(output.slot, p * sizeof(Packet));
+    }
     return;
   }
 #pragma unroll
-  for (uint32_t i = 0; i < kWidth; ++i) {
-    if (i < packet.count)
-      *reinterpret_cast<Code*>(to + uint64_t{i} * output.stride_bytes[0]) = piece.codes[i];
+  for (int e = 0; e < kElements; ++e) {
+    if (e % kWidth >= position.RestOfRow(program, e / kWidth)) continue;
+    char* to = first + e / kWidth * output.packet_distance_bytes +
+               e % kWidth * uint64_t{output.stride_bytes[0]};
+    *reinterpret_cast<Code*>(to) = slots.At<Code>(output.slot, e * sizeof(Code));
   }
 }
 
-// Calls body(Code{}) with the unsigned type of the tensor's elements.
+// Calls body<elements per packet, the unsigned type of the tensor's elements>().
 template <typename Body>
-__device__ __forceinline__ void WithCode(const Tensor& tensor, Body body) {
+__device__ __forceinline__ void WithPacket(const VectorProgram& program, const Tensor& tensor,
+                                           Body body) {
+  // Four-byte elements in packets of eight are broadcast along their row, so either width will do.
+  if (tensor.element_bytes == 4) return body.template operator()<4, uint32_t>();
+  const bool is_wide = program.packet_elements == 8;
   if (tensor.element_bytes == 2) {
-    body(uint16_t{});
-  } else if (tensor.element_bytes == 4) {
-    body(uint32_t{});
-  } else {
-    body(uint8_t{});
+    return is_wide ? body.template operator()<8, uint16_t>()
+                   : body.template operator()<4, uint16_t>();
   }
-}
-
-// Fills the inputs' slots. Every copy is under way before the thread waits for the first.
-template <int kWidth>
-__device__ __forceinline__ void LoadInputs(const VectorProgram& program, uint32_t first_packet,
-                                           Slots slots) {
-  constexpr int kPackets = kElements / kWidth;
-  Packet packets[kPackets];
-#pragma unroll
-  for (int p = 0; p < kPackets; ++p) {
-    // Threads past the end repeat the last packet, and do not store it.
-    packets[p] = Locate<kWidth>(program, min(first_packet + p * kWarpSize, program.packets - 1));
-  }
-#pragma unroll 1
-  for (int i = 0; i < program.input_count; ++i) {
-    const Tensor input = program.inputs[i];
-    WithCode(input, [&]<typename Code>(Code) {
-#pragma unroll
-      for (int p = 0; p < kPackets; ++p)
-        LoadPacket<kWidth, Code>(input, packets[p], slots, p * kWidth * sizeof(Code));
-    });
-  }
-  asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-template <int kWidth>
-__device__ __forceinline__ void StoreOutput(const VectorProgram& program, uint32_t first_packet,
-                                            Slots slots) {
-  WithCode(program.output, [&]<typename Code>(Code) {
-    if constexpr (kWidth * sizeof(Code) <= kVectorBytes) {
-#pragma unroll
-      for (int p = 0; p < kElements / kWidth; ++p) {
-        const uint32_t index = first_packet + p * kWarpSize;
-        if (index >= program.packets) return;
-        StorePacket<kWidth, Code>(program.output, Locate<kWidth>(program, index), slots,
-                                  p * kWidth * sizeof(Code));
-      }
-    }
-  });
+  return is_wide ? body.template operator()<8, uint8_t>() : body.template operator()<4, uint8_t>();
 }
 
 // Calls decode(word, values) on each word of a slot, with the values that belong to it.
@@ -251,6 +236,18 @@ __device__ __forceinline__ void Keep(Place place, Slots slots, const Values& val
   }
 }
 
+// GELU to a fifth of float16's last place, in two thirds of the instructions: the polynomial is a
+// minimax fit of log2 of the normal distribution's tail.
+__device__ __forceinline__ float HalfGelu(float x) {
+  const float a = fminf(fabsf(x), 13.5F);
+  const float log_tail =
+      Polynomial(a, 3.38144931e-8F, -2.08275228e-6F, 5.50071321e-5F, -8.24580693e-4F,
+                 7.89465866e-3F, -0.0522869678F, -0.460568406F, -1.15026538F, -1.00007329F);
+  float tail;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(log_tail));
+  return Max(x, 0.0F) - a * tail;
+}
+
 // Replaces `x`, the latest result, by that of `step`.
 __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x) {
   Values y;
@@ -268,6 +265,9 @@ __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x
   if (step.form == Step::Form::kAffine) {
 #pragma unroll
     for (float& value : x) value = fmaf(value, step.scale, step.shift);
+  } else if (step.form == Step::Form::kHalfGelu) {
+#pragma unroll
+    for (float& value : x) value = HalfGelu(value);
   } else if (step.form == Step::Form::kSelect) {
 #pragma unroll
     for (int e = 0; e < kElements; ++e) x[e] = (conditions & 1U << e) != 0 ? x[e] : y[e];
@@ -283,23 +283,29 @@ __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor)
     VectorPointwiseKernel(const __grid_constant__ VectorProgram program) {
   extern __shared__ __align__(kVectorBytes) char shared[];
-  const uint32_t warp = threadIdx.x / kWarpSize;
-  const uint32_t lane = threadIdx.x % kWarpSize;
-  const Slots slots{shared + warp * program.warp_shared_bytes + lane * kVectorBytes};
-  const bool is_wide = program.packet_elements == 8;
-  const uint32_t warp_packets =
-      is_wide ? VectorProgram::kWarpElements / 8 : VectorProgram::kWarpElements / 4;
-  const uint32_t warp_first = (blockIdx.x * (blockDim.x / kWarpSize) + warp) * warp_packets;
-  if (warp_first >= program.packets) return;
+  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
+  if (thread >= program.threads) return;
+  const Position position(program, thread);
+  const Slots slots{shared + threadIdx.x / kWarpSize * program.warp_shared_bytes +
+                    threadIdx.x % kWarpSize * kVectorBytes};
 
-  is_wide ? LoadInputs<8>(program, warp_first + lane, slots)
-          : LoadInputs<4>(program, warp_first + lane, slots);
+  // Every input is under way before the thread waits for the first.
+#pragma unroll 1
+  for (int i = 0; i < program.input_count; ++i) {
+    const Tensor& input = program.inputs[i];
+    WithPacket(program, input, [&]<int kWidth, typename Code>() {
+      Load<kWidth, Code>(program, input, position, slots);
+    });
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+
   Values latest;
 #pragma unroll 1
   for (int i = 0; i < program.step_count; ++i) Execute(program.steps[i], slots, latest);
+
   asm volatile("" ::: "memory");  // The output's slot is read as another type than it was written.
-  is_wide ? StoreOutput<8>(program, warp_first + lane, slots)
-          : StoreOutput<4>(program, warp_first + lane, slots);
+  WithPacket(program, program.output,
+             [&]<int kWidth, typename Code>() { Store<kWidth, Code>(program, position, slots); });
 }
 
 }  // namespace
@@ -314,8 +320,7 @@ cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const Element
                     sizeof(float) <=
                 kMaxSharedBytes);
   const uint32_t warps = std::min<uint32_t>(kMaxWarps, kMaxSharedBytes / vector->warp_shared_bytes);
-  const uint32_t blocks =
-      CeilDiv(vector->packets, warps * VectorProgram::kWarpElements / vector->packet_elements);
+  const uint32_t blocks = CeilDiv(vector->threads, warps * kWarpSize);
   VectorPointwiseKernel<<<blocks, warps * kWarpSize, warps * vector->warp_shared_bytes, stream>>>(
       *vector);
   return cudaGetLastError();

@@ -47,7 +47,7 @@ bool FitsIn32Bits(const ElementSpace::Operand& operand) {
 }
 
 VectorProgram::Tensor Describe(const ElementSpace::Operand& operand, int rank,
-                               uint32_t packet_elements) {
+                               const VectorProgram& vector) {
   const int element_bytes = ElementBytes(operand.type);
   VectorProgram::Tensor tensor{.data = static_cast<char*>(operand.data),
                                .element_bytes = static_cast<uint8_t>(element_bytes)};
@@ -58,7 +58,8 @@ VectorProgram::Tensor Describe(const ElementSpace::Operand& operand, int rank,
     if (axis > 0) row_starts |= tensor.stride_bytes[axis];
   }
   tensor.has_aligned_packets =
-      operand.strides[0] == 1 && row_starts % (packet_elements * element_bytes) == 0;
+      operand.strides[0] == 1 && row_starts % (vector.packet_elements * element_bytes) == 0;
+  tensor.packet_distance_bytes = uint64_t{vector.packet_distance} * tensor.stride_bytes[0];
   return tensor;
 }
 
@@ -68,10 +69,11 @@ bool IsInRegisters(const Source& source, int reader) {
          source.type == DataType::kFloat32;
 }
 
-void ChooseForm(Step& step, int source_count) {
+void ChooseForm(const PointwiseProgram::Instruction& instruction, Step& step) {
   using enum PointwiseOp;
   auto& [x, y, z] = step.sources;
-  if (source_count == 1) return;
+  if (step.op == kGelu && IsHalf(instruction.result)) step.form = Step::Form::kHalfGelu;
+  if (instruction.source_count == 1) return;
   if (step.op == kSelect) {
     step.form = Step::Form::kSelect;
     step.sources = {y, z, x};
@@ -116,7 +118,7 @@ void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
         step.sources[j] = kept;
       }
     }
-    ChooseForm(step, instruction.source_count);
+    ChooseForm(instruction, step);
   }
   // Nothing is read after the last step, so the output can overwrite the first slots.
   const DataType output_type = program.instructions[program.size - 1].result;
@@ -129,7 +131,7 @@ void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
 std::optional<VectorProgram> VectorProgram::Create(const PointwiseProgram& program,
                                                    const ElementSpace& space) {
   const std::span inputs(space.inputs.data(), space.input_count);
-  // A row of several elements has at most half as many packets, so their number is below 2^31.
+  // A row of several elements has at most half as many threads, so their number is below 2^31.
   if (space.rank > kRank || space.volume > std::numeric_limits<uint32_t>::max() ||
       !FitsIn32Bits(space.output) || !std::ranges::all_of(inputs, FitsIn32Bits)) {
     return std::nullopt;
@@ -141,14 +143,17 @@ std::optional<VectorProgram> VectorProgram::Create(const PointwiseProgram& progr
   vector.packet_elements =
       streams_float32(space.output) || std::ranges::any_of(inputs, streams_float32) ? 4 : 8;
   vector.columns = static_cast<uint32_t>(space.dims[0]);
-  const int64_t row_packets = CeilDiv(space.dims[0], vector.packet_elements);
-  vector.packets = static_cast<uint32_t>(space.volume / space.dims[0] * row_packets);
-  vector.dims = {MakeDivisor(row_packets), MakeDivisor(space.dims[1]), MakeDivisor(space.dims[2])};
+  const auto row_threads = static_cast<uint32_t>(CeilDiv(space.dims[0], kThreadElements));
+  vector.packet_distance = row_threads * vector.packet_elements;
+  vector.thread_span = (kThreadElements / vector.packet_elements - 1) * vector.packet_distance +
+                       vector.packet_elements;
+  vector.threads = static_cast<uint32_t>(space.volume / space.dims[0] * row_threads);
+  vector.dims = {MakeDivisor(row_threads), MakeDivisor(space.dims[1]), MakeDivisor(space.dims[2])};
 
-  vector.output = Describe(space.output, space.rank, vector.packet_elements);
+  vector.output = Describe(space.output, space.rank, vector);
   for (const ElementSpace::Operand& input : inputs) {
     Tensor& tensor = vector.inputs[vector.input_count++];
-    tensor = Describe(input, space.rank, vector.packet_elements);
+    tensor = Describe(input, space.rank, vector);
     tensor.slot = vector.warp_shared_bytes;
     vector.warp_shared_bytes += SlotBytes(input.type);
   }

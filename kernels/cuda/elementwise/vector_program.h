@@ -9,7 +9,8 @@
 // so no thread waits for another.
 //
 // The 16 elements are 2 or 4 packets. A packet is as many neighbours in a row as make 16 bytes of
-// the widest tensor, and the threads of a warp take neighbouring packets.
+// the widest tensor. Each row is cut into 2 or 4 parts and a thread takes the same packet of each,
+// so neighbouring threads touch neighbouring bytes, and a thread works out only one position.
 
 #include <array>
 #include <cstdint>
@@ -38,6 +39,7 @@ struct VectorProgram {
   struct Tensor {
     char* data = nullptr;
     std::array<uint32_t, kRank> stride_bytes = {};
+    uint64_t packet_distance_bytes = 0;
     uint32_t slot = 0;  // In bytes from the start of the warp's shared memory.
     uint8_t element_bytes = 0;
     bool has_aligned_packets = false;  // A whole packet can be moved at once.
@@ -55,6 +57,7 @@ struct VectorProgram {
   struct Step {
     enum class Form : uint8_t {
       kAffine,  // x * scale + shift: the sum, difference or product with a constant, at less cost.
+      kHalfGelu,  // GELU, to no more than a 16-bit result needs.
       kUnary,
       kBinary,
       kSelect,  // Its condition is the last source, not the first.
@@ -73,10 +76,12 @@ struct VectorProgram {
   static std::optional<VectorProgram> Create(const PointwiseProgram& program,
                                              const ElementSpace& space);
 
-  uint32_t packet_elements = 0;  // 4 or 8.
-  uint32_t packets = 0;
+  uint32_t threads = 0;
+  std::array<Divisor, kRank - 1> dims;  // From the innermost, which is counted in threads.
   uint32_t columns = 0;
-  std::array<Divisor, kRank - 1> dims;  // From the innermost, which is counted in packets.
+  uint32_t packet_elements = 0;  // 4 or 8.
+  uint32_t packet_distance = 0;  // In elements, from each of a thread's packets to the next.
+  uint32_t thread_span = 0;      // Likewise, from the start of its first to the end of its last.
   uint32_t warp_shared_bytes = 0;
 
   Tensor output;
