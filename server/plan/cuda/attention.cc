@@ -1,7 +1,120 @@
+#include "kernels/cuda/attention/attention.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "server/plan/attention_merge.h"
+#include "server/plan/attention_operands.h"
+#include "server/plan/attention_problem.h"
+#include "server/plan/cuda/hopper_attention.h"
+#include "server/plan/cuda/launch_status.h"
 #include "server/plan/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
+namespace {
 
-Lowerings AttentionLowerings() { return {}; }
+// What neither flash_attn nor mem_efficient takes.
+absl::Status CheckFused(const AttentionProblem& problem, int64_t max_head_dim) {
+  if (const int64_t widest = std::max(problem.head_dim, problem.v_head_dim);
+      widest > max_head_dim) {
+    return absl::UnimplementedError(
+        absl::StrCat("head_dim is ", widest, ", and it takes at most ", max_head_dim));
+  }
+  if (problem.in_float64) return absl::UnimplementedError("only math computes in float64");
+  if (problem.returns_softmax) return absl::UnimplementedError("only math returns the softmax");
+  return absl::OkStatus();
+}
+
+absl::Status CheckTensorCores(const AttentionProblem& problem, const DeviceInfo& device) {
+  if (device.compute_capability < kTensorCoreComputeCapability) {
+    return absl::UnimplementedError(absl::StrCat("the GPU is sm_", device.compute_capability,
+                                                 ", and it needs sm_", kTensorCoreComputeCapability,
+                                                 " or later"));
+  }
+  if (problem.HalfType() == DataType::kUnset) {
+    return absl::UnimplementedError(
+        absl::StrCat("q, k and v are ", problem.q_type, ", ", problem.k_type, " and ",
+                     problem.v_type, ", and it takes either float16 or bfloat16, besides FP8"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HopperSupports(const Operation& operation, const VariantBuilder& builder) {
+  ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_FLASH_ATTN));
+  ABSL_RETURN_IF_ERROR(CheckFused(AttentionProblem::Of(operation, builder), kMaxFlashHeadDim));
+  return HopperAttentionLowering().supports(operation, builder);
+}
+
+absl::Status FlashSupports(const Operation& operation, const VariantBuilder& builder) {
+  const AttentionProblem problem = AttentionProblem::Of(operation, builder);
+  ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_FLASH_ATTN));
+  ABSL_RETURN_IF_ERROR(CheckFused(problem, kMaxFlashHeadDim));
+  return CheckTensorCores(problem, builder.device());
+}
+
+absl::Status MemEfficientSupports(const Operation& operation, const VariantBuilder& builder) {
+  ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_MEM_EFFICIENT));
+  return CheckFused(AttentionProblem::Of(operation, builder), kMaxWideHeadDim);
+}
+
+absl::Status MathSupports(const Operation& operation, const VariantBuilder& /*builder*/) {
+  return CheckAllowed(operation, v1::ATTENTION_BACKEND_MATH);
+}
+
+AttentionOperands::Needs TensorCoreNeeds(const AttentionProblem& problem) {
+  return {.row_alignment_bytes = kTensorCoreRowAlignmentBytes, .q_type = problem.HalfType()};
+}
+
+absl::Status LowerFlash(const Operation& operation, VariantBuilder& builder) {
+  return LowerAttention(operation, TensorCoreNeeds(AttentionProblem::Of(operation, builder)),
+                        builder, [](const AttentionParams& params, const Stream& stream) {
+                          return LaunchStatus(LaunchFlashAttention(params, stream.cuda_stream));
+                        });
+}
+
+absl::Status LowerScalar(const Operation& operation, VariantBuilder& builder) {
+  const bool in_float64 = AttentionProblem::Of(operation, builder).in_float64;
+  builder.Note(absl::StrCat("computes in ", in_float64 ? DataType::kFloat64 : DataType::kFloat32,
+                            ", without tensor cores"));
+  const auto launch = in_float64 ? LaunchScalarAttention<double> : LaunchScalarAttention<float>;
+  return LowerAttention(operation, {}, builder,
+                        [launch](const AttentionParams& params, const Stream& stream) {
+                          return LaunchStatus(launch(params, stream.cuda_stream));
+                        });
+}
+
+absl::Status LowerMemEfficient(const Operation& operation, VariantBuilder& builder) {
+  const AttentionProblem problem = AttentionProblem::Of(operation, builder);
+  if (!CheckTensorCores(problem, builder.device()).ok()) return LowerScalar(operation, builder);
+  const int64_t shared_bytes = builder.device().shared_memory_bytes;
+  return LowerAttention(
+      operation, TensorCoreNeeds(problem), builder,
+      [shared_bytes](const AttentionParams& params, const Stream& stream) {
+        return LaunchStatus(LaunchWideAttention(params, shared_bytes, stream.cuda_stream));
+      });
+}
+
+absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {
+  return LowerMergeAttention(
+      operation, builder, [](const MergeParams& params, const Stream& stream) {
+        return LaunchStatus(LaunchMergeAttention(params, stream.cuda_stream));
+      });
+}
+
+}  // namespace
+
+Lowerings AttentionLowerings() {
+  const Lowering hopper = HopperAttentionLowering();
+  static const std::array<Lowering, 5> kLowerings = {{
+      {v1::Node::kAttention, hopper.kernel, HopperSupports, hopper.lower},
+      {v1::Node::kAttention, "flash_attn/portable", FlashSupports, LowerFlash},
+      {v1::Node::kAttention, "mem_efficient", MemEfficientSupports, LowerMemEfficient},
+      {v1::Node::kAttention, "math", MathSupports, LowerScalar},
+      {v1::Node::kMergeAttention, "merge_attention", nullptr, LowerMerge},
+  }};
+  return kLowerings;
+}
 
 }  // namespace kernelwire::cuda

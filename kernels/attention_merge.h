@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "base/element.h"
+#include "kernels/attention.h"
+
+namespace kernelwire {
+
+// Attention over some of the keys.
+struct PartialAttention {
+  AttentionTensor o, lse;
+};
+
+// Joins partial results by their log-sum-exp. No output overlaps an input.
+struct MergeParams {
+  static constexpr int kMaxParts = 8;
+
+  int64_t batch = 0;
+  int64_t rows = 0;
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+  bool in_float64 = false;
+
+  int part_count = 0;
+  std::array<PartialAttention, kMaxParts> parts;
+  PartialAttention result;  // Its lse may be absent.
+
+  KW_HOST_DEVICE int64_t vectors() const { return batch * rows * heads; }
+
+  // Writes every `step`th column of one vector from `first` on, and with column 0 its lse.
+  KW_HOST_DEVICE void Merge(int64_t vector, int64_t first, int64_t step) const {
+    in_float64 ? MergeAs<double>(vector, first, step) : MergeAs<float>(vector, first, step);
+  }
+
+ private:
+  template <typename Real>
+  KW_HOST_DEVICE void MergeAs(int64_t vector, int64_t first, int64_t step) const {
+    constexpr Real kNoKeys = -std::numeric_limits<Real>::infinity();
+    const int64_t head = vector % heads;
+    const int64_t row = vector / heads % rows;
+    const int64_t outer = vector / heads / rows;
+    const auto at = [&](const AttentionTensor& tensor, int64_t column) {
+      return tensor.Offset(outer, row, head) + column * tensor.last_stride;
+    };
+
+    std::array<Real, kMaxParts> weights = {};
+    Real max = kNoKeys;
+    for (int i = 0; i < part_count; ++i) {
+      weights[i] = LoadElement<Real>(parts[i].lse.data, parts[i].lse.type, at(parts[i].lse, 0));
+      max = weights[i] > max ? weights[i] : max;
+    }
+    Real sum = 0;
+    for (int i = 0; i < part_count; ++i) {
+      weights[i] = weights[i] == kNoKeys ? 0 : std::exp(weights[i] - max);
+      sum += weights[i];
+    }
+    if (first == 0 && result.lse.present()) {
+      StoreElement(result.lse.data, result.lse.type, at(result.lse, 0), max + std::log(sum));
+    }
+
+    for (int64_t column = first; column < head_dim; column += step) {
+      Real total = 0;
+      for (int i = 0; i < part_count; ++i) {
+        const AttentionTensor& o = parts[i].o;
+        if (weights[i] != 0) total += weights[i] * LoadElement<Real>(o.data, o.type, at(o, column));
+      }
+      StoreElement(result.o.data, result.o.type, at(result.o, column), sum == 0 ? 0 : total / sum);
+    }
+  }
+};
+
+}  // namespace kernelwire

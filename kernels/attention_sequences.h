@@ -1,0 +1,152 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/element.h"
+#include "kernels/attention.h"
+#include "kernels/data_fault.h"
+
+namespace kernelwire {
+
+// It leaves room in 32 bits for a row, a tile's overhang and a window to be added.
+inline constexpr int32_t kMaxQueryOffset = 1 << 28;
+
+// int32 or int64 numbers in tensor data. Absent if it has no type.
+struct IndexVector {
+  const void* data = nullptr;
+  DataType type = DataType::kUnset;
+  int64_t stride = 0;
+
+  KW_HOST_DEVICE bool present() const { return type != DataType::kUnset; }
+  KW_HOST_DEVICE int64_t operator[](int64_t index) const {
+    return LoadIndex(data, type, index * stride);
+  }
+};
+
+// A ragged tensor's offsets. Every `offset_step` units are `row_step` rows.
+struct RaggedRows {
+  IndexVector offsets;
+  int64_t offset_step = 1;
+  int64_t row_step = 1;
+  int32_t rows = 0;
+
+  KW_HOST_DEVICE bool present() const { return offsets.present(); }
+  // The first row of sequence `index`, once Check has passed.
+  KW_HOST_DEVICE int32_t operator[](int64_t index) const {
+    return static_cast<int32_t>(offsets[index] / offset_step * row_step);
+  }
+
+  // Whether offset `index` is in order and at the start of a row.
+  KW_HOST_DEVICE bool Check(int64_t index, const FaultSink& faults) const {
+    if (!present()) return true;
+    const int64_t offset = offsets[index];
+    if (index == 0) return faults.Check(IndexKind::kOffset, offset, 0, 0);
+    const int64_t last = rows / row_step * offset_step;
+    const int64_t previous = offsets[index - 1];
+    const int64_t first = previous >= 0 && previous <= last ? previous : 0;
+    const int64_t row_start = offset - offset % offset_step;
+    return faults.Check(IndexKind::kOffset, offset, first, last) &&
+           faults.Check(IndexKind::kOffset, offset, row_start, row_start);
+  }
+};
+
+// Turns the lengths, offsets and pages of a call, which are the client's data, into Sequences that
+// kernels can trust. What is bad is reported, and its sequence gets no queries and no keys. Rows of
+// a ragged o always belong to exactly one sequence.
+struct SequenceCheck {
+  int32_t batch = 0;
+  int32_t q_rows = 0;  // As in AttentionParams.
+  int32_t max_q_len = 0;
+  int32_t max_kv_len = 0;
+  bool top_left = false;
+
+  IndexVector q_lens, kv_lens, q_offset;
+  RaggedRows q, o, k, v;  // Those of o and v only have to agree with those of q and k.
+
+  const int32_t* page_table = nullptr;
+  int32_t max_pages = 0;
+  int32_t pages = 0;
+  int32_t page_size = 0;
+
+  FaultSink faults;
+  Sequence* sequences = nullptr;  // The result, by batch index.
+
+  // Checks every `step`th ragged offset from `first` on.
+  KW_HOST_DEVICE bool CheckOffsets(int64_t first, int64_t step) const {
+    if (!q.present() && !k.present()) return true;
+    for (int64_t index = first; index <= batch; index += step) {
+      if (!CheckPair(q, o, index) || !CheckPair(k, v, index)) return false;
+    }
+    return true;
+  }
+
+  // `offsets_are_good` is whether CheckOffsets passed for all of them.
+  KW_HOST_DEVICE Sequence Describe(int64_t index, bool offsets_are_good) const {
+    const bool is_last = index + 1 == batch;
+    if (!offsets_are_good) return {.q_rows = !q.present() || is_last ? q_rows : 0};
+
+    Sequence sequence{.q_rows = q_rows};
+    int64_t q_room = q_rows;
+    int64_t kv_room = max_kv_len;
+    if (q.present()) {
+      sequence.q_begin = q[index];
+      q_room = q[index + 1] - sequence.q_begin;
+      sequence.q_rows = is_last ? q_rows - sequence.q_begin : static_cast<int32_t>(q_room);
+    }
+    if (k.present()) {
+      sequence.kv_begin = k[index];
+      kv_room = k[index + 1] - sequence.kv_begin;
+    }
+    const int64_t q_len = q_lens.present() ? q_lens[index] : q_room;
+    const int64_t kv_len = kv_lens.present() ? kv_lens[index] : kv_room;
+    if (!CheckLength(q_len, q_room, max_q_len) || !CheckLength(kv_len, kv_room, max_kv_len)) {
+      return sequence;
+    }
+    int64_t position = top_left ? 0 : kv_len - q_len;
+    if (q_offset.present()) {
+      position = q_offset[index];
+      if (!faults.Check(IndexKind::kPosition, position, -kMaxQueryOffset, kMaxQueryOffset)) {
+        return sequence;
+      }
+    }
+    sequence.q_len = static_cast<int32_t>(q_len);
+    sequence.kv_len = static_cast<int32_t>(kv_len);
+    sequence.q_position = static_cast<int32_t>(position);
+    return sequence;
+  }
+
+  // Checks every `step`th of the pages that `kv_len` reaches, from `first` on.
+  KW_HOST_DEVICE bool CheckPages(int64_t index, int32_t kv_len, int32_t first, int32_t step) const {
+    if (page_table == nullptr || kv_len == 0) return true;
+    const int32_t* table = page_table + index * max_pages;
+    const int32_t used = CeilDiv(kv_len, page_size);
+    // A loop without a branch keeps many loads in flight.
+    int32_t lowest = 0;
+    int32_t highest = -1;
+    for (int32_t entry = first; entry < used; entry += step) {
+      lowest = table[entry] < lowest ? table[entry] : lowest;
+      highest = table[entry] > highest ? table[entry] : highest;
+    }
+    return first >= used ||
+           faults.Check(IndexKind::kPage, lowest < 0 ? lowest : highest, 0, pages - 1);
+  }
+
+  KW_HOST_DEVICE void Store(int64_t index, Sequence sequence, bool pages_are_good) const {
+    if (!pages_are_good) sequence.q_len = sequence.kv_len = 0;
+    sequences[index] = sequence;
+  }
+
+ private:
+  KW_HOST_DEVICE bool CheckPair(const RaggedRows& leader, const RaggedRows& follower,
+                                int64_t index) const {
+    if (!leader.Check(index, faults) || !follower.Check(index, faults)) return false;
+    return !leader.present() || !follower.present() ||
+           faults.Check(IndexKind::kOffset, follower[index], leader[index], leader[index]);
+  }
+
+  KW_HOST_DEVICE bool CheckLength(int64_t length, int64_t room, int64_t limit) const {
+    return faults.Check(IndexKind::kLength, length, 0, room < limit ? room : limit);
+  }
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,112 @@
+// flash_attn/portable. Each of a block's four warps owns some query rows and keeps their scores and
+// output in registers. Shared memory holds the queries, one block of keys and one of values: the
+// values load while q x k runs, and the next keys while the weights multiply the values.
+
+#include <algorithm>
+
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/epilogue.cuh"
+#include "kernels/cuda/attention/online_softmax.cuh"
+#include "kernels/cuda/attention/tile_loader.cuh"
+
+namespace kernelwire::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+
+// Smaller head dims are padded with zeros. Scores and output take up to 192 registers of a thread,
+// and the tiles up to 96 KB, so that two blocks share a multiprocessor of an H100.
+template <int kPaddedHeadDim>
+struct FlashTiling {
+  static constexpr int kPanels = kPaddedHeadDim / kPanelColumns;
+  static constexpr int kColumnTiles = kPaddedHeadDim / 16;
+  static constexpr int kRowTiles = kPaddedHeadDim <= 128 ? 2 : 1;  // Of each warp.
+  static constexpr int kRows = kWarps * kRowTiles * 16;
+  static constexpr int kKeys = kPaddedHeadDim <= 64 ? 128 : 64;
+  static constexpr int kKeyTiles = kKeys / 16;
+
+  static constexpr int kKeysOffset = kPanels * SharedTile<kRows>::kPanelBytes;
+  static constexpr int kValuesOffset = kKeysOffset + kPanels * SharedTile<kKeys>::kPanelBytes;
+  static constexpr int kSharedBytes = kValuesOffset + kPanels * SharedTile<kKeys>::kPanelBytes;
+};
+
+template <DataType kType, typename Tiling>
+__global__ void __launch_bounds__(kThreads)
+    FlashKernel(const __grid_constant__ AttentionParams params, int64_t first_tile) {
+  constexpr int kRows = Tiling::kRows;
+  constexpr int kKeys = Tiling::kKeys;
+  constexpr int kPanels = Tiling::kPanels;
+  const QueryTile<kRows> tile(params, first_tile + blockIdx.x);
+  if (tile.empty()) return;
+
+  const int warp_row = Warp() * Tiling::kRowTiles * 16;
+  const SharedTile<kRows> queries(0);
+  const SharedTile<kKeys> keys(Tiling::kKeysOffset);
+  const SharedTile<kKeys> values(Tiling::kValuesOffset);
+  const TileLoader<kType, kThreads, kRows> loader(params, tile);
+  OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile,
+                                                                     tile.first_row + warp_row);
+  Accumulator<Tiling::kRowTiles, Tiling::kColumnTiles> output;
+
+  int32_t key = tile.keys.empty() ? tile.keys.end : tile.keys.begin / kKeys * kKeys;
+  if (key < tile.keys.end) {
+    loader.LoadQueries(queries, kPanels);
+    loader.template LoadKeys<kPanels>(keys, params.k, params.head_dim, key);
+    CommitCopies();
+  }
+  for (; key < tile.keys.end; key += kKeys) {
+    AwaitCopies<0>();
+    loader.template LoadKeys<kPanels>(values, params.v, params.v_head_dim, key);
+    CommitCopies();
+
+    Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
+#pragma unroll
+    for (int depth = 0; depth < Tiling::kColumnTiles; ++depth) {
+      AddScores<kType>(queries.FromRow(warp_row), keys, depth, scores);
+    }
+
+    AwaitCopies<0>();
+    if (key + kKeys < tile.keys.end) {
+      loader.template LoadKeys<kPanels>(keys, params.k, params.head_dim, key + kKeys);
+      CommitCopies();
+    }
+
+    softmax.Raise(softmax.Adjust(scores, key), output);
+    softmax.Drop(scores, key);
+    softmax.Exponentiate(scores);
+#pragma unroll
+    for (int depth = 0; depth < Tiling::kKeyTiles; ++depth) {
+#pragma unroll
+      for (int j = 0; j < Tiling::kColumnTiles; ++j) {
+        const Fragment value = values.Right(depth, j);
+#pragma unroll
+        for (int i = 0; i < Tiling::kRowTiles; ++i) {
+          MultiplyAdd<kType>(ToFragment<kType>(scores, i, depth), value, output, i, j);
+        }
+      }
+    }
+  }
+  StoreOutput<kType>(params, tile, {.first_row = tile.first_row + warp_row}, output,
+                     softmax.Finish(softmax.Sums(), /*writes_lse=*/true));
+}
+
+template <int kPaddedHeadDim>
+cudaError_t Launch(const AttentionParams& params, cudaStream_t stream) {
+  using Tiling = FlashTiling<kPaddedHeadDim>;
+  const TileKernel kernel = params.q.type == DataType::kFloat16
+                                ? FlashKernel<DataType::kFloat16, Tiling>
+                                : FlashKernel<DataType::kBFloat16, Tiling>;
+  return LaunchTiles(kernel, Tiling::kRows, kThreads, Tiling::kSharedBytes, params, stream);
+}
+
+}  // namespace
+
+cudaError_t LaunchFlashAttention(const AttentionParams& params, cudaStream_t stream) {
+  const int32_t head_dim = std::max(params.head_dim, params.v_head_dim);
+  if (head_dim <= 64) return Launch<64>(params, stream);
+  if (head_dim <= 128) return Launch<128>(params, stream);
+  return Launch<kMaxFlashHeadDim>(params, stream);
+}
+
+}  // namespace kernelwire::cuda

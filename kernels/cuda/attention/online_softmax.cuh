@@ -1,0 +1,184 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <numbers>
+
+#include "kernels/attention_rules.h"
+#include "kernels/cuda/attention/query_tile.cuh"
+#include "kernels/cuda/attention/tensor_core.cuh"
+
+namespace kernelwire::cuda {
+
+// The softmax of a warp's 16 kRowTiles rows, over keys that come 16 kKeyTiles at a time. For each
+// such block call Adjust, Raise, Drop and Exponentiate. All lanes take part in every call.
+template <int kQueryRows, int kRowTiles, int kKeyTiles>
+class OnlineSoftmax {
+ public:
+  using Scores = Accumulator<kRowTiles, kKeyTiles>;
+  using PerRow = std::array<float, Scores::kRows>;
+
+  __device__ __forceinline__ OnlineSoftmax(const AttentionParams& params,
+                                           const QueryTile<kQueryRows>& tile, int32_t first_row)
+      : params_(params), tile_(tile), first_row_(first_row) {
+    // A positive scale commutes with the maximum, so it can wait for the exponent's multiply.
+    const float scale = rules().scale();
+    is_plain_ = !AltersScores(params) && scale > 0;
+    to_log2_ = (is_plain_ ? scale : 1) * std::numbers::log2e_v<float>;
+#pragma unroll
+    for (float& max : max_) max = kHidden;
+  }
+
+  // Applies masks and biases to q x k. Returns the largest of this lane's scores in each row.
+  __device__ __forceinline__ PerRow Adjust(Scores& scores, int32_t first_key) const {
+    if (!is_plain_) Alter(scores, first_key);
+    if (CrossesEdge(first_key)) Hide(scores, first_key);
+    PerRow maxima;
+    scores.ForEach(
+        [&](float score, int r, int c) { maxima[r] = c == 0 ? score : fmaxf(maxima[r], score); });
+    return maxima;
+  }
+
+  // Moves the reference of the exponents up to `maxima`, and rescales what was summed so far. It
+  // lets the reference lag while that is harmless, so after the first blocks it rarely does a
+  // thing.
+  template <typename Output>
+  __device__ __forceinline__ void Raise(const PerRow& maxima, Output& output) {
+    constexpr float kHeadroomBits = 8;
+    bool overflows = false;
+#pragma unroll
+    for (int r = 0; r < Scores::kRows; ++r) {
+      overflows |= (maxima[r] - max_[r]) * to_log2_ > kHeadroomBits;
+    }
+    if (__any_sync(~0U, overflows) == 0) return;
+
+    PerRow factors;
+#pragma unroll
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const float max = fmaxf(max_[r], QuadMax(maxima[r]));
+      factors[r] = max == kHidden ? 1 : Exp2((max_[r] - max) * to_log2_);
+      max_[r] = max;
+      sum_[r] *= factors[r];
+    }
+    output.ForEach([&](float& element, int r, int /*c*/) { element *= factors[r]; });
+  }
+
+  // Applies dropout: a dropped score counts toward its row's sum, and is then hidden. It comes
+  // before Exponentiate, so that no branch parts that from the product with the values.
+  __device__ __forceinline__ void Drop(Scores& scores, int32_t first_key) {
+    static_assert(Scores::kColumns <= 32);
+    if (params_.dropout == 0) return;
+    const Dropout dropout(params_, tile_.batch, tile_.head);
+    std::array<uint32_t, Scores::kRows> kept = {};
+#pragma unroll
+    for (int r = 0; r < Scores::kRows; ++r) {
+#pragma unroll 1
+      for (int c = 0; c < Scores::kColumns; c += 2) {
+        kept[r] |= (dropout.KeptBits(Row(r), first_key + Scores::Column(c)) & 3) << c;
+      }
+    }
+    scores.ForEach([&](float& score, int r, int c) {
+      const bool keeps = (kept[r] >> c & 1) != 0;
+      sum_[r] += Weight(keeps ? kHidden : score, r);
+      score = keeps ? score : kHidden;
+    });
+  }
+
+  // Turns scores into weights that are not yet normalized.
+  __device__ __forceinline__ void Exponentiate(Scores& scores) {
+    scores.ForEach([&](float& score, int r, int /*c*/) {
+      score = Weight(score, r);
+      sum_[r] += score;
+    });
+  }
+
+  // The sum of each row's weights, over this warp's keys.
+  __device__ __forceinline__ PerRow Sums() const {
+    PerRow sums;
+#pragma unroll
+    for (int r = 0; r < Scores::kRows; ++r) sums[r] = QuadSum(sum_[r]);
+    return sums;
+  }
+
+  // What normalizes each row of the output, given its sum over all keys. 0 for a row that saw none.
+  __device__ __forceinline__ PerRow Finish(const PerRow& sums, bool writes_lse) const {
+    const float scale = is_plain_ ? rules().scale() : 1;
+    const float v_scale = rules().v_scale();
+    PerRow factors;
+#pragma unroll
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const auto [factor, lse] =
+          rules().Finish(max_[r] * scale, Row(r) < tile_.sequence.q_len ? sums[r] : 0);
+      factors[r] = factor * v_scale;
+      if (writes_lse && params_.lse.present() && Lane() % 4 == 0 &&
+          Row(r) < tile_.sequence.q_rows) {
+        static_cast<float*>(params_.lse.data)[tile_.RowOffset(params_.lse, Row(r))] = lse;
+      }
+    }
+    return factors;
+  }
+
+ private:
+  static constexpr float kHidden = ScoreRules<>::kHidden;
+
+  __device__ __forceinline__ static float Exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
+  // It subtracts before it multiplies: a fused multiply-add would leave a rounding error that, for
+  // huge scores, overflows the weights.
+  __device__ __forceinline__ float Weight(float score, int r) const {
+    return Exp2((score - (max_[r] == kHidden ? 0 : max_[r])) * to_log2_);
+  }
+
+  __device__ __forceinline__ ScoreRules<> rules() const {
+    return {params_, tile_.sequence, tile_.batch, tile_.head};
+  }
+  __device__ __forceinline__ int32_t Row(int r) const { return first_row_ + Scores::Row(r); }
+
+  // Whether a window or the length hides any of the block's scores.
+  __device__ __forceinline__ bool CrossesEdge(int32_t first_key) const {
+    const int32_t last_row = first_row_ + 16 * kRowTiles - 1;
+    return first_key < VisibleKeys(params_, tile_.sequence, last_row).begin ||
+           first_key + 16 * kKeyTiles > VisibleKeys(params_, tile_.sequence, first_row_).end;
+  }
+
+  __device__ __forceinline__ void Hide(Scores& scores, int32_t first_key) const {
+    // Counted from this lane's first column, each of its columns is a constant.
+    const int32_t origin = first_key + Scores::Column(0);
+    scores.ForEach([&](float& score, int r, int c) {
+      const KeyRange keys = VisibleKeys(params_, tile_.sequence, Row(r));
+      const int column = 8 * (c / 2) + c % 2;
+      if (column < keys.begin - origin || column >= keys.end - origin) score = kHidden;
+    });
+  }
+
+  // A rolled loop over a copy in local memory: unrolled, the rules would dwarf the main loop.
+  __device__ __forceinline__ void Alter(Scores& scores, int32_t first_key) const {
+    const float scale = rules().scale();
+    float staged[Scores::kColumns][Scores::kRows];
+    scores.ForEach([&](float score, int r, int c) { staged[c][r] = score; });
+#pragma unroll 1
+    for (int c = 0; c < Scores::kColumns; ++c) {
+      const int32_t key = first_key + Scores::Column(c);
+      if (key >= tile_.sequence.kv_len) break;
+#pragma unroll
+      for (int r = 0; r < Scores::kRows; ++r) {
+        const int32_t row = min(Row(r), tile_.sequence.q_len - 1);
+        staged[c][r] = rules().Apply(staged[c][r] * scale, row, key);
+      }
+    }
+    scores.ForEach([&](float& score, int r, int c) { score = staged[c][r]; });
+  }
+
+  const AttentionParams& params_;
+  const QueryTile<kQueryRows>& tile_;
+  int32_t first_row_;
+  bool is_plain_;  // Whether scores stay as q x k, unscaled.
+  float to_log2_;
+  PerRow max_;
+  PerRow sum_ = {};  // Of this lane's weights only.
+};
+
+}  // namespace kernelwire::cuda

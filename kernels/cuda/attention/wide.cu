@@ -1,0 +1,222 @@
+// mem_efficient on tensor cores, for heads so wide that one warp's registers cannot hold a row tile
+// of the output. A block's eight warps form two teams of four, and a team shares its query rows:
+//
+//   q x k     each warp of the team takes a quarter of the block's keys;
+//   softmax   the team agrees on each row's maximum, and pools its weights in shared memory;
+//   p x v     each warp takes a quarter of the columns, over all of the block's keys.
+//
+// The queries stay in shared memory. Keys and values stream through a ring, 64 columns at a time.
+
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/epilogue.cuh"
+#include "kernels/cuda/attention/online_softmax.cuh"
+#include "kernels/cuda/attention/tile_loader.cuh"
+
+namespace kernelwire::cuda {
+namespace {
+
+constexpr int kTeams = 2;
+constexpr int kTeamWarps = kPanelColumns / 16;
+constexpr int kThreads = kTeams * kTeamWarps * kWarpSize;
+
+// The output takes 128 registers of a thread, so twice the rows allow half the columns.
+template <int kTilesPerWarp, int kRingPanels, int kQueryColumns>
+struct WideTiling {
+  static constexpr int kRowTiles = kTilesPerWarp;
+  static constexpr int kKeyTiles = kTilesPerWarp;
+  static constexpr int kRows = kTeams * kRowTiles * 16;
+  static constexpr int kKeys = kTeamWarps * kKeyTiles * 16;
+  static constexpr int kMaxValuePanels = kMaxWideHeadDim / kPanelColumns / kRowTiles;
+  static constexpr int kMaxHeadDim = kQueryColumns;
+  static constexpr int kStages = kRingPanels;
+
+  // The ring comes first.
+  static constexpr int kWeightsOffset = kStages * SharedTile<kKeys>::kPanelBytes;
+  static constexpr int kBoardOffset = kWeightsOffset + kRows * kKeys * 2;
+  static constexpr int kQueriesOffset = kBoardOffset + kRows * kTeamWarps * sizeof(float);
+  static constexpr int kSharedBytes = kQueriesOffset + kRows * kMaxHeadDim * 2;
+};
+
+using FastTiling = WideTiling<2, 4, 640>;
+using CompactTiling = WideTiling<1, 3, kMaxWideHeadDim>;
+static_assert(FastTiling::kSharedBytes <= 163 * 1024, "It should fit sm_80.");
+static_assert(CompactTiling::kSharedBytes <= 99 * 1024, "It must fit sm_86.");
+
+// Yields, for each block of the tile's keys, the panels of k and then those of v.
+template <DataType kType, typename Tiling>
+class PanelRing {
+ public:
+  using Panel = SharedTile<Tiling::kKeys>;
+
+  __device__ __forceinline__ PanelRing(const AttentionParams& params,
+                                       const QueryTile<Tiling::kRows>& tile, int32_t first_key)
+      : params_(params), loader_(params, tile), key_(first_key), end_key_(tile.keys.end) {
+#pragma unroll 1
+    for (int stage = 0; stage < Tiling::kStages - 1; ++stage) Fill(stage);
+  }
+
+  // A barrier of the block. The panel lasts until the next call.
+  __device__ __forceinline__ Panel Next() {
+    AwaitCopies<Tiling::kStages - 2>();
+    Fill(stage_);
+    stage_ = stage_ + 1 == Tiling::kStages ? 0 : stage_ + 1;
+    return Panel(stage_ * Panel::kPanelBytes);
+  }
+
+ private:
+  __device__ __forceinline__ void Fill(int stage) {
+    if (key_ < end_key_) {
+      const int32_t width = in_values_ ? params_.v_head_dim : params_.head_dim;
+      loader_.template LoadKeys<1>(Panel(stage * Panel::kPanelBytes),
+                                   in_values_ ? params_.v : params_.k, width, key_, column_);
+      column_ += kPanelColumns;
+      if (column_ >= width) {
+        if (in_values_) key_ += Tiling::kKeys;
+        in_values_ = !in_values_;
+        column_ = 0;
+      }
+    }
+    CommitCopies();
+  }
+
+  const AttentionParams& params_;
+  TileLoader<kType, kThreads, Tiling::kRows> loader_;
+  int stage_ = Tiling::kStages - 1;  // Of the panel that was yielded last.
+  // The panel to load next.
+  int32_t key_;
+  int32_t end_key_;
+  int32_t column_ = 0;
+  bool in_values_ = false;
+};
+
+// Combines a number per row over the team's warps, in a fixed order. A barrier of the block, and
+// there must be another before the next call.
+template <typename PerRow, typename Combine>
+__device__ __forceinline__ PerRow CombineOverTeam(float4* board, PerRow numbers, Combine combine) {
+  constexpr int kRows = std::tuple_size_v<PerRow>;
+  board += Lane() / 4;
+  if (Lane() % 4 == 0) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      reinterpret_cast<float*>(board + 8 * r)[Warp() % kTeamWarps] = numbers[r];
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const float4 all = board[8 * r];
+    numbers[r] = combine(combine(all.x, all.y), combine(all.z, all.w));
+  }
+  return numbers;
+}
+
+// Adds weights x values to the warp's 16 columns of each panel of the output.
+template <DataType kType, typename Tiling, typename Output>
+__device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
+                                          PanelRing<kType, Tiling>& ring, int panels,
+                                          Output& output) {
+  constexpr int kDepth = Tiling::kKeys / 16;
+  auto values = ring.Next();  // Its barrier also completes the weights.
+  Fragment left[kDepth][Tiling::kRowTiles];
+#pragma unroll
+  for (int depth = 0; depth < kDepth; ++depth) {
+#pragma unroll
+    for (int i = 0; i < Tiling::kRowTiles; ++i) left[depth][i] = weights.Left(i, depth);
+  }
+#pragma unroll 1
+  for (int panel = 0;; values = ring.Next()) {
+    // Registers cannot be indexed, so each panel has a branch of its own.
+#pragma unroll
+    for (int j = 0; j < Tiling::kMaxValuePanels; ++j) {
+      if (j != panel) continue;
+#pragma unroll
+      for (int depth = 0; depth < kDepth; ++depth) {
+        const Fragment right = values.Right(depth, Warp() % kTeamWarps);
+#pragma unroll
+        for (int i = 0; i < Tiling::kRowTiles; ++i) {
+          MultiplyAdd<kType>(left[depth][i], right, output, i, j);
+        }
+      }
+    }
+    if (++panel == panels) break;
+  }
+}
+
+template <DataType kType, typename Tiling>
+__global__ void __launch_bounds__(kThreads)
+    WideKernel(const __grid_constant__ AttentionParams params, int64_t first_tile) {
+  constexpr int kRows = Tiling::kRows;
+  constexpr int kKeys = Tiling::kKeys;
+  const QueryTile<kRows> tile(params, first_tile + blockIdx.x);
+  if (tile.empty()) return;
+
+  const int member = Warp() % kTeamWarps;
+  const int team_row = Warp() / kTeamWarps * Tiling::kRowTiles * 16;
+  const int warp_key = member * Tiling::kKeyTiles * 16;
+  const int key_panels = CeilDiv(params.head_dim, kPanelColumns);
+  const int value_panels = CeilDiv(params.v_head_dim, kPanelColumns);
+  const SharedTile<kRows> queries(Tiling::kQueriesOffset);
+  const auto weights = SharedTile<kRows>(Tiling::kWeightsOffset).FromRow(team_row);
+  float4* board = reinterpret_cast<float4*>(SharedMemory() + Tiling::kBoardOffset) + team_row;
+  OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile,
+                                                                     tile.first_row + team_row);
+  Accumulator<Tiling::kRowTiles, Tiling::kMaxValuePanels> output;
+
+  int32_t key = tile.keys.empty() ? tile.keys.end : tile.keys.begin / kKeys * kKeys;
+  if (key < tile.keys.end) {
+    TileLoader<kType, kThreads, kRows>(params, tile).LoadQueries(queries, key_panels);
+  }
+  for (PanelRing<kType, Tiling> ring(params, tile, key); key < tile.keys.end; key += kKeys) {
+    Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
+#pragma unroll 1
+    for (int panel = 0; panel < key_panels; ++panel) {
+      const auto keys = ring.Next().FromRow(warp_key);
+#pragma unroll
+      for (int depth = 0; depth < kPanelColumns / 16; ++depth) {
+        AddScores<kType>(queries.FromRow(team_row).FromPanel(panel), keys, depth, scores);
+      }
+    }
+
+    auto maxima = softmax.Adjust(scores, key + warp_key);
+#pragma unroll
+    for (float& maximum : maxima) maximum = QuadMax(maximum);
+    softmax.Raise(CombineOverTeam(board, maxima, [](float a, float b) { return fmaxf(a, b); }),
+                  output);
+    softmax.Drop(scores, key + warp_key);
+    softmax.Exponentiate(scores);
+#pragma unroll
+    for (int i = 0; i < Tiling::kRowTiles; ++i) {
+#pragma unroll
+      for (int j = 0; j < Tiling::kKeyTiles; ++j) {
+        weights.Store(ToFragment<kType>(scores, i, j), i, warp_key / 16 + j);
+      }
+    }
+    AddValues(weights, ring, value_panels, output);
+  }
+
+  const auto sums = CombineOverTeam(board, softmax.Sums(), [](float a, float b) { return a + b; });
+  const OutputPlace place{.first_row = tile.first_row + team_row,
+                          .first_column = member * 16,
+                          .tile_stride = kPanelColumns};
+  StoreOutput<kType>(params, tile, place, output, softmax.Finish(sums, member == 0));
+}
+
+template <typename Tiling>
+cudaError_t Launch(const AttentionParams& params, cudaStream_t stream) {
+  const TileKernel kernel = params.q.type == DataType::kFloat16
+                                ? WideKernel<DataType::kFloat16, Tiling>
+                                : WideKernel<DataType::kBFloat16, Tiling>;
+  return LaunchTiles(kernel, Tiling::kRows, kThreads, Tiling::kSharedBytes, params, stream);
+}
+
+}  // namespace
+
+cudaError_t LaunchWideAttention(const AttentionParams& params, int64_t shared_memory_bytes,
+                                cudaStream_t stream) {
+  const bool fits = params.head_dim <= FastTiling::kMaxHeadDim &&
+                    params.v_head_dim <= FastTiling::kMaxValuePanels * kPanelColumns &&
+                    FastTiling::kSharedBytes <= shared_memory_bytes;
+  return fits ? Launch<FastTiling>(params, stream) : Launch<CompactTiling>(params, stream);
+}
+
+}  // namespace kernelwire::cuda

@@ -1,0 +1,74 @@
+#include "server/plan/attention_merge.h"
+
+#include <array>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "graph/data_type.h"
+#include "server/plan/attention_axes.h"
+
+namespace kernelwire {
+namespace {
+
+struct Part {
+  ValueId o = 0;
+  std::optional<ValueId> lse;
+
+  PartialAttention Resolve(const StepContext& context) const {
+    return {.o = kVectorAxes.Of(context[o]), .lse = kLseAxes.Of(context[lse])};
+  }
+};
+
+void EmitMerge(std::vector<Part> parts, Part result, bool in_float64, MergeLauncher launch,
+               VariantBuilder& builder) {
+  builder.Emit([=, parts = std::move(parts)](const StepContext& context) {
+    const TensorRef o = context[result.o];
+    MergeParams params{.batch = AttentionAxes::Size(o, kVectorAxes.outer),
+                       .rows = o.dim(kVectorAxes.row),
+                       .heads = o.dim(kVectorAxes.head),
+                       .head_dim = o.dim(kVectorAxes.last),
+                       .in_float64 = in_float64,
+                       .result = result.Resolve(context)};
+    for (const Part& part : parts) params.parts[params.part_count++] = part.Resolve(context);
+    return launch(params, context.stream());
+  });
+}
+
+}  // namespace
+
+absl::Status LowerMergeAttention(const Operation& operation, VariantBuilder& builder,
+                                 MergeLauncher launch) {
+  const v1::MergeAttention& merge = operation.node.merge_attention();
+  const Value& o = builder.value(merge.o());
+  const bool in_float64 = o.type == DataType::kFloat64 ||
+                          FromProto(operation.node.compute_data_type()) == DataType::kFloat64;
+  const DataType real_type = in_float64 ? DataType::kFloat64 : DataType::kFloat32;
+
+  // What one launch cannot take is joined to the result so far, which alternates between these.
+  std::array<std::optional<Part>, 2> so_far;
+  std::vector<Part> parts;
+  for (int i = 0; i < merge.partial_o_size(); ++i) {
+    if (parts.size() == MergeParams::kMaxParts) {
+      std::swap(so_far[0], so_far[1]);
+      const Part joined =
+          so_far[0]
+              ? *so_far[0]
+              : Part{.o = builder.Temporary(real_type, o.dims),
+                     .lse = builder.Temporary(real_type, builder.value(merge.partial_lse(0)).dims)};
+      so_far[0] = joined;
+      EmitMerge(std::exchange(parts, {joined}), joined, in_float64, launch, builder);
+    }
+    parts.push_back({.o = static_cast<ValueId>(merge.partial_o(i)),
+                     .lse = static_cast<ValueId>(merge.partial_lse(i))});
+  }
+
+  // Threads cannot share a byte of an output.
+  const auto output = static_cast<ValueId>(merge.o());
+  const Part result{.o = IsSubByte(o.type) ? builder.Temporary(real_type, o.dims) : output,
+                    .lse = Optional(merge.has_lse(), merge.lse())};
+  EmitMerge(std::move(parts), result, in_float64, launch, builder);
+  return result.o == output ? absl::OkStatus() : builder.Copy(result.o, output);
+}
+
+}  // namespace kernelwire

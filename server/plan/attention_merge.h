@@ -1,0 +1,15 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "kernels/attention_merge.h"
+#include "server/plan/lowering.h"
+
+namespace kernelwire {
+
+using MergeLauncher = absl::Status (*)(const MergeParams& params, const Stream& stream);
+
+// Lowers a merge of any number of partial results to calls of `launch`.
+absl::Status LowerMergeAttention(const Operation& operation, VariantBuilder& builder,
+                                 MergeLauncher launch);
+
+}  // namespace kernelwire

@@ -1,0 +1,137 @@
+#include "server/plan/attention_sequences.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+
+#include "absl/status/status_macros.h"
+#include "kernels/cpu/attention/attention.h"
+#include "kernels/cuda/attention/attention.h"
+#include "server/plan/attention_axes.h"
+#include "server/plan/cuda/launch_status.h"
+
+namespace kernelwire {
+namespace {
+
+int32_t Size(const StepContext& context, const Dim& dim) {
+  return static_cast<int32_t>(context.Evaluate(dim));
+}
+
+IndexVector AsIndexVector(const TensorRef& tensor) {
+  return {.data = tensor.data, .type = tensor.type, .stride = kPerHeadAxes.Of(tensor).head_stride};
+}
+
+// The lengths that a mask covers along `axis`, up to `limit`.
+int32_t Covered(const TensorRef& mask, int axis, int32_t limit) {
+  const int64_t size = AttentionAxes::Size(mask, axis);
+  return size == 1 ? limit : static_cast<int32_t>(std::min<int64_t>(size, limit));
+}
+
+}  // namespace
+
+absl::StatusOr<AttentionSequences> AttentionSequences::Prepare(const v1::Attention& attention,
+                                                               VariantBuilder& builder) {
+  const Value& q = builder.value(attention.q());
+  const Value& k = builder.value(attention.k());
+  AttentionSequences self;
+  self.batch_ = q.ragged ? builder.value(q.ragged->offsets).dim(0) - 1 : q.dim(0);
+  self.q_rows_ = q.dim(kVectorAxes.row);
+  self.kv_rows_ = self.max_kv_len_ = k.dim(kVectorAxes.row);
+  self.top_left_ = attention.alignment() == v1::QUERY_ALIGNMENT_TOP_LEFT;
+  self.q_ = PackingOf(q);
+  self.k_ = PackingOf(k);
+  self.v_ = PackingOf(builder.value(attention.v()));
+  self.o_ = PackingOf(builder.value(attention.o()));
+  self.q_lens_ = Optional(attention.has_q_lens(), attention.q_lens());
+  self.kv_lens_ = Optional(attention.has_kv_lens(), attention.kv_lens());
+  self.q_offset_ = Optional(attention.has_q_offset(), attention.q_offset());
+  self.mask_ = Optional(attention.has_mask(), attention.mask());
+  if (attention.has_page_table()) {
+    const auto table = static_cast<ValueId>(attention.page_table());
+    ABSL_ASSIGN_OR_RETURN(self.page_table_, builder.Packed(table, DataType::kInt32, "page_table"));
+    self.pages_ = k.dim(0);
+    self.max_pages_ = builder.value(table).dim(-1);
+    self.max_kv_len_ = self.max_pages_ * self.kv_rows_;
+  }
+
+  if (!self.q_ && !self.k_ && !self.q_lens_ && !self.kv_lens_ && !self.q_offset_) return self;
+
+  constexpr int64_t kWords = sizeof(Sequence) / sizeof(int32_t);
+  self.checked_ = builder.Temporary(DataType::kInt32, {self.batch_, kWords});
+  builder.Emit([self, device = builder.device().kind](const StepContext& context) {
+    const SequenceCheck check = self.ResolveCheck(context);
+    if (device == DeviceKind::kCuda) {
+      return cuda::LaunchStatus(cuda::LaunchSequenceCheck(check, context.stream().cuda_stream));
+    }
+    cpu::CheckSequences(check);
+    return absl::OkStatus();
+  });
+  return self;
+}
+
+void AttentionSequences::Resolve(const StepContext& context, AttentionParams& params) const {
+  params.batch = Size(context, batch_);
+  params.q_rows = Size(context, q_rows_);
+  params.kv_rows = Size(context, kv_rows_);
+  params.max_kv_len = Size(context, max_kv_len_);
+  params.ragged_q = q_.has_value();
+  params.page_table = static_cast<const int32_t*>(context[page_table_].data);
+  params.max_pages = Size(context, max_pages_);
+  params.pages = Size(context, pages_);
+  if (params.batch == 0) {
+    // A ragged o may have rows and no sequence. An empty one writes them.
+    params.batch = 1;
+    params.ragged_q = false;
+    params.uniform = {.q_rows = params.q_rows};
+  } else if (checked_) {
+    params.sequences = static_cast<const Sequence*>(context[checked_].data);
+  } else {
+    params.uniform = {.q_len = params.q_rows,
+                      .q_rows = params.q_rows,
+                      .kv_len = params.kv_rows,
+                      .q_position = top_left_ ? 0 : params.kv_rows - params.q_rows};
+  }
+}
+
+std::optional<AttentionSequences::Packing> AttentionSequences::PackingOf(const Value& value) {
+  if (!value.ragged) return std::nullopt;
+  return Packing{.offsets = value.ragged->offsets,
+                 .multiplier = value.ragged->multiplier,
+                 .row_stride = value.stride(0),
+                 .rows = value.dim(0)};
+}
+
+RaggedRows AttentionSequences::Resolve(const StepContext& context,
+                                       const std::optional<Packing>& packing) {
+  if (!packing) return {};
+  const int64_t row_elements = std::max<int64_t>(context.Evaluate(packing->row_stride), 1);
+  const int64_t common = std::gcd(row_elements, packing->multiplier);
+  return {.offsets = AsIndexVector(context[packing->offsets]),
+          .offset_step = row_elements / common,
+          .row_step = packing->multiplier / common,
+          .rows = Size(context, packing->rows)};
+}
+
+SequenceCheck AttentionSequences::ResolveCheck(const StepContext& context) const {
+  const TensorRef mask = context[mask_];
+  return {.batch = Size(context, batch_),
+          .q_rows = Size(context, q_rows_),
+          .max_q_len = Covered(mask, kScoreAxes.row, Size(context, q_rows_)),
+          .max_kv_len = Covered(mask, kScoreAxes.last, Size(context, max_kv_len_)),
+          .top_left = top_left_,
+          .q_lens = AsIndexVector(context[q_lens_]),
+          .kv_lens = AsIndexVector(context[kv_lens_]),
+          .q_offset = AsIndexVector(context[q_offset_]),
+          .q = Resolve(context, q_),
+          .o = Resolve(context, o_),
+          .k = Resolve(context, k_),
+          .v = Resolve(context, v_),
+          .page_table = static_cast<const int32_t*>(context[page_table_].data),
+          .max_pages = Size(context, max_pages_),
+          .pages = Size(context, pages_),
+          .page_size = Size(context, kv_rows_),
+          .faults = context.faults(),
+          .sequences = static_cast<Sequence*>(context[checked_].data)};
+}
+
+}  // namespace kernelwire
