@@ -1,0 +1,77 @@
+#include "server/device/cpu_device.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "base/portable.h"
+#include "kernels/cpu/workers.h"
+#include "server/device/task_queue.h"
+
+namespace kernelwire {
+namespace {
+
+class CpuLane final : public Lane {
+ public:
+  explicit CpuLane(cpu::Workers& workers) : workers_(workers) {}
+
+  void Start(Work work, Finished finished) override {
+    thread_.Post([work = std::move(work), finished = std::move(finished)]() mutable {
+      finished(work());
+    });
+  }
+  void Poll() override {}
+
+  Stream stream() const override { return {.workers = &workers_}; }
+
+  absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) override {
+    std::memcpy(to, pinned, bytes);
+    return absl::OkStatus();
+  }
+  absl::Status CopyToHost(std::byte* pinned, const std::byte* from, int64_t bytes) override {
+    std::memcpy(pinned, from, bytes);
+    return absl::OkStatus();
+  }
+  absl::Status Zero(std::byte* data, int64_t bytes) override {
+    std::memset(data, 0, bytes);
+    return absl::OkStatus();
+  }
+
+ private:
+  cpu::Workers& workers_;
+  TaskQueue thread_{1};
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads)
+      : info_{.kind = DeviceKind::kCpu,
+              .name = "CPU",
+              .processors = threads,
+              .memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
+        workers_(threads) {}
+
+  const DeviceInfo& info() const override { return info_; }
+
+  std::byte* Allocate(MemoryKind /*kind*/, int64_t bytes) override {
+    return static_cast<std::byte*>(
+        std::aligned_alloc(kMemoryAlignment, RoundUp(bytes, kMemoryAlignment)));
+  }
+  void Free(MemoryKind /*kind*/, std::byte* data) override { std::free(data); }
+
+  absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
+    return std::make_unique<CpuLane>(workers_);
+  }
+
+ private:
+  const DeviceInfo info_;
+  cpu::Workers workers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> OpenCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+
+}  // namespace kernelwire

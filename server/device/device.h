@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "server/device/device_info.h"
+#include "server/device/stream.h"
+
+namespace kernelwire {
+
+// Of every allocation, and the most that a kernel relies on.
+inline constexpr int64_t kMemoryAlignment = 256;
+
+enum class MemoryKind : uint8_t {
+  kDevice,
+  kPinned,  // Host memory that the device copies from and to by itself.
+};
+
+// Runs one piece of work at a time. The work of different lanes overlaps.
+class Lane {
+ public:
+  // Issues copies, fills and steps, which take effect in order.
+  using Work = absl::AnyInvocable<absl::Status()>;
+  // UNAVAILABLE means that the device is lost for good.
+  using Finished = absl::AnyInvocable<void(absl::Status)>;
+
+  virtual ~Lane() = default;
+
+  // Never waits. `finished` runs once the device is done with all that `work` issued, also if
+  // `work` failed: in Poll or on a thread of the lane's, never in Start. It may start more work.
+  virtual void Start(Work work, Finished finished) = 0;
+  // Thread-safe, and never waits.
+  virtual void Poll() = 0;
+
+  // For use by Work. The stream has no status block yet.
+  virtual Stream stream() const = 0;
+  virtual absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) = 0;
+  virtual absl::Status CopyToHost(std::byte* pinned, const std::byte* from, int64_t bytes) = 0;
+  virtual absl::Status Zero(std::byte* data, int64_t bytes) = 0;
+};
+
+// Memory and lanes; nothing about ops. Thread-safe. It must outlive what it hands out.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Both may be slow and may stall every lane: go through a MemoryPool. Null if there is no room.
+  virtual std::byte* Allocate(MemoryKind kind, int64_t bytes) = 0;
+  virtual void Free(MemoryKind kind, std::byte* data) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Lane>> CreateLane() = 0;
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace kernelwire {
+
+// The device memory that a call reads and writes.
+class Footprint {
+ public:
+  using Range = std::span<const std::byte>;
+
+  // Empty ranges are ignored.
+  void Add(Range range, bool is_written);
+
+  bool has_writes() const { return !written_.empty(); }
+  // Whether using `range` in that way touches a byte of this footprint that either side writes.
+  bool ConflictsWith(Range range, bool is_written) const;
+  bool ConflictsWith(const Footprint& other) const;
+
+ private:
+  // Both are sorted and disjoint.
+  std::vector<Range> touched_;
+  std::vector<Range> written_;
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,114 @@
+#include "server/device/memory_pool.h"
+
+#include <algorithm>
+#include <iterator>
+#include <vector>
+
+#include "base/portable.h"
+
+namespace kernelwire {
+namespace {
+
+int64_t BlockBytes(int64_t bytes) { return RoundUp(std::max<int64_t>(bytes, 1), kMemoryAlignment); }
+
+}  // namespace
+
+void Buffer::GiveBack::operator()(std::byte* data) const { pool->Free(data); }
+
+Buffer MemoryPool::Allocate(int64_t bytes) {
+  if (bytes > max_bytes_) return {};
+  if (Buffer buffer = AllocateFromReserve(bytes)) return buffer;
+  bytes = BlockBytes(bytes);
+  const int64_t roomy = std::max(bytes, std::min(kSegmentBytes, max_bytes_));
+  if (Buffer buffer = AllocateFromNewSegment(bytes, roomy)) return buffer;
+  FreeUnusedSegments();
+  if (Buffer buffer = AllocateFromNewSegment(bytes, bytes)) return buffer;
+  return AllocateFromReserve(bytes);  // Another thread may just have taken the last of the room.
+}
+
+Buffer MemoryPool::AllocateFromReserve(int64_t bytes) {
+  if (bytes > max_bytes_) return {};
+  bytes = BlockBytes(bytes);
+  const absl::MutexLock lock(mutex_);
+  const auto best = free_blocks_.lower_bound({bytes, nullptr});
+  if (best == free_blocks_.end()) return {};
+  const auto block = blocks_.find(best->second);
+  free_blocks_.erase(best);
+  return Cut(block, bytes);
+}
+
+MemoryPool::Stats MemoryPool::stats() const {
+  const absl::MutexLock lock(mutex_);
+  return stats_;
+}
+
+Buffer MemoryPool::AllocateFromNewSegment(int64_t bytes, int64_t segment_bytes) {
+  {
+    const absl::MutexLock lock(mutex_);
+    if (segment_bytes > max_bytes_ - stats_.reserved_bytes) return {};
+    stats_.reserved_bytes += segment_bytes;
+    ++stats_.system_allocations;
+  }
+  std::byte* segment = device_.Allocate(kind_, segment_bytes);
+  const absl::MutexLock lock(mutex_);
+  if (segment == nullptr) {
+    stats_.reserved_bytes -= segment_bytes;
+    return {};
+  }
+  return Cut(blocks_.emplace(segment, Block{segment, segment_bytes}).first, bytes);
+}
+
+void MemoryPool::FreeUnusedSegments() {
+  std::vector<std::byte*> unused;
+  {
+    const absl::MutexLock lock(mutex_);
+    for (auto block = blocks_.begin(); block != blocks_.end();) {
+      const auto next = std::next(block);
+      const auto [segment, size, is_free] = block->second;
+      const bool is_last = next == blocks_.end() || next->second.segment != segment;
+      if (is_free && block->first == segment && is_last) {
+        unused.push_back(segment);
+        stats_.reserved_bytes -= size;
+        free_blocks_.erase({size, segment});
+        blocks_.erase(block);
+      }
+      block = next;
+    }
+  }
+  for (std::byte* segment : unused) device_.Free(kind_, segment);
+}
+
+Buffer MemoryPool::Cut(Blocks::iterator block, int64_t bytes) {
+  auto& [data, front] = *block;
+  if (const int64_t rest = front.size - bytes; rest > 0) {
+    blocks_.emplace(data + bytes, Block{.segment = front.segment, .size = rest, .is_free = true});
+    free_blocks_.emplace(rest, data + bytes);
+  }
+  front.size = bytes;
+  front.is_free = false;
+  stats_.used_bytes += bytes;
+  return {*this, data, bytes};
+}
+
+void MemoryPool::Free(std::byte* data) {
+  const absl::MutexLock lock(mutex_);
+  auto block = blocks_.find(data);
+  stats_.used_bytes -= block->second.size;
+
+  const auto claim = [&](Blocks::iterator neighbour) {
+    return neighbour->second.is_free && neighbour->second.segment == block->second.segment &&
+           free_blocks_.erase({neighbour->second.size, neighbour->first}) == 1;
+  };
+  if (const auto next = std::next(block); next != blocks_.end() && claim(next)) {
+    block->second.size += next->second.size;
+    blocks_.erase(next);
+  }
+  if (block != blocks_.begin() && claim(std::prev(block))) {
+    std::prev(block)->second.size += block->second.size;
+    block = std::prev(blocks_.erase(block));
+  }
+  block->second.is_free = true;
+  free_blocks_.emplace(block->second.size, block->first);
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,65 @@
+#include "server/engine/call_stream.h"
+
+#include "graph/fault.h"
+
+namespace kernelwire {
+
+void CallStream::Submit(v1::ExecuteStreamRequest request, Done<v1::ExecuteResponse> done) {
+  const absl::MutexLock lock(mutex_);
+  entries_.push_back({.request = std::move(request), .done = std::move(done)});
+  Advance();
+}
+
+// One thread advances at a time, which keeps the answers in order. Others leave their news for it.
+void CallStream::Advance() {
+  if (std::exchange(advancing_, true)) return;
+  while (StartNext() || AnswerNext()) {
+  }
+  advancing_ = false;
+}
+
+bool CallStream::AnswerNext() {
+  if (entries_.empty() || !entries_.front().result) return false;
+  absl::StatusOr<v1::ExecuteResponse> result = *std::move(entries_.front().result);
+  Done<v1::ExecuteResponse> done = std::move(entries_.front().done);
+  entries_.pop_front();
+  --started_;
+  last_answer_failed_ = !result.ok();
+
+  mutex_.unlock();
+  std::exchange(done, nullptr)(std::move(result));
+  mutex_.lock();
+  return true;
+}
+
+bool CallStream::StartNext() {
+  if (ordering_ || started_ == entries_.size()) return false;
+  Entry& entry = entries_[started_];
+  const bool depends = entry.request.depends_on_previous();
+  if (depends && started_ > 0) return false;
+  ++started_;
+  if (depends && last_answer_failed_) {
+    entry.result = Refuse(Reason::kPreviousCallFailed, "depends_on_previous",
+                          "the call before this one failed, so this one did not run");
+    return true;
+  }
+
+  ordering_ = true;
+  auto ordered = [self = shared_from_this()] {
+    const absl::MutexLock lock(self->mutex_);
+    self->ordering_ = false;
+    self->Advance();
+  };
+  auto finished = [self = shared_from_this(), &entry](absl::StatusOr<v1::ExecuteResponse> result) {
+    const absl::MutexLock lock(self->mutex_);
+    entry.result = std::move(result);
+    self->Advance();
+  };
+  mutex_.unlock();
+  engine_.ExecuteInOrder(caller_, std::move(*entry.request.mutable_call()), &pins_,
+                         std::move(ordered), std::move(finished));
+  mutex_.lock();
+  return true;
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,103 @@
+#include "server/engine/compiler.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "graph/fault.h"
+#include "graph/sizes.h"
+#include "server/plan/explain.h"
+
+namespace kernelwire {
+namespace {
+
+constexpr int kMaxTinyNodes = 4;
+constexpr int kMaxTinyTensors = 24;
+constexpr size_t kMaxTinyBytes = 4096;
+
+// About what a Graph holds: its names twice, and two forms of each tensor and node.
+int64_t EstimateBytes(const v1::Graph& proto) {
+  return 2 * static_cast<int64_t>(proto.ByteSizeLong()) +
+         int64_t{1024} * (proto.tensors_size() + proto.nodes_size());
+}
+
+}  // namespace
+
+bool IsTiny(const v1::Graph& graph) {
+  return graph.nodes_size() <= kMaxTinyNodes && graph.tensors_size() <= kMaxTinyTensors &&
+         graph.ByteSizeLong() <= kMaxTinyBytes;
+}
+
+bool IsTiny(const Graph& graph) {
+  return graph.nodes().size() <= kMaxTinyNodes && graph.tensors().size() <= kMaxTinyTensors;
+}
+
+absl::Status SetSizes(const google::protobuf::Map<std::string, int64_t>& dim_sizes,
+                      SizeSolver& solver) {
+  for (const auto& [name, size] : dim_sizes) {
+    ABSL_RETURN_IF_ERROR(solver.SetSize(name, size, absl::StrFormat("dim_sizes[\"%s\"]", name)));
+  }
+  return absl::OkStatus();
+}
+
+Compiler::Compiler(DeviceInfo device, PlanOptions options, const Limits& limits)
+    : device_(std::move(device)),
+      options_(std::move(options)),
+      graph_limits_{.max_nodes = limits.max_nodes, .max_tensors = limits.max_tensors},
+      graphs_(limits.max_graphs, limits.plan_cache_bytes),
+      plans_({.max_plans = limits.plan_cache_entries, .max_bytes = limits.plan_cache_bytes}) {}
+
+absl::StatusOr<v1::CompileResponse> Compiler::Compile(std::string_view tenant,
+                                                      const v1::CompileRequest& request) {
+  if (!request.has_graph()) return Refuse(Reason::kAttributeNotSet, "graph", "graph is not set");
+  ABSL_ASSIGN_OR_RETURN(const Compiled compiled, Compile(tenant, request.graph()));
+  const Graph& graph = *compiled.named.graph;
+
+  SizeSolver solver(graph);
+  ABSL_RETURN_IF_ERROR(SetSizes(request.dim_sizes(), solver));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, solver.Solve(/*default_to_maxima=*/true));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Variant> variant,
+                        compiled.named.plan->GetOrPlanVariant(graph, sizes));
+
+  v1::CompileResponse response;
+  response.set_graph_id(graph.id());
+  for (const TensorId input : graph.inputs()) *response.add_inputs() = graph.descriptor(input);
+  for (const TensorId output : graph.outputs()) *response.add_outputs() = graph.descriptor(output);
+  *response.mutable_explanation() = Explain(graph, *variant);
+  response.set_cache_hit(compiled.cache_hit);
+  return response;
+}
+
+absl::StatusOr<Compiled> Compiler::Compile(std::string_view tenant, const v1::Graph& proto) {
+  ABSL_ASSIGN_OR_RETURN(Graph graph, Graph::Create(proto, graph_limits_));
+  ABSL_ASSIGN_OR_RETURN(Compiled compiled, Compile(std::make_shared<Graph>(std::move(graph))));
+  graphs_.Add(tenant, compiled.named.graph, EstimateBytes(proto));
+  return compiled;
+}
+
+absl::StatusOr<Compiled> Compiler::Compile(std::shared_ptr<const Graph> graph) {
+  bool cache_hit = true;
+  const auto compile = [&] {
+    cache_hit = false;
+    return Plan::Compile(*graph, device_, options_);
+  };
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Plan> plan,
+                        plans_.GetOrCompile(graph->plan_key(), compile));
+  return Compiled{.named = {std::move(graph), std::move(plan)}, .cache_hit = cache_hit};
+}
+
+absl::StatusOr<std::shared_ptr<const Graph>> Compiler::FindGraph(std::string_view tenant,
+                                                                 std::string_view id) {
+  if (std::shared_ptr<const Graph> graph = graphs_.Find(tenant, id)) return graph;
+  return Refuse(Reason::kGraphNotFound, "graph_id",
+                "graph_id is unknown or was forgotten; repeat the call with the graph itself");
+}
+
+PlanCache::Stats Compiler::stats() const {
+  PlanCache::Stats stats = plans_.stats();
+  stats.hits += pinned_hits_.load(std::memory_order_relaxed);
+  return stats;
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/engine/caller.h"
+#include "server/engine/engine.h"
+
+namespace kernelwire {
+
+// The messages that answer one DownloadRequest, one at a time. It must outlive each `done`.
+class Download {
+ public:
+  // Well within what a stock gRPC client accepts.
+  static constexpr int64_t kChunkBytes = int64_t{1} << 20;
+
+  Download(Engine& engine, Caller caller) : engine_(engine), caller_(std::move(caller)) {}
+
+  absl::Status Open(const v1::DownloadRequest& request);
+  // There is always a first message, even for no bytes.
+  bool has_next() const { return tensor_ != nullptr; }
+  void Next(Done<v1::DownloadResponse> done);
+
+ private:
+  Engine& engine_;
+  const Caller caller_;
+  Engine::Tensor tensor_;
+  int64_t offset_bytes_ = 0;
+  int64_t end_bytes_ = 0;
+  v1::DownloadResponse next_;
+  absl::Cord chunk_;
+};
+
+}  // namespace kernelwire

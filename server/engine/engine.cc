@@ -1,0 +1,205 @@
+#include "server/engine/engine.h"
+
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "graph/data_type.h"
+#include "graph/fault.h"
+#include "server/engine/transfers.h"
+
+namespace kernelwire {
+namespace {
+
+// Far more than any device holds, and small enough that counting its bits cannot overflow.
+constexpr int64_t kMaxResidentElements = int64_t{1} << 56;
+
+// The tensor that `request` describes, without its memory.
+absl::StatusOr<ResidentTensor> CheckTensor(const v1::AllocateRequest& request,
+                                           std::string_view field_prefix) {
+  const auto refuse = [field_prefix](Reason reason, std::string_view member,
+                                     std::string_view problem) {
+    const std::string field = absl::StrCat(field_prefix, member);
+    return Refuse(reason, field, absl::StrCat(field, " ", problem));
+  };
+  if (request.data_type() == v1::DATA_TYPE_UNSPECIFIED) {
+    return refuse(Reason::kAttributeNotSet, "data_type", "is not set");
+  }
+  const DataType type = FromProto(request.data_type());
+  if (type == DataType::kUnset) {
+    return refuse(Reason::kInvalidValue, "data_type",
+                  absl::StrCat("is ", static_cast<int>(request.data_type()), ", which is no type"));
+  }
+  if (request.dims_size() > kMaxRank) {
+    return refuse(Reason::kInvalidValue, "dims",
+                  absl::StrCat("has rank ", request.dims_size(), "; the most is ", kMaxRank));
+  }
+  int64_t elements = 1;
+  for (const int64_t dim : request.dims()) {
+    if (dim < 0 || __builtin_mul_overflow(elements, dim, &elements) ||
+        elements > kMaxResidentElements) {
+      return refuse(Reason::kInvalidValue, "dims",
+                    absl::StrFormat("is [%s]; expected sizes from 0 whose product is at most 2^56",
+                                    absl::StrJoin(request.dims(), ", ")));
+    }
+  }
+  return ResidentTensor{.id = RandomId("tensor-"),
+                        .type = type,
+                        .dims = {request.dims().begin(), request.dims().end()},
+                        .elements = elements};
+}
+
+int64_t SizeOf(const google::protobuf::MessageLite& message) {
+  return static_cast<int64_t>(message.ByteSizeLong());
+}
+
+}  // namespace
+
+v1::ResidentTensor Describe(const ResidentTensor& tensor) {
+  v1::ResidentTensor described;
+  described.set_tensor_id(tensor.id);
+  described.set_data_type(ToProto(tensor.type));
+  described.mutable_dims()->Assign(tensor.dims.begin(), tensor.dims.end());
+  described.set_size_bytes(tensor.size_bytes());
+  return described;
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Device& device, Options options) {
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<StreamPool> pool, StreamPool::Create(device, options.pool));
+  return absl::WrapUnique(new Engine(device.info(), std::move(options), std::move(pool)));
+}
+
+Engine::Engine(DeviceInfo device, Options options, std::unique_ptr<StreamPool> pool)
+    : device_(std::move(device)),
+      options_(std::move(options)),
+      pool_(std::move(pool)),
+      admission_(options_.limits),
+      compiler_(device_, options_.plan, options_.limits),
+      leases_(options_.limits, options_.clock),
+      scheduler_(*pool_, copy_threads_),
+      copy_threads_(options_.copy_threads),
+      compile_threads_(options_.compile_threads) {}
+
+template <typename Result, typename Work>
+void Engine::OnCompileThread(const Caller& caller, Done<Result> done, Work work) {
+  compile_threads_.Post([caller, done = std::move(done), work = std::move(work)]() mutable {
+    if (caller.cancelled.stop_requested()) return done(Cancelled());
+    done(work(caller.tenant));
+  });
+}
+
+void Engine::Compile(const Caller& caller, v1::CompileRequest request,
+                     Done<v1::CompileResponse> done) {
+  if (!Admit(SizeOf(request), done)) return;
+  if (IsTiny(request.graph())) return done(compiler_.Compile(caller.tenant, request));
+  OnCompileThread(caller, std::move(done),
+                  [this, request = std::move(request)](std::string_view tenant) {
+                    return compiler_.Compile(tenant, request);
+                  });
+}
+
+void Engine::Bind(const Caller& caller, v1::BindRequest request, Done<v1::BindResponse> done) {
+  if (!Admit(SizeOf(request), done)) return;
+  OnCompileThread(caller, std::move(done),
+                  [this, request = std::move(request)](std::string_view tenant) {
+                    return BindNow(tenant, request);
+                  });
+}
+
+absl::StatusOr<v1::BindResponse> Engine::BindNow(std::string_view tenant,
+                                                 const v1::BindRequest& request) {
+  ABSL_RETURN_IF_ERROR(leases_.Check(tenant, request.lease_id(), "lease_id"));
+  Compiled compiled;
+  if (request.has_graph()) {
+    ABSL_ASSIGN_OR_RETURN(compiled, compiler_.Compile(tenant, request.graph()));
+  } else if (request.has_graph_id()) {
+    ABSL_ASSIGN_OR_RETURN(auto graph, compiler_.FindGraph(tenant, request.graph_id()));
+    ABSL_ASSIGN_OR_RETURN(compiled, compiler_.Compile(std::move(graph)));
+  } else {
+    return Refuse(Reason::kAttributeNotSet, "plan", "the request needs a graph or a graph_id");
+  }
+  const auto find = [&](std::string_view id, std::string_view field) {
+    return leases_.FindTensor(tenant, id, field);
+  };
+  ABSL_ASSIGN_OR_RETURN(auto bound, BoundPlan::Create(std::move(compiled.named), request, find));
+  v1::BindResponse response;
+  ABSL_ASSIGN_OR_RETURN(*response.mutable_bound_plan_id(),
+                        leases_.AddBoundPlan(tenant, request.lease_id(), std::move(bound)));
+  return response;
+}
+
+void Engine::CreateTensor(const Caller& caller, const v1::AllocateRequest& request,
+                          std::string_view field_prefix, Done<Tensor> done) {
+  if (!Admit(0, done)) return;
+  absl::StatusOr<ResidentTensor> tensor = CheckTensor(request, field_prefix);
+  if (!tensor.ok()) return done(tensor.status());
+  const absl::Status leased =
+      leases_.Check(caller.tenant, request.lease_id(), absl::StrCat(field_prefix, "lease_id"));
+  if (!leased.ok()) return done(leased);
+
+  copy_threads_.Post([this, tensor = *std::move(tensor), done = std::move(done)]() mutable {
+    absl::StatusOr<Buffer> buffer = pool_->Allocate(tensor.size_bytes());
+    if (!buffer.ok()) return done(AsOutOfMemory(buffer.status()));
+    tensor.buffer = *std::move(buffer);
+    done(std::make_shared<const ResidentTensor>(std::move(tensor)));
+  });
+}
+
+void Engine::Allocate(const Caller& caller, v1::AllocateRequest request,
+                      Done<v1::AllocateResponse> done) {
+  auto zero = [this, caller, lease_id = request.lease_id(),
+               done = std::move(done)](absl::StatusOr<Tensor> created) mutable {
+    if (!created.ok()) return done(created.status());
+    std::unique_ptr<Job> job = ZeroJob(*created);
+    auto publish = [this, tenant = caller.tenant, lease_id = std::move(lease_id),
+                    tensor = *std::move(created),
+                    done = std::move(done)](absl::Status status) mutable {
+      v1::AllocateResponse response;
+      *response.mutable_tensor() = Describe(*tensor);
+      if (status.ok()) status = leases_.AddTensor(tenant, lease_id, "lease_id", std::move(tensor));
+      status.ok() ? done(std::move(response)) : done(std::move(status));
+    };
+    Submit(caller, std::move(job), 0, std::move(publish));
+  };
+  CreateTensor(caller, request, "", std::move(zero));
+}
+
+void Engine::Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes,
+                    StatusDone done) {
+  if (Admit(bytes, done)) scheduler_.Submit(std::move(job), caller.cancelled, std::move(done));
+}
+
+absl::StatusOr<v1::ReleaseResponse> Engine::Release(const Caller& caller,
+                                                    const v1::ReleaseRequest& request) {
+  ABSL_RETURN_IF_ERROR(leases_.Release(caller.tenant, request));
+  return v1::ReleaseResponse();
+}
+
+absl::StatusOr<v1::OpenLeaseResponse> Engine::OpenLease(const Caller& caller,
+                                                        const v1::OpenLeaseRequest& request) {
+  ABSL_RETURN_IF_ERROR(admission_.status());
+  ABSL_ASSIGN_OR_RETURN(auto response, leases_.Open(caller.tenant, request.ttl_ms()));
+  response.set_route(options_.route);
+  return response;
+}
+
+absl::StatusOr<v1::RenewLeaseResponse> Engine::RenewLease(const Caller& caller,
+                                                          const v1::RenewLeaseRequest& request) {
+  return leases_.Renew(caller.tenant, request.lease_id());
+}
+
+absl::StatusOr<v1::CloseLeaseResponse> Engine::CloseLease(const Caller& caller,
+                                                          const v1::CloseLeaseRequest& request) {
+  ABSL_RETURN_IF_ERROR(leases_.Close(caller.tenant, request.lease_id()));
+  return v1::CloseLeaseResponse();
+}
+
+void Engine::Drain() {
+  admission_.Close(health());
+  admission_.Close(Refuse(Reason::kShuttingDown, "", "the server is shutting down"));
+}
+
+}  // namespace kernelwire

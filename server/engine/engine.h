@@ -1,0 +1,133 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/device/device.h"
+#include "server/device/stream_pool.h"
+#include "server/device/task_queue.h"
+#include "server/engine/admission.h"
+#include "server/engine/caller.h"
+#include "server/engine/compiler.h"
+#include "server/engine/lease_table.h"
+#include "server/engine/limits.h"
+#include "server/engine/pinned_plans.h"
+#include "server/engine/scheduler.h"
+
+namespace kernelwire {
+
+// Everything that the service does, without the transport. Thread-safe, and no method blocks.
+//
+// It has no thread that watches the device: whoever starts a call goes on to Poll until it is idle.
+class Engine {
+ public:
+  struct Options {
+    Limits limits;
+    StreamPool::Options pool;
+    PlanOptions plan;
+    int compile_threads = 2;
+    int copy_threads = 4;
+    std::string version;
+    std::string route;
+    LeaseTable::Clock clock = std::chrono::steady_clock::now;
+  };
+  using Tensor = std::shared_ptr<const ResidentTensor>;
+
+  // The device must outlive the engine, which must be idle when it is destroyed.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(Device& device, Options options);
+
+  void Compile(const Caller& caller, v1::CompileRequest request, Done<v1::CompileResponse> done);
+  void Bind(const Caller& caller, v1::BindRequest request, Done<v1::BindResponse> done);
+  void Execute(const Caller& caller, v1::ExecuteRequest request, Done<v1::ExecuteResponse> done);
+  void Allocate(const Caller& caller, v1::AllocateRequest request, Done<v1::AllocateResponse> done);
+
+  absl::StatusOr<v1::ReleaseResponse> Release(const Caller& caller,
+                                              const v1::ReleaseRequest& request);
+  absl::StatusOr<v1::OpenLeaseResponse> OpenLease(const Caller& caller,
+                                                  const v1::OpenLeaseRequest& request);
+  absl::StatusOr<v1::RenewLeaseResponse> RenewLease(const Caller& caller,
+                                                    const v1::RenewLeaseRequest& request);
+  absl::StatusOr<v1::CloseLeaseResponse> CloseLease(const Caller& caller,
+                                                    const v1::CloseLeaseRequest& request);
+  absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo(const Caller& caller,
+                                                          const v1::GetServerInfoRequest& request);
+
+  // What CallStream, Upload and Download are made of.
+
+  // `ordered` runs once the call has its place among the users of resident tensors, or has failed.
+  // Until then `pins`, which may be null, is in use.
+  void ExecuteInOrder(const Caller& caller, v1::ExecuteRequest request, PinnedPlans* pins,
+                      absl::AnyInvocable<void()> ordered, Done<v1::ExecuteResponse> done);
+  // A tensor that may hold anything and that no lease owns yet. Faults name `field_prefix` first.
+  void CreateTensor(const Caller& caller, const v1::AllocateRequest& request,
+                    std::string_view field_prefix, Done<Tensor> done);
+  // Admits a job that moves `bytes`, and runs it.
+  void Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes, StatusDone done);
+  LeaseTable& leases() { return leases_; }
+
+  // Completes the calls whose work the device has finished.
+  void Poll() { pool_->Poll(); }
+  bool idle() const { return admission_.idle(); }
+  // Whether calls complete without Poll.
+  bool runs_on_host() const { return device_.kind == DeviceKind::kCpu; }
+
+  // Refuses new work from now on. What was admitted still finishes.
+  void Drain();
+  // OK until the device is lost.
+  absl::Status health() const { return scheduler_.health(); }
+
+ private:
+  struct Call;
+  using Ticket = std::shared_ptr<Admission::Ticket>;
+
+  Engine(DeviceInfo device, Options options, std::unique_ptr<StreamPool> pool);
+
+  // Either makes `done` hold the ticket, or runs it with the refusal and returns null.
+  template <typename Result>
+  Ticket Admit(int64_t bytes, absl::AnyInvocable<void(Result)>& done);
+  // Runs `work` on a compile thread, unless the caller has given up by then.
+  template <typename Result, typename Work>
+  void OnCompileThread(const Caller& caller, Done<Result> done, Work work);
+
+  absl::StatusOr<v1::BindResponse> BindNow(std::string_view tenant, const v1::BindRequest& request);
+
+  // Without `may_compile`, these return false rather than do anything slow, and can be resumed.
+  void Advance(std::unique_ptr<Call> call, bool may_compile);
+  absl::StatusOr<bool> Prepare(Call& call, bool may_compile);
+  absl::StatusOr<bool> FindPlan(Call& call, bool may_compile);
+
+  const DeviceInfo device_;
+  const Options options_;
+  const std::unique_ptr<StreamPool> pool_;
+  Admission admission_;
+  Compiler compiler_;
+  LeaseTable leases_;
+  Scheduler scheduler_;
+  TaskQueue copy_threads_;
+  TaskQueue compile_threads_;
+};
+
+v1::ResidentTensor Describe(const ResidentTensor& tensor);
+
+template <typename Result>
+Engine::Ticket Engine::Admit(int64_t bytes, absl::AnyInvocable<void(Result)>& done) {
+  absl::StatusOr<Ticket> ticket = admission_.Admit(bytes);
+  if (!ticket.ok()) {
+    done(ticket.status());
+    return nullptr;
+  }
+  done = [ticket = *ticket, done = std::move(done)](Result result) mutable {
+    ticket->Refund();
+    done(std::move(result));
+  };
+  return *std::move(ticket);
+}
+
+}  // namespace kernelwire

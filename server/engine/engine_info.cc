@@ -1,0 +1,50 @@
+#include "server/engine/engine.h"
+
+namespace kernelwire {
+
+absl::StatusOr<v1::GetServerInfoResponse> Engine::GetServerInfo(
+    const Caller& /*caller*/, const v1::GetServerInfoRequest& /*request*/) {
+  v1::GetServerInfoResponse info;
+  info.set_version(options_.version);
+
+  v1::GetServerInfoResponse::Device& device = *info.mutable_device();
+  device.set_kind(device_.kind == DeviceKind::kCpu ? "cpu" : "cuda");
+  device.set_name(device_.name);
+  device.set_compute_capability(device_.compute_capability);
+  device.set_memory_bytes(device_.memory_bytes);
+
+  auto& limits = *info.mutable_limits();
+  for (const auto& [flag, member] : kLimitFlags) limits[flag] = options_.limits.*member;
+  limits["max_memory_bytes"] = options_.pool.max_memory_bytes;
+  limits["max_staging_bytes"] = options_.pool.max_staging_bytes;
+  limits["streams"] = options_.pool.slots;
+
+  const MemoryPool::Stats pooled = pool_->memory().stats();
+  const LeaseTable::Stats leased = leases_.stats();
+  v1::GetServerInfoResponse::Memory& memory = *info.mutable_memory();
+  memory.set_reserved_bytes(pooled.reserved_bytes);
+  memory.set_used_bytes(pooled.used_bytes);
+  memory.set_resident_bytes(leased.tensor_bytes);
+  memory.set_resident_tensors(leased.tensors);
+  memory.set_leases(leased.leases);
+  memory.set_system_allocations(pooled.system_allocations +
+                                pool_->staging().stats().system_allocations);
+
+  const PlanCache::Stats plans = compiler_.stats();
+  v1::GetServerInfoResponse::PlanCache& cache = *info.mutable_plan_cache();
+  cache.set_plans(plans.plans);
+  cache.set_size_bytes(plans.size_bytes);
+  cache.set_hits(plans.hits);
+  cache.set_misses(plans.misses);
+  cache.set_evictions(plans.evictions);
+
+  const StreamPool::Stats slots = pool_->stats();
+  v1::GetServerInfoResponse::StreamPool& streams = *info.mutable_stream_pool();
+  streams.set_slots(slots.slots);
+  streams.set_busy_slots(slots.busy_slots);
+  streams.set_queued_calls(scheduler_.queued());
+  streams.set_peak_busy_slots(slots.peak_busy_slots);
+  return info;
+}
+
+}  // namespace kernelwire

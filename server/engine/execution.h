@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/engine/inline_tensor.h"
+#include "server/engine/job.h"
+#include "server/plan/bindings.h"
+#include "server/plan/bound_plan.h"
+#include "server/plan/plan.h"
+
+namespace kernelwire {
+
+// One run of a plan. It lays out the slot's scratch, and its staging likewise, as
+//
+//   | inline inputs and scalars | status block | inline outputs | workspace (scratch only) |
+//
+// so that one copy in brings the inputs and zeroes the status block, and one copy out fetches the
+// status block and the outputs.
+class Execution final : public Job {
+ public:
+  // `bound` may be null. `response` must outlive the job, which adds the inline outputs to it.
+  Execution(NamedPlan named, std::shared_ptr<const BoundPlan> bound, v1::ExecuteRequest request,
+            v1::ExecuteResponse& response);
+
+  // Checks the request's bindings and settles the sizes.
+  absl::Status Bind(Bindings::FindResident find, int64_t max_message_bytes);
+  Sizes sizes() const { return sizes_; }
+  // Of the reply's payload.
+  int64_t reply_bytes() const { return reply_bytes_; }
+
+  // The last thing before it is submitted.
+  void set_variant(std::shared_ptr<const Variant> variant) { variant_ = std::move(variant); }
+
+  Demands demands() const override;
+  absl::Status Stage(std::byte* staging) override;
+  absl::Status Enqueue(const Slot& slot) override;
+  absl::Status Collect(const std::byte* staging) override;
+
+ private:
+  static constexpr int kUnbound = -1;
+  struct Staged {
+    TensorId tensor = 0;
+    int binding = kUnbound;  // An input without one has its value in the graph.
+    InlineTensor layout;
+    int64_t offset_bytes = 0;
+  };
+
+  const Graph& graph() const { return *named_.graph; }
+  const TensorInfo& Info(const Staged& staged) const { return graph().tensors()[staged.tensor]; }
+  absl::Status ObserveInline(const BindingSite& site, const v1::Binding& binding);
+  absl::Status CheckInputsAreBound() const;
+  absl::Status LayOut(std::span<const BindingSite> sites, int64_t max_message_bytes);
+  std::span<const TensorId> open_inputs() const;
+  std::span<const TensorId> open_outputs() const;
+
+  const NamedPlan named_;
+  const std::shared_ptr<const BoundPlan> bound_;
+  const v1::ExecuteRequest request_;
+  v1::ExecuteResponse& response_;
+
+  Bindings bindings_;
+  std::vector<int64_t> sizes_;
+  std::shared_ptr<const Variant> variant_;
+
+  std::vector<Staged> inputs_;
+  std::vector<Staged> outputs_;
+  int64_t status_offset_bytes_ = 0;
+  int64_t staging_bytes_ = 0;
+  int64_t reply_bytes_ = 0;
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,161 @@
+#include "server/engine/inline_tensor.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/element.h"
+#include "graph/data_type.h"
+
+namespace kernelwire {
+namespace {
+
+// Floating-point types round. The others must hold the number exactly, or this returns false.
+template <typename Number>
+bool StoreNumber(std::byte* to, DataType type, int64_t index, Number number) {
+  StoreElement(to, type, index, number);
+  if (IsFloat(type)) return true;
+  if constexpr (std::is_floating_point_v<Number>) {
+    if (number >= 0x1p63) return false;  // The largest int64 would read back as this.
+  }
+  return LoadElement<Number>(to, type, index) == number;
+}
+
+double RoundTo(DataType type, float value) { return Decode<double>(type, Encode(type, value)); }
+
+absl::Status StoreScalar(const BindingSite& site, const v1::Scalar& scalar, DataType type,
+                         std::byte* to) {
+  const auto store = [&](auto number) {
+    if (StoreNumber(to, type, 0, number)) return absl::OkStatus();
+    return site.Refuse(Reason::kInvalidValue, "scalar",
+                       absl::StrCat("is ", type, ", which cannot hold ", number));
+  };
+  switch (scalar.value_case()) {
+    case v1::Scalar::kFloat32:
+      return store(double{scalar.float32()});
+    case v1::Scalar::kFloat16:
+      return store(RoundTo(DataType::kFloat16, scalar.float16()));
+    case v1::Scalar::kBfloat16:
+      return store(RoundTo(DataType::kBFloat16, scalar.bfloat16()));
+    case v1::Scalar::kFloat64:
+      return store(scalar.float64());
+    case v1::Scalar::kUint8:
+      return store(int64_t{scalar.uint8()});
+    case v1::Scalar::kInt8:
+      return store(int64_t{scalar.int8()});
+    case v1::Scalar::kInt32:
+      return store(int64_t{scalar.int32()});
+    case v1::Scalar::kInt64:
+      return store(scalar.int64());
+    case v1::Scalar::kBoolean:
+      return store(int64_t{scalar.boolean() ? 1 : 0});
+    case v1::Scalar::VALUE_NOT_SET:
+      break;
+  }
+  return site.Refuse(Reason::kAttributeNotSet, "scalar", "the scalar has no value");
+}
+
+}  // namespace
+
+void CopyFromCord(const absl::Cord& from, std::byte* to) {
+  for (const std::string_view chunk : from.Chunks()) {
+    std::memcpy(to, chunk.data(), chunk.size());
+    to += chunk.size();
+  }
+}
+
+absl::Cord CopyToCord(const std::byte* from, int64_t bytes) {
+  return absl::Cord(std::string(reinterpret_cast<const char*>(from), bytes));
+}
+
+InlineTensor::InlineTensor(const TensorInfo& info, Sizes sizes) : type_(info.type) {
+  for (const Dim& dim : info.dims) dims_.push_back(dim.Evaluate(sizes));
+  for (const Dim& stride : info.strides) strides_.push_back(stride.Evaluate(sizes));
+  if (std::ranges::count(dims_, 0) > 0) {
+    elements_ = reach_ = 0;
+    return;
+  }
+  for (size_t axis = 0; axis < dims_.size(); ++axis) {
+    elements_ *= dims_[axis];
+    reach_ += (dims_[axis] - 1) * strides_[axis];
+  }
+}
+
+template <typename Visit>
+void InlineTensor::ForEachOffset(Visit visit) const {
+  std::array<int64_t, kMaxRank> index{};
+  int64_t offset = 0;
+  for (int64_t i = 0; i < elements_ && visit(offset); ++i) {
+    for (size_t axis = dims_.size(); axis-- > 0;) {
+      if (++index[axis] < dims_[axis]) {
+        offset += strides_[axis];
+        break;
+      }
+      offset -= (dims_[axis] - 1) * strides_[axis];
+      index[axis] = 0;
+    }
+  }
+}
+
+absl::Status InlineTensor::CheckCount(const BindingSite& site, const v1::TensorData& data) const {
+  if (data.numbers().empty()) {
+    if (std::cmp_equal(data.raw().size(), size_bytes())) return absl::OkStatus();
+    return site.Refuse(Reason::kShapeMismatch, "data.raw",
+                       absl::StrFormat("has %d bytes, but %v [%s] with strides [%s] takes %d",
+                                       data.raw().size(), type_, absl::StrJoin(dims_, ", "),
+                                       absl::StrJoin(strides_, ", "), size_bytes()));
+  }
+  if (!data.raw().empty()) {
+    return site.Refuse(Reason::kInvalidValue, "data", "has both raw and numbers; send one");
+  }
+  if (data.numbers_size() == elements_) return absl::OkStatus();
+  return site.Refuse(Reason::kShapeMismatch, "data.numbers",
+                     absl::StrFormat("has %d numbers, but [%s] takes %d", data.numbers_size(),
+                                     absl::StrJoin(dims_, ", "), elements_));
+}
+
+absl::Status InlineTensor::Store(const BindingSite& site, const v1::Binding& binding,
+                                 std::byte* to) const {
+  if (binding.has_scalar()) return StoreScalar(site, binding.scalar(), type_, to);
+  const v1::TensorData& data = binding.data();
+  if (data.numbers().empty()) {
+    CopyFromCord(data.raw(), to);
+    return absl::OkStatus();
+  }
+
+  std::memset(to, 0, size_bytes());
+  int stored = 0;
+  ForEachOffset([&](int64_t offset) {
+    if (!StoreNumber(to, type_, offset, data.numbers(stored))) return false;
+    ++stored;
+    return true;
+  });
+  if (stored == elements_) return absl::OkStatus();
+  return site.Refuse(Reason::kInvalidValue, absl::StrCat("data.numbers[", stored, "]"),
+                     absl::StrFormat("is %v, which cannot hold numbers[%d] = %.17g", type_, stored,
+                                     data.numbers(stored)));
+}
+
+v1::TensorData InlineTensor::Load(const std::byte* from, bool as_numbers) const {
+  v1::TensorData data;
+  data.set_data_type(ToProto(type_));
+  data.mutable_dims()->Assign(dims_.begin(), dims_.end());
+  if (!as_numbers) {
+    data.set_raw(CopyToCord(from, size_bytes()));
+    return data;
+  }
+  data.mutable_numbers()->Reserve(static_cast<int>(elements_));
+  ForEachOffset([&](int64_t offset) {
+    data.add_numbers(LoadElement<double>(from, type_, offset));
+    return true;
+  });
+  return data;
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/device/resident_tensor.h"
+#include "server/engine/limits.h"
+#include "server/plan/bound_plan.h"
+
+namespace kernelwire {
+
+// 128 random bits in hex after `prefix`.
+std::string RandomId(std::string_view prefix);
+
+// Leases, and the resident tensors and bound plans that they own, by id. Another tenant's id is
+// answered like an unknown one. `field` is where an id stands in its request. Thread-safe.
+class LeaseTable {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  using Clock = std::function<Time()>;
+  struct Stats {
+    int64_t leases = 0;
+    int64_t tensors = 0;
+    int64_t tensor_bytes = 0;
+  };
+
+  LeaseTable(const Limits& limits, Clock clock) : limits_(limits), clock_(std::move(clock)) {}
+
+  absl::StatusOr<v1::OpenLeaseResponse> Open(std::string_view tenant, int64_t ttl_ms);
+  absl::StatusOr<v1::RenewLeaseResponse> Renew(std::string_view tenant, std::string_view lease_id);
+  absl::Status Close(std::string_view tenant, std::string_view lease_id);
+  absl::Status Check(std::string_view tenant, std::string_view lease_id, std::string_view field);
+  void CloseExpired();
+
+  absl::Status AddTensor(std::string_view tenant, std::string_view lease_id, std::string_view field,
+                         std::shared_ptr<const ResidentTensor> tensor);
+  // Returns its id.
+  absl::StatusOr<std::string> AddBoundPlan(std::string_view tenant, std::string_view lease_id,
+                                           std::shared_ptr<const BoundPlan> plan);
+  // All or nothing.
+  absl::Status Release(std::string_view tenant, const v1::ReleaseRequest& request);
+
+  absl::StatusOr<std::shared_ptr<const ResidentTensor>> FindTensor(std::string_view tenant,
+                                                                   std::string_view id,
+                                                                   std::string_view field) const;
+  absl::StatusOr<std::shared_ptr<const BoundPlan>> FindBoundPlan(std::string_view tenant,
+                                                                 std::string_view id) const;
+
+  Stats stats() const;
+
+ private:
+  using Ids = absl::flat_hash_set<std::string>;
+  struct Lease {
+    std::string tenant;
+    std::chrono::milliseconds ttl;
+    Time expiry;
+    Ids tensors;
+    Ids bound_plans;
+  };
+  struct OwnedTensor {
+    std::string tenant;
+    std::string lease_id;
+    std::shared_ptr<const ResidentTensor> tensor;
+    Ids bound_plans;  // The valid ones that it is fixed to.
+  };
+  struct OwnedPlan {
+    std::string tenant;
+    std::string lease_id;
+    std::shared_ptr<const BoundPlan> plan;  // Null once one of its tensors was released.
+  };
+
+  absl::StatusOr<Lease*> FindLease(std::string_view tenant, std::string_view id,
+                                   std::string_view field) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These ignore an id that is already gone.
+  void EraseLease(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EraseTensor(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EraseBoundPlan(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Invalidate(std::string_view id, OwnedPlan& owned) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Limits limits_;
+  const Clock clock_;
+
+  mutable absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, Lease> leases_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, OwnedTensor> tensors_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, OwnedPlan> bound_plans_ ABSL_GUARDED_BY(mutex_);
+  int64_t tensor_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kernelwire

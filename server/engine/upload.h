@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/engine/caller.h"
+#include "server/engine/engine.h"
+
+namespace kernelwire {
+
+// One stream of UploadRequests. Calls to it must not overlap, and it must outlive each `done`.
+class Upload {
+ public:
+  Upload(Engine& engine, Caller caller) : engine_(engine), caller_(std::move(caller)) {}
+
+  // The first message must be done before the second comes. Later ones may be in flight together.
+  void Append(v1::UploadRequest request, StatusDone done);
+  // Once every message is done; `appended` is the first error among them. Hands a new tensor to its
+  // lease, or frees it.
+  absl::StatusOr<v1::UploadResponse> Finish(absl::Status appended);
+
+ private:
+  void Begin(v1::UploadRequest request, StatusDone done);
+  absl::Status OpenRegion(const v1::UploadRequest::Region& region);
+  void Write(absl::Cord chunk, StatusDone done);
+
+  Engine& engine_;
+  const Caller caller_;
+  Engine::Tensor tensor_;
+  std::optional<std::string> lease_id_;  // For a new tensor.
+  int64_t offset_bytes_ = 0;
+  bool has_written_ = false;
+};
+
+}  // namespace kernelwire

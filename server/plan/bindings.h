@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "graph/fault.h"
+#include "graph/graph.h"
+#include "graph/sizes.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/device/footprint.h"
+#include "server/device/resident_tensor.h"
+
+namespace kernelwire {
+
+// Where a binding is in its request. Its errors read `bindings[2] "x": ...`.
+struct BindingSite {
+  const Graph& graph;
+  int index = 0;
+  TensorId tensor = 0;
+
+  // `member` is a path below the binding, such as "resident.offset", or empty.
+  std::string Field(std::string_view member) const;
+  absl::Status Refuse(Reason reason, std::string_view member, std::string_view problem) const;
+};
+
+// What a bound tensor's address must be a multiple of.
+int64_t RequiredAlignment(const TensorInfo& tensor);
+
+// The bindings of one call or one bound plan, each checked as it is added. Holds on to the resident
+// tensors. The graph must outlive it.
+class Bindings {
+ public:
+  // The second argument is the field to blame for an unknown id.
+  using FindResident = absl::FunctionRef<absl::StatusOr<std::shared_ptr<const ResidentTensor>>(
+      std::string_view, std::string_view)>;
+
+  explicit Bindings(const Graph& graph);
+  // Starts from `fixed`, which must outlive the result, without checking any of it again.
+  static Bindings Extending(const Bindings& fixed) { return Bindings(&fixed); }
+
+  // Marks the input or output that `binding` names as bound, which it may be once. A resident view
+  // is then bound in full; any other source is the caller's to check and to Place.
+  absl::StatusOr<BindingSite> Add(const v1::Binding& binding, int index, FindResident find);
+  void Place(TensorId tensor, void* address) { addresses_[tensor] = address; }
+
+  bool is_bound(TensorId tensor) const { return roles_[tensor] == Role::kBound; }
+  SizeSolver& sizes() { return sizes_; }
+  // By TensorId.
+  std::span<void* const> addresses() const { return addresses_; }
+
+  // These two leave out what was fixed.
+  const Footprint& footprint() const { return footprint_; }
+  std::vector<std::string> resident_ids() const;
+
+ private:
+  enum class Role : uint8_t { kInternal, kInput, kOutput, kBound };
+  struct View {
+    TensorId tensor = 0;
+    std::shared_ptr<const ResidentTensor> resident;
+    Footprint::Range bytes;
+    bool is_written = false;
+  };
+
+  explicit Bindings(const Bindings* fixed);
+
+  absl::StatusOr<TensorId> FindTensor(const v1::Binding& binding, int index) const;
+  absl::Status AddView(const BindingSite& site, const v1::TensorView& view, bool is_written,
+                       FindResident find);
+  absl::Status CheckOverlap(const BindingSite& site, const View& view) const;
+
+  const Graph* graph_;
+  const Bindings* fixed_ = nullptr;
+  std::vector<Role> roles_;
+  std::vector<void*> addresses_;
+  SizeSolver sizes_;
+  std::vector<View> views_;
+  Footprint footprint_;
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "graph/graph.h"
+#include "kernelwire/v1/service.pb.h"
+#include "server/plan/bindings.h"
+#include "server/plan/plan.h"
+
+namespace kernelwire {
+
+// A plan under the names of one graph.
+struct NamedPlan {
+  std::shared_ptr<const Graph> graph;
+  std::shared_ptr<const Plan> plan;
+};
+
+// A plan and the resident tensors that are fixed to it, all of which it keeps alive. Immutable.
+class BoundPlan {
+ public:
+  static absl::StatusOr<std::shared_ptr<const BoundPlan>> Create(NamedPlan named,
+                                                                 const v1::BindRequest& request,
+                                                                 Bindings::FindResident find);
+  BoundPlan(NamedPlan named, Bindings fixed);
+
+  const NamedPlan& named() const { return named_; }
+  const Bindings& fixed() const { return fixed_; }
+  // What is left to each call, in the caller's order.
+  std::span<const TensorId> open_inputs() const { return open_inputs_; }
+  std::span<const TensorId> open_outputs() const { return open_outputs_; }
+
+ private:
+  NamedPlan named_;
+  Bindings fixed_;
+  std::vector<TensorId> open_inputs_;
+  std::vector<TensorId> open_outputs_;
+};
+
+}  // namespace kernelwire
