@@ -18,9 +18,8 @@ class CpuLane final : public Lane {
   explicit CpuLane(cpu::Workers& workers) : workers_(workers) {}
 
   void Start(Work work, Finished finished) override {
-    thread_.Post([work = std::move(work), finished = std::move(finished)]() mutable {
-      finished(work());
-    });
+    thread_.Post(
+        [work = std::move(work), finished = std::move(finished)]() mutable { finished(work()); });
   }
   void Poll() override {}
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
 #include "graph/fault.h"
 #include "graph/sizes.h"
 #include "server/plan/explain.h"
@@ -36,7 +36,7 @@ bool IsTiny(const Graph& graph) {
 absl::Status SetSizes(const google::protobuf::Map<std::string, int64_t>& dim_sizes,
                       SizeSolver& solver) {
   for (const auto& [name, size] : dim_sizes) {
-    ABSL_RETURN_IF_ERROR(solver.SetSize(name, size, absl::StrFormat("dim_sizes[\"%s\"]", name)));
+    ABSL_RETURN_IF_ERROR(solver.SetSize(name, size, absl::StrCat("dim_sizes[", Quoted(name), "]")));
   }
   return absl::OkStatus();
 }

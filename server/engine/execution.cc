@@ -66,19 +66,19 @@ absl::Status Execution::CheckInputsAreBound() const {
   std::vector<Fault> faults;
   for (const TensorId tensor : open_inputs()) {
     if (bindings_.is_bound(tensor) || graph().tensors()[tensor].value_code) continue;
-    faults.push_back({Reason::kInvalidBinding, "bindings",
-                      absl::StrCat("bindings: input ", graph().TensorLabel(tensor), " is missing")});
+    faults.push_back(
+        {Reason::kInvalidBinding, "bindings",
+         absl::StrCat("bindings: input ", graph().TensorLabel(tensor), " is missing")});
   }
   return ToStatus(faults);
 }
 
 absl::Status Execution::LayOut(std::span<const BindingSite> sites, int64_t max_message_bytes) {
   const auto too_large = [&](const Staged& staged, std::string_view message) {
-    return RefuseAtLimit(
-        Reason::kLimitExceeded,
-        absl::StrCat(graph().TensorLabel(staged.tensor), " does not fit in the ", message,
-                     ", so bind it to a resident tensor"),
-        "max_message_bytes", max_message_bytes);
+    return RefuseAtLimit(Reason::kLimitExceeded,
+                         absl::StrCat(graph().TensorLabel(staged.tensor), " does not fit in the ",
+                                      message, ", so bind it to a resident tensor"),
+                         "max_message_bytes", max_message_bytes);
   };
   const auto place = [this](Staged& staged) {
     const bool is_scalar = staged.layout.elements() == 1;

@@ -182,9 +182,8 @@ absl::StatusOr<TensorId> Bindings::FindTensor(const v1::Binding& binding, int in
 
   const std::string field = absl::StrCat("bindings[", index, "]");
   if (binding.has_name()) {
-    return Refuse(
-        Reason::kTensorNotFound, field + ".name",
-        absl::StrFormat("%s: the graph has no tensor named \"%s\"", field, binding.name()));
+    return Refuse(Reason::kTensorNotFound, field + ".name",
+                  absl::StrCat(field, ": the graph has no tensor named ", Quoted(binding.name())));
   }
   if (binding.has_uid()) {
     return Refuse(Reason::kTensorNotFound, field + ".uid",

@@ -1,0 +1,122 @@
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <utility>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "graph/fault.h"
+#include "server/engine/call_stream.h"
+#include "server/rpc/methods.h"
+
+namespace kernelwire {
+namespace {
+
+// Reading pauses while this many calls, or bytes of their messages, are not answered and sent.
+constexpr int kMaxOpenCalls = 64;
+constexpr size_t kMaxOpenBytes = size_t{64} << 20;
+
+grpc::ByteBuffer ToAnswer(absl::StatusOr<v1::ExecuteResponse> result) {
+  v1::ExecuteStreamResponse response;
+  if (result.ok()) {
+    *response.mutable_result() = *std::move(result);
+  } else {
+    *response.mutable_error() = ToErrorProto(result.status());
+  }
+  absl::StatusOr<grpc::ByteBuffer> bytes = Serialize(response);
+  return bytes.ok() ? *std::move(bytes) : ToAnswer(MarkRunBegan(bytes.status()));
+}
+
+class ExecuteStreamRpc final : public Rpc {
+ public:
+  using Rpc::Rpc;
+
+ private:
+  void Accept(void* tag) override {
+    route().service.RequestAsyncBidiStreaming(route().method, &context(), &stream_, &route().queue,
+                                              &route().queue, tag);
+  }
+
+  void Begin() override {
+    calls_ = std::make_shared<CallStream>(route().engine, caller());
+    const absl::MutexLock lock(mutex_);
+    Advance();
+  }
+
+  // Starts whichever operations the state calls for.
+  void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!writing_ && !answers_.empty()) {
+      writing_ = true;
+      const size_t bytes = answers_.front().Length();
+      stream_.Write(answers_.front(), Then([this, bytes](bool /*ok*/) { OnWritten(bytes); }));
+      answers_.pop_front();
+    }
+    if (reading_) return;
+    if (input_ended_) {
+      if (open_calls_ == 0) stream_.Finish(ToGrpc(input_status_), Then());
+    } else if (open_calls_ < kMaxOpenCalls && open_bytes_ < kMaxOpenBytes) {
+      reading_ = true;
+      stream_.Read(&incoming_, Then([this](bool ok) { OnRead(ok); }));
+    }
+  }
+
+  void OnRead(bool ok) {
+    const size_t bytes = incoming_.Length();
+    v1::ExecuteStreamRequest request;
+    const absl::Status parsed = ok ? Parse(incoming_, request) : absl::OkStatus();
+    const bool is_call = ok && parsed.ok();
+    if (is_call) Submit(std::move(request), bytes);
+
+    const absl::MutexLock lock(mutex_);
+    reading_ = false;
+    input_ended_ = !is_call;
+    input_status_ = parsed;
+    Advance();
+  }
+
+  void Submit(v1::ExecuteStreamRequest request, size_t bytes) {
+    {
+      const absl::MutexLock lock(mutex_);
+      ++open_calls_;
+      open_bytes_ += bytes;
+    }
+    calls_->Submit(std::move(request), [this, self = shared_from_this(),
+                                        bytes](absl::StatusOr<v1::ExecuteResponse> result) {
+      grpc::ByteBuffer answer = ToAnswer(std::move(result));
+      const absl::MutexLock lock(mutex_);
+      open_bytes_ = open_bytes_ - bytes + answer.Length();
+      answers_.emplace_back().Swap(&answer);
+      Advance();
+    });
+  }
+
+  // After a cancel, reads and writes fail at once, so the stream runs down by the usual path.
+  void OnWritten(size_t bytes) {
+    const absl::MutexLock lock(mutex_);
+    writing_ = false;
+    --open_calls_;
+    open_bytes_ -= bytes;
+    Advance();
+  }
+
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context()};
+  std::shared_ptr<CallStream> calls_;
+  grpc::ByteBuffer incoming_;
+
+  absl::Mutex mutex_;
+  std::deque<grpc::ByteBuffer> answers_ ABSL_GUARDED_BY(mutex_);
+  int open_calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t open_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool input_ended_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status input_status_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::shared_ptr<Rpc> NewExecuteStreamRpc(const Route& route) {
+  return std::make_shared<ExecuteStreamRpc>(route);
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,212 @@
+#include "server/rpc/flags.h"
+
+#include <arpa/inet.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "server/device/cpu_device.h"
+#include "server/device/cuda_device.h"
+#include "server/plan/lowering_table.h"
+
+namespace {
+constexpr kernelwire::Limits kDefaults;
+}
+
+ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "HOST:PORT to serve on; port 0 picks one");
+ABSL_FLAG(bool, allow_insecure_remote, false,
+          "listen beyond loopback, although nothing is authenticated or encrypted");
+ABSL_FLAG(std::string, device, "auto", "auto, cpu, cuda or cuda:N");
+ABSL_FLAG(std::string, route, "", "this replica's name in leases; empty is the host's name");
+
+ABSL_FLAG(int64_t, streams, 8, "calls that can run on the device at once");
+ABSL_FLAG(int64_t, threads, 0, "threads that one CPU kernel may use; 0 is one per core");
+ABSL_FLAG(int64_t, rpc_threads, 1, "threads that serve gRPC");
+ABSL_FLAG(int64_t, compile_threads, 2, "threads that validate and plan graphs");
+ABSL_FLAG(int64_t, copy_threads, 4, "threads for large copies and for growing the memory pools");
+ABSL_FLAG(int64_t, spin_us, 2000,
+          "how long a GPU server polls for a next request before it sleeps");
+ABSL_FLAG(int64_t, drain_seconds, 30, "how long admitted calls get to finish at shutdown");
+
+ABSL_FLAG(bool, fusion, true, "let the planner fuse operations");
+ABSL_FLAG(std::vector<std::string>, disable_kernels, {},
+          "kernels that the planner must not choose, as explain names them");
+
+ABSL_FLAG(int64_t, max_memory_bytes, 0,
+          "device memory for resident tensors and scratch; 0 is 90% of a GPU's, 75% of the host's");
+ABSL_FLAG(int64_t, max_staging_bytes, int64_t{8} << 30, "pinned host memory for copies");
+ABSL_FLAG(int64_t, max_message_bytes, kDefaults.max_message_bytes, "size of a request or a reply");
+ABSL_FLAG(int64_t, max_inflight_calls, kDefaults.max_inflight_calls, "calls in progress");
+ABSL_FLAG(int64_t, max_inflight_bytes, kDefaults.max_inflight_bytes,
+          "bytes in the requests and replies of the calls in progress");
+ABSL_FLAG(int64_t, max_nodes, kDefaults.max_nodes, "nodes in a graph");
+ABSL_FLAG(int64_t, max_tensors, kDefaults.max_tensors, "tensors in a graph");
+ABSL_FLAG(int64_t, max_graphs, kDefaults.max_graphs, "graph ids that are remembered");
+ABSL_FLAG(int64_t, plan_cache_entries, kDefaults.plan_cache_entries, "plans that are kept");
+ABSL_FLAG(int64_t, plan_cache_bytes, kDefaults.plan_cache_bytes,
+          "host memory for cached plans, and as much again for remembered graphs");
+ABSL_FLAG(int64_t, max_leases, kDefaults.max_leases, "open leases");
+ABSL_FLAG(int64_t, lease_ttl_ms, kDefaults.lease_ttl_ms, "life of a lease that asks for none");
+ABSL_FLAG(int64_t, max_lease_ttl_ms, kDefaults.max_lease_ttl_ms, "longest life of a lease");
+ABSL_FLAG(int64_t, max_resident_tensors, kDefaults.max_resident_tensors, "resident tensors");
+ABSL_FLAG(int64_t, max_bound_plans, kDefaults.max_bound_plans, "bound plans");
+
+namespace kernelwire {
+namespace {
+
+constexpr int64_t kMaxThreads = 1024;
+constexpr int64_t kMaxLimit = int64_t{1} << 42;      // As milliseconds, it still fits a clock.
+constexpr int64_t kMaxMessageBytes = 2'000'000'000;  // Protobuf stops at 2 GiB.
+
+int64_t IntFlag(std::string_view name) {
+  return absl::FindCommandLineFlag(name)->TryGet<int64_t>().value_or(0);
+}
+
+absl::Status CheckRange(std::string_view name, int64_t min, int64_t max) {
+  if (IntFlag(name) >= min && IntFlag(name) <= max) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("--%s is %d; expected %d to %d", name, IntFlag(name), min, max));
+}
+
+// For a flag whose range has been checked.
+int SmallFlag(const absl::Flag<int64_t>& flag) { return static_cast<int>(absl::GetFlag(flag)); }
+
+bool IsLoopback(const std::string& host) {
+  in_addr address{};
+  return host == "[::1]" || (inet_pton(AF_INET, host.c_str(), &address) == 1 &&
+                             ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
+}
+
+int UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace
+
+absl::Status ParseFlags(int argc, char** argv) {
+  absl::SetProgramUsageMessage("serves graphs of attention, matmul and the ops around them");
+  absl::SetFlagsUsageConfig({
+      .contains_help_flags = [](std::string_view file) { return file.ends_with("rpc/flags.cc"); },
+      .version_string = [] { return "kernelwire-server " KERNELWIRE_VERSION "\n"; },
+  });
+  if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
+    return absl::InvalidArgumentError(absl::StrFormat("'%s' is not a flag; try --help", rest[1]));
+  }
+  for (const char* name : {"streams", "rpc_threads", "compile_threads", "copy_threads"}) {
+    ABSL_RETURN_IF_ERROR(CheckRange(name, 1, kMaxThreads));
+  }
+  ABSL_RETURN_IF_ERROR(CheckRange("threads", 0, kMaxThreads));
+  ABSL_RETURN_IF_ERROR(CheckRange("spin_us", 0, 10'000'000));
+  ABSL_RETURN_IF_ERROR(CheckRange("drain_seconds", 0, 86'400));
+  ABSL_RETURN_IF_ERROR(CheckRange("max_memory_bytes", 0, kMaxLimit));
+  ABSL_RETURN_IF_ERROR(CheckRange("max_staging_bytes", 1, kMaxLimit));
+  ABSL_RETURN_IF_ERROR(CheckRange("max_message_bytes", 1, kMaxMessageBytes));
+  for (const LimitFlag& flag : kLimitFlags)
+    ABSL_RETURN_IF_ERROR(CheckRange(flag.name, 1, kMaxLimit));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Server::Options> ServerOptionsFromFlags() {
+  Server::Options options{.threads = SmallFlag(FLAGS_rpc_threads),
+                          .spin = std::chrono::microseconds(absl::GetFlag(FLAGS_spin_us)),
+                          .max_message_bytes = SmallFlag(FLAGS_max_message_bytes)};
+  const std::string listen = absl::GetFlag(FLAGS_listen);
+  const size_t colon = listen.rfind(':');
+  if (colon == 0 || colon == std::string::npos ||
+      !absl::SimpleAtoi(listen.substr(colon + 1), &options.port) || options.port < 0 ||
+      options.port > UINT16_MAX) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--listen is '%s'; expected HOST:PORT, such as 127.0.0.1:50051", listen));
+  }
+  options.host = listen.substr(0, colon);
+  // The name has two addresses, and gRPC would be content with either if the other were taken.
+  if (options.host == "localhost") options.host = "127.0.0.1";
+  if (!IsLoopback(options.host) && !absl::GetFlag(FLAGS_allow_insecure_remote)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--listen=%s is beyond loopback, where anyone who reaches the port can use "
+                        "the server; add --allow_insecure_remote to accept that",
+                        listen));
+  }
+  return options;
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDeviceFromFlags() {
+  const std::string device = absl::GetFlag(FLAGS_device);
+  if (device == "auto") {
+    const absl::Status gpu = DescribeCudaDevice(0).status();
+    if (gpu.ok()) return OpenCudaDevice(0);
+    LOG(INFO) << "using the CPU: " << gpu.message();
+  }
+  if (device == "auto" || device == "cpu") {
+    const int threads = SmallFlag(FLAGS_threads);
+    return OpenCpuDevice(threads > 0 ? threads : UsableCores());
+  }
+  int ordinal = 0;
+  if (std::string_view rest = device; device == "cuda" || (absl::ConsumePrefix(&rest, "cuda:") &&
+                                                           absl::SimpleAtoi(rest, &ordinal))) {
+    return OpenCudaDevice(ordinal);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrFormat("--device is '%s'; expected auto, cpu, cuda or cuda:N", device));
+}
+
+absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device) {
+  Engine::Options options{
+      .pool = {.slots = SmallFlag(FLAGS_streams),
+               .max_memory_bytes = absl::GetFlag(FLAGS_max_memory_bytes),
+               .max_staging_bytes = absl::GetFlag(FLAGS_max_staging_bytes)},
+      .plan = {.fuse = absl::GetFlag(FLAGS_fusion),
+               .disabled_kernels = absl::GetFlag(FLAGS_disable_kernels)},
+      .compile_threads = SmallFlag(FLAGS_compile_threads),
+      .copy_threads = SmallFlag(FLAGS_copy_threads),
+      .version = KERNELWIRE_VERSION,
+      .route = absl::GetFlag(FLAGS_route),
+  };
+  for (const auto& [name, member] : kLimitFlags) options.limits.*member = IntFlag(name);
+  if (options.route.empty()) options.route = HostName();
+  if (options.pool.max_memory_bytes == 0) {
+    const int percent = device.kind == DeviceKind::kCuda ? 90 : 75;
+    options.pool.max_memory_bytes = device.memory_bytes / 100 * percent;
+  }
+
+  // Either device's names, so that one command line suits --device=auto on every host.
+  std::vector<std::string_view> known = KernelNames(DeviceKind::kCpu);
+  for (const std::string_view kernel : KernelNames(DeviceKind::kCuda)) known.push_back(kernel);
+  for (const std::string& kernel : options.plan.disabled_kernels) {
+    if (std::ranges::count(known, kernel) > 0) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--disable_kernels names '%s'; this device's kernels are %s", kernel,
+                        absl::StrJoin(KernelNames(device.kind), ", ")));
+  }
+  return options;
+}
+
+std::chrono::seconds DrainTimeoutFromFlags() {
+  return std::chrono::seconds(absl::GetFlag(FLAGS_drain_seconds));
+}
+
+}  // namespace kernelwire

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/device/device.h"
+#include "server/engine/engine.h"
+#include "server/rpc/server.h"
+
+// The command line of kernelwire-server. An error says which flag is wrong and what it expects.
+
+namespace kernelwire {
+
+// Comes before the others. Exits on --help, on --version and on a flag that it cannot parse.
+absl::Status ParseFlags(int argc, char** argv);
+
+absl::StatusOr<Server::Options> ServerOptionsFromFlags();
+absl::StatusOr<std::unique_ptr<Device>> OpenDeviceFromFlags();
+absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device);
+std::chrono::seconds DrainTimeoutFromFlags();
+
+}  // namespace kernelwire

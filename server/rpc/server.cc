@@ -1,0 +1,98 @@
+#include "server/rpc/server.h"
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "server/rpc/methods.h"
+
+namespace kernelwire {
+namespace {
+
+using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
+
+// Work that has taken this long no longer notices being polled once a millisecond.
+constexpr auto kBusySpin = 100ms;
+constexpr auto kShutdownGrace = 1s;
+// RPCs of one method that may arrive between two turns of a queue's thread without being parked.
+constexpr int kListenersPerRoute = 4;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Options& options) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+
+  auto server = absl::WrapUnique(new Server(engine, options.spin));
+  const std::string address = absl::StrCat(options.host, ":", options.port);
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &server->port_);
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(options.max_message_bytes);
+  // A small compressed message could stand for a huge one, and tensors hardly compress.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.RegisterService(&server->service_);
+  for (int i = 0; i < options.threads; ++i) server->queues_.push_back(builder.AddCompletionQueue());
+
+  server->server_ = builder.BuildAndStart();
+  if (server->server_ == nullptr) {
+    return absl::UnavailableError(absl::StrCat(
+        "cannot listen on ", address, ": the port is taken, or the address is not this host's"));
+  }
+  const google::protobuf::ServiceDescriptor& service = RawService::descriptor();
+  server->server_->GetHealthCheckService()->SetServingStatus(std::string(service.full_name()),
+                                                             true);
+
+  for (const auto& queue : server->queues_) {
+    for (int method = 0; method < service.method_count(); ++method) {
+      server->routes_.push_back({.service = server->service_,
+                                 .method = method,
+                                 .queue = *queue,
+                                 .engine = engine,
+                                 .live_rpcs = server->live_rpcs_,
+                                 .create = FactoryFor(service.method(method)->name())});
+      for (int i = 0; i < kListenersPerRoute; ++i) Rpc::Listen(server->routes_.back());
+    }
+    server->threads_.emplace_back(&Server::Serve, server.get(), std::ref(*queue));
+  }
+  return server;
+}
+
+Server::~Server() {
+  if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+  // An RPC may start operations for as long as it lives, and a closed queue takes none.
+  while (live_rpcs_ > 0) std::this_thread::sleep_for(1ms);
+  for (const auto& queue : queues_) queue->Shutdown();
+}
+
+void Server::ReportNotServing() { server_->GetHealthCheckService()->SetServingStatus(false); }
+
+void Server::Serve(grpc::ServerCompletionQueue& queue) {
+  Clock::time_point last_event;
+  while (true) {
+    engine_.Poll();
+    void* tag = nullptr;
+    bool ok = false;
+    switch (queue.AsyncNext(&tag, &ok, NextDeadline(Clock::now() - last_event))) {
+      case grpc::CompletionQueue::GOT_EVENT:
+        (*absl::WrapUnique(static_cast<Event*>(tag)))(ok);
+        last_event = Clock::now();
+        break;
+      case grpc::CompletionQueue::TIMEOUT:
+        break;
+      case grpc::CompletionQueue::SHUTDOWN:
+        return;
+    }
+  }
+}
+
+gpr_timespec Server::NextDeadline(Clock::duration quiet) const {
+  const gpr_timespec never = gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  if (engine_.runs_on_host()) return never;  // Its kernels need the cores.
+  const bool idle = engine_.idle();
+  if (quiet < spin_ || (!idle && quiet < kBusySpin)) return gpr_inf_past(GPR_CLOCK_MONOTONIC);
+  return idle ? never : gpr_time_from_millis(1, GPR_TIMESPAN);
+}
+
+}  // namespace kernelwire
