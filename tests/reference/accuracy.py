@@ -35,7 +35,7 @@ class Accuracy:
 
 def ulp(value: float, dtype: Any) -> float:
     """The spacing of a float type's numbers around `value`."""
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     exponent = math.frexp(value)[1] - 1 if value else int(info.minexp)
     return 2.0 ** (max(exponent, int(info.minexp)) - int(info.nmant))
 

@@ -11,7 +11,7 @@ from kernelwire._dtypes import Array, DType
 from kernelwire._error import invalid
 from kernelwire._port import alignment_of
 from kernelwire._resident import ResidentTensor
-from kernelwire.builder import Graph, Tensor
+from kernelwire.builder import Graph
 from kernelwire.builder.attention import AttentionOptions
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
@@ -38,7 +38,7 @@ class SingleOp:
         operands = tuple((name, *_signature(value)) for name, value in self.operands.items())
         return self.make_graph, operands, repr(self.attributes)
 
-    def declare(self, graph: Graph) -> dict[str, Tensor]:
+    def declare(self, graph: Graph) -> dict[str, Any]:
         return {name: graph.input_like(name, value) for name, value in self.operands.items()}
 
 

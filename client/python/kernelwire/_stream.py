@@ -50,10 +50,8 @@ class Stream:
         with self._lock:
             if self._ended is not None:
                 raise Error(self._ended.code, self._ended.message, self._ended.faults)
-            if call.variant in self._pinned:
-                call.aimed(graph_id=call.variant.id)
-            elif call.variant is not None:
-                call.aimed(graph=call.variant.graph)
+            if (variant := call.variant) is not None:
+                call.aimed(variant.id, None if variant in self._pinned else variant.graph)
             self._pending.append((call, future))
             self._requests.put(
                 proto.ExecuteStreamRequest(

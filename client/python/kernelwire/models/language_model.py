@@ -1,0 +1,240 @@
+"""The client's side of generation: pages, packing and the loop over a stream."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import kernelwire as kw
+from kernelwire._dtypes import Array, DTypeLike
+from kernelwire._error import invalid
+from kernelwire.models.checkpoint import Checkpoint, Source, require
+from kernelwire.models.decoder import Capacity, Decoder
+from kernelwire.models.gpt2 import Gpt2
+from kernelwire.models.llama import Llama
+from kernelwire.models.network import Weights, token_ids
+
+# Text, or token ids.
+Prompt: TypeAlias = str | Sequence[int]
+
+_DECODERS: dict[str, Callable[[Weights, Capacity], Decoder]] = {
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+}
+# Steps sent ahead of the one whose tokens are awaited, so that the server never waits for us.
+_STEPS_AHEAD = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How the server draws each token. The default takes the likeliest."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all.
+    top_p: float = 1.0
+    seed: int = 0
+
+
+class LanguageModel:
+    """A Llama, Mistral, Qwen2, SmolLM2 or GPT-2 whose weights and KV cache stay on the server.
+
+    Calls from several threads take turns, because they share the cache.
+
+    Args:
+        client: The server's.
+        source: A hub name or a folder.
+        dtype: It defaults to float32 on a CPU. On a GPU it defaults to bfloat16 for a checkpoint
+            in that type, and to float16 for any other.
+        cache_tokens: The size of the KV cache. Prompts that do not fit together run in turn.
+        page_size: The tokens in a page of the cache.
+        max_batch: The most sequences in one call.
+        max_tokens: The most tokens in one call. Longer prompts take several.
+        progress: Shows bars while weights download and upload.
+    """
+
+    def __init__(
+        self,
+        client: kw.Client,
+        source: Source,
+        *,
+        dtype: DTypeLike = None,
+        cache_tokens: int = 4096,
+        page_size: int = 64,
+        max_batch: int = 32,
+        max_tokens: int = 2048,
+        progress: bool = True,
+    ) -> None:
+        if min(cache_tokens, page_size, max_batch) < 1 or max_tokens < max_batch:
+            raise invalid("sizes must be positive, and max_tokens at least max_batch")
+        self.checkpoint = Checkpoint(source, progress)
+        require("model_type", self.checkpoint.config.get("model_type"), _DECODERS)
+        self._client = client
+        self._lock = threading.Lock()
+        self._capacity = Capacity(max_batch, max_tokens, -(-cache_tokens // page_size), page_size)
+        self._weights = Weights.of(client, self.checkpoint, dtype)
+        self.graph = _DECODERS[self.checkpoint.config["model_type"]](self._weights, self._capacity)
+        self.step = self.graph.bind()
+        # The first rows hold the logits of the latest step.
+        self.last_logits = client.allocate(
+            [max_batch, self.graph.vocabulary_size], self.graph.dtype
+        )
+        # A step reads its tokens from one of these, and writes the next step's to the other.
+        self._next_tokens = [client.allocate([max_batch], "int32") for _ in range(2)]
+
+    def release(self) -> None:
+        """Frees the weights and the cache."""
+        self.step.release()
+        self._weights.release()
+        for tensor in (self.last_logits, *self._next_tokens):
+            tensor.release()
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self.checkpoint.tokenizer()
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        config = {**self.checkpoint.config, **self.checkpoint.read_json("generation_config.json")}
+        tokens = config.get("eos_token_id")
+        return [tokens] if isinstance(tokens, int) else list(tokens or [])
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 64,
+        *,
+        sampling: Sampling | None = None,
+        stop_tokens: Collection[int] | None = None,
+        on_token: Callable[[int, int], object] | None = None,
+    ) -> list[list[int]]:
+        """The new tokens of each prompt, up to and including one of `stop_tokens`.
+
+        Those default to the model's `end_tokens`. `on_token` is told each token as it arrives,
+        after its prompt's index.
+        """
+        if max_new_tokens < 1:
+            raise invalid(f"max_new_tokens is {max_new_tokens}; expected at least 1")
+        stops = set(self.end_tokens if stop_tokens is None else stop_tokens)
+        results: list[list[int]] = [[] for _ in prompts]
+        with self._lock:
+            for first, batch in self._batches(prompts, max_new_tokens):
+                running = set(range(len(batch)))
+                settings = dataclasses.asdict(sampling or Sampling())
+                with self._client.stream() as stream:
+                    for tokens in self._run(stream, batch, max_new_tokens, settings, first):
+                        for row in sorted(running):
+                            results[first + row].append(tokens[row])
+                            if on_token is not None:
+                                on_token(first + row, tokens[row])
+                        running -= {row for row in running if tokens[row] in stops}
+                        if not running:
+                            break
+        return results
+
+    def logits(self, prompts: Sequence[Prompt]) -> Array:
+        """The scores of the token after each prompt: [prompts, vocabulary]."""
+        scores = np.empty((len(prompts), self.graph.vocabulary_size), self.graph.dtype)
+        with self._lock, self._client.stream() as stream:
+            for first, batch in self._batches(prompts, 1):
+                next(self._run(stream, batch, 1, {}, first))
+                scores[first : first + len(batch)] = self.last_logits[: len(batch)].numpy()
+        return scores
+
+    def _batches(
+        self, prompts: Sequence[Prompt], new_tokens: int
+    ) -> Iterator[tuple[int, list[Array]]]:
+        """Groups prompts that fit the cache together. Gives each group's first index too."""
+        if isinstance(prompts, str):
+            raise invalid("prompts is one string; expected a list of prompts")
+        # The last new token is never read, so it needs no room.
+        longest = self.graph.max_length - (new_tokens - 1)
+        if longest < 1:
+            raise invalid(f"{new_tokens} new tokens exceed a context of {self.graph.max_length}")
+        encoded = [self.tokenizer.encode(p).ids if isinstance(p, str) else p for p in prompts]
+        sequences = [token_ids(tokens, longest) for tokens in encoded]
+        pages = self._pages(sequences, new_tokens)
+        first = 0
+        while first < len(sequences):
+            fitting = np.cumsum(pages[first:][: self._capacity.max_batch]) <= self._capacity.pages
+            count = int(fitting.sum())
+            yield first, sequences[first : first + count]
+            first += count
+
+    def _pages(self, prompts: list[Array], new_tokens: int) -> list[int]:
+        return [-(-(len(p) + new_tokens - 1) // self._capacity.page_size) for p in prompts]
+
+    def _run(
+        self,
+        stream: kw.Stream,
+        prompts: list[Array],
+        steps: int,
+        sampling: dict[str, Any],
+        first_prompt: int,
+    ) -> Iterator[list[int]]:
+        """Yields each step's tokens."""
+        batch = len(prompts)
+        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        fixed = {
+            "page_table": _page_table(self._pages(prompts, steps)),
+            "logits": self.last_logits[:batch],
+            **sampling,
+        }
+
+        def submit(step: int, inputs: dict[str, Any]) -> Future[kw.Outputs]:
+            # Rows are numbered within a batch, so the draw tells the batches apart.
+            draw = first_prompt * steps + step
+            written = {"next_tokens": self._next_tokens[step % 2][:batch], "draw": draw}
+            values = {**fixed, **inputs, **written}
+            return stream.submit(self.step, values, depends_on_previous=step > 0)
+
+        *leading, final = _prompt_calls(prompts, self._capacity.max_tokens)
+        for inputs in leading:
+            submit(0, inputs).result()
+        pending = deque([submit(0, final)])
+        for step in range(1, steps):
+            tokens = self._next_tokens[(step - 1) % 2][:batch]
+            pending.append(submit(step, _step_inputs(tokens, lengths + step - 1, lengths + step)))
+            if len(pending) > _STEPS_AHEAD:
+                yield pending.popleft().result()["sampled"].tolist()
+        for future in pending:
+            yield future.result()["sampled"].tolist()
+
+
+def _page_table(pages: list[int]) -> Array:
+    """Deals out so many pages to each sequence."""
+    table = np.zeros((len(pages), max(pages)), np.int32)
+    table[np.arange(max(pages)) < np.array(pages)[:, None]] = np.arange(sum(pages))
+    return table
+
+
+def _step_inputs(tokens: Any, starts: Array, ends: Array) -> dict[str, Any]:
+    """The inputs of a call that takes each sequence from length `starts` to length `ends`."""
+    offsets = np.cumsum([0, *(ends - starts)], dtype=np.int32)
+    return {
+        "tokens": tokens,
+        "positions": np.concatenate(list(map(np.arange, starts, ends)), dtype=np.int32),
+        "offsets": offsets,
+        "last": np.maximum(offsets[1:] - 1, 0),
+        "starts": starts,
+        "lengths": ends,
+    }
+
+
+def _prompt_calls(prompts: list[Array], max_tokens: int) -> Iterator[dict[str, Any]]:
+    """Cuts prompts into calls, so that the last call holds the last token of every one."""
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    longest = int(lengths.max())
+    share = longest if lengths.sum() <= max_tokens else max_tokens // len(prompts)
+    for later in reversed(range(0, longest, share)):
+        starts, ends = np.maximum(lengths - later - share, 0), np.maximum(lengths - later, 0)
+        pieces = [prompt[a:b] for prompt, a, b in zip(prompts, starts, ends, strict=True)]
+        yield _step_inputs(np.concatenate(pieces), starts, ends)

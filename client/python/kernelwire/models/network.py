@@ -1,0 +1,134 @@
+"""A graph whose inputs include a checkpoint's weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tqdm
+
+import kernelwire as kw
+from kernelwire._dtypes import Array, DType, DTypeLike, as_dtype
+from kernelwire._error import invalid
+from kernelwire.models.checkpoint import Checkpoint, require
+
+# From the names in config.json to pointwise modes.
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "swish",
+    "swish": "swish",
+}
+
+
+def activation_mode(checkpoint: Checkpoint, setting: str, default: str) -> str:
+    name = checkpoint.config.get(setting, default)
+    require(setting, name, _ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+def token_ids(tokens: Sequence[int], max_length: int) -> Array:
+    ids = np.asarray(tokens)
+    if ids.ndim != 1 or not 0 < ids.size <= max_length or ids.dtype.kind not in "iu":
+        found = f"{ids.dtype} {list(ids.shape)}"
+        raise invalid(f"a sequence is {found}; expected text, or 1 to {max_length} token ids")
+    # An id that does not fit stays out of range, for the server to refuse.
+    return ids.astype(np.int64).clip(-1, 2**31 - 1).astype(np.int32)
+
+
+@dataclasses.dataclass
+class Weights:
+    """A model's resident tensors, which its graphs share."""
+
+    client: kw.Client
+    checkpoint: Checkpoint
+    dtype: DType
+    resident: dict[str, kw.ResidentTensor] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, client: kw.Client, checkpoint: Checkpoint, dtype: DTypeLike) -> Weights:
+        """The default type is float32 on a CPU, and 16 bits on a GPU."""
+        if dtype is None and client.server_info().device.kind == "cpu":
+            dtype = "float32"
+        elif dtype is None:
+            stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+            dtype = "bfloat16" if stored == "bfloat16" else "float16"
+        require("dtype", as_dtype(dtype).name, ["float16", "bfloat16", "float32", "float64"])
+        return cls(client, checkpoint, as_dtype(dtype))
+
+    def release(self) -> None:
+        while self.resident:
+            self.resident.popitem()[1].release()
+
+
+class Network(kw.Graph):
+    """Declares each weight where the formula uses it. `bind` then uploads them."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights.dtype, name=weights.checkpoint.name)
+        self.checkpoint = weights.checkpoint
+        self._weights = weights
+        # A tensor without a loader starts as zeros.
+        self._declared: dict[str, tuple[kw.Tensor, Callable[[], Array] | None]] = {}
+
+    def weight(self, *names: str) -> kw.Tensor:
+        """A weight of the checkpoint, or several stacked along their first dimension."""
+        shapes = [self.checkpoint.shape(name) for name in names]
+        shape = [sum(each[0] for each in shapes), *shapes[0][1:]]
+        return self._declare(
+            "+".join(names),
+            shape,
+            self.dtype,
+            lambda: np.concatenate([self.checkpoint.read(n).astype(self.dtype) for n in names]),
+        )
+
+    def table(self, name: str, values: Array) -> kw.Tensor:
+        return self._declare(name, values.shape, values.dtype, lambda: values)
+
+    def state(self, name: str, shape: Sequence[int]) -> kw.Tensor:
+        return self._declare(name, shape, self.dtype, None)
+
+    def linear(self, x: kw.Tensor, *layers: str) -> kw.Tensor:
+        """PyTorch's Linear. Several layers run as one, with their results side by side."""
+        y = self.matmul(x, self.weight(*(f"{layer}.weight" for layer in layers)).T, name=layers[0])
+        biases = [f"{layer}.bias" for layer in layers]
+        return y + self.weight(*biases) if any(name in self.checkpoint for name in biases) else y
+
+    def norm(self, x: kw.Tensor, layer: str, epsilon: float) -> kw.Tensor:
+        """PyTorch's LayerNorm."""
+        scale, bias = self.weight(f"{layer}.weight"), self.weight(f"{layer}.bias")
+        return self.layer_norm(x, scale, bias, epsilon=epsilon, name=layer)
+
+    def bind(self) -> kw.BoundPlan:
+        """Compiles the graph, uploads the weights that are not yet resident, and binds them all."""
+        client, resident = self._weights.client, self._weights.resident
+        plan = client.compile(self)
+        missing = {name: entry for name, entry in self._declared.items() if name not in resident}
+        total_bytes = sum(_size_bytes(tensor) for tensor, load in missing.values() if load)
+        hidden = not (self.checkpoint.progress and total_bytes)
+        with tqdm.tqdm(
+            desc="Uploading", total=total_bytes, unit="B", unit_scale=True, disable=hidden
+        ) as bar:
+            for name, (tensor, load) in missing.items():
+                if load is None:
+                    resident[name] = client.allocate(tensor.descriptor.dims, tensor.dtype)
+                else:
+                    resident[name] = client.upload(load())
+                    bar.update(_size_bytes(tensor))
+        return plan.bind({name: resident[name] for name in self._declared})
+
+    def _declare(
+        self, name: str, shape: Sequence[int], dtype: Any, load: Callable[[], Array] | None
+    ) -> kw.Tensor:
+        if name not in self._declared:
+            self._declared[name] = self.input(name, shape, dtype), load
+        return self._declared[name][0]
+
+
+def _size_bytes(tensor: kw.Tensor) -> int:
+    return int(math.prod(tensor.descriptor.dims)) * tensor.dtype.itemsize

@@ -1,0 +1,45 @@
+"""Fixtures for the tests of models and examples."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import kernelwire as kw
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.fixture
+def download():
+    """Gives a hub model's folder, or skips the test."""
+
+    def download(name):
+        from kernelwire.models import Checkpoint
+
+        try:
+            checkpoint = Checkpoint(name)
+            checkpoint.names()
+        except kw.Error as error:
+            if error.reason != "MODEL_UNAVAILABLE":
+                raise
+            pytest.skip(error.message.splitlines()[0])
+        return checkpoint.folder
+
+    return download
+
+
+@pytest.fixture
+def run_example(server, monkeypatch, capsys):
+    """Runs a script of examples/ against the server, expects success, and gives what it printed."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, f"--server={server.address}", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        output = capsys.readouterr().out
+        assert ending.value.code == 0, output
+        return output
+
+    return run

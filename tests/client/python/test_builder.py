@@ -1,0 +1,127 @@
+"""kw.Graph: the shapes and types that it tracks, and graph files."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kernelwire as kw
+
+
+def test_dimensions_do_algebra():
+    batch, seq = kw.Dim("batch", 4), kw.Dim("seq", 10)
+    assert str((batch + 1) * seq - 2) == "batch*seq+seq-2"
+    assert ((batch + 1) * seq * 6) // (2 * batch + 2) == 3 * seq
+    assert (seq + 3) - seq == 3
+    assert (batch * seq + 1).maximum == 41
+    with pytest.raises(kw.Error, match="seq is not always a multiple of 2"):
+        seq // 2
+
+
+def test_strings_name_declared_dimensions():
+    g = kw.Graph()
+    batch, n = g.dim("batch", 4), g.dim("in", 10)
+    assert g.input("x", ["batch + 1", "2*(in-1)", 3]).shape == (batch + 1, 2 * n - 2, 3)
+    for text, complaint in [("seq", "'seq' is unknown"), ("batch/2", "is not made of")]:
+        with pytest.raises(kw.Error, match=complaint):
+            g.input("y", [text])
+    with pytest.raises(kw.Error, match="maxima 4 and 5"):
+        g.dim("batch", 5)
+
+
+def every_op(g):
+    """Yields results that between them use each op of the wire format."""
+    batch, seq = g.dim("batch", 3), g.dim("seq", 8)
+    x, w = g.input("x", [batch, seq, 4, 16]), g.input("w", [16, 6])
+    table, ids = g.input("table", [8, 8], "float32"), g.input("ids", [batch, seq], "int32")
+    yield from (x @ w, x.T, x.reshape(-1, 64), x[1:, None, -1, ::3], x[:, : seq - 1], w[ids])
+    yield from (x > 0, ids + 1, ids * 0.5, g.select(x > 0, x, 0), x.astype("fp8_e4m3"), g.exp(ids))
+    yield from g.layer_norm_with_stats(x, axis=2)
+    yield from (g.rms_norm(x), g.softmax(x, 1), g.argmax(x, 2), g.sample(x, temperature=0.5))
+    yield from (g.reduce("sum", ids, 0), g.reduce("mean", x), g.reduce("max", x, 3, keep_dims=True))
+    yield from (g.broadcast(w, [batch, 16, 6]), g.iota("seq+1"), g.concatenate([x, x], 1))
+    yield g.rope(x, table, table, ids)
+    yield g.dequantize(g.quantize(x, 0.5), 0.5)
+    cache = g.cache_append(g.input("cache", [batch, 32, 4, 16]), x, 0)
+    o, lse, weights = g.attention(x, cache, cache, return_lse=True, return_softmax=True)
+    yield from (weights, *g.merge_attention([o, o], [lse, lse]))
+
+
+def test_tracked_shapes_and_types_are_the_servers(client):
+    g = kw.Graph("float16")
+    outputs = {f"y{i}": g.output(f"y{i}", tensor) for i, tensor in enumerate(list(every_op(g)))}
+    ops = {field.name for field in kw.proto.Node.DESCRIPTOR.oneofs_by_name["op"].fields}
+    assert {node.WhichOneof("op") for node in g.proto.nodes} == ops
+
+    resolved = client.compile(g).outputs
+    for name, tensor in outputs.items():
+        dims, names = resolved[name].dims, resolved[name].dim_names
+        shape = [text or size for size, text in zip(dims, names or [""] * len(dims), strict=True)]
+        assert g.input(f"like_{name}", shape).shape == tensor.shape, name
+        assert resolved[name].data_type == tensor.descriptor.data_type, name
+
+
+def test_types_follow_the_graph_unless_an_operand_has_its_own():
+    g = kw.Graph("bfloat16", intermediate="float32")
+    x, count = g.input("x", [4]), g.input("count", [4], "int64")
+    assert (x * 2).dtype == np.float32
+    assert g.output("y", (x * 2).reshape(2, 2)).dtype == ml_dtypes.bfloat16
+    assert (x.astype("float64") + x).dtype == np.float64
+    assert (count + 1).dtype == np.int64
+    assert (count < x).dtype == np.bool_
+    assert kw.Graph("float64").proto.compute_data_type == kw.proto.DATA_TYPE_FLOAT64
+
+
+def test_operators_compute_what_numpys_do(client, rng):
+    formulas = [
+        lambda a, b: (1 - a) * b / 4 + np.float32(2) * -a,
+        lambda a, b: abs(a) ** 2 - 8 / (abs(b) + 1),
+        lambda a, b: ((a < b) | (a == 2)) & ~(b >= 3) ^ (a != b),
+        lambda a, b: a.T @ b,
+        lambda a, b: a[1:-1, ::2].T[None, ..., -1],
+        lambda a, b: a[-9:9].reshape(2, -1, 3).transpose(2, 0, 1),
+    ]
+    a, b = rng.choice(np.float32([-3, -1, 0, 1, 3, 7]), (2, 4, 6))
+    g = kw.Graph()
+    inputs = g.input_like("a", a), g.input_like("b", b)
+    for index, formula in enumerate(formulas):
+        g.output(f"y{index}", formula(*inputs))
+    outputs = client.compile(g)(a=a, b=b)
+    for index, formula in enumerate(formulas):
+        np.testing.assert_allclose(outputs[f"y{index}"], formula(a, b), rtol=1e-6)
+
+
+def test_integers_stay_exact(client):
+    g = kw.Graph("float16")
+    g.output("y", g.input("x", [1], "int64") * 3 + 1)
+    assert client.compile(g)(x=[2**60 + 1])["y"].tolist() == [3 * 2**60 + 4]
+
+
+@pytest.mark.parametrize("suffix", [".json", ".txtpb", ".binpb"])
+def test_a_saved_graph_is_the_same_graph(client, tmp_path, suffix):
+    g = kw.Graph()
+    g.output("y", g.relu(g.input("x", [g.dim("n", 4)]), upper=6))
+    path = tmp_path / f"graph{suffix}"
+    g.save(path)
+    assert kw.Graph.load(path).proto == g.proto
+    assert client.compile(path).id == client.compile(g).id
+
+    path.write_bytes(b"\xff not a graph")
+    with pytest.raises(kw.Error, match="is not a graph file"):
+        client.compile(path)
+
+
+def test_misuse_is_explained():
+    g = kw.Graph()
+    x = g.input("x", [4])
+    with pytest.raises(kw.Error, match="no tensor of this graph"):
+        x + kw.Graph().input("y", [4])
+    with pytest.raises(kw.Error, match=r"Declare data with Graph\.input"):
+        x + np.ones(4)
+    with pytest.raises(kw.Error, match="unknown pointwise mode 'cube'; expected one of identity"):
+        g.pointwise("cube", x)
+    with pytest.raises(kw.Error, match="complex64 is not a kernelwire data type"):
+        x.astype(np.complex64)
+    with pytest.raises(TypeError, match="casual"):
+        g.attention(x, x, x, casual=True)
+    with pytest.raises(TypeError, match="no value until the graph runs"):
+        bool(x > 0)

@@ -1,0 +1,57 @@
+"""The scripts in examples/, and the code in the docs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+def run_page(name, server):
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (DOCS / name).read_text(), re.MULTILINE | re.DOTALL
+    )
+    assert blocks
+    code = "\n".join(blocks).replace("127.0.0.1:50051", server.address)
+    exec(compile(code, name, "exec"), {})
+
+
+def test_the_python_page_runs(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("python.md", server)
+
+
+def test_the_models_page_runs(server, download):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    download("sentence-transformers/all-MiniLM-L6-v2")
+    run_page("models.md", server)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_gpt2_block_matches_transformers(run_example, download, tmp_path, exported):
+    download("openai-community/gpt2")
+    arguments = []
+    if exported:
+        run_example("gpt2_block.py", f"--export={tmp_path / 'block.npz'}")
+        arguments = [f"--data={tmp_path / 'block.npz'}"]
+    output = run_example("gpt2_block.py", *arguments)
+    assert "cache hit True" in output
+    assert re.search(r"(?i)bias.*gelu", output), output
+
+
+def test_demo_generates_text(run_example, download):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    output = run_example("demo.py", "--prompt=What is the capital of France?", "--max-new-tokens=9")
+    assert "Paris" in output
+
+
+def test_demo_checks_itself_when_there_is_no_model(run_example, tmp_path):
+    output = run_example("demo.py", f"--model={tmp_path}")
+    assert "Running a self-checking job instead" in output
+    assert "PASS" in output
+
+
+def test_models_are_accurate_in_float16(run_example, download):
+    download("sentence-transformers/all-MiniLM-L6-v2")
+    assert run_example("check_models.py", "--dtypes", "float16").count("PASS") == 3
