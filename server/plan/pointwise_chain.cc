@@ -1,7 +1,6 @@
 #include "server/plan/pointwise_chain.h"
 
 #include <array>
-#include <cmath>
 #include <limits>
 #include <optional>
 #include <span>
@@ -43,24 +42,6 @@ PointwiseAttributes<double> AttributesOf(const v1::Pointwise& node) {
       return {.factor = node.has_softplus_beta() ? node.softplus_beta() : 1};
     default:
       return {};
-  }
-}
-
-// Whether the op turns integers into integers.
-bool KeepsIntegers(const Instruction& instruction) {
-  using enum PointwiseOp;
-  const auto& [slope, lower, upper] = instruction.attributes;
-  switch (instruction.op) {
-    case kNeg:
-    case kAbs:
-    case kFloor:
-    case kCeil:
-    case kRound:
-      return true;
-    case kRelu:
-      return slope == 0 && lower == std::floor(lower) && upper == std::floor(upper);
-    default:
-      return instruction.op >= kNot;
   }
 }
 
@@ -115,7 +96,8 @@ class PointwiseChain::Compiler {
     }
     const DataType compute_type = FromProto(node.compute_data_type());
     if (IsFloat(compute_type)) return NumberHolding(compute_type);
-    return KeepsIntegers(instruction) ? DataType::kInt64 : DataType::kFloat64;
+    // In integers, the product with a ReLU's slope could overflow.
+    return instruction.attributes.factor == 0 ? DataType::kInt64 : DataType::kFloat64;
   }
 
   // Models write x * x this way, and pow() costs many times as much.

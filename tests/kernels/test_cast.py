@@ -107,6 +107,8 @@ def test_floats_beyond_an_integer_type(client):
 def test_the_bits_after_the_last_element_are_zero(client):
     graph = kw.Graph()
     graph.output("y", graph.input("x", [3]).astype(INT4))
-    with client.upload(np.full(4, -1).astype(INT4)) as storage:
-        client.compile(graph)(x=np.float32([1, 2, 3]), y=storage[:3])
+    with client.allocate([3], INT4) as y:
+        storage = y.view([4])
+        storage.write(np.full(4, -1).astype(INT4))
+        client.compile(graph)(x=np.float32([1, 2, 3]), y=y)
         assert storage.numpy().tolist() == [1, 2, 3, 0]

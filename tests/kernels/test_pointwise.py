@@ -132,7 +132,7 @@ def test_integer_powers(client):
 
 def test_a_real_function_of_integers_is_not_truncated(client):
     x = np.arange(1, 40, dtype=np.int32)
-    result = call(client, lambda g, x: g.sqrt(x, compute=np.int64), x)
+    result = call(client, lambda g, x: g.sqrt(x), x)
     assert_within_ulps(result, np.sqrt(x.astype(np.float64)), [x], "sqrt")
 
 

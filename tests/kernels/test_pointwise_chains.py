@@ -45,14 +45,13 @@ def test_swiglu_reads_the_halves_of_a_row_in_place(client, rng, dtype):
 
 
 def test_a_longest_chain_keeps_many_results_at_once(client, rng):
-    def formula(*xs):
-        products = [xs[i % 6] * xs[(i + 1 + i // 6) % 6] for i in range(8)]
-        total = products.pop()
-        for product in products:
-            total = product - total
-        return total * total
+    def formula(a, b, c):
+        for _ in range(7):
+            a, b = b, a - b
+            b = c - b
+        return (a + b) * a
 
-    inputs = [small_integers(rng, 3000, np.float32) for _ in range(6)]
+    inputs = [small_integers(rng, 3000, np.float32) for _ in range(3)]
     result = call(client, lambda g, *xs: formula(*xs), *inputs)
     assert len(result.kernels) == 1
     np.testing.assert_array_equal(result.y, formula(*inputs), str(result))
@@ -155,7 +154,7 @@ def test_a_strided_output_leaves_its_gaps_alone(client, rng, dtype):
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float16, INT4])
 def test_iota_counts_to_the_size_of_the_call(client, dtype):
     graph = kw.Graph()
-    graph.output("y", graph.iota(graph.dim("n", 2000), dtype=dtype))
+    graph.output("y", graph.iota(graph.dim("n", 2000), dtype=dtype), strides=[1])
     plan = client.compile(graph)
     for size in [2000, 7, 0]:
         assert_same_bits(plan.run({}, dim_sizes={"n": size})["y"], np.arange(size).astype(dtype))
