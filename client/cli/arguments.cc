@@ -1,0 +1,168 @@
+#include "client/cli/arguments.h"
+
+#include <getopt.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/algorithm/container.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/time.h"
+#include "client/cli/errors.h"
+#include "graph/fault.h"
+
+namespace kernelwire::cli {
+namespace {
+
+struct Option {
+  const char* name;
+  std::string_view value;  // Empty for a switch.
+  std::string_view help;
+};
+
+constexpr auto kOptions = std::to_array<Option>({
+    {"server", "HOST:PORT", "the server; 127.0.0.1:50051 by default"},
+    {"timeout", "DURATION", "the longest wait for each call, such as 30s; no limit by default"},
+    {"input", "[NAME=]FILE",
+     "a .npy or .safetensors file; repeatable. Without NAME, x.npy is\n"
+     "input x, and a .safetensors file gives every input that it names"},
+    {"scalar", "NAME=VALUE", "a run-time value; repeatable"},
+    {"size", "NAME=N", "the size of a named dimension; repeatable"},
+    {"output", "[NAME=]FILE",
+     "a .npy or .safetensors file to write; repeatable. Without NAME, it\n"
+     "gets every output. NAME may be an input that the graph updates"},
+    {"convert", "", "convert inputs whose type differs from the graph's"},
+    {"json", "", "print the server's answer as JSON"},
+    {"help", "", "print this"},
+    {"version", "", "print the version"},
+});
+
+absl::Status Apply(const Option& option, std::string_view value, Arguments& arguments) {
+  const std::string_view name = option.name;
+  const auto malformed = [&] {
+    return Invalid("--", name, " takes ", option.value, ", not ", Quoted(value));
+  };
+  if (!option.value.empty() && value.empty()) return malformed();
+  const size_t equals = value.rfind('=');
+  const std::string key(value.substr(0, equals));
+  const std::string_view text = equals == std::string_view::npos ? "" : value.substr(equals + 1);
+
+  if (name == "server") {
+    arguments.server = value;
+  } else if (name == "timeout") {
+    client::ClientOptions& options = arguments.client_options;
+    if (!absl::ParseDuration(value, &options.call_timeout) ||
+        options.call_timeout <= absl::ZeroDuration()) {
+      return Invalid("--timeout takes a duration such as 30s or 500ms, not ", Quoted(value));
+    }
+    options.connect_timeout = std::min(options.connect_timeout, options.call_timeout);
+  } else if (name == "input") {
+    arguments.inputs.emplace_back(value);
+  } else if (name == "output") {
+    arguments.outputs.emplace_back(value);
+  } else if (name == "scalar") {
+    if (text.empty()) return malformed();
+    if (!arguments.scalars.emplace(key, text).second) return Invalid("--scalar repeats ", key);
+  } else if (name == "size") {
+    int64_t size = 0;
+    if (!absl::SimpleAtoi(text, &size)) return malformed();
+    if (!arguments.sizes.emplace(key, size).second) return Invalid("--size repeats ", key);
+  }
+  arguments.convert |= name == "convert";
+  arguments.json |= name == "json";
+  arguments.help |= name == "help";
+  arguments.version |= name == "version";
+  return absl::OkStatus();
+}
+
+// Returns the names of the options that it found, and leaves `optind` at the first other word.
+absl::StatusOr<std::vector<std::string_view>> ParseOptions(int argc, char** argv,
+                                                           Arguments& arguments) {
+  std::vector<option> table;
+  for (const Option& entry : kOptions) {
+    const int code = 256 + static_cast<int>(table.size());
+    table.push_back({entry.name, entry.value.empty() ? no_argument : required_argument, {}, code});
+  }
+  table.emplace_back();
+
+  std::vector<std::string_view> found;
+  for (int code = 0; (code = getopt_long(argc, argv, ":h", table.data(), nullptr)) != -1;) {
+    if (code == ':') return Invalid(argv[optind - 1], " needs a value");
+    if (code == '?' && optopt > 0 && optopt < 256) {
+      return Invalid("unknown option -", std::string(1, static_cast<char>(optopt)));
+    }
+    if (code == '?') return Invalid("unknown option ", argv[optind - 1]);
+    if (code == 'h') {
+      arguments.help = true;
+      continue;
+    }
+    const Option& entry = kOptions[code - 256];
+    ABSL_RETURN_IF_ERROR(Apply(entry, optarg != nullptr ? optarg : "", arguments));
+    found.emplace_back(entry.name);
+  }
+  return found;
+}
+
+}  // namespace
+
+absl::StatusOr<Arguments> ParseArguments(std::span<const Command> commands, int argc, char** argv) {
+  Arguments arguments;
+  ABSL_ASSIGN_OR_RETURN(const auto options, ParseOptions(argc, argv, arguments));
+  std::span<char*> words(argv + optind, argv + argc);
+  if (!words.empty() && std::string_view(words[0]) == "help") {
+    arguments.help = true;
+    words = words.subspan(1);
+  }
+  if (!words.empty()) {
+    const auto command = std::ranges::find(commands, std::string_view(words[0]), &Command::name);
+    if (command == commands.end()) return Invalid("unknown command ", Quoted(words[0]));
+    arguments.command = &*command;
+  }
+  if (arguments.help || arguments.version) return arguments;
+  if (words.empty()) return Invalid("no command was given");
+
+  const Command& command = *arguments.command;
+  for (const std::string_view option : options) {
+    if (!absl::c_linear_search(command.options, option)) {
+      return Invalid(command.name, " does not take --", option);
+    }
+  }
+  const size_t word_count = command.takes_graph ? 2 : 1;
+  if (words.size() < word_count) return Invalid(command.name, " needs a GRAPH file");
+  if (words.size() > word_count) return Invalid("unexpected argument ", Quoted(words[word_count]));
+  if (command.takes_graph) arguments.graph_path = words[1];
+  return arguments;
+}
+
+std::string Help(std::span<const Command> commands) {
+  std::string text = "usage: kernelwire COMMAND [GRAPH] [OPTION...]\n\n";
+  for (const Command& command : commands) {
+    absl::StrAppendFormat(&text, "  %-10s%s\n", command.name, command.summary);
+  }
+  return text + "\n`kernelwire COMMAND --help` lists a command's options.\n";
+}
+
+std::string Help(const Command& command) {
+  std::string text = absl::StrFormat(
+      "usage: kernelwire %s%s%s\n\n%s\n", command.name, command.takes_graph ? " GRAPH" : "",
+      command.options.empty() ? "" : " [OPTION...]", command.summary);
+  if (command.takes_graph) text += "GRAPH is a kernelwire.v1.Graph as JSON, text or binary.\n";
+  if (!command.options.empty()) text += "\n";
+  for (const Option& option : kOptions) {
+    if (!absl::c_linear_search(command.options, option.name)) continue;
+    absl::StrAppendFormat(&text, "  --%-21s%s\n", absl::StrCat(option.name, " ", option.value),
+                          absl::StrReplaceAll(option.help, {{"\n", "\n" + std::string(25, ' ')}}));
+  }
+  return absl::StrCat(text, "\nexample: kernelwire ", command.name, " ", command.example, "\n");
+}
+
+}  // namespace kernelwire::cli

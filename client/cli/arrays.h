@@ -1,0 +1,32 @@
+#pragma once
+
+// Changes the layout and the type of tensors on the host. Strides are in elements.
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "base/data_type.h"
+#include "client/cpp/host_tensor.h"
+
+namespace kernelwire::cli {
+
+using client::HostTensor;
+
+// The bytes of a packed tensor. Fails for dims that no tensor can have.
+absl::StatusOr<int64_t> PackedBytes(DataType type, std::span<const int64_t> dims);
+
+// The elements from a strided tensor's first to its last.
+int64_t SpanOf(std::span<const int64_t> dims, std::span<const int64_t> strides);
+
+// The row-major form of a tensor whose bytes are laid out by `strides`.
+HostTensor Pack(const HostTensor& strided, std::span<const int64_t> strides);
+// The reverse. Fails if elements that differ would share a place.
+absl::StatusOr<absl::Cord> Spread(const HostTensor& packed, std::span<const int64_t> strides);
+
+// Rounds to a float type. Fails for a number beyond the type's range, and for one that an integer
+// type does not hold exactly.
+absl::StatusOr<HostTensor> Convert(const HostTensor& tensor, DataType type);
+
+}  // namespace kernelwire::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "client/cli/arguments.h"
+
+namespace kernelwire::cli {
+
+// Each prints its results to stdout and its notes to stderr.
+absl::Status Validate(const Arguments& arguments);
+absl::Status Explain(const Arguments& arguments);
+absl::Status Info(const Arguments& arguments);
+absl::Status Run(const Arguments& arguments);
+
+}  // namespace kernelwire::cli

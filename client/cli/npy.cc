@@ -1,0 +1,212 @@
+#include "client/cli/npy.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "client/cli/arrays.h"
+#include "client/cli/errors.h"
+#include "graph/fault.h"
+
+namespace kernelwire::cli {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+struct TypeCode {
+  DataType type;
+  std::string_view code;  // A descr without its byte order.
+};
+
+constexpr auto kTypeCodes = std::to_array<TypeCode>({
+    {DataType::kFloat16, "f2"},
+    {DataType::kFloat32, "f4"},
+    {DataType::kFloat64, "f8"},
+    {DataType::kInt8, "i1"},
+    {DataType::kInt32, "i4"},
+    {DataType::kInt64, "i8"},
+    {DataType::kUint8, "u1"},
+    {DataType::kBool, "b1"},
+});
+
+struct Header {
+  std::optional<std::string_view> descr;
+  std::optional<bool> fortran_order;
+  std::optional<std::vector<int64_t>> shape;
+};
+
+// Reads the Python literal {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }.
+class HeaderParser {
+ public:
+  // `text` lies inside `file`.
+  HeaderParser(std::string_view file, std::string_view text) : file_(file), rest_(text) {}
+
+  absl::StatusOr<Header> Parse() {
+    Header header;
+    if (!Take("{")) return Expected("{");
+    while (!Take("}")) {
+      ABSL_RETURN_IF_ERROR(ParseEntry(header));
+      if (!Take(",") && !rest_.starts_with('}')) return Expected(", or }");
+    }
+    if (!header.descr || !header.fortran_order || !header.shape) {
+      return Expected("all of 'descr', 'fortran_order' and 'shape' by now");
+    }
+    return header;
+  }
+
+ private:
+  absl::Status ParseEntry(Header& header) {
+    const std::optional<std::string_view> key = TakeString();
+    if (!key || !Take(":")) return Expected("a quoted key and a colon");
+    if (key == "descr") {
+      if (Take("[")) return Invalid("it holds a structured array; save one field of it");
+      header.descr = TakeString();
+      if (!header.descr) return Expected("a type such as '<f4'");
+    } else if (key == "fortran_order") {
+      header.fortran_order = Take("True");
+      if (!*header.fortran_order && !Take("False")) return Expected("True or False");
+    } else if (key == "shape") {
+      ABSL_ASSIGN_OR_RETURN(header.shape, ParseShape());
+    } else {
+      return Expected(absl::StrCat("'descr', 'fortran_order' or 'shape', not ", Quoted(*key)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<int64_t>> ParseShape() {
+    std::vector<int64_t> shape;
+    if (!Take("(")) return Expected("a tuple of sizes");
+    while (!Take(")")) {
+      const std::string_view digits = rest_.substr(0, rest_.find_first_not_of("0123456789"));
+      if (!absl::SimpleAtoi(digits, &shape.emplace_back())) return Expected("a size below 2^63");
+      Take(digits);
+      Take("L");  // Python 2 wrote it.
+      if (!Take(",") && !rest_.starts_with(')')) return Expected(", or )");
+    }
+    return shape;
+  }
+
+  bool Take(std::string_view token) {
+    rest_ = absl::StripLeadingAsciiWhitespace(rest_);
+    return absl::ConsumePrefix(&rest_, token);
+  }
+
+  std::optional<std::string_view> TakeString() {
+    for (const std::string_view quote : {"'", "\""}) {
+      if (!Take(quote)) continue;
+      const std::string_view text = rest_.substr(0, rest_.find(quote));
+      rest_.remove_prefix(text.size());
+      if (Take(quote)) return text;
+    }
+    return std::nullopt;
+  }
+
+  absl::Status Expected(std::string_view what) const {
+    return Invalid("byte ", rest_.data() - file_.data(), ": the header should have ", what);
+  }
+
+  std::string_view file_;
+  std::string_view rest_;
+};
+
+absl::StatusOr<std::string_view> FindHeader(std::string_view file) {
+  constexpr size_t kVersionAt = kMagic.size();
+  constexpr size_t kLengthAt = kVersionAt + 2;
+  const absl::Status cut_short = Invalid("byte ", file.size(), ": the file ends inside its header");
+  if (file.size() < kLengthAt + 4) return cut_short;
+
+  const int version = static_cast<uint8_t>(file[kVersionAt]);
+  if (version < 1 || version > 3) {
+    return Invalid("byte ", kVersionAt, ": .npy version ", version, " is not 1, 2 or 3");
+  }
+  const size_t text_at = kLengthAt + (version == 1 ? 2 : 4);
+  size_t length = 0;
+  for (size_t i = text_at; i-- > kLengthAt;) length = length << 8 | static_cast<uint8_t>(file[i]);
+  if (length > file.size() - text_at) return cut_short;
+  return file.substr(text_at, length);
+}
+
+absl::StatusOr<DataType> TypeOfDescr(std::string_view descr) {
+  // How ml_dtypes saves bfloat16. NumPy's own untyped bytes are |V2.
+  if (descr == "<V2") return DataType::kBFloat16;
+  const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  const auto known = std::ranges::find(kTypeCodes, code, &TypeCode::code);
+  if (known != kTypeCodes.end()) return known->type;
+  if (code == "V1" || code == "f1") {
+    return Invalid("its type ", Quoted(descr), " does not say which narrow type it is; save it as ",
+                   "float32 and pass --convert, or use .safetensors");
+  }
+  return Invalid("its type ", Quoted(descr), " is not one of float16, bfloat16, float32, float64, ",
+                 "int8, int32, int64, uint8 and bool; change it with astype()");
+}
+
+absl::Cord SwapBytes(const absl::Cord& elements, int element_bytes) {
+  std::string bytes(elements);
+  for (auto at = bytes.begin(); at != bytes.end(); at += element_bytes) {
+    std::reverse(at, at + element_bytes);
+  }
+  return absl::Cord(std::move(bytes));
+}
+
+std::vector<int64_t> ColumnMajorStrides(const std::vector<int64_t>& dims) {
+  std::vector<int64_t> strides(dims.size(), 1);
+  for (size_t i = 1; i < dims.size(); ++i) strides[i] = strides[i - 1] * dims[i - 1];
+  return strides;
+}
+
+}  // namespace
+
+bool IsNpy(const absl::Cord& file) { return file.StartsWith(kMagic); }
+
+absl::StatusOr<HostTensor> ParseNpy(absl::Cord file) {
+  if (!IsNpy(file)) return Invalid("byte 0: a .npy file begins with \\x93NUMPY");
+  const std::string_view bytes = file.Flatten();
+  ABSL_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(bytes));
+  ABSL_ASSIGN_OR_RETURN(const Header header, HeaderParser(bytes, text).Parse());
+  ABSL_ASSIGN_OR_RETURN(const DataType type, TypeOfDescr(*header.descr));
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(type, *header.shape));
+
+  const int64_t data_at = text.data() + text.size() - bytes.data();
+  if (const int64_t found = std::ssize(bytes) - data_at; found != size) {
+    return Invalid("byte ", data_at, ": ", type, " [", absl::StrJoin(*header.shape, ", "),
+                   "] takes ", size, " bytes, but the file has ", found, " after its header");
+  }
+  HostTensor tensor{type, *header.shape, file.Subcord(data_at, size)};
+  if (header.descr->starts_with('>')) tensor.bytes = SwapBytes(tensor.bytes, BitsOf(type) / 8);
+  return *header.fortran_order ? Pack(tensor, ColumnMajorStrides(tensor.dims)) : tensor;
+}
+
+bool NpyHas(DataType type) {
+  return std::ranges::find(kTypeCodes, type, &TypeCode::type) != kTypeCodes.end();
+}
+
+absl::Cord SerializeNpy(const HostTensor& tensor) {
+  std::string header =
+      absl::StrCat("{'descr': '", BitsOf(tensor.type) == 8 ? "|" : "<",
+                   std::ranges::find(kTypeCodes, tensor.type, &TypeCode::type)->code,
+                   "', 'fortran_order': False, 'shape': (");
+  for (const int64_t dim : tensor.dims) absl::StrAppend(&header, dim, ",");
+  header += ")}";
+  // The format asks for data that is aligned to 64 bytes.
+  while ((kMagic.size() + 4 + header.size() + 1) % 64 != 0) header += ' ';
+  header += '\n';
+
+  const std::string version_and_length = {1, 0, static_cast<char>(header.size()),
+                                          static_cast<char>(header.size() >> 8)};
+  absl::Cord file(absl::StrCat(kMagic, version_and_length, header));
+  file.Append(tensor.bytes);
+  return file;
+}
+
+}  // namespace kernelwire::cli

@@ -1,0 +1,153 @@
+#include "client/cli/run_inputs.h"
+
+#include <cstdint>
+#include <cstdio>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/arrays.h"
+#include "client/cli/errors.h"
+#include "client/cli/files.h"
+#include "client/cli/npy.h"
+#include "client/cli/safetensors.h"
+#include "client/cli/tensor_names.h"
+#include "graph/fault.h"
+
+namespace kernelwire::cli {
+namespace {
+
+absl::StatusOr<HostTensor> ParseScalar(std::string_view text, DataType type) {
+  if (IsFloat(type)) {
+    double value = 0;
+    if (!absl::SimpleAtod(text, &value)) return Invalid(Quoted(text), " is not a number");
+    return Convert(HostTensor::FromNumbers(DataType::kFloat64, {1}, {value}), type);
+  }
+  if (type == DataType::kBool) {
+    bool value = false;
+    if (!absl::SimpleAtob(text, &value)) return Invalid(Quoted(text), " is not true or false");
+    return HostTensor::FromNumbers(type, {1}, {value ? 1.0 : 0.0});
+  }
+  int64_t value = 0;
+  if (!absl::SimpleAtoi(text, &value)) return Invalid(Quoted(text), " is not a 64-bit integer");
+  const std::string_view bytes(reinterpret_cast<const char*>(&value), sizeof(value));
+  return Convert({DataType::kInt64, {1}, absl::Cord(bytes)}, type);
+}
+
+class InputReader {
+ public:
+  InputReader(const Graph& graph, bool convert) : graph_(graph), convert_(convert) {
+    for (const TensorId input : graph.inputs()) {
+      const TensorInfo& info = graph.tensors()[input];
+      if (info.is_runtime_value) scalars_.push_back(input);
+      if (info.is_runtime_value || !info.value_code) settable_.push_back(input);
+    }
+  }
+
+  absl::Status ReadScalar(std::string_view name, std::string_view text) {
+    const std::optional<TensorId> input = FindAmong(graph_, scalars_, name);
+    if (!input) return Invalid("the graph's run-time values are: ", NamesOf(graph_, scalars_));
+    ABSL_ASSIGN_OR_RETURN(HostTensor value, ParseScalar(text, graph_.tensors()[*input].type));
+    return Add(*input, std::move(value));
+  }
+
+  absl::Status ReadFile(std::string_view argument) {
+    ABSL_ASSIGN_OR_RETURN(const NamedFile file, ParseNamedFile(graph_, settable_, argument));
+    ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, MapFile(file.path));
+    const absl::Status status = ReadContent(file, bytes);
+    return status.ok() ? status : About(file.path.string(), status);
+  }
+
+  absl::StatusOr<std::map<TensorId, HostTensor>> Finish() && {
+    std::vector<TensorId> missing;
+    for (const TensorId input : settable_) {
+      if (!inputs_.contains(input) && !graph_.tensors()[input].value_code) missing.push_back(input);
+    }
+    if (missing.empty()) return std::move(inputs_);
+    return Invalid("no --input or --scalar gives ", NamesOf(graph_, missing));
+  }
+
+ private:
+  absl::Status ReadContent(const NamedFile& file, const absl::Cord& bytes) {
+    if (bytes.StartsWith("PK\3\4")) {
+      return Invalid("it is a zip archive, like .npz and .pt; save it as .npy or .safetensors");
+    }
+    if (bytes.StartsWith("version https://git-lfs")) {
+      return Invalid("it is a Git LFS pointer; fetch the file with `git lfs pull`");
+    }
+    const bool is_npy = IsNpy(bytes) || file.path.extension() == ".npy";
+    return is_npy ? ReadNpy(file, bytes) : ReadSafetensors(file, bytes);
+  }
+
+  absl::Status ReadNpy(const NamedFile& file, const absl::Cord& bytes) {
+    ABSL_ASSIGN_OR_RETURN(HostTensor tensor, ParseNpy(bytes));
+    const std::optional<TensorId> input =
+        file.tensor ? file.tensor : FindAmong(graph_, settable_, file.path.stem().string());
+    if (!input) return Invalid("write NAME= before it, with one of ", NamesOf(graph_, settable_));
+    return Add(*input, std::move(tensor));
+  }
+
+  absl::Status ReadSafetensors(const NamedFile& file, const absl::Cord& bytes) {
+    ABSL_ASSIGN_OR_RETURN(const auto tensors, ParseSafetensors(bytes));
+    const std::vector<TensorId> wanted = file.tensor ? std::vector{*file.tensor} : settable_;
+    const size_t count_before = inputs_.size();
+    for (const TensorId input : wanted) {
+      const bool takes_sole_tensor = file.tensor && tensors.size() == 1;
+      const auto found = takes_sole_tensor ? tensors.begin() : tensors.find(NameOf(graph_, input));
+      if (found == tensors.end()) continue;
+      ABSL_ASSIGN_OR_RETURN(HostTensor tensor, found->second);
+      ABSL_RETURN_IF_ERROR(Add(input, std::move(tensor)));
+    }
+    if (inputs_.size() > count_before) return absl::OkStatus();
+    return Invalid("none of its ", tensors.size(), " tensors is named ", NamesOf(graph_, wanted));
+  }
+
+  absl::Status Add(TensorId input, HostTensor tensor) {
+    const std::string subject = absl::StrCat("input ", graph_.TensorLabel(input));
+    if (inputs_.contains(input)) return Invalid(subject, " is given twice");
+    if (tensor.dims.empty()) tensor.dims = {1};
+
+    if (const DataType type = graph_.tensors()[input].type; tensor.type != type) {
+      if (!convert_) {
+        return Invalid(subject, " is ", type, " in the graph, but ", tensor.type,
+                       " in the file; pass --convert to convert it");
+      }
+      absl::StatusOr<HostTensor> converted = Convert(tensor, type);
+      if (!converted.ok()) return About(subject, converted.status());
+      absl::FPrintF(stderr, "kernelwire: converted %s from %v to %v\n", subject, tensor.type, type);
+      tensor = *std::move(converted);
+    }
+    inputs_.emplace(input, std::move(tensor));
+    return absl::OkStatus();
+  }
+
+  const Graph& graph_;
+  const bool convert_;
+  std::vector<TensorId> settable_;  // The inputs that are not constants.
+  std::vector<TensorId> scalars_;   // The run-time values among them.
+  std::map<TensorId, HostTensor> inputs_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::map<TensorId, HostTensor>> ReadInputs(const Graph& graph,
+                                                          const Arguments& arguments) {
+  InputReader reader(graph, arguments.convert);
+  for (const auto& [name, text] : arguments.scalars) {
+    const absl::Status status = reader.ReadScalar(name, text);
+    if (!status.ok()) return About(absl::StrCat("--scalar ", name), status);
+  }
+  for (const std::string& argument : arguments.inputs) {
+    ABSL_RETURN_IF_ERROR(reader.ReadFile(argument));
+  }
+  return std::move(reader).Finish();
+}
+
+}  // namespace kernelwire::cli

@@ -1,0 +1,2 @@
+kernelwire_library(client HEADERS rpc SOURCES *.cc DEPS kernelwire_graph absl::overload absl::synchronization absl::time)
+target_link_libraries(kernelwire_client PRIVATE kernelwire_proto_grpc)

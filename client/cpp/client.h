@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/data_type.h"
+#include "client/cpp/host_tensor.h"
+#include "client/cpp/options.h"
+#include "client/cpp/plan.h"
+#include "client/cpp/resident_tensor.h"
+#include "client/cpp/stream.h"
+#include "kernelwire/v1/service.pb.h"
+
+namespace kernelwire::client {
+
+// A connection to one server. Thread-safe; copies share the connection.
+//
+// Resident tensors belong to a lease, which is opened when it is first needed, renewed in the
+// background, and closed once the client and all that was made from it are destroyed.
+//
+// An error has the server's code and message, and FaultsOf(status) gives its reasons and fields.
+class Client {
+ public:
+  // `address` is HOST:PORT. UNAVAILABLE if no server answers there.
+  static absl::StatusOr<Client> Connect(std::string_view address,
+                                        const ClientOptions& options = {});
+
+  // The explanation is for `dim_sizes`, and for the maxima of the other named dimensions.
+  absl::StatusOr<Plan> Compile(v1::Graph graph,
+                               const std::map<std::string, int64_t>& dim_sizes = {}) const;
+
+  // Takes a packed row-major tensor of any size.
+  absl::StatusOr<ResidentTensor> Upload(const HostTensor& tensor) const;
+  // Makes a tensor of zeros.
+  absl::StatusOr<ResidentTensor> Allocate(DataType type, const std::vector<int64_t>& dims) const;
+
+  absl::StatusOr<Stream> OpenStream() const;
+
+  absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo() const;
+
+ private:
+  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+
+  std::shared_ptr<Connection> connection_;
+};
+
+}  // namespace kernelwire::client

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/bindings.h"
+#include "client/cpp/remote_handle.h"
+#include "kernelwire/v1/service.pb.h"
+
+namespace kernelwire::client {
+
+// A graph that the server has compiled, from Client::Compile. It keeps the graph, so it still works
+// after the server has forgotten it. Thread-safe, and cheap to copy.
+class Plan {
+ public:
+  const std::string& graph_id() const { return compiled().graph_id(); }
+  // The resolved inputs and outputs, and the explanation.
+  const v1::CompileResponse& compiled() const { return source_->compiled; }
+
+  absl::StatusOr<Result> Execute(Bindings bindings) const;
+
+  // A plan with these resident tensors fixed, besides those that this one has, so that its calls
+  // bind only the rest. It does not own them: releasing one invalidates it. The server frees it
+  // when its last copy is destroyed.
+  absl::StatusOr<Plan> Bind(const Bindings& resident) const;
+
+ private:
+  friend class Client;
+  friend class Stream;
+
+  struct Source {
+    std::shared_ptr<Connection> connection;
+    v1::Graph graph;
+    v1::CompileResponse compiled;
+  };
+  struct Bound {
+    RemoteHandle handle;
+    google::protobuf::RepeatedPtrField<v1::Binding> bindings;
+  };
+
+  explicit Plan(std::shared_ptr<const Source> source) : source_(std::move(source)) {}
+
+  // A request that names this plan by an id.
+  v1::ExecuteRequest NewRequest(Bindings bindings) const;
+
+  std::shared_ptr<const Source> source_;
+  std::shared_ptr<const Bound> bound_;  // Null unless it came from Bind.
+};
+
+}  // namespace kernelwire::client

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace kernelwire::client {
+
+class Connection;
+
+// Owns a resident tensor or a bound plan, and keeps its lease open.
+class RemoteHandle {
+ public:
+  enum class Kind { kTensor, kBoundPlan };
+
+  RemoteHandle(std::shared_ptr<Connection> connection, Kind kind, std::string id);
+  RemoteHandle(RemoteHandle&& other) noexcept;
+  RemoteHandle& operator=(RemoteHandle other) noexcept;
+  ~RemoteHandle();
+
+  Connection& connection() const { return *connection_; }
+  const std::string& id() const { return id_; }
+
+  // Does nothing once it has succeeded.
+  absl::Status Release();
+
+ private:
+  std::shared_ptr<Connection> connection_;
+  Kind kind_;
+  std::string id_;
+  bool is_owner_ = true;
+};
+
+}  // namespace kernelwire::client

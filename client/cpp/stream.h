@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/bindings.h"
+#include "client/cpp/plan.h"
+
+namespace kernelwire::client {
+
+struct SendOptions {
+  // If the call before it on this stream failed, this one fails too and writes nothing.
+  bool depends_on_previous = false;
+};
+
+// Calls that are pipelined and answered in order, from Client::OpenStream. The cheapest way to make
+// many small calls. For one thread at a time, which does the stream's I/O. Destroying it cancels
+// the calls that have not ended.
+class Stream {
+ public:
+  Stream(Stream&& other) noexcept;
+  Stream& operator=(Stream&& other) noexcept;
+  ~Stream();
+
+  // Waits only until the previous call has left, and collects replies meanwhile, so any number of
+  // calls may be sent before the first is received. Fails only if the stream has ended.
+  absl::Status Send(const Plan& plan, Bindings bindings, const SendOptions& options = {});
+
+  // Waits for the outcome of the oldest pending call. The stream outlives a failed call. If the
+  // stream itself fails or times out, the calls without a reply all get that error.
+  absl::StatusOr<Result> Receive();
+
+  // The calls that were sent and not yet received.
+  int64_t pending() const;
+
+ private:
+  friend class Client;
+  class Rpc;
+
+  explicit Stream(std::shared_ptr<Connection> connection);
+
+  std::unique_ptr<Rpc> rpc_;
+};
+
+}  // namespace kernelwire::client
