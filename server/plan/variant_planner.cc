@@ -146,7 +146,7 @@ class VariantPlanner final : public VariantBuilder {
 
     const size_t enclosing = volumes_.size();
     if (!volume.constant() && !absl::c_linear_search(volumes_, volume)) volumes_.push_back(volume);
-    const absl::Status status = lowering->lower(operation, *this);
+    absl::Status status = lowering->lower(operation, *this);
     volumes_.resize(enclosing);
     if (!status.ok()) return status;
     return lowering->kernel;
