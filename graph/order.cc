@@ -16,7 +16,7 @@ constexpr int kNone = Topology::kNone;
 // A list of nodes for each node or tensor.
 using NodeLists = std::vector<std::vector<int>>;
 
-// A view may share its input's storage, so those who read it count as reading that input.
+// Adds those who read `tensor`, directly or through views.
 void AddReaders(const v1::Graph& graph, const Topology& topology, const NodeLists& readers,
                 int tensor, std::vector<bool>& is_expanded, std::vector<int>& found) {
   for (std::vector<int64_t> aliases = {tensor}; !aliases.empty();) {
@@ -35,7 +35,8 @@ void AddReaders(const v1::Graph& graph, const Topology& topology, const NodeList
 }
 
 // For each node, those that must run before it.
-NodeLists Prerequisites(const v1::Graph& graph, const Topology& topology) {
+NodeLists Prerequisites(const v1::Graph& graph, const Topology& topology,
+                        bool updates_await_views) {
   NodeLists prerequisites(topology.nodes.size());
   NodeLists readers(topology.tensors.size());
   for (int node = 0; node < graph.nodes_size(); ++node) {
@@ -54,24 +55,28 @@ NodeLists Prerequisites(const v1::Graph& graph, const Topology& topology) {
   for (int tensor = 0; tensor < graph.tensors_size(); ++tensor) {
     const int updater = topology.tensors[tensor].updater;
     if (updater == kNone) continue;
-    AddReaders(graph, topology, readers, tensor, is_expanded, prerequisites[updater]);
+    std::vector<int>& earlier = prerequisites[updater];
+    if (updates_await_views) {
+      AddReaders(graph, topology, readers, tensor, is_expanded, earlier);
+    } else {
+      earlier.insert(earlier.end(), readers[tensor].begin(), readers[tensor].end());
+    }
   }
   return prerequisites;
 }
 
 void ReportCycle(const v1::Graph& graph, int node, int other, bool has_updates, FaultList& faults) {
   NodeScope(graph, node, faults)
-      .Add(Reason::kInvalidGraph, "",
-           absl::StrCat(
-               "it is in a cycle: it must run both before and after ",
-               other == node ? "itself" : EntryLabel("nodes", other, graph.nodes(other).name()),
-               has_updates ? " (the readers of a tensor and of its views run before the "
-                             "node that updates it)"
-                           : ""));
+      .Add(
+          Reason::kInvalidGraph, "",
+          absl::StrCat(
+              "it is in a cycle: it must run both before and after ",
+              other == node ? "itself" : EntryLabel("nodes", other, graph.nodes(other).name()),
+              has_updates ? " (the readers of a tensor run before the node that updates it)" : ""));
 }
 
-std::vector<int> SortNodes(const v1::Graph& graph, const Topology& topology, FaultList& faults) {
-  const NodeLists prerequisites = Prerequisites(graph, topology);
+std::vector<int> SortNodes(const v1::Graph& graph, const Topology& topology,
+                           const NodeLists& prerequisites, FaultList& faults) {
   const bool has_updates = std::ranges::any_of(
       topology.tensors, [](const Topology::Tensor& tensor) { return tensor.updater != kNone; });
   std::vector<bool> is_awaited(prerequisites.size());
@@ -147,7 +152,14 @@ std::vector<int> SortTensors(const v1::Graph& graph, const Topology& topology,
 
 Order Order::Of(const v1::Graph& graph, const Topology& topology, FaultList& faults) {
   Order order;
-  order.nodes = SortNodes(graph, topology, faults);
+  // A view that is still read after its input's update has to be copied, so avoid that if possible.
+  FaultList cycles;
+  order.nodes = SortNodes(graph, topology,
+                          Prerequisites(graph, topology, /*updates_await_views=*/true), cycles);
+  if (cycles.count() > 0) {
+    order.nodes = SortNodes(graph, topology,
+                            Prerequisites(graph, topology, /*updates_await_views=*/false), faults);
+  }
   order.tensors = SortTensors(graph, topology, order.nodes);
   return order;
 }
