@@ -33,8 +33,6 @@ Layout SliceLayout(const v1::Slice& slice, const Value& input, const TensorInfo&
     layout.offset = layout.offset + output.slice_begins[axis] * input.strides[axis];
   }
   for (const v1::Slice::Range& range : slice.ranges()) {
-    // A step that is never taken may be too large to multiply by.
-    if (!range.has_step() || output.dims[range.axis()] == 1) continue;
     layout.strides[range.axis()] = input.strides[range.axis()] * range.step();
   }
   return layout;

@@ -1,5 +1,6 @@
 #include "server/plan/copies.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -34,7 +35,12 @@ absl::Status LowerConcatenate(const Operation& operation, VariantBuilder& builde
   const Value& result = builder.value(output);
   if (!IsSubByte(result.type)) return CopyParts(concatenate, output, builder);
 
-  const DataType wide = ByteAddressable(result.type);
+  // A part of another float type must be rounded only once.
+  const bool rounds =
+      IsFloat(result.type) && std::ranges::any_of(concatenate.inputs(), [&](int64_t id) {
+        return builder.value(id).type != result.type;
+      });
+  const DataType wide = rounds ? DataType::kFloat64 : ByteAddressable(result.type);
   builder.Note(absl::StrCat("joined as ", wide, ": parts of ", result.type, " may share bytes"));
   const ValueId joined = builder.Temporary(wide, result.dims);
   ABSL_RETURN_IF_ERROR(CopyParts(concatenate, joined, builder));

@@ -25,7 +25,7 @@ ACTIVATIONS = {
 @pytest.fixture(scope="module")
 def unfused(launcher):
     """A client of a server that fuses nothing."""
-    server = launcher.start("--fuse=false")
+    server = launcher.start("--fusion=false")
     yield server.connect()
     launcher.finish(server)
 

@@ -95,7 +95,7 @@ TEST(LayoutsTest, SaysWhyItCopies) {
               ElementsAre("copied: the output is bound to memory of its own"));
   EXPECT_THAT(notes_for_output("data_type: DATA_TYPE_FLOAT16"),
               ElementsAre("copied: the input is float32 and the output float16"));
-  EXPECT_THAT(notes_for_output("dims: [3, 2] strides: [2, 1]"),
+  EXPECT_THAT(notes_for_output("dims: [3, 2] strides: [4, 1]"),
               ElementsAre("copied: the output declares other strides"));
   EXPECT_THAT(notes_for_output("dims: [3, 2] strides: [1, 3]"), IsEmpty());
 }
@@ -161,6 +161,12 @@ TEST_F(CacheViewTest, AViewThatIsDoneBeforeTheUpdateIsNotCopied) {
   const Planned planned(sketch_);
   EXPECT_TRUE(planned.ShareStorage(old_row_, cache_));
   EXPECT_TRUE(planned.ShareStorage(updated, cache_));
+}
+
+TEST_F(CacheViewTest, AViewsReadersGoFirstWhereTheyCan) {
+  Use(sketch_, sketch_.Append(cache_, sketch_.Input({1, 1, 2, 4})));
+  Use(sketch_, old_row_);
+  EXPECT_TRUE(Planned(sketch_).ShareStorage(old_row_, cache_));
 }
 
 TEST_F(CacheViewTest, AViewThatOutlivesTheUpdateIsCopiedBeforeIt) {
