@@ -187,3 +187,12 @@ def test_nodes_that_no_output_depends_on_do_not_run(client):
     (dropped,) = (step for step in explanation.steps if "unused" in step.nodes[0])
     assert dropped.notes == ["dropped: no output depends on it"]
     assert len(explanation.kernels) == 1
+
+
+def test_concatenating_into_a_narrower_type_rounds_once(client):
+    g = kw.Graph(np.float32)
+    x = g.input("x", [1])
+    g.output("y", g.concatenate([x, -x], dtype=ml_dtypes.float4_e2m1fn))
+    # Float16 would round this to 2.5, the tie between 2 and 3.
+    y = client.compile(g)(x=np.array([2.5001], np.float32))["y"]
+    assert y.astype(np.float32).tolist() == [3, -3]
