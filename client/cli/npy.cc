@@ -123,7 +123,7 @@ class HeaderParser {
 absl::StatusOr<std::string_view> FindHeader(std::string_view file) {
   constexpr size_t kVersionAt = kMagic.size();
   constexpr size_t kLengthAt = kVersionAt + 2;
-  const absl::Status cut_short = Invalid("byte ", file.size(), ": the file ends inside its header");
+  absl::Status cut_short = Invalid("byte ", file.size(), ": the file ends inside its header");
   if (file.size() < kLengthAt + 4) return cut_short;
 
   const int version = static_cast<uint8_t>(file[kVersionAt]);

@@ -31,7 +31,7 @@ v1::AllocateRequest NewTensor(const std::string& lease_id, DataType type,
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
   auto connection = std::make_shared<Connection>(address, options);
-  const absl::Status status =
+  absl::Status status =
       connection->Call(&Stub::GetServerInfo, {}, options.connect_timeout).status();
   if (status.ok()) return Client(std::move(connection));
   if (!FaultsOf(status).empty()) return status;  // It is ours, and says why it refuses.
