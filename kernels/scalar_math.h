@@ -22,12 +22,12 @@ KW_HOST_DEVICE float Polynomial(float x, float highest, Coefficients... lower) {
 
 template <typename Number>
 KW_HOST_DEVICE Number Min(Number x, Number y) {
-  return x < y || x != x ? x : y;
+  return x < y || std::isnan(x) ? x : y;
 }
 
 template <typename Number>
 KW_HOST_DEVICE Number Max(Number x, Number y) {
-  return x > y || x != x ? x : y;
+  return x > y || std::isnan(x) ? x : y;
 }
 
 #ifdef __CUDA_ARCH__
