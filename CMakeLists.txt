@@ -18,6 +18,6 @@ find_package(CUDAToolkit REQUIRED)
 find_package(NvidiaCutlass CONFIG REQUIRED)
 find_package(GTest CONFIG REQUIRED)
 
-foreach(folder cmake/precompiled base proto graph kernels server client tests)
+foreach(folder cmake/precompiled base proto graph kernels server client tests bench)
   add_subdirectory(${folder})
 endforeach()

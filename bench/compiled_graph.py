@@ -1,0 +1,80 @@
+"""Runs the server's compiled plans in this process, on PyTorch's tensors and stream."""
+
+import ctypes
+import shutil
+from collections.abc import Callable, Mapping
+from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import kernelwire as kw
+
+Tensors = Mapping[str, torch.Tensor]
+# Given a graph and its inputs by name, returns the output.
+Formula = Callable[..., kw.Tensor]
+
+
+def _load() -> ctypes.CDLL:
+    server = shutil.which("kernelwire-server")
+    if server is None:
+        raise SystemExit("kernelwire-server is not on PATH: use `./dev run`, or a bundle's `run`")
+    library = ctypes.CDLL(str(Path(server).parent.parent / "lib" / "libkernelwire_bench.so"))
+    signatures: dict[str, list[Any]] = {
+        "BenchNew": [c_void_p],
+        "BenchDelete": [None, c_void_p],
+        "BenchCompile": [c_char_p, c_void_p, c_char_p, c_size_t, c_char_p],
+        "BenchScratchBytes": [c_int64, c_void_p],
+        "BenchKernels": [c_char_p, c_void_p],
+        "BenchBind": [c_char_p, c_void_p, c_char_p, c_void_p],
+        "BenchEnqueue": [c_char_p, c_void_p, c_void_p, c_void_p],
+    }
+    for name, (result, *arguments) in signatures.items():
+        getattr(library, name).restype = result
+        getattr(library, name).argtypes = arguments
+    return library
+
+
+_LIBRARY = _load()
+
+
+def _check(error: bytes | None) -> None:
+    if error is not None:
+        raise RuntimeError(error.decode())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class CompiledGraph:
+    """The plan of `formula` for inputs like `example`. Every call writes the same output tensor."""
+
+    def __init__(self, formula: Formula, example: Tensors, disabled_kernels: str = "") -> None:
+        self._handle = _LIBRARY.BenchNew()
+        graph = kw.Graph("bfloat16")
+        inputs = {
+            name: graph.input(name, tensor.shape, dtype_name(tensor.dtype))
+            for name, tensor in example.items()
+        }
+        output = graph.output("output", formula(graph, **inputs))
+        message = graph.proto.SerializeToString()
+        _check(
+            _LIBRARY.BenchCompile(self._handle, message, len(message), disabled_kernels.encode())
+        )
+        self.kernels: str = _LIBRARY.BenchKernels(self._handle).decode()
+        size = _LIBRARY.BenchScratchBytes(self._handle)
+        self._scratch = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        dtype = getattr(torch, output.dtype.name)
+        self._output = torch.full(output.shape, torch.nan, dtype=dtype, device="cuda")
+
+    def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
+        for name, tensor in {**inputs, "output": self._output}.items():
+            _check(_LIBRARY.BenchBind(self._handle, name.encode(), tensor.data_ptr()))
+        stream = torch.cuda.current_stream().cuda_stream
+        _check(_LIBRARY.BenchEnqueue(self._handle, stream, self._scratch.data_ptr()))
+        return self._output
+
+    def __del__(self) -> None:
+        _LIBRARY.BenchDelete(self._handle)

@@ -1,0 +1,71 @@
+"""The matmul and pointwise suites."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from compiled_graph import CompiledGraph
+from timing import OURS, Report, Work, check, rand, rotation
+from torch.nn import functional
+
+# The four projections of a Llama-3-8B layer: name, columns, depth.
+PROJECTIONS = [
+    ("qkv", 6144, 4096),
+    ("out", 4096, 4096),
+    ("gate_up", 28672, 4096),
+    ("down", 4096, 14336),
+]
+CHECKED_ROWS = 32
+
+POINTWISE_SHAPE = 16384, 8192
+# A name, the inputs, and the same chain for us and for PyTorch.
+CHAINS: list[tuple[str, str, Callable[..., Any], Callable[..., Any]]] = [
+    ("neg", "a", lambda _, a: -a, lambda a: -a),
+    ("a*b+c", "abc", lambda _, a, b, c: a * b + c, lambda a, b, c: a * b + c),
+    ("swiglu", "ab", lambda g, a, b: g.swish(a) * b, lambda a, b: functional.silu(a) * b),
+    (
+        "bias+gelu",
+        "ar",
+        lambda g, a, r: g.gelu_tanh(a + r),
+        lambda a, r: functional.gelu(a + r, approximate="tanh"),
+    ),
+    (
+        "five-ops",
+        "ab",
+        lambda g, a, b: g.tanh(a * b + a) * g.relu(b),
+        lambda a, b: torch.tanh(a * b + a) * torch.relu(b),
+    ),
+]
+
+
+def gemm(report: Report) -> None:
+    for name, columns, depth in PROJECTIONS:
+        weights = rotation(lambda shape=(columns, depth): {"w": rand(*shape)})  # type: ignore[misc]
+        for rows in (1, 16, 128, 4096):
+            x = rand(rows, depth)
+            sets = [{"x": x, **w} for w in weights]
+            case = f"gemm {name} m{rows} n{columns} k{depth}"
+            plan = CompiledGraph(lambda _, x, w: x @ w.T, sets[0])
+            last, w = x[-CHECKED_ROWS:], sets[0]["w"]
+            check(case, plan(**sets[0])[-CHECKED_ROWS:], last.double() @ w.double().T, last @ w.T)
+
+            work = Work(flops=2 * rows * w.numel()) if rows > 128 else Work(size_bytes=w.nbytes)
+            theirs = report.time(case, "cublas", lambda x, w: functional.linear(x, w), sets, work)
+            ours = report.time(case, OURS, plan, sets, work)
+            report.compare(f"gemm with {rows} rows against cublas", theirs, ours)
+
+
+def pointwise(report: Report) -> None:
+    for name, inputs, formula, peer in CHAINS:
+        shapes = {n: POINTWISE_SHAPE[-1:] if n == "r" else POINTWISE_SHAPE for n in inputs}
+        sets = [{n: rand(*shape) for n, shape in shapes.items()} for _ in range(2)]
+        case = f"pointwise {name}"
+        plan = CompiledGraph(formula, sets[0])
+        output = plan(**sets[0])
+        last = {n: t[-CHECKED_ROWS:] if t.dim() > 1 else t for n, t in sets[0].items()}
+        exact = peer(**{n: t.double() for n, t in last.items()})
+        check(case, output[-CHECKED_ROWS:], exact, peer(**last))
+
+        work = Work(size_bytes=output.nbytes + sum(t.nbytes for t in sets[0].values()))
+        report.time(case, "torch", peer, sets, work)
+        report.time(case, OURS, plan, sets, work)

@@ -1,0 +1,54 @@
+#!/usr/bin/env python3
+"""Times kernelwire beside its peers, case by case, and checks its results. Needs a CUDA GPU.
+
+Prints tab-separated rows of case, implementation, time and rate, then the speed-ups' geometric
+means. docs/performance.md describes the method.
+"""
+
+import argparse
+import sys
+import warnings
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))  # For the accuracy rule.
+
+import attention_suites
+import dense_suites
+import service_suites
+import torch
+from timing import Report
+
+SUITES = {
+    "prefill": attention_suites.prefill,
+    "decode": attention_suites.decode,
+    "variants": attention_suites.variants,
+    "uneven": attention_suites.uneven,
+    "portable": attention_suites.portable,
+    "gemm": dense_suites.gemm,
+    "pointwise": dense_suites.pointwise,
+    "compile": service_suites.compile_time,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}")
+    suites = parser.parse_args().suites or list(SUITES)
+    if unknown := [name for name in suites if name not in SUITES]:
+        parser.error(f"no suite is named {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU, and a PyTorch that was built for it")
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    versions = f"torch {torch.__version__} cudnn {torch.backends.cudnn.version()}"
+    print("#", torch.cuda.get_device_name(), versions)
+    report = Report()
+    with torch.no_grad():
+        for name in suites:
+            SUITES[name](report)
+    report.summarize()
+
+
+if __name__ == "__main__":
+    main()
