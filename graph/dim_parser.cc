@@ -13,9 +13,6 @@
 namespace kernelwire {
 namespace {
 
-// This bounds the depth of the recursion too.
-constexpr size_t kMaxLength = 256;
-
 // After an error it has no text left, so every rule returns at once.
 class Parser {
  public:
@@ -86,8 +83,9 @@ class Parser {
 }  // namespace
 
 absl::StatusOr<Dim> ParseDim(std::string_view text, SymbolLookup lookup) {
-  if (text.size() > kMaxLength) {
-    return absl::InvalidArgumentError(absl::StrCat("expected at most ", kMaxLength, " characters"));
+  if (text.size() > kMaxDimLength) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("expected at most ", kMaxDimLength, " characters"));
   }
   return Parser(text, lookup).Parse();
 }

@@ -9,6 +9,9 @@
 
 namespace kernelwire {
 
+// In characters. It bounds the depth of the parser's recursion too.
+inline constexpr size_t kMaxDimLength = 256;
+
 using SymbolLookup = absl::FunctionRef<std::optional<SymbolId>(std::string_view name)>;
 
 // Reads names and integers joined by +, - and *, with parentheses: "batch*(past+new)". The error's

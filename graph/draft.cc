@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "graph/data_type.h"
 #include "graph/descriptor_check.h"
+#include "graph/dim_parser.h"
 #include "graph/layout_check.h"
 #include "graph/scalar.h"
 
@@ -170,6 +171,11 @@ bool Draft::CheckDims(int index, const Dims& dims) {
   for (const Dim& dim : dims) {
     if (dim.UpperBound(symbols_.maxima()) < 1) {
       scope(index).Add(kInvalidValue, "dims", describe("positive sizes"));
+      return false;
+    }
+    if (!dim.terms().empty() && Spell(dim).size() > kMaxDimLength) {
+      scope(index).Add(kInvalidValue, "dims",
+                       describe(absl::StrCat("at most ", kMaxDimLength, " characters in each")));
       return false;
     }
     if (!Require(dim, scope(index), "dims", [&] { return describe("sizes from 0 to 2^56"); })) {

@@ -76,8 +76,10 @@ absl::StatusOr<v1::Graph> ReadGraphFile(const std::filesystem::path& path) {
   if (content.empty()) return refuse(" the file is empty");
   if (content.starts_with('{')) {
     const absl::Status status = google::protobuf::json::JsonStringToMessage(text, &graph);
-    if (!status.ok()) return refuse(absl::StrCat(" ", status.message()));
-    return graph;
+    if (status.ok()) return graph;
+    std::string cause(status.message());
+    absl::RemoveExtraAsciiWhitespace(&cause);  // Protobuf pads its messages at random.
+    return refuse(absl::StrCat(" ", cause));
   }
   FirstError error;
   google::protobuf::TextFormat::Parser parser;

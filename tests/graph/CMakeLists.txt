@@ -1,0 +1,1 @@
+kernelwire_test(graph SOURCES *.cc DEPS kernelwire_graph)

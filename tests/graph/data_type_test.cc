@@ -1,0 +1,68 @@
+#include "graph/data_type.h"
+
+#include <bit>
+
+#include "absl/status/status_matchers.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "graph/scalar.h"
+#include "graph/tensor_descriptor.h"
+#include "gtest/gtest.h"
+#include "tests/graph/parse_graph.h"
+
+namespace kernelwire {
+namespace {
+
+using enum DataType;
+
+TEST(DataType, AllSixteenAreValidInADescriptorAndCanBeCast) {
+  for (int number = 1; number <= 16; ++number) {
+    const auto wire = static_cast<v1::DataType>(number);
+    const DataType type = FromProto(wire);
+    EXPECT_EQ(ToProto(type), wire);
+    EXPECT_EQ("DATA_TYPE_" + absl::AsciiStrToUpper(NameOf(type)), v1::DataType_Name(wire));
+    EXPECT_THAT(TensorDescriptor().SetDims({3}).SetDataType(type).Validate(), absl_testing::IsOk());
+    const Graph graph = ParseGraph(absl::StrCat(
+        "tensors {uid: 1 dims: 3 data_type: ", number, "} tensors {uid: 2 data_type: ", 17 - number,
+        "} nodes {pointwise {mode: POINTWISE_MODE_CAST inputs: 1 output: 2}}"));
+    EXPECT_EQ(graph.tensors()[graph.inputs()[0]].type, type);
+  }
+}
+
+TEST(DataType, ANumberOutsideTheEnumReadsAsUnset) {
+  EXPECT_EQ(FromProto(static_cast<v1::DataType>(17)), kUnset);
+  EXPECT_EQ(FromProto(static_cast<v1::DataType>(257)), kUnset);
+}
+
+TEST(DataType, NarrowTypesArePacked) {
+  EXPECT_EQ(BytesOf(kInt4, 3), 2);
+  EXPECT_EQ(BytesOf(kFp4E2M1, 16), 8);
+  EXPECT_EQ(BytesOf(kFp6E2M3, 4), 3);
+  EXPECT_EQ(BytesOf(kFp6E3M2, 5), 4);
+  EXPECT_EQ(BytesOf(kBool, 5), 5);
+}
+
+TEST(DataType, OcpFp8IsE4M3AndE5M2Only) {
+  for (int number = 0; number <= 16; ++number) {
+    const auto type = static_cast<DataType>(number);
+    EXPECT_EQ(IsOcpFp8(type), type == kFp8E4M3 || type == kFp8E5M2) << NameOf(type);
+  }
+}
+
+TEST(Scalar, GivesTheBitsOfOneElement) {
+  const auto code = [](std::string_view text, DataType type) {
+    return CodeOf(ParseText<v1::Scalar>(text), type);
+  };
+  EXPECT_EQ(code("float32: 2.5", kFloat32), std::bit_cast<uint32_t>(2.5F));
+  EXPECT_EQ(code("float16: 1", kFloat16), 0x3C00U);
+  EXPECT_EQ(code("bfloat16: -2", kBFloat16), 0xC000U);
+  EXPECT_EQ(code("int8: -1", kInt8), 0xFFU);
+  EXPECT_EQ(code("int64: 9007199254740993", kInt64), 9007199254740993U);
+  EXPECT_EQ(code("int8: -1", kInt32), 0xFFFFFFFFU);
+  EXPECT_EQ(code("int32: 3", kFloat64), std::bit_cast<uint64_t>(3.0));
+  EXPECT_EQ(code("float16: 2049", kInt32), 2048U);
+}
+
+}  // namespace
+}  // namespace kernelwire

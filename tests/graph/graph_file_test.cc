@@ -1,0 +1,72 @@
+#include "graph/graph_file.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/graph/parse_graph.h"
+#include "tests/status_is.h"
+
+namespace kernelwire {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+
+constexpr std::string_view kJson = R"({
+  "io_data_type": "DATA_TYPE_FLOAT16",
+  "tensors": [{"uid": 1, "name": "x", "dims": [512, 8], "dimNames": ["tokens", ""]}]
+})";
+constexpr std::string_view kText = R"(# A comment.
+io_data_type: DATA_TYPE_FLOAT16
+tensors {uid: 1 name: "x" dims: [512, 8] dim_names: ["tokens", ""]}
+)";
+
+class GraphFile : public testing::Test {
+ protected:
+  ~GraphFile() override { std::filesystem::remove(path_); }
+
+  absl::StatusOr<v1::Graph> Read(std::string_view bytes) const {
+    std::ofstream(path_, std::ios::binary) << bytes;
+    return ReadGraphFile(path_);
+  }
+
+  const std::string path_ = absl::StrCat(testing::TempDir(), "graph_file_", getpid());
+  const std::string binary_ = ParseText<v1::Graph>(kText).SerializeAsString();
+};
+
+TEST_F(GraphFile, ReadsJsonTextAndBinary) {
+  EXPECT_EQ(Read(binary_)->SerializeAsString(), binary_);
+  for (const std::string_view text : {kJson, kText}) {
+    const std::string windows = "\xEF\xBB\xBF" + absl::StrReplaceAll(text, {{"\n", "\r\n"}});
+    EXPECT_EQ(Read(text)->SerializeAsString(), binary_);
+    EXPECT_EQ(Read(windows)->SerializeAsString(), binary_);
+  }
+}
+
+TEST_F(GraphFile, GivesThePlaceAndCauseOfAnError) {
+  EXPECT_THAT(Read("{\n\"tensors\": [\n{\"uuid\": 1}]}"),
+              StatusIs(kInvalid, AllOf(HasSubstr(path_), HasSubstr("3:"), HasSubstr("uuid"))));
+  EXPECT_THAT(Read("tensors {\n  uuid: 1\n}"),
+              StatusIs(kInvalid, AllOf(HasSubstr(path_ + ":2:"), HasSubstr("uuid"))));
+  EXPECT_THAT(Read(kJson.substr(0, 60)), StatusIs(kInvalid, HasSubstr("EOF")));
+  EXPECT_THAT(Read(binary_.substr(0, binary_.size() - 3)), StatusIs(kInvalid, HasSubstr("binary")));
+  EXPECT_THAT(Read(" \n"), StatusIs(kInvalid, HasSubstr("empty")));
+  EXPECT_THAT(Read("\xFF\xFE{"), StatusIs(kInvalid, HasSubstr("UTF-16")));
+}
+
+TEST_F(GraphFile, SaysWhyItCannotRead) {
+  EXPECT_THAT(ReadGraphFile(path_), StatusIs(absl::StatusCode::kNotFound, HasSubstr(path_)));
+  EXPECT_THAT(ReadGraphFile(testing::TempDir()).status().message(), HasSubstr("Is a directory"));
+}
+
+}  // namespace
+}  // namespace kernelwire
