@@ -250,6 +250,15 @@ TEST(Graph, AnUpdateSharesStorageAndWaitsForReaders) {
   EXPECT_THAT(Labels(graph, graph.outputs()), ElementsAre("\"old\""));
 }
 
+TEST(Graph, AViewMayBeReadAfterTheUpdate) {
+  const Graph graph = ParseGraph(absl::StrCat(kUpdate, R"(
+      tensors {uid: 7 is_virtual: true} tensors {uid: 8}
+      nodes {reshape {input: 4 output: 7 dims: -1}}
+      nodes {pointwise {mode: POINTWISE_MODE_SUB inputs: [7, 5] output: 8}})"));
+  EXPECT_EQ(graph.NodeLabel(0), "nodes[1] \"view\"");
+  EXPECT_EQ(graph.NodeField(4), "nodes[4]");
+}
+
 TEST(Graph, UpdatesChain) {
   const Graph graph = ParseGraph(absl::StrCat(
       kUpdate,
