@@ -157,8 +157,10 @@ class OnlineSoftmax {
   // A rolled loop over a copy in local memory: unrolled, the rules would dwarf the main loop.
   __device__ __forceinline__ void Alter(Scores& scores, int32_t first_key) const {
     const float scale = rules().scale();
-    float staged[Scores::kColumns][Scores::kRows];
-    scores.ForEach([&](float score, int r, int c) { staged[c][r] = score; });
+    // In the order of mma's registers, or else the main loop would have to shuffle them.
+    float copy[Scores::kColumns / 2][Scores::kRows][2];
+    const auto staged = [&](int r, int c) -> float& { return copy[c / 2][r][c % 2]; };
+    scores.ForEach([&](float score, int r, int c) { staged(r, c) = score; });
 #pragma unroll 1
     for (int c = 0; c < Scores::kColumns; ++c) {
       const int32_t key = first_key + Scores::Column(c);
@@ -166,10 +168,10 @@ class OnlineSoftmax {
 #pragma unroll
       for (int r = 0; r < Scores::kRows; ++r) {
         const int32_t row = min(Row(r), tile_.sequence.q_len - 1);
-        staged[c][r] = rules().Apply(staged[c][r] * scale, row, key);
+        staged(r, c) = rules().Apply(staged(r, c) * scale, row, key);
       }
     }
-    scores.ForEach([&](float& score, int r, int c) { score = staged[c][r]; });
+    scores.ForEach([&](float& score, int r, int c) { score = staged(r, c); });
   }
 
   const AttentionParams& params_;
