@@ -5,14 +5,16 @@
 #include <cstdint>
 #include <limits>
 
-#include "base/element.h"
 #include "kernels/attention.h"
+#include "kernels/run.h"
 
 namespace kernelwire {
 
 // Attention over some of the keys.
 struct PartialAttention {
   AttentionTensor o, lse;
+  // If present, the log-sum-exp is lse + log(sum), which spares it a rounding between launches.
+  AttentionTensor sum;
 };
 
 // Joins partial results by their log-sum-exp. No output overlaps an input.
@@ -46,29 +48,36 @@ struct MergeParams {
     const auto at = [&](const AttentionTensor& tensor, int64_t column) {
       return tensor.Offset(outer, row, head) + column * tensor.last_stride;
     };
+    const auto load = [&](const AttentionTensor& tensor, int64_t column) {
+      return LoadAnyElement<Real>(tensor.data, tensor.type, at(tensor, column));
+    };
+    const auto store = [&](const AttentionTensor& tensor, int64_t column, Real value) {
+      StoreAnyElement(tensor.data, tensor.type, at(tensor, column), value, Overflow::kAsCast);
+    };
 
     std::array<Real, kMaxParts> weights = {};
     Real max = kNoKeys;
     for (int i = 0; i < part_count; ++i) {
-      weights[i] = LoadElement<Real>(parts[i].lse.data, parts[i].lse.type, at(parts[i].lse, 0));
+      weights[i] = load(parts[i].lse, 0);
       max = weights[i] > max ? weights[i] : max;
     }
     Real sum = 0;
     for (int i = 0; i < part_count; ++i) {
       weights[i] = weights[i] == kNoKeys ? 0 : std::exp(weights[i] - max);
+      if (parts[i].sum.present()) weights[i] *= load(parts[i].sum, 0);
       sum += weights[i];
     }
     if (first == 0 && result.lse.present()) {
-      StoreElement(result.lse.data, result.lse.type, at(result.lse, 0), max + std::log(sum));
+      store(result.lse, 0, result.sum.present() ? max : max + std::log(sum));
+      if (result.sum.present()) store(result.sum, 0, sum);
     }
 
     for (int64_t column = first; column < head_dim; column += step) {
       Real total = 0;
       for (int i = 0; i < part_count; ++i) {
-        const AttentionTensor& o = parts[i].o;
-        if (weights[i] != 0) total += weights[i] * LoadElement<Real>(o.data, o.type, at(o, column));
+        if (weights[i] != 0) total += weights[i] * load(parts[i].o, column);
       }
-      StoreElement(result.o.data, result.o.type, at(result.o, column), sum == 0 ? 0 : total / sum);
+      store(result.o, column, sum == 0 ? 0 : total / sum);
     }
   }
 };

@@ -1,6 +1,5 @@
 #include "server/plan/attention_merge.h"
 
-#include <array>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -13,10 +12,12 @@ namespace {
 
 struct Part {
   ValueId o = 0;
-  std::optional<ValueId> lse;
+  std::optional<ValueId> lse, sum;
 
   PartialAttention Resolve(const StepContext& context) const {
-    return {.o = kVectorAxes.Of(context[o]), .lse = kLseAxes.Of(context[lse])};
+    return {.o = kVectorAxes.Of(context[o]),
+            .lse = kLseAxes.Of(context[lse]),
+            .sum = kLseAxes.Of(context[sum])};
   }
 };
 
@@ -45,18 +46,22 @@ absl::Status LowerMergeAttention(const Operation& operation, VariantBuilder& bui
                           FromProto(operation.node.compute_data_type()) == DataType::kFloat64;
   const DataType real_type = in_float64 ? DataType::kFloat64 : DataType::kFloat32;
 
-  // What one launch cannot take is joined to the result so far, which alternates between these.
-  std::array<std::optional<Part>, 2> so_far;
+  const auto temporary = [&] {
+    const Dims& lse_dims = builder.value(merge.partial_lse(0)).dims;
+    return Part{.o = builder.Temporary(real_type, o.dims),
+                .lse = builder.Temporary(real_type, lse_dims),
+                .sum = builder.Temporary(real_type, lse_dims)};
+  };
+
+  // What one launch cannot take is joined to the result so far, which alternates between two
+  // places.
+  std::vector<Part> places;
   std::vector<Part> parts;
   for (int i = 0; i < merge.partial_o_size(); ++i) {
     if (parts.size() == MergeParams::kMaxParts) {
-      std::swap(so_far[0], so_far[1]);
-      const Part joined =
-          so_far[0]
-              ? *so_far[0]
-              : Part{.o = builder.Temporary(real_type, o.dims),
-                     .lse = builder.Temporary(real_type, builder.value(merge.partial_lse(0)).dims)};
-      so_far[0] = joined;
+      if (places.size() < 2) places.push_back(temporary());
+      const Part joined = places.back();
+      std::swap(places.front(), places.back());
       EmitMerge(std::exchange(parts, {joined}), joined, in_float64, launch, builder);
     }
     parts.push_back({.o = static_cast<ValueId>(merge.partial_o(i)),

@@ -1,0 +1,1 @@
+kernelwire_test(attention SOURCES *.cc DEPS kernelwire_plan)
