@@ -1,7 +1,76 @@
+#include "kernels/cuda/matmul/matmul.h"
+
+#include <array>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "server/plan/cuda/launch_status.h"
 #include "server/plan/cuda/lowerings.h"
+#include "server/plan/cuda/matmul_blas.h"
+#include "server/plan/matmul_operands.h"
 
 namespace kernelwire::cuda {
+namespace {
 
-Lowerings MatmulLowerings() { return {}; }
+// With more rows, tensor cores repay dequantizing b for them.
+constexpr int64_t kMaxPackedRows = 16;
+
+bool IsInWholeRuns(const Value& b) {
+  const int contiguous = b.stride(-2) == 1 ? b.rank() - 2 : b.rank() - 1;
+  for (int axis = 0; axis < b.rank(); ++axis) {
+    if (axis == contiguous ? b.stride(axis) != 1
+                           : b.dim(axis) != 1 && !b.stride(axis).IsMultipleOf(kPackSize)) {
+      return false;
+    }
+  }
+  return b.alignment_bytes >= 8 && b.dim(-2).IsMultipleOf(kPackSize) &&
+         b.dim(-1).IsMultipleOf(kPackSize);
+}
+
+absl::Status SupportsPacked(const Operation& operation, const VariantBuilder& builder) {
+  const MatmulOperands matmul(operation, builder);
+  const Value& a = builder.value(matmul.a.values);
+  const Value& b = builder.value(matmul.b.values);
+  if (BitsOf(b.type) > 8 || BitsOf(a.type) <= 8 || matmul.a.scale ||
+      matmul.sum_type != DataType::kFloat32) {
+    return absl::UnimplementedError(
+        "it takes 16- or 32-bit floats times weights of at most 8 bits");
+  }
+  const Dims& c_dims = builder.value(matmul.c).dims;
+  const bool shares_b = Volume(b.dims) == b.dim(-2) * b.dim(-1);
+  const Dim rows = shares_b ? Volume(std::span(c_dims).first(c_dims.size() - 1)) : a.dim(-2);
+  if (builder.Largest(rows) > kMaxPackedRows) {
+    return absl::UnimplementedError(absl::StrCat("it takes at most ", kMaxPackedRows, " rows"));
+  }
+  const auto has_whole_blocks = [&](std::optional<ValueId> id) {
+    if (!id || builder.value(*id).rank() < 2) return true;
+    const std::optional<Dim> block = b.dim(-2).DividedBy(builder.value(*id).dim(-2));
+    return block && block->IsMultipleOf(kPackSize);
+  };
+  if (!IsInWholeRuns(b) || !has_whole_blocks(matmul.b.scale) ||
+      !has_whole_blocks(matmul.b.zero_point)) {
+    return absl::UnimplementedError(
+        "it needs b's sizes, strides, blocks and alignment in multiples of 8");
+  }
+  return SupportsMatmul(operation, builder);
+}
+
+template <auto kLaunch>
+absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
+  builder.Emit([matmul = MatmulOperands(operation, builder)](const StepContext& context) {
+    return LaunchStatus(kLaunch(matmul.Bind(context), context.stream().cuda_stream));
+  });
+  return absl::OkStatus();
+}
+
+constexpr std::array<Lowering, 3> kLowerings = {{
+    {v1::Node::kMatmul, "packed_matmul", SupportsPacked, Lower<LaunchPackedMatmul>},
+    {v1::Node::kMatmul, "cublaslt", SupportsBlas, LowerToBlas},
+    {v1::Node::kMatmul, "plain_matmul", SupportsMatmul, Lower<LaunchPlainMatmul>},
+}};
+
+}  // namespace
+
+Lowerings MatmulLowerings() { return kLowerings; }
 
 }  // namespace kernelwire::cuda

@@ -1,0 +1,145 @@
+#include "kernels/cpu/matmul/matmul.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/cpu/matmul/gemm.h"
+
+namespace kernelwire::cpu {
+namespace {
+
+// Less work than this is not worth handing to another thread.
+constexpr int64_t kMinProductsPerPiece = 1 << 17;
+
+struct TileShape {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+
+// With few rows the time goes into reading b, so tiles are long where its memory is contiguous.
+TileShape ChooseTile(const MatmulArgs& args) {
+  constexpr int64_t kFewRows = 16;
+  if (args.m() > kFewRows) return {.rows = 256, .columns = 256, .depth = 512};
+  if (args.b.values.stride(-1) == 1) return {.rows = kFewRows, .columns = 384, .depth = 128};
+  return {.rows = kFewRows, .columns = 32, .depth = 2048};
+}
+
+// The elements [begin, begin + count) of an axis.
+struct Range {
+  Range(int64_t begin, int64_t most, int64_t size)
+      : begin(begin), count(std::min(most, size - begin)) {}
+
+  int64_t begin;
+  int64_t count;
+};
+
+// Hands Gemm the tiles of one operand: in place if it can read them, or else widened.
+template <typename Number>
+class TileReader {
+ public:
+  explicit TileReader(DataType number_type) : number_type_(number_type) {}
+
+  // The result lasts until the next call.
+  GemmInput<Number> Read(const ScaledMatrix& matrix, Range rows, Range columns) {
+    const Matrix& values = matrix.values;
+    const int64_t row_stride = values.rows.stride;
+    const int64_t column_stride = values.columns.stride;
+    if (values.type == number_type_ && !matrix.scale.present() && !matrix.zero_point.present() &&
+        IsGemmLayout(rows.count, columns.count, row_stride, column_stride)) {
+      const Number* first = static_cast<const Number*>(values.data) + values.offset;
+      return {first + rows.begin * row_stride + columns.begin * column_stride, row_stride,
+              column_stride};
+    }
+    if (column_stride == 1) return Widen(matrix, rows, columns);
+    const GemmInput<Number> transposed = Widen(matrix.Transposed(), columns, rows);
+    return {transposed.data, transposed.column_stride, transposed.row_stride};
+  }
+
+ private:
+  GemmInput<Number> Widen(const ScaledMatrix& matrix, Range lines, Range along) {
+    const int64_t stride = RoundUp(along.count, kPackSize);
+    buffer_.resize(std::max<size_t>(buffer_.size(), lines.count * stride));
+    for (int64_t line = 0; line < lines.count; ++line) {
+      for (int64_t i = 0; i < along.count; i += kPackSize) {
+        const Pack<Number> pack = matrix.LoadPack<Number>(lines.begin + line, along.begin + i);
+        std::memcpy(&buffer_[line * stride + i], &pack, sizeof(pack));
+      }
+    }
+    return {buffer_.data(), stride, 1};
+  }
+
+  DataType number_type_;
+  std::vector<Number> buffer_;
+};
+
+template <typename Number>
+class TileMultiplier {
+ public:
+  TileMultiplier(const MatmulArgs& args, int64_t depth)
+      : args_(args), depth_(depth), a_tiles_(args.sum_type), b_tiles_(args.sum_type) {}
+
+  void Run(int64_t batch, Range rows, Range columns) {
+    const ScaledMatrix a = ScaledMatrix::Of(args_.a, args_.output.c, batch);
+    const ScaledMatrix b = ScaledMatrix::Of(args_.b, args_.output.c, batch);
+    const int64_t stride = RoundUp(columns.count, kPackSize);
+    sums_.assign(rows.count * stride, 0);
+    for (int64_t done = 0; done < args_.k(); done += depth_) {
+      const Range inner(done, depth_, args_.k());
+      Gemm(GemmArgs<Number>{.m = rows.count,
+                            .n = columns.count,
+                            .k = inner.count,
+                            .a = a_tiles_.Read(a, rows, inner),
+                            .b = b_tiles_.Read(b, inner, columns),
+                            .c = sums_.data(),
+                            .c_row_stride = stride,
+                            .accumulate = true});
+    }
+    const MatmulWriter writer(args_.output, batch);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      for (int64_t column = 0; column < columns.count; column += kPackSize) {
+        Pack<Number> pack;
+        std::memcpy(&pack, &sums_[row * stride + column], sizeof(pack));
+        writer.Write(rows.begin + row, columns.begin + column, pack);
+      }
+    }
+  }
+
+ private:
+  const MatmulArgs& args_;
+  int64_t depth_;
+  TileReader<Number> a_tiles_;
+  TileReader<Number> b_tiles_;
+  std::vector<Number> sums_;
+};
+
+template <typename Number>
+void MultiplyTiles(const MatmulArgs& args, Workers& workers) {
+  const TileShape tile = ChooseTile(args);
+  const int64_t down = CeilDiv(args.m(), tile.rows);
+  const int64_t across = CeilDiv(args.n(), tile.columns);
+  const int64_t products =
+      std::min(args.m(), tile.rows) * std::min(args.n(), tile.columns) * args.k();
+  const int64_t tiles_per_piece = kMinProductsPerPiece / std::max<int64_t>(products, 256);
+  workers.ParallelFor(BatchOf(args.output.c) * down * across, tiles_per_piece,
+                      [&](int64_t begin, int64_t end) {
+                        TileMultiplier<Number> multiplier(args, tile.depth);
+                        for (int64_t i = begin; i < end; ++i) {
+                          multiplier.Run(i / across / down,
+                                         Range(i / across % down * tile.rows, tile.rows, args.m()),
+                                         Range(i % across * tile.columns, tile.columns, args.n()));
+                        }
+                      });
+}
+
+}  // namespace
+
+void Matmul(const MatmulArgs& args, Workers& workers) {
+  const MatmulArgs folded = WithBatchFoldedIntoRows(args);
+  if (args.sum_type == DataType::kInt64) return MultiplyTiles<int64_t>(folded, workers);
+  if (args.sum_type == DataType::kFloat64) return MultiplyTiles<double>(folded, workers);
+  MultiplyTiles<float>(folded, workers);
+}
+
+}  // namespace kernelwire::cpu

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kernels/cpu/workers.h"
+#include "kernels/matmul.h"
+
+namespace kernelwire::cpu {
+
+// Any matmul. Each thread takes tiles of c, and needs memory for one tile of each operand.
+void Matmul(const MatmulArgs& args, Workers& workers);
+
+}  // namespace kernelwire::cpu

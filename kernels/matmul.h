@@ -1,0 +1,225 @@
+#pragma once
+
+// What a matmul computes, element by element, for every kernel on both devices.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "base/element.h"
+#include "base/epilogue.h"
+#include "kernels/scalar_math.h"
+#include "kernels/strip.h"
+#include "kernels/tensor_ref.h"
+
+namespace kernelwire {
+
+// Stands for (values - zero_point) * scale. Both are optional, and stretch over the values.
+struct ScaledTensor {
+  TensorRef values;
+  TensorRef zero_point;
+  TensorRef scale;
+};
+
+// What becomes of a matmul's sums.
+struct MatmulOutput {
+  TensorRef c;  // Of whole bytes.
+  TensorRef c_scale;
+  TensorRef bias;
+  Epilogue epilogue;
+};
+
+struct MatmulArgs {
+  int64_t m() const { return output.c.dim(-2); }
+  int64_t n() const { return output.c.dim(-1); }
+  int64_t k() const { return a.values.dim(-1); }
+
+  ScaledTensor a;
+  ScaledTensor b;
+  MatmulOutput output;
+  DataType sum_type = DataType::kFloat32;  // Float32, float64 or int64.
+};
+
+// How many matrices a tensor holds.
+KW_HOST_DEVICE int64_t BatchOf(const TensorRef& tensor) {
+  int64_t batch = 1;
+  for (int axis = 0; axis < tensor.rank - 2; ++axis) batch *= tensor.dims[axis];
+  return batch;
+}
+
+// Makes one tall matrix of a's batch where all of it meets the same b, which is then read once.
+inline MatmulArgs WithBatchFoldedIntoRows(const MatmulArgs& args) {
+  const auto fold = [](TensorRef& tensor) {
+    int64_t rows = 1;
+    int64_t stride = tensor.stride(-2);
+    for (int axis = tensor.rank - 2; axis >= 0; --axis) {
+      if (tensor.dims[axis] == 1) continue;
+      if (rows == 1) stride = tensor.strides[axis];
+      if (tensor.strides[axis] != rows * stride) return false;
+      rows *= tensor.dims[axis];
+    }
+    tensor = {tensor.data, tensor.type, 2, {rows, tensor.dim(-1)}, {stride, tensor.stride(-1)}};
+    return true;
+  };
+  MatmulArgs folded = args;
+  const bool foldable = BatchOf(args.b.values) == 1 && args.a.scale.volume() == 1 &&
+                        args.output.c_scale.volume() == 1 && fold(folded.a.values) &&
+                        fold(folded.output.c);
+  return foldable ? folded : args;
+}
+
+// One matrix of a tensor, stretched to the size at which it is used.
+struct Matrix {
+  struct Axis {
+    int64_t size = 1;
+    int64_t stride = 0;
+    int64_t repeat = 1;  // How many neighbours share one element.
+  };
+
+  Matrix() = default;
+
+  // The matrix that goes with matrix number `batch` of `whole`.
+  KW_HOST_DEVICE Matrix(const TensorRef& tensor, const TensorRef& whole, int64_t batch,
+                        int64_t row_count, int64_t column_count)
+      : data(tensor.data),
+        type(tensor.type),
+        offset(tensor.rank > 2 ? BatchOffset(tensor, whole, batch) : 0),
+        rows(Stretch(tensor, -2, row_count)),
+        columns(Stretch(tensor, -1, column_count)) {}
+
+  KW_HOST_DEVICE bool present() const { return type != DataType::kUnset; }
+
+  KW_HOST_DEVICE Strip Row(int64_t row) const {
+    const int64_t start = offset + (rows.repeat == 1 ? row : row / rows.repeat) * rows.stride;
+    return {data, type, start, columns.stride, columns.repeat, columns.size};
+  }
+
+  KW_HOST_DEVICE Matrix Transposed() const {
+    Matrix transposed = *this;
+    transposed.rows = columns;
+    transposed.columns = rows;
+    return transposed;
+  }
+
+  // Multiplies `pack` by the elements from (row, column) on, if there is a matrix.
+  template <typename Number>
+  KW_HOST_DEVICE void Scale(int64_t row, int64_t column, Pack<Number>& pack) const {
+    if (!present()) return;
+    const Pack<Number> factors = Row(row).LoadPack<Number>(column);
+    for (int i = 0; i < kPackSize; ++i) pack[i] *= factors[i];
+  }
+
+  void* data = nullptr;
+  DataType type = DataType::kUnset;
+  int64_t offset = 0;
+  Axis rows;
+  Axis columns;
+
+ private:
+  KW_HOST_DEVICE static Axis Stretch(const TensorRef& tensor, int axis, int64_t size) {
+    if (tensor.rank < -axis) return {.size = size};
+    const int64_t own = tensor.dim(axis);
+    if (own == size) return {.size = size, .stride = tensor.stride(axis)};
+    if (own == 1) return {.size = size};
+    return {.size = size, .stride = tensor.stride(axis), .repeat = size / own};
+  }
+
+  KW_HOST_DEVICE_OUTLINED static int64_t BatchOffset(const TensorRef& tensor,
+                                                     const TensorRef& whole, int64_t batch) {
+    int64_t offset = 0;
+    for (int axis = -3; batch != 0 && -axis <= tensor.rank; --axis) {
+      const int64_t size = whole.dim(axis);
+      offset += batch % size / (size / tensor.dim(axis)) * tensor.stride(axis);
+      batch /= size;
+    }
+    return offset;
+  }
+};
+
+// One matrix of a ScaledTensor.
+struct ScaledMatrix {
+  KW_HOST_DEVICE static ScaledMatrix Of(const ScaledTensor& tensor, const TensorRef& whole,
+                                        int64_t batch) {
+    const int64_t rows = tensor.values.dim(-2);
+    const int64_t columns = tensor.values.dim(-1);
+    return {.values = {tensor.values, whole, batch, rows, columns},
+            .zero_point = {tensor.zero_point, whole, batch, rows, columns},
+            .scale = {tensor.scale, whole, batch, rows, columns}};
+  }
+
+  KW_HOST_DEVICE ScaledMatrix Transposed() const {
+    return {values.Transposed(), zero_point.Transposed(), scale.Transposed()};
+  }
+
+  template <typename Number>
+  KW_HOST_DEVICE Pack<Number> LoadPack(int64_t row, int64_t column) const {
+    Pack<Number> pack = values.Row(row).LoadPack<Number>(column);
+    if (zero_point.present()) {
+      const Pack<Number> zero = zero_point.Row(row).LoadPack<Number>(column);
+      for (int i = 0; i < kPackSize; ++i) pack[i] -= static_cast<Wrapping<Number>>(zero[i]);
+    }
+    scale.Scale(row, column, pack);
+    return pack;
+  }
+
+  Matrix values;
+  Matrix zero_point;
+  Matrix scale;
+};
+
+// Takes the sums of one matrix of c through the epilogue, rounds them once and stores them.
+class MatmulWriter {
+ public:
+  KW_HOST_DEVICE MatmulWriter(const MatmulOutput& output, int64_t batch)
+      : c_(output.c, output.c, batch, output.c.dim(-2), output.c.dim(-1)),
+        c_scale_(output.c_scale, output.c, batch, c_.rows.size, c_.columns.size),
+        bias_(output.bias, output.c, 0, c_.rows.size, c_.columns.size),
+        epilogue_(output.epilogue) {}
+
+  // With integer sums there is no c_scale, GELU or Swish.
+  template <typename Number>
+  KW_HOST_DEVICE void Write(int64_t row, int64_t column, Pack<Number> sums) const {
+    if (bias_.present()) {
+      const Pack<Number> bias = bias_.Row(0).LoadPack<Number>(column);
+      for (int i = 0; i < kPackSize; ++i) sums[i] += static_cast<Wrapping<Number>>(bias[i]);
+    }
+    Activate(sums);
+    if constexpr (std::is_floating_point_v<Number>) {
+      if (c_scale_.present()) return Quantize(c_.Row(row), c_scale_.Row(row), column, sums);
+    }
+    c_.Row(row).StorePack(column, sums);
+  }
+
+ private:
+  template <typename Number>
+  KW_HOST_DEVICE void Activate(Pack<Number>& pack) const {
+    if (epilogue_.activation == Activation::kRelu) {
+      for (Number& x : pack) x = Max<Number>(x, 0);
+    } else if (epilogue_.activation == Activation::kClamp) {
+      const auto lower = ConvertNumber<Number>(epilogue_.lower);
+      const auto upper = ConvertNumber<Number>(epilogue_.upper);
+      for (Number& x : pack) x = Min(Max(x, lower), upper);
+    } else if constexpr (std::is_floating_point_v<Number>) {
+      if (epilogue_.activation == Activation::kGeluTanh) {
+        for (Number& x : pack) x = GeluTanh(x);
+      } else if (epilogue_.activation == Activation::kSwish) {
+        for (Number& x : pack) x = Swish(x);
+      }
+    }
+  }
+
+  template <typename Real>
+  KW_HOST_DEVICE_OUTLINED static void Quantize(Strip c, Strip scale, int64_t begin,
+                                               Pack<Real> sums) {
+    for (int i = 0; i < c.CountFrom(begin); ++i) {
+      const uint64_t code = EncodeSaturated(c.type, sums[i] / scale.Load<Real>(begin + i));
+      StoreCode(c.data, c.type, c.offset + (begin + i) * c.stride, code);
+    }
+  }
+
+  Matrix c_;
+  Matrix c_scale_;
+  Matrix bias_;
+  Epilogue epilogue_;
+};
+
+}  // namespace kernelwire

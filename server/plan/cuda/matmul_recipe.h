@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "server/plan/cuda/matmul_layout.h"
+#include "server/plan/lowering.h"
+#include "server/plan/matmul_operands.h"
+
+namespace kernelwire::cuda {
+
+// How a matmul becomes one call of cuBLASLt, with at most one pass of ours before it for each input
+// and one after it.
+struct BlasRecipe {
+  struct Input {
+    ScaledValue source;  // Without a scale that is applied to the sums.
+    std::optional<ValueId> late_scale;
+    // What cuBLASLt reads instead of the source, if it cannot read that.
+    std::optional<Value> staged;
+  };
+
+  Input a;
+  Input b;
+  // What cuBLASLt writes, unless it can apply the late scales and the epilogue and write c itself.
+  std::optional<Value> sums;
+  ProductLayout layout;
+};
+
+// Pure. For a matmul whose sum type is a float.
+absl::StatusOr<BlasRecipe> ChooseBlasRecipe(const MatmulOperands& matmul,
+                                            const VariantBuilder& builder);
+
+}  // namespace kernelwire::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "absl/status/status.h"
+#include "kernels/matmul.h"
+#include "server/plan/lowering.h"
+
+namespace kernelwire {
+
+// A ScaledTensor at planning time.
+struct ScaledValue {
+  ScaledTensor Bind(const StepContext& context) const {
+    return {.values = context[values], .zero_point = context[zero_point], .scale = context[scale]};
+  }
+
+  ValueId values = 0;
+  std::optional<ValueId> zero_point;
+  std::optional<ValueId> scale;
+};
+
+// The values of a matmul operation, for the lowerings of every device.
+struct MatmulOperands {
+  MatmulOperands(const Operation& operation, const VariantBuilder& builder);
+
+  MatmulArgs Bind(const StepContext& context) const;
+
+  ScaledValue a;
+  ScaledValue b;
+  ValueId c;
+  std::optional<ValueId> c_scale;
+  std::optional<ValueId> bias;
+  Epilogue epilogue;
+  // The narrowest of float32, float64 and int64 that honours the compute type and the operands.
+  DataType sum_type;
+};
+
+// What every matmul kernel asks of an operation.
+absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& builder);
+// The same, and sums that a BLAS can do.
+absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder);
+
+}  // namespace kernelwire
