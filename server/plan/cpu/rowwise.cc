@@ -1,7 +1,18 @@
+#include "server/plan/rowwise.h"
+
+#include "kernels/cpu/rowwise/rowwise.h"
 #include "server/plan/cpu/lowerings.h"
 
 namespace kernelwire::cpu {
+namespace {
 
-Lowerings RowwiseLowerings() { return {}; }
+absl::Status Run(const RowOp& op, const Stream& stream) {
+  RunRows(op, *stream.workers);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Lowerings RowwiseLowerings() { return kRowwiseLowerings<Run>; }
 
 }  // namespace kernelwire::cpu

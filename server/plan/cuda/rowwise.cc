@@ -1,7 +1,18 @@
+#include "server/plan/rowwise.h"
+
+#include "kernels/cuda/rowwise/rowwise.h"
+#include "server/plan/cuda/launch_status.h"
 #include "server/plan/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
+namespace {
 
-Lowerings RowwiseLowerings() { return {}; }
+absl::Status Run(const RowOp& op, const Stream& stream) {
+  return LaunchStatus(LaunchRows(op, stream.cuda_stream));
+}
+
+}  // namespace
+
+Lowerings RowwiseLowerings() { return kRowwiseLowerings<Run>; }
 
 }  // namespace kernelwire::cuda

@@ -1,0 +1,61 @@
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+#include <variant>
+
+#include "kernels/cuda/grid.h"
+#include "kernels/cuda/rowwise/rowwise.h"
+#include "kernels/cuda/team.cuh"
+
+namespace kernelwire::cuda {
+namespace {
+
+constexpr int kMaxTeamSize = 1024;
+constexpr int kWarpTeamsPerBlock = 4;
+
+template <typename Number, typename Op>
+__global__ void __launch_bounds__(kMaxTeamSize)
+    RowsKernel(const __grid_constant__ Op op, int64_t tasks) {
+  const int64_t step = int64_t{gridDim.x} * blockDim.y;
+  for (int64_t task = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; task < tasks; task += step) {
+    op.template Run<Number>(Team(), task);
+  }
+}
+
+// A few rows finish soonest with a pack per thread. Many fill the device anyway, and then smaller
+// teams spend less of their time at barriers.
+unsigned TeamSize(int64_t tasks, int64_t length) {
+  constexpr int64_t kManyTasks = 1024;
+  const int64_t threads = CeilDiv(length, kPackSize * (tasks < kManyTasks ? 1 : 4));
+  return std::bit_ceil(
+      static_cast<unsigned>(std::clamp<int64_t>(threads, kWarpSize, kMaxTeamSize)));
+}
+
+template <typename Number, typename Op>
+cudaError_t LaunchAs(const Op& op, cudaStream_t stream) {
+  const int64_t tasks = op.tasks();
+  const unsigned team_size = TeamSize(tasks, op.length());
+  const dim3 block(team_size, team_size == kWarpSize ? kWarpTeamsPerBlock : 1);
+  RowsKernel<Number><<<BlocksFor(tasks, block.y), block, 0, stream>>>(op, tasks);
+  return cudaGetLastError();
+}
+
+template <typename Op>
+cudaError_t Launch(const Op& op, cudaStream_t stream) {
+  if constexpr (kTakesIntegers<Op>) {
+    if (op.number == DataType::kInt64) return LaunchAs<int64_t>(op, stream);
+  }
+  if constexpr (!std::is_same_v<Op, SampleRows>) {
+    if (op.number == DataType::kFloat64) return LaunchAs<double>(op, stream);
+  }
+  return LaunchAs<float>(op, stream);
+}
+
+}  // namespace
+
+cudaError_t LaunchRows(const RowOp& op, cudaStream_t stream) {
+  return std::visit([stream](const auto& rows) { return Launch(rows, stream); }, op);
+}
+
+}  // namespace kernelwire::cuda

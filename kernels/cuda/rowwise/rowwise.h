@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/rowwise.h"
+
+namespace kernelwire::cuda {
+
+cudaError_t LaunchRows(const RowOp& op, cudaStream_t stream);
+
+}  // namespace kernelwire::cuda

@@ -1,0 +1,138 @@
+#pragma once
+
+// The ops that map each row to a number. See kernels/rows.h. An output with several elements per
+// row gets one result for each of that many parts, so that a few long rows can occupy a whole
+// device; a second run of the op then finishes the job.
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "kernels/rows.h"
+#include "kernels/scalar_math.h"
+
+namespace kernelwire {
+
+// The piece of an input, and the element of an output, that one task is about.
+struct RowPart {
+  KW_HOST_DEVICE RowPart(const TensorRef& input, const TensorRef& output, int64_t task) {
+    const int64_t parts = output.dim(-1);
+    const int64_t length = input.dim(-1);
+    const int64_t most = RoundUp(CeilDiv(length, parts), kPackSize);
+    row = task / parts;
+    begin = Min(task % parts * most, length);
+    in = RowOf(input, row).Slice(begin, Min(most, length - begin));
+    out = RowOf(output, row).Slice(task % parts, 1);
+  }
+
+  int64_t row;
+  int64_t begin;
+  Strip in;
+  Strip out;
+};
+
+// What no number is below.
+template <typename Number>
+KW_HOST_DEVICE constexpr Number Bottom() {
+  using Limits = std::numeric_limits<Number>;
+  return Limits::has_infinity ? -Limits::infinity() : Limits::min();
+}
+
+struct ReduceRows {
+  enum class Mode : uint8_t { kSum, kMin, kMax, kProduct };
+
+  int64_t tasks() const { return y.volume(); }
+  int64_t length() const { return CeilDiv(x.dim(-1), y.dim(-1)); }
+
+  template <typename Number, typename Team>
+  KW_HOST_DEVICE void Run(const Team& team, int64_t task) const {
+    const RowPart part(x, y, task);
+    const auto merge = [mode = mode](Number u, Number v) -> Number {
+      const auto wrapping = static_cast<Wrapping<Number>>(u);
+      if (mode == Mode::kSum) return wrapping + v;
+      if (mode == Mode::kProduct) return wrapping * v;
+      return mode == Mode::kMin ? Min(u, v) : Max(u, v);
+    };
+    const Number result = Fold<Number>(
+        team, part.in, Identity<Number>(),
+        [&](Number state, Number v, int64_t) { return merge(state, v); }, merge);
+    if (team.rank() != 0) return;
+    const bool undefined = std::is_integral_v<Number> && divisor == 0;
+    part.out.Store<Number>(0, undefined ? 0 : result / static_cast<Number>(divisor));
+  }
+
+  template <typename Number>
+  KW_HOST_DEVICE Number Identity() const {
+    if (mode == Mode::kMax) return Bottom<Number>();
+    if (mode == Mode::kMin) return -(Bottom<Number>() + 1);
+    return mode == Mode::kProduct ? 1 : 0;
+  }
+
+  TensorRef x;
+  TensorRef y;
+  Mode mode = Mode::kSum;
+  int64_t divisor = 1;                   // Of a mean.
+  DataType number = DataType::kFloat32;  // Float32, float64 or int64.
+};
+
+// An element that may turn out to be the first largest of its row, where NaN is the largest of all.
+template <typename Number>
+struct Candidate {
+  // Loses to every element.
+  KW_HOST_DEVICE static Candidate None() { return {Bottom<Number>(), INT64_MAX}; }
+
+  KW_HOST_DEVICE static Candidate Better(const Candidate& u, const Candidate& v) {
+    const bool u_is_nan = u.value != u.value;
+    const bool v_is_nan = v.value != v.value;
+    if (u.value == v.value || (u_is_nan && v_is_nan)) return u.index < v.index ? u : v;
+    return u.value > v.value || u_is_nan ? u : v;
+  }
+
+  Number value;
+  int64_t index;
+};
+
+// The best of contender(element, index), or None() for an empty row.
+template <typename Element, typename Team, typename Contender>
+KW_HOST_DEVICE auto BestOf(const Team& team, const Strip& row, Contender contender) {
+  using Best = std::invoke_result_t<Contender, Element, int64_t>;
+  return Fold<Element>(
+      team, row, Best::None(),
+      [&](Best best, Element v, int64_t index) { return Best::Better(best, contender(v, index)); },
+      [](Best u, Best v) { return Best::Better(u, v); });
+}
+
+template <typename Number, typename Team>
+KW_HOST_DEVICE Candidate<Number> FirstLargest(const Team& team, const Strip& row) {
+  return BestOf<Number>(team, row,
+                        [](Number v, int64_t index) { return Candidate<Number>{v, index}; });
+}
+
+// An empty row, or part, gives 0.
+struct ArgmaxRows {
+  int64_t tasks() const { return indices.volume(); }
+  int64_t length() const {
+    return finalists.present() ? finalists.dim(-1) : CeilDiv(x.dim(-1), indices.dim(-1));
+  }
+
+  template <typename Number, typename Team>
+  KW_HOST_DEVICE void Run(const Team& team, int64_t task) const {
+    const RowPart part(x, indices, task);
+    int64_t index = 0;
+    if (part.in.length > 0 && finalists.present()) {
+      index = BestOf<int64_t>(team, RowOf(finalists, part.row), [&](int64_t finalist, int64_t) {
+                return Candidate<Number>{part.in.Load<Number>(finalist), finalist};
+              }).index;
+    } else if (part.in.length > 0) {
+      index = part.begin + FirstLargest<Number>(team, part.in).index;
+    }
+    if (team.rank() == 0) part.out.Store(0, index);
+  }
+
+  TensorRef x;
+  TensorRef finalists;  // If present, the only indices to look at: those of an earlier run.
+  TensorRef indices;
+  DataType number = DataType::kFloat32;  // Float32, float64 or int64.
+};
+
+}  // namespace kernelwire

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <bitset>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/plan/lowering.h"
+
+namespace kernelwire {
+
+// Shows an op's operands to the row kernels: as views whose last dimension stands for all the axes
+// that the op works along, after the axes that it keeps. It copies only where no stride will do.
+class RowLayout {
+ public:
+  using Axes = std::bitset<kMaxRank>;
+
+  // For an op that works along `along` of the value x.
+  RowLayout(ValueId x, Axes along, VariantBuilder& builder);
+
+  Dim rows() const { return Volume(kept_dims_); }
+  const Dim& length() const { return length_; }
+
+  // An input that broadcasts to x.
+  absl::StatusOr<std::optional<ValueId>> Input(std::optional<ValueId> id, std::string_view name);
+  // An input with one element, or one for each row.
+  absl::StatusOr<std::optional<ValueId>> RowInput(std::optional<ValueId> id, std::string_view name);
+  // An output with x's dimensions.
+  ValueId Output(ValueId id, std::string_view name);
+  // An output with one element for each row, with or without x's other axes as size 1.
+  std::optional<ValueId> RowOutput(std::optional<ValueId> id, std::string_view name);
+  // Workspace with `length` elements for each row.
+  ValueId Temporary(DataType type, int64_t length);
+
+  // Adds the steps that deliver the outputs. Call it after adding those that write them.
+  absl::Status Finish();
+
+ private:
+  Dims RowDims(const Dim& length) const;
+  std::optional<ValueId> ViewAsRows(ValueId id);
+  ValueId TemporaryInRowOrder(DataType type, const Dims& dims);
+  ValueId Redirect(ValueId output, ValueId temporary, std::string_view name);
+
+  VariantBuilder& builder_;
+  Dims dims_;
+  Axes along_;
+  Dims kept_dims_;
+  Dim length_ = 1;
+  std::vector<std::pair<ValueId, ValueId>> deliveries_;  // From a temporary to an output.
+};
+
+}  // namespace kernelwire

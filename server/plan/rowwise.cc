@@ -1,0 +1,224 @@
+#include "server/plan/rowwise.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <optional>
+#include <type_traits>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "graph/data_type.h"
+#include "server/plan/row_layout.h"
+
+namespace kernelwire {
+namespace {
+
+using Axes = RowLayout::Axes;
+using OptionalId = std::optional<ValueId>;
+
+constexpr double kDefaultEpsilon = 1e-5;
+
+ValueId Id(int64_t operand) { return static_cast<ValueId>(operand); }
+
+ReduceRows::Mode ModeOf(v1::ReduceMode mode) {
+  switch (mode) {
+    case v1::REDUCE_MODE_MIN:
+      return ReduceRows::Mode::kMin;
+    case v1::REDUCE_MODE_MAX:
+      return ReduceRows::Mode::kMax;
+    case v1::REDUCE_MODE_PROD:
+      return ReduceRows::Mode::kProduct;
+    default:
+      return ReduceRows::Mode::kSum;
+  }
+}
+
+class RowwiseLowering {
+ public:
+  RowwiseLowering(DataType compute, VariantBuilder& builder, RowRunner run)
+      : compute_(compute), builder_(builder), run_(run) {}
+
+  // Message is v1::LayerNorm or v1::RmsNorm.
+  template <typename Message>
+  absl::Status Norm(const Message& norm) {
+    constexpr bool kCentered = std::is_same_v<Message, v1::LayerNorm>;
+    Axes along;
+    const int first = AxisOf(norm.x(), norm.has_axis() ? norm.axis() : -1);
+    for (int axis = first; axis < builder_.value(norm.x()).rank(); ++axis) along.set(axis);
+
+    RowLayout rows(Id(norm.x()), along, builder_);
+    ABSL_ASSIGN_OR_RETURN(const OptionalId x, rows.Input(Id(norm.x()), "x"));
+    ABSL_ASSIGN_OR_RETURN(const OptionalId scale,
+                          rows.Input(Optional(norm.has_scale(), norm.scale()), "scale"));
+    const ValueId y = rows.Output(Id(norm.y()), "y");
+    OptionalId bias;
+    OptionalId mean;
+    OptionalId inv_std;
+    if constexpr (kCentered) {
+      ABSL_ASSIGN_OR_RETURN(bias, rows.Input(Optional(norm.has_bias(), norm.bias()), "bias"));
+      mean = rows.RowOutput(Optional(norm.has_mean(), norm.mean()), "mean");
+      inv_std = rows.RowOutput(Optional(norm.has_inv_std(), norm.inv_std()), "inv_std");
+    }
+    const double epsilon = norm.has_epsilon() ? norm.epsilon() : kDefaultEpsilon;
+    const DataType number = RealFor({norm.x(), norm.y()});
+    Emit([=](const StepContext& context) {
+      return NormRows{.x = context[x],
+                      .scale = context[scale],
+                      .bias = context[bias],
+                      .y = context[y],
+                      .mean = context[mean],
+                      .inv_std = context[inv_std],
+                      .epsilon = epsilon,
+                      .centered = kCentered,
+                      .number = number};
+    });
+    return rows.Finish();
+  }
+
+  absl::Status Softmax(const v1::Softmax& softmax) {
+    const int axis = AxisOf(softmax.x(), softmax.has_axis() ? softmax.axis() : -1);
+    RowLayout rows(Id(softmax.x()), Axes().set(axis), builder_);
+    ABSL_ASSIGN_OR_RETURN(const OptionalId x, rows.Input(Id(softmax.x()), "x"));
+    const ValueId y = rows.Output(Id(softmax.y()), "y");
+    Emit([x, y, number = RealFor({softmax.x(), softmax.y()})](const StepContext& context) {
+      return SoftmaxRows{.x = context[x], .y = context[y], .number = number};
+    });
+    return rows.Finish();
+  }
+
+  absl::Status Reduce(const v1::Reduce& reduce) {
+    Axes along;
+    for (const int axis : reduce.axes()) along.set(AxisOf(reduce.x(), axis));
+    RowLayout rows(Id(reduce.x()), along.any() ? along : ~along, builder_);
+    ABSL_ASSIGN_OR_RETURN(OptionalId x, rows.Input(Id(reduce.x()), "x"));
+
+    const bool is_whole =
+        !IsFloat(TypeOf(reduce.x())) && (!IsFloat(TypeOf(reduce.y())) || !IsFloat(compute_));
+    const DataType number = is_whole ? DataType::kInt64 : RealFor({reduce.x(), reduce.y()});
+    const auto emit = [&](OptionalId to, const Dim& divisor) {
+      Emit([x, to, mode = ModeOf(reduce.mode()), divisor, number](const StepContext& context) {
+        return ReduceRows{.x = context[x],
+                          .y = context[to],
+                          .mode = mode,
+                          .divisor = context.Evaluate(divisor),
+                          .number = number};
+      });
+    };
+    if (const OptionalId parts = PartResults(rows, number)) {
+      emit(parts, 1);
+      x = parts;
+    }
+    emit(rows.RowOutput(Id(reduce.y()), "y"),
+         reduce.mode() == v1::REDUCE_MODE_MEAN ? rows.length() : 1);
+    return rows.Finish();
+  }
+
+  absl::Status Argmax(ValueId input, ValueId output, int axis) {
+    RowLayout rows(input, Axes().set(AxisOf(input, axis)), builder_);
+    ABSL_ASSIGN_OR_RETURN(const OptionalId x, rows.Input(input, "x"));
+    // Comparing rounds nothing, so the compute type has no say.
+    const DataType type = TypeOf(input);
+    const DataType number = !IsFloat(type)               ? DataType::kInt64
+                            : type == DataType::kFloat64 ? type
+                                                         : DataType::kFloat32;
+    const auto emit = [&](OptionalId finalists, OptionalId indices) {
+      Emit([=](const StepContext& context) {
+        return ArgmaxRows{.x = context[x],
+                          .finalists = context[finalists],
+                          .indices = context[indices],
+                          .number = number};
+      });
+    };
+    const OptionalId finalists = PartResults(rows, DataType::kInt64);
+    if (finalists) emit(std::nullopt, finalists);
+    emit(finalists, rows.RowOutput(output, "indices"));
+    return rows.Finish();
+  }
+
+  absl::Status Sample(const v1::Sample& sample) {
+    const ValueId input = Id(sample.logits());
+    if (!sample.has_temperature() && !sample.has_top_k() && !sample.has_top_p()) {
+      builder_.Note("without a temperature it is an argmax");
+      return Argmax(input, Id(sample.tokens()), -1);
+    }
+    RowLayout rows(input, Axes().set(AxisOf(input, -1)), builder_);
+    ABSL_ASSIGN_OR_RETURN(const OptionalId logits, rows.Input(input, "logits"));
+    ABSL_ASSIGN_OR_RETURN(
+        const OptionalId temperature,
+        rows.RowInput(Optional(sample.has_temperature(), sample.temperature()), "temperature"));
+    ABSL_ASSIGN_OR_RETURN(const OptionalId top_k,
+                          rows.RowInput(Optional(sample.has_top_k(), sample.top_k()), "top_k"));
+    ABSL_ASSIGN_OR_RETURN(const OptionalId top_p,
+                          rows.RowInput(Optional(sample.has_top_p(), sample.top_p()), "top_p"));
+    ABSL_ASSIGN_OR_RETURN(const OptionalId seed,
+                          rows.RowInput(Optional(sample.has_seed(), sample.seed()), "seed"));
+    ABSL_ASSIGN_OR_RETURN(const OptionalId offset,
+                          rows.RowInput(Optional(sample.has_offset(), sample.offset()), "offset"));
+    const OptionalId tokens = rows.RowOutput(Id(sample.tokens()), "tokens");
+    Emit([=](const StepContext& context) {
+      return SampleRows{.logits = context[logits],
+                        .temperature = context[temperature],
+                        .top_k = context[top_k],
+                        .top_p = context[top_p],
+                        .seed = context[seed],
+                        .offset = context[offset],
+                        .tokens = context[tokens],
+                        .faults = context.faults()};
+    });
+    return rows.Finish();
+  }
+
+ private:
+  DataType TypeOf(int64_t id) const { return builder_.value(id).type; }
+
+  int AxisOf(int64_t id, int axis) const {
+    return axis < 0 ? axis + builder_.value(id).rank() : axis;
+  }
+
+  DataType RealFor(std::initializer_list<int64_t> ids) const {
+    const bool wide =
+        std::ranges::any_of(ids, [&](int64_t id) { return ExceedsFloat32(TypeOf(id)); });
+    return wide || ExceedsFloat32(compute_) ? DataType::kFloat64 : DataType::kFloat32;
+  }
+
+  // Workspace for a result per part of each row, if there are too few rows to occupy a device.
+  OptionalId PartResults(RowLayout& rows, DataType type) {
+    constexpr int64_t kMinPartLength = 4096;
+    constexpr int64_t kEnoughTasks = 512;
+    const int64_t parts =
+        std::min(builder_.Largest(rows.length()) / kMinPartLength,
+                 kEnoughTasks / std::max<int64_t>(builder_.Largest(rows.rows()), 1));
+    if (parts < 4) return std::nullopt;
+    builder_.Note(absl::StrCat("each row is split into ", parts, " parts"));
+    return rows.Temporary(type, parts);
+  }
+
+  // Adds a step that runs the op that `bind` makes of a call.
+  template <typename Bind>
+  void Emit(Bind bind) {
+    builder_.Emit([bind, run = run_](const StepContext& context) {
+      return run(bind(context), context.stream());
+    });
+  }
+
+  DataType compute_;
+  VariantBuilder& builder_;
+  RowRunner run_;
+};
+
+}  // namespace
+
+absl::Status LowerRowwise(const Operation& operation, VariantBuilder& builder, RowRunner run) {
+  const v1::Node& node = operation.node;
+  RowwiseLowering lowering(FromProto(node.compute_data_type()), builder, run);
+  if (node.has_layer_norm()) return lowering.Norm(node.layer_norm());
+  if (node.has_rms_norm()) return lowering.Norm(node.rms_norm());
+  if (node.has_softmax()) return lowering.Softmax(node.softmax());
+  if (node.has_reduce()) return lowering.Reduce(node.reduce());
+  if (node.has_sample()) return lowering.Sample(node.sample());
+  const v1::Argmax& argmax = node.argmax();
+  return lowering.Argmax(Id(argmax.x()), Id(argmax.indices()),
+                         argmax.has_axis() ? argmax.axis() : -1);
+}
+
+}  // namespace kernelwire
