@@ -13,7 +13,7 @@
 namespace kernelwire {
 namespace {
 
-constexpr int64_t kBlasWorkspaceBytes = int64_t{32} << 20;
+constexpr int64_t kBlasWorkspaceBytes = cuda::BlasLt::kWorkspaceBytes;
 constexpr int kLeastComputeCapability = 80;
 
 template <typename T, auto Destroy>

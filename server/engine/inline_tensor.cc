@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "base/element.h"
 #include "graph/data_type.h"
+#include "graph/scalar.h"
 
 namespace kernelwire {
 namespace {
@@ -27,38 +28,24 @@ bool StoreNumber(std::byte* to, DataType type, int64_t index, Number number) {
   return LoadElement<Number>(to, type, index) == number;
 }
 
-double RoundTo(DataType type, float value) { return Decode<double>(type, Encode(type, value)); }
-
 absl::Status StoreScalar(const BindingSite& site, const v1::Scalar& scalar, DataType type,
                          std::byte* to) {
+  const DataType given = TypeOf(scalar);
+  if (given == DataType::kUnset) {
+    return site.Refuse(Reason::kAttributeNotSet, "scalar", "the scalar has no value");
+  }
+  // The wire has wider fields for these two.
+  if (!std::in_range<uint8_t>(scalar.uint8()) || !std::in_range<int8_t>(scalar.int8())) {
+    return site.Refuse(Reason::kInvalidValue, "scalar",
+                       absl::StrCat("the scalar is outside the range of ", given));
+  }
   const auto store = [&](auto number) {
     if (StoreNumber(to, type, 0, number)) return absl::OkStatus();
     return site.Refuse(Reason::kInvalidValue, "scalar",
                        absl::StrCat("is ", type, ", which cannot hold ", number));
   };
-  switch (scalar.value_case()) {
-    case v1::Scalar::kFloat32:
-      return store(double{scalar.float32()});
-    case v1::Scalar::kFloat16:
-      return store(RoundTo(DataType::kFloat16, scalar.float16()));
-    case v1::Scalar::kBfloat16:
-      return store(RoundTo(DataType::kBFloat16, scalar.bfloat16()));
-    case v1::Scalar::kFloat64:
-      return store(scalar.float64());
-    case v1::Scalar::kUint8:
-      return store(int64_t{scalar.uint8()});
-    case v1::Scalar::kInt8:
-      return store(int64_t{scalar.int8()});
-    case v1::Scalar::kInt32:
-      return store(int64_t{scalar.int32()});
-    case v1::Scalar::kInt64:
-      return store(scalar.int64());
-    case v1::Scalar::kBoolean:
-      return store(int64_t{scalar.boolean() ? 1 : 0});
-    case v1::Scalar::VALUE_NOT_SET:
-      break;
-  }
-  return site.Refuse(Reason::kAttributeNotSet, "scalar", "the scalar has no value");
+  const uint64_t code = CodeOf(scalar, given);
+  return IsFloat(given) ? store(Decode<double>(given, code)) : store(Decode<int64_t>(given, code));
 }
 
 }  // namespace

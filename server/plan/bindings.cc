@@ -203,10 +203,6 @@ absl::Status Bindings::AddView(const BindingSite& site, const v1::TensorView& vi
   }
   const Ints dims = view.dims().empty() ? Ints(resident->dims) : Ints(view.dims());
   ABSL_RETURN_IF_ERROR(sizes_.Observe(site.tensor, dims, site.Field("resident.dims")));
-  if (std::ranges::any_of(dims, [](int64_t dim) { return dim < 0; })) {
-    return site.Refuse(Reason::kInvalidValue, "resident.dims",
-                       absl::StrCat("has a negative dimension: ", Print(dims)));
-  }
   ABSL_ASSIGN_OR_RETURN(const int64_t reach, CheckLayout(site, view, dims));
   ABSL_ASSIGN_OR_RETURN(const std::span<std::byte> bytes,
                         Locate(site, *resident, view.offset(), reach, is_written));

@@ -1,7 +1,7 @@
 #include <memory>
 
 #include "server/engine/download.h"
-#include "server/rpc/methods.h"
+#include "server/rpc/kernel_service.h"
 
 namespace kernelwire {
 namespace {

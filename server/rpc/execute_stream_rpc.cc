@@ -7,7 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "graph/fault.h"
 #include "server/engine/call_stream.h"
-#include "server/rpc/methods.h"
+#include "server/rpc/kernel_service.h"
 
 namespace kernelwire {
 namespace {

@@ -12,14 +12,6 @@ using Serialization = grpc::SerializationTraits<google::protobuf::MessageLite>;
 
 }  // namespace
 
-const google::protobuf::ServiceDescriptor& RawService::descriptor() {
-  return *v1::ExecuteRequest::descriptor()->file()->FindServiceByName("KernelService");
-}
-
-RawService::RawService() {
-  for (int method = 0; method < descriptor().method_count(); ++method) MarkMethodRaw(method);
-}
-
 void Rpc::Listen(const Route& route) {
   const std::shared_ptr<Rpc> rpc = route.create(route);
   // Comes on a cancel, at the deadline, and at the normal end, when stopping is harmless.

@@ -5,30 +5,18 @@
 #include <functional>
 #include <memory>
 #include <stop_token>
+#include <string_view>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "google/protobuf/message_lite.h"
 #include "grpcpp/grpcpp.h"
-#include "kernelwire/v1/service.grpc.pb.h"
 #include "server/engine/caller.h"
 #include "server/engine/engine.h"
+#include "server/rpc/raw_service.h"
 
 namespace kernelwire {
-
-// KernelService on completion queues, with messages as bytes: we parse them, so that a malformed
-// one is refused like any other bad request.
-class RawService final : public v1::KernelService::Service {
- public:
-  static const google::protobuf::ServiceDescriptor& descriptor();
-
-  RawService();
-
-  using Service::RequestAsyncBidiStreaming;
-  using Service::RequestAsyncClientStreaming;
-  using Service::RequestAsyncServerStreaming;
-  using Service::RequestAsyncUnary;
-};
 
 class Rpc;
 
@@ -41,7 +29,13 @@ struct Route {
   grpc::ServerCompletionQueue& queue;
   Engine& engine;
   std::atomic<int64_t>& live_rpcs;
+  std::stop_token not_serving;
   Factory create;
+};
+
+struct ServiceDefinition {
+  const google::protobuf::ServiceDescriptor& descriptor;
+  absl::flat_hash_map<std::string_view, Route::Factory> methods;  // All of them, by name.
 };
 
 // Every tag on a queue is one of these, which the thread that takes it runs and deletes.

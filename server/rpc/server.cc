@@ -1,26 +1,26 @@
 #include "server/rpc/server.h"
 
+#include <array>
+#include <functional>
+
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/health_check_service_interface.h"
-#include "server/rpc/methods.h"
+#include "server/rpc/health.h"
+#include "server/rpc/kernel_service.h"
 
 namespace kernelwire {
 namespace {
 
-using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
-
 // Work that has taken this long no longer notices being polled once a millisecond.
-constexpr auto kBusySpin = 100ms;
-constexpr auto kShutdownGrace = 1s;
+constexpr std::chrono::milliseconds kBusySpin(100);
+constexpr std::chrono::seconds kShutdownGrace(1);
 // RPCs of one method that may arrive between two turns of a queue's thread without being parked.
 constexpr int kListenersPerRoute = 4;
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Options& options) {
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
   auto server = absl::WrapUnique(new Server(engine, options.spin));
@@ -32,7 +32,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Opti
   // A small compressed message could stand for a huge one, and tensors hardly compress.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  builder.RegisterService(&server->service_);
+  const std::array definitions = {KernelService(), HealthService()};
+  for (const ServiceDefinition& definition : definitions) {
+    builder.RegisterService(&server->services_.emplace_back(definition.descriptor));
+  }
   for (int i = 0; i < options.threads; ++i) server->queues_.push_back(builder.AddCompletionQueue());
 
   server->server_ = builder.BuildAndStart();
@@ -40,19 +43,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Opti
     return absl::UnavailableError(absl::StrCat(
         "cannot listen on ", address, ": the port is taken, or the address is not this host's"));
   }
-  const google::protobuf::ServiceDescriptor& service = RawService::descriptor();
-  server->server_->GetHealthCheckService()->SetServingStatus(std::string(service.full_name()),
-                                                             true);
-
   for (const auto& queue : server->queues_) {
-    for (int method = 0; method < service.method_count(); ++method) {
-      server->routes_.push_back({.service = server->service_,
-                                 .method = method,
-                                 .queue = *queue,
-                                 .engine = engine,
-                                 .live_rpcs = server->live_rpcs_,
-                                 .create = FactoryFor(service.method(method)->name())});
-      for (int i = 0; i < kListenersPerRoute; ++i) Rpc::Listen(server->routes_.back());
+    for (size_t i = 0; i < definitions.size(); ++i) {
+      server->Listen(server->services_[i], definitions[i], *queue);
     }
     server->threads_.emplace_back(&Server::Serve, server.get(), std::ref(*queue));
   }
@@ -62,11 +55,24 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, const Opti
 Server::~Server() {
   if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
   // An RPC may start operations for as long as it lives, and a closed queue takes none.
-  while (live_rpcs_ > 0) std::this_thread::sleep_for(1ms);
+  while (live_rpcs_ > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   for (const auto& queue : queues_) queue->Shutdown();
 }
 
-void Server::ReportNotServing() { server_->GetHealthCheckService()->SetServingStatus(false); }
+void Server::Listen(RawService& service, const ServiceDefinition& definition,
+                    grpc::ServerCompletionQueue& queue) {
+  for (int method = 0; method < definition.descriptor.method_count(); ++method) {
+    routes_.push_back(
+        {.service = service,
+         .method = method,
+         .queue = queue,
+         .engine = engine_,
+         .live_rpcs = live_rpcs_,
+         .not_serving = not_serving_.get_token(),
+         .create = definition.methods.at(definition.descriptor.method(method)->name())});
+    for (int i = 0; i < kListenersPerRoute; ++i) Rpc::Listen(routes_.back());
+  }
+}
 
 void Server::Serve(grpc::ServerCompletionQueue& queue) {
   Clock::time_point last_event;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <thread>
 #include <vector>
@@ -35,13 +36,15 @@ class Server {
   ~Server();
 
   int port() const { return port_; }
-  void ReportNotServing();
+  void ReportNotServing() { not_serving_.request_stop(); }
 
  private:
   using Clock = std::chrono::steady_clock;
 
   Server(Engine& engine, std::chrono::microseconds spin) : engine_(engine), spin_(spin) {}
 
+  void Listen(RawService& service, const ServiceDefinition& definition,
+              grpc::ServerCompletionQueue& queue);
   void Serve(grpc::ServerCompletionQueue& queue);
   gpr_timespec NextDeadline(Clock::duration quiet) const;
 
@@ -49,7 +52,8 @@ class Server {
   const std::chrono::microseconds spin_;
   int port_ = 0;
   std::atomic<int64_t> live_rpcs_ = 0;
-  RawService service_;
+  std::stop_source not_serving_;
+  std::deque<RawService> services_;
   std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues_;
   std::unique_ptr<grpc::Server> server_;
   std::deque<Route> routes_;

@@ -5,7 +5,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "server/engine/upload.h"
-#include "server/rpc/methods.h"
+#include "server/rpc/kernel_service.h"
 
 namespace kernelwire {
 namespace {

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "google/protobuf/descriptor.h"
+#include "grpcpp/impl/service_type.h"
+
+namespace kernelwire {
+
+// A service on completion queues, with messages as bytes: we parse them, so that a malformed one is
+// refused like any other bad request. Methods are numbered as in the descriptor.
+class RawService final : public grpc::Service {
+ public:
+  explicit RawService(const google::protobuf::ServiceDescriptor& descriptor);
+
+  using Service::RequestAsyncBidiStreaming;
+  using Service::RequestAsyncClientStreaming;
+  using Service::RequestAsyncServerStreaming;
+  using Service::RequestAsyncUnary;
+
+ private:
+  std::deque<std::string> paths_;  // gRPC keeps pointers to them.
+};
+
+}  // namespace kernelwire

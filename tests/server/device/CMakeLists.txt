@@ -1,0 +1,1 @@
+kernelwire_test(device SOURCES *.cc DEPS kernelwire_device)

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstring>
+#include <deque>
+#include <limits>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/synchronization/mutex.h"
+#include "server/device/cpu_device.h"
+#include "server/device/device.h"
+
+namespace kernelwire {
+
+// The CPU's kernels and copies, on lanes whose work runs only when the test says so. New memory
+// holds junk.
+class FakeDevice final : public Device {
+ public:
+  static constexpr int kJunk = 0xAB;
+
+  const DeviceInfo& info() const override { return cpu_->info(); }
+
+  std::byte* Allocate(MemoryKind kind, int64_t bytes) override {
+    const absl::MutexLock lock(mutex_);
+    if (bytes > capacity_bytes_ - allocated_bytes_) return nullptr;
+    std::byte* data = cpu_->Allocate(kind, bytes);
+    std::memset(data, kJunk, bytes);
+    allocated_bytes_ += sizes_[data] = bytes;
+    return data;
+  }
+
+  void Free(MemoryKind kind, std::byte* data) override {
+    const absl::MutexLock lock(mutex_);
+    allocated_bytes_ -= sizes_.extract(data).mapped();
+    cpu_->Free(kind, data);
+  }
+
+  absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Lane> cpu_lane, cpu_->CreateLane());
+    return std::make_unique<FakeLane>(*this, std::move(cpu_lane));
+  }
+
+  void set_capacity_bytes(int64_t bytes) {
+    const absl::MutexLock lock(mutex_);
+    capacity_bytes_ = bytes;
+  }
+  int64_t allocated_bytes() {
+    const absl::MutexLock lock(mutex_);
+    return allocated_bytes_;
+  }
+  // The lanes that have work.
+  size_t running() {
+    const absl::MutexLock lock(mutex_);
+    return running_.size();
+  }
+
+  // Runs the work that is `index`th oldest, waiting for it to be started if need be. With a
+  // `failure`, reports that instead.
+  void Finish(size_t index = 0, const absl::Status& failure = absl::OkStatus()) {
+    Running running;
+    {
+      const auto started = [&] { return running_.size() > index; };
+      const absl::MutexLock lock(mutex_, absl::Condition(&started));
+      running = std::move(running_[index]);
+      running_.erase(running_.begin() + static_cast<ptrdiff_t>(index));
+    }
+    running.finished(failure.ok() ? running.work() : failure);
+  }
+
+ private:
+  struct Running {
+    Lane::Work work;
+    Lane::Finished finished;
+  };
+
+  class FakeLane final : public Lane {
+   public:
+    FakeLane(FakeDevice& device, std::unique_ptr<Lane> cpu)
+        : device_(device), cpu_(std::move(cpu)) {}
+
+    void Start(Work work, Finished finished) override {
+      const absl::MutexLock lock(device_.mutex_);
+      device_.running_.push_back({std::move(work), std::move(finished)});
+    }
+    void Poll() override {}
+    Stream stream() const override { return cpu_->stream(); }
+    absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) override {
+      return cpu_->CopyToDevice(to, pinned, bytes);
+    }
+    absl::Status CopyToHost(std::byte* pinned, const std::byte* from, int64_t bytes) override {
+      return cpu_->CopyToHost(pinned, from, bytes);
+    }
+    absl::Status Zero(std::byte* data, int64_t bytes) override { return cpu_->Zero(data, bytes); }
+
+   private:
+    FakeDevice& device_;
+    std::unique_ptr<Lane> cpu_;
+  };
+
+  const std::unique_ptr<Device> cpu_ = OpenCpuDevice(1);
+  absl::Mutex mutex_;
+  std::deque<Running> running_;
+  std::map<std::byte*, int64_t> sizes_;
+  int64_t allocated_bytes_ = 0;
+  int64_t capacity_bytes_ = std::numeric_limits<int64_t>::max();
+};
+
+}  // namespace kernelwire

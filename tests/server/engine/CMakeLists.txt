@@ -1,0 +1,1 @@
+kernelwire_test(engine SOURCES *.cc DEPS kernelwire_engine)
