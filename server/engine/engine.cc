@@ -8,14 +8,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "graph/data_type.h"
+#include "graph/descriptor_check.h"
 #include "graph/fault.h"
 #include "server/engine/transfers.h"
 
 namespace kernelwire {
 namespace {
-
-// Far more than any device holds, and small enough that counting its bits cannot overflow.
-constexpr int64_t kMaxResidentElements = int64_t{1} << 56;
 
 // The tensor that `request` describes, without its memory.
 absl::StatusOr<ResidentTensor> CheckTensor(const v1::AllocateRequest& request,
@@ -39,8 +37,7 @@ absl::StatusOr<ResidentTensor> CheckTensor(const v1::AllocateRequest& request,
   }
   int64_t elements = 1;
   for (const int64_t dim : request.dims()) {
-    if (dim < 0 || __builtin_mul_overflow(elements, dim, &elements) ||
-        elements > kMaxResidentElements) {
+    if (dim < 0 || __builtin_mul_overflow(elements, dim, &elements) || elements > kMaxElements) {
       return refuse(Reason::kInvalidValue, "dims",
                     absl::StrFormat("is [%s]; expected sizes from 0 whose product is at most 2^56",
                                     absl::StrJoin(request.dims(), ", ")));
