@@ -19,7 +19,7 @@ class Parser {
   Parser(std::string_view text, SymbolLookup lookup) : rest_(text), lookup_(lookup) {}
 
   absl::StatusOr<Dim> Parse() {
-    const Dim dim = Sum();
+    Dim dim = Sum();
     if (!rest_.empty()) Fail(absl::StrCat("expected +, - or * at ", Quoted(rest_)));
     if (!dim.valid()) Fail("it overflows, or has too many terms or factors");
     if (!error_.empty()) return absl::InvalidArgumentError(error_);
