@@ -3,6 +3,7 @@
 // time, with two BLAS products and an online softmax between them.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -11,7 +12,7 @@
 #include "kernels/attention_rules.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/matmul/gemm.h"
-#include "kernels/run.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/scalar_math.h"
 
 namespace kernelwire::cpu {
@@ -20,43 +21,27 @@ namespace {
 constexpr int64_t kTileQueries = 192;
 constexpr int32_t kBlockKeys = 256;
 
-RunRef RunAt(const AttentionTensor& tensor, int64_t offset, int64_t column, int64_t columns) {
-  return {.data = tensor.data,
-          .type = tensor.type,
-          .first = offset + column * tensor.last_stride,
-          .stride = tensor.last_stride,
-          .count = columns - column};
+template <typename Real>
+void Load(const AttentionTensor& tensor, int64_t offset, int32_t columns, Real* to) {
+  LoadRow(tensor.data, tensor.type, offset, tensor.last_stride, columns, to);
 }
 
-// Writes whole runs, so `to` needs room for that many.
+// Scales `row` in place and stores it. A factor of 0 stores zeros, whatever the row holds.
 template <typename Real>
-void LoadRow(const AttentionTensor& tensor, int64_t offset, int64_t columns, Real* to) {
-  for (int64_t column = 0; column < columns; column += kRunElements) {
-    std::ranges::copy(RunLoad<Real>(RunAt(tensor, offset, column, columns)).Get(), to + column);
-  }
-}
-
-// A factor of 0 stores zeros, whatever the row holds.
-template <typename Real>
-void StoreRow(const AttentionTensor& tensor, int64_t offset, std::span<const Real> row,
-              Real factor) {
-  const int64_t columns = std::ssize(row);
-  for (int64_t column = 0; column < columns; column += kRunElements) {
-    Run<Real> run = {};
-    for (int64_t i = 0; factor != 0 && i < std::min<int64_t>(kRunElements, columns - column); ++i) {
-      run[i] = row[column + i] * factor;
-    }
-    StoreRun(RunAt(tensor, offset, column, columns), run);
-  }
+void Store(const AttentionTensor& tensor, int64_t offset, std::span<Real> row, Real factor) {
+  for (Real& element : row) element = factor == 0 ? 0 : element * factor;
+  StoreRow(tensor.data, tensor.type, offset, tensor.last_stride, static_cast<int>(row.size()),
+           row.data());
 }
 
 // Reduces in a fixed order that vectorizes.
 template <typename Real, typename Combine>
 Real Reduce(std::span<const Real> values, Real identity, Combine combine) {
-  Run<Real> lanes;
+  constexpr size_t kLanes = 8;
+  std::array<Real, kLanes> lanes;
   lanes.fill(identity);
-  for (; values.size() >= kRunElements; values = values.subspan(kRunElements)) {
-    ForRun([&](int i) { lanes[i] = combine(lanes[i], values[i]); });
+  for (; values.size() >= kLanes; values = values.subspan(kLanes)) {
+    for (size_t i = 0; i < kLanes; ++i) lanes[i] = combine(lanes[i], values[i]);
   }
   for (const Real value : values) identity = combine(identity, value);
   for (const Real lane : lanes) identity = combine(identity, lane);
@@ -106,8 +91,6 @@ class TileRunner {
     Real factor = 0;
   };
 
-  static int64_t Padded(int64_t columns) { return RoundUp(columns, kRunElements); }
-
   ScoreRules<Real> RulesOf(const Query& query) const {
     return {params_, sequence_, batch_, query.head};
   }
@@ -131,11 +114,10 @@ class TileRunner {
     live_queries_ =
         std::clamp<int64_t>(sequence_.q_len * group_ - tile.first_query, 0, std::ssize(queries_));
     output_.assign(queries_.size() * params_.v_head_dim, 0);
-    const int64_t stride = Padded(params_.head_dim);
-    q_.resize(live_queries_ * stride);
+    q_.resize(live_queries_ * params_.head_dim);
     for (int64_t i = 0; i < live_queries_; ++i) {
-      LoadRow(params_.q, RowOffset(params_.q, queries_[i]), params_.head_dim,
-              q_.data() + i * stride);
+      Load(params_.q, RowOffset(params_.q, queries_[i]), params_.head_dim,
+           &q_[i * params_.head_dim]);
     }
   }
 
@@ -152,7 +134,7 @@ class TileRunner {
       Gemm(GemmArgs<Real>{.m = live_queries_,
                           .n = block.end - key,
                           .k = params_.head_dim,
-                          .a = {.data = q_.data(), .row_stride = Padded(params_.head_dim)},
+                          .a = {.data = q_.data(), .row_stride = params_.head_dim},
                           .b = {.data = k.data, .row_stride = 1, .column_stride = k.row_stride},
                           .c = scores_.data(),
                           .c_row_stride = block.end - key});
@@ -161,12 +143,12 @@ class TileRunner {
   }
 
   // The result lasts until the next call.
-  GemmInput<Real> LoadBlock(const AttentionTensor& cache, int64_t columns, KeyRange block) {
-    const int64_t stride = Padded(columns);
+  GemmInput<Real> LoadBlock(const AttentionTensor& cache, int32_t columns, KeyRange block) {
+    const int64_t stride = columns;
     block_.resize(std::max<size_t>(block_.size(), (block.end - block.begin) * stride));
     for (int32_t key = block.begin; key < block.end; ++key) {
-      LoadRow(cache, KeyOffset(params_, cache, sequence_, batch_, kv_head_, key), columns,
-              block_.data() + (key - block.begin) * stride);
+      Load(cache, KeyOffset(params_, cache, sequence_, batch_, kv_head_, key), columns,
+           block_.data() + (key - block.begin) * stride);
     }
     return {.data = block_.data(), .row_stride = stride};
   }
@@ -235,7 +217,7 @@ class TileRunner {
     const ScoreRules<Real> rules = RulesOf(query);
     const auto [factor, lse] = rules.Finish(query.max, query.sum);
     query.factor = factor;
-    StoreRow<Real>(params_.o, RowOffset(params_.o, query), OutputOf(i), factor * rules.v_scale());
+    Store(params_.o, RowOffset(params_.o, query), OutputOf(i), factor * rules.v_scale());
     if (params_.lse.present()) {
       static_cast<float*>(params_.lse.data)[RowOffset(params_.lse, query)] =
           static_cast<float>(lse);
@@ -249,8 +231,7 @@ class TileRunner {
     Drop(query, visible);
     const AttentionTensor& softmax = params_.softmax;
     const int64_t offset = softmax.Offset(batch_, query.row, query.head);
-    StoreRow<Real>(softmax, offset + visible.first_key * softmax.last_stride, visible.scores,
-                   query.factor);
+    Store(softmax, offset + visible.first_key * softmax.last_stride, visible.scores, query.factor);
   }
 
   const AttentionParams& params_;

@@ -4,9 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "base/element.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/packing.h"
 #include "kernels/pointwise_functions.h"
 
@@ -19,40 +19,6 @@ using Source = PointwiseProgram::Source;
 // A block's values stay in the first-level cache, and its sub-byte elements fill whole bytes.
 constexpr int kBlockElements = 256;
 constexpr int64_t kTaskElements = 128 * kBlockElements;
-
-// Calls body(type), with a compile-time constant for the types that are worth a loop of their own.
-template <typename Body>
-void WithCommonType(DataType type, Body body) {
-  using enum DataType;
-  const auto matches = [&]<DataType kType>() {
-    if (type == kType) body(std::integral_constant<DataType, kType>());
-    return type == kType;
-  };
-  [&]<DataType... kTypes>() {
-    if (!(matches.template operator()<kTypes>() || ...)) body(type);
-  }.template operator()<kFloat32, kFloat16, kBFloat16, kFloat64, kInt64, kBool>();
-}
-
-template <typename Number>
-void LoadRow(const void* data, DataType type, int64_t first, int64_t stride, int count,
-             Number* to) {
-  if (stride == 0) return void(std::fill_n(to, count, LoadElement<Number>(data, type, first)));
-  WithCommonType(type, [=](auto known) {
-    for (int i = 0; i < count; ++i) {
-      [[clang::always_inline]] to[i] = LoadElement<Number>(data, known, first + i * stride);
-    }
-  });
-}
-
-template <typename Number>
-void StoreRow(void* data, DataType type, int64_t first, int64_t stride, int count,
-              const Number* from) {
-  WithCommonType(type, [=](auto known) {
-    for (int i = 0; i < count; ++i) {
-      [[clang::always_inline]] StoreElement(data, known, first + i * stride, from[i]);
-    }
-  });
-}
 
 // Runs a program over one block of elements, an instruction at a time.
 class BlockInterpreter {
