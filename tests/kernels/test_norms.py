@@ -1,0 +1,115 @@
+"""LayerNorm, RMSNorm and softmax."""
+
+import math
+
+import numpy as np
+import pytest
+
+import kernelwire as kw
+from one_call import BFLOAT16, E2M1, WIDE_FLOATS, assert_same_bits, call
+from reference import rowwise as reference
+from reference.accuracy import assert_accurate
+
+# From part of a warp to more than a block, with rows that are aligned and rows that are not.
+SHAPES = [(3, 1), (5, 7), (2, 3, 256), (3, 769), (2, 4096), (2, 9001), (1100, 264), (66_000, 2)]
+
+
+def normal(rng, shape, dtype):
+    return (rng.standard_normal(shape) * 2 + 0.5).astype(dtype)
+
+
+def check_norms(client, x, scale, bias, *, strides=None, **attributes):
+    __tracebackhide__ = True
+    arrays = [v.numpy() if isinstance(v, kw.ResidentTensor) else v for v in (x, scale, bias)]
+    length = math.prod(x.shape[attributes.get("axis", -1) :])
+    for op, count in (("layer_norm", 3), ("rms_norm", 2)):
+        result = call(
+            client,
+            lambda g, *tensors, op=op: getattr(g, op)(*tensors, **attributes),
+            *(x, scale, bias)[:count],
+            dtype=x.dtype,
+            strides=strides,
+        )
+        expected, _, _ = reference.layer_norm(*arrays[:count], centered=count == 3, **attributes)
+        label = f"{op}, {x.strides}, {attributes}, {result}"
+        assert_accurate(result.y, expected, sum_length=length + 8, label=label)
+
+
+@pytest.mark.parametrize("dtype", WIDE_FLOATS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_norms(client, rng, dtype, shape):
+    scale, bias = normal(rng, (2, shape[-1]), dtype)
+    # Two nearly equal numbers have a variance that no rounding of their mean gets right.
+    check_norms(
+        client, normal(rng, shape, dtype), scale, bias, epsilon=1.0 if shape[-1] == 2 else 1e-5
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1, -2, -1])
+def test_norms_over_any_axes_with_any_strides(client, rng, axis):
+    x = normal(rng, (3, 4, 6, 16), np.float32)
+    gaps = client.upload(normal(rng, (3, 4, 7, 35), np.float32))[:, :, 1:, 1:33:2]
+    full, last, rows = (normal(rng, s, np.float16) for s in [x.shape[axis:], 16, (3, 1, 6, 1)])
+    check_norms(client, x, None, None, axis=axis, epsilon=0.25)
+    check_norms(client, x, last, rows, axis=axis)
+    check_norms(client, np.asfortranarray(x), full, last, axis=axis)
+    check_norms(client, gaps, rows, None, axis=axis, strides=(1, 3, 12 * 16, 12))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.float64])
+def test_layer_norm_gives_its_statistics(client, rng, dtype):
+    x = normal(rng, (5, 3, 40), dtype)
+    g = kw.Graph(dtype)
+    names = ("y", "mean", "inv_std")
+    results = g.layer_norm_with_stats(g.input_like("x", x), axis=1)
+    for name, tensor in zip(names, results, strict=True):
+        g.output(name, tensor)
+    outputs = client.compile(g)(x=x)
+    for name, expected in zip(names, reference.layer_norm(x, axis=1), strict=True):
+        assert_accurate(outputs[name], expected, sum_length=120, label=name)
+
+
+def test_a_large_mean_does_not_swamp_the_variance(client):
+    x = np.tile(np.float32([10_001, 9_999]), (2, 256))
+    result = call(client, lambda g, x: g.layer_norm(x), x)
+    assert_accurate(result.y, reference.layer_norm(x)[0], sum_length=512)
+
+
+def test_a_norm_can_write_a_type_narrower_than_a_byte(client, rng):
+    x = normal(rng, (5, 7), np.float32)
+    result = call(client, lambda g, x: g.layer_norm(x, dtype=E2M1), x)
+    assert_same_bits(result.y, reference.layer_norm(x)[0].astype(E2M1))
+
+
+def test_one_plan_normalizes_any_sizes(client, rng):
+    g = kw.Graph(np.float16)
+    g.output(
+        "y",
+        g.softmax(
+            g.rms_norm(g.input("x", [g.dim("m", 9), g.dim("n", 600)]), dtype=np.float32),
+            dtype=np.float16,
+        ),
+    )
+    plan = client.compile(g)
+    for shape in [(9, 600), (5, 513), (1, 3)]:
+        x = normal(rng, shape, np.float16)
+        expected = reference.softmax(reference.layer_norm(x, centered=False)[0])
+        assert_accurate(plan(x=x)["y"], expected, label=shape)
+    assert plan(x=np.zeros((3, 0), np.float16))["y"].shape == (3, 0)
+
+
+@pytest.mark.parametrize("dtype", WIDE_FLOATS)
+@pytest.mark.parametrize(
+    ("shape", "axis"), [*((s, -1) for s in SHAPES), ((70, 3, 9), 0), ((2, 300, 5), 1)], ids=str
+)
+def test_softmax(client, rng, dtype, shape, axis):
+    x = normal(rng, shape, dtype)
+    result = call(client, lambda g, x: g.softmax(x, axis=axis), x, dtype=dtype)
+    assert_accurate(result.y, reference.softmax(x, axis), sum_length=shape[axis] + 8, label=result)
+
+
+def test_softmax_of_extreme_rows(client):
+    inf, nan = np.inf, np.nan
+    x = np.float32([[-60_000, -60_000, -inf], [3e38, -3e38, 0], [-inf, -inf, -inf], [nan, 0, 1]])
+    expected = [[0.5, 0.5, 0], [1, 0, 0], [0, 0, 0], [nan, nan, nan]]
+    np.testing.assert_array_equal(call(client, lambda g, x: g.softmax(x), x).y, expected)

@@ -1,0 +1,141 @@
+"""Token sampling. Seeds are fixed, so the statistical tests always draw the same tokens."""
+
+import grpc
+import numpy as np
+import pytest
+
+import kernelwire as kw
+from one_call import BFLOAT16, call
+from reference.rowwise import token_probabilities
+
+SETTINGS = {
+    "temperature": np.float32,
+    "top_k": np.int32,
+    "top_p": np.float32,
+    "seed": np.int64,
+    "offset": np.int64,
+}
+
+
+def sample(client, logits, **settings):
+    arrays = [np.atleast_1d(np.asarray(value, SETTINGS[name])) for name, value in settings.items()]
+
+    def formula(g, logits, *tensors):
+        return g.sample(logits, **dict(zip(settings, tensors, strict=True)))
+
+    return call(client, formula, logits, *arrays).y
+
+
+def draw(client, row, draws, **settings):
+    """Samples from one row of logits many times over."""
+    logits = client.upload(row).view((draws, row.size), (0, 1), 0)
+    return sample(client, logits, **settings)
+
+
+def assert_drawn_from(tokens, probabilities):
+    __tracebackhide__ = True
+    counts = np.bincount(tokens, minlength=probabilities.size)
+    expected = probabilities * tokens.size
+    assert not counts[expected == 0].any(), f"drew {np.flatnonzero(counts * (expected == 0))}"
+    # Pearson's test, with the rare tokens in one bin, at about five standard deviations.
+    common = expected >= 10
+    counts, expected = (np.append(x[common], x[~common].sum()) for x in (counts, expected))
+    statistic = np.sum(np.square(counts - expected) / np.maximum(expected, 1))
+    assert statistic < counts.size + 5 * np.sqrt(2 * counts.size), f"{counts} for {expected}"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0},
+        {"top_k": 5},
+        {"temperature": 9, "top_k": 1},
+        {"temperature": 9, "top_p": 0},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(2, 3, 50), (2, 49_152)], ids=str)
+def test_greedy(client, rng, settings, shape):
+    logits = rng.integers(-20, 20, shape).astype(BFLOAT16)
+    assert sample(client, logits, **settings).tolist() == logits.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1},
+        {"temperature": 0.4},
+        {"temperature": 2, "top_k": 7},
+        {"temperature": 2, "top_k": 1000},
+        {"temperature": 1, "top_p": 0.7},
+        {"temperature": 3, "top_k": 12, "top_p": 0.6},
+    ],
+    ids=str,
+)
+def test_tokens_follow_the_distribution(client, rng, settings):
+    row = (rng.standard_normal(41) * 2).astype(np.float32)
+    row[3] = -np.inf
+    tokens = draw(client, row, 20_000, seed=7, **settings)
+    assert_drawn_from(tokens, token_probabilities(row, **settings))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 6}, {"top_p": 0.5}, {"top_k": 40, "top_p": 0.8}], ids=str
+)
+def test_a_large_vocabulary(client, rng, settings):
+    row = (rng.standard_normal(9001) * 4).astype(BFLOAT16)
+    tokens = draw(client, row, 400, temperature=1, **settings)
+    assert_drawn_from(tokens, token_probabilities(row, **settings))
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.25}], ids=str)
+def test_among_equals_the_first_are_kept(client, settings):
+    row = np.float32([0.0, -0.0] * 5)
+    assert set(draw(client, row, 200, temperature=1, **settings)) == {0, 1, 2}
+
+
+def test_a_draw_depends_only_on_seed_offset_and_row(client):
+    def tokens(rows=50, **settings):
+        return draw(client, np.zeros(1000, np.float32), rows, temperature=1, **settings).tolist()
+
+    first = tokens(seed=1, offset=2)
+    assert tokens(seed=1, offset=2) == first
+    assert tokens(10, seed=1, offset=2) == first[:10]
+    assert tokens(seed=[1] * 50, offset=[2] * 50) == first
+    for other in (
+        tokens(seed=2, offset=2),
+        tokens(seed=1, offset=3),
+        tokens(seed=1 + 2**32, offset=2),
+    ):
+        assert np.equal(other, first).sum() < 3
+
+
+def test_each_row_has_its_own_settings(client):
+    row = -np.arange(20, dtype=np.float32) / 100
+    settings = {"temperature": [0, 1, 1], "top_k": [0, 2, 0], "top_p": [1, 1, 0.2]}
+    tokens = draw(client, row, 300, **{name: values * 100 for name, values in settings.items()})
+    assert [set(tokens[i::3]) for i in range(3)] == [{0}, {0, 1}, {0, 1, 2, 3}]
+
+
+def test_logits_that_are_not_finite_give_the_argmax(client):
+    logits = np.float32([[0, np.inf, 1], [0, 1, np.nan], [-np.inf] * 3])
+    assert sample(client, logits, temperature=1, top_p=0.9).tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", -1),
+        ("temperature", np.nan),
+        ("temperature", np.inf),
+        ("top_k", -1),
+        ("top_p", -0.1),
+        ("top_p", 1.5),
+        ("top_p", np.nan),
+    ],
+)
+def test_a_bad_setting_fails_the_call_and_names_the_row(client, name, value):
+    with pytest.raises(kw.Error, match="sampling parameter of row 1") as error:
+        sample(client, np.zeros((3, 10), np.float32), **{name: [1, value, 1]})
+    assert error.value.code == grpc.StatusCode.INVALID_ARGUMENT

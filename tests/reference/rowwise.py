@@ -1,0 +1,34 @@
+"""The ops that work along axes, in float64."""
+
+import numpy as np
+
+
+def layer_norm(x, scale=None, bias=None, *, epsilon=1e-5, axis=-1, centered=True):
+    """The result, the mean and 1 / sqrt(variance + epsilon). Not centered, it is RMSNorm."""
+    x = x.astype(np.float64)
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    mean = x.mean(axes, keepdims=True) * centered
+    inv_std = 1 / np.sqrt(np.square(x - mean).mean(axes, keepdims=True) + epsilon)
+    y = (x - mean) * inv_std
+    if scale is not None:
+        y = y * scale.astype(np.float64)
+    if bias is not None:
+        y = y + bias.astype(np.float64)
+    return y, mean, inv_std
+
+
+def softmax(x, axis=-1):
+    x = x.astype(np.float64)
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def token_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0):
+    """How likely sampling is to draw each token of one row."""
+    weights = softmax(logits.astype(np.float64) / temperature)
+    order = np.argsort(-logits.astype(np.float64), kind="stable")[: top_k or None]
+    share = np.cumsum(weights[order]) / weights[order].sum()
+    kept = order[: np.searchsorted(share, top_p) + 1] if top_p < 1 else order
+    probabilities = np.zeros_like(weights)
+    probabilities[kept] = weights[kept] / weights[kept].sum()
+    return probabilities
