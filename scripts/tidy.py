@@ -43,6 +43,7 @@ def cuda_flags() -> list[str]:
     return [
         *("-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-nocudalib", "-w"),
         *("-std=c++20", "-DNDEBUG", "-I.", f"-isystem{placeholder.parent}"),
+        *("-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0"),  # CuTe asks for these.
         *(f"-isystem{folder}" for folder in includes),
     ]
 
