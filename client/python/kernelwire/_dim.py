@@ -116,6 +116,10 @@ def _collect(terms: Iterable[tuple[_Product, int]]) -> Size:
     return dim
 
 
+def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
+    return size.evaluate(sizes) if isinstance(size, Dim) else size
+
+
 def maximum_of(size: Size) -> int:
     return size.maximum if isinstance(size, Dim) else size
 
@@ -151,7 +155,7 @@ def names_in(text: str) -> list[str]:
 def parse(text: str, maxima: Mapping[str, int]) -> Size:
     """Reads sums, differences and products of integers and the names in `maxima`."""
 
-    def evaluate(node: ast.expr) -> Size:
+    def read(node: ast.expr) -> Size:
         match node:
             case ast.Constant(value=int(value)):
                 return value
@@ -160,15 +164,15 @@ def parse(text: str, maxima: Mapping[str, int]) -> Size:
             case ast.Name(id=name):
                 raise invalid(f"dimension {name[1:]!r} is unknown; declare it with Graph.dim")
             case ast.UnaryOp(op=ast.USub()):
-                return -evaluate(node.operand)
+                return -read(node.operand)
             case ast.BinOp() if type(node.op) in _OPERATORS:
-                result: Size = _OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right))
+                result: Size = _OPERATORS[type(node.op)](read(node.left), read(node.right))
                 return result
         raise SyntaxError
 
     try:
         # The prefix keeps a name such as "in" from being read as a keyword.
-        return evaluate(ast.parse(_NAME.sub(r"_\g<0>", text).strip(), mode="eval").body)
+        return read(ast.parse(_NAME.sub(r"_\g<0>", text).strip(), mode="eval").body)
     except SyntaxError:
         raise invalid(f"dimension {text!r} is not made of names, integers, +, - and *") from None
 

@@ -31,6 +31,16 @@ def same_layout(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> boo
     return 0 in shape or all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
 
 
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each dimension steps past all that the ones with smaller strides cover."""
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < covered:
+            return True
+        covered += max(size - 1, 0) * stride
+    return False
+
+
 def dense_strides(array: Array) -> Ints:
     """The array's own strides if it is a transposed packed array, and packed ones otherwise."""
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])

@@ -15,7 +15,7 @@ from kernelwire._cache import LruCache
 from kernelwire._dtypes import Array
 from kernelwire._error import Error, invalid
 from kernelwire._explanation import Explanation
-from kernelwire._port import Port, Relayout
+from kernelwire._port import Port, Relayout, lower_maxima
 from kernelwire._resident import ResidentTensor
 from kernelwire._session import Handle, Session
 
@@ -225,8 +225,13 @@ class Plan(Runnable):
         def make_sibling() -> Variant:
             graph = copy.deepcopy(self._declared.graph)
             tensors = {tensor.uid: tensor for tensor in graph.tensors}
+            limits: list[tuple[_dim.Size, int]] = []
             for relayout in relayouts:
-                self._ports[relayout.uid].redeclare(tensors[relayout.uid], relayout)
+                port = self._ports[relayout.uid]
+                port.redeclare(tensors[relayout.uid], relayout)
+                limits += zip(port.shape, relayout.shape, strict=False)
+            if limits:
+                lower_maxima(graph, _dim.solve(limits, {}))
             return Variant(graph)
 
         return self._siblings.get(relayouts, make_sibling) if relayouts else self._declared

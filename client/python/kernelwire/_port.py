@@ -24,11 +24,33 @@ class Relayout(NamedTuple):
     uid: int
     strides: Ints  # Empty for packed.
     alignment: int
+    # Set if the strides leave no room for the declared maxima, which must then shrink to this.
+    shape: Ints = ()
 
 
 def alignment_of(tensor: ResidentTensor, at_most: int = DEFAULT_ALIGNMENT) -> int:
     offset_bytes = tensor.offset * _dtypes.bits(tensor.dtype) // 8
     return min(at_most, offset_bytes & -offset_bytes or at_most)
+
+
+def _shape_of(descriptor: proto.Tensor) -> _dim.Shape:
+    """Only good for evaluating: the names do not know their maxima."""
+    names = descriptor.dim_names or [""] * len(descriptor.dims)
+    return tuple(
+        _dim.parse(name, dict.fromkeys(_dim.names_in(name), 0)) if name else size
+        for name, size in zip(names, descriptor.dims, strict=True)
+    )
+
+
+def lower_maxima(graph: proto.Graph, sizes: Mapping[str, int]) -> None:
+    """Makes these sizes the maxima of their names."""
+    named = [(tensor, _shape_of(tensor)) for tensor in graph.tensors if tensor.dim_names]
+    maxima = _dim.solve(
+        (pair for t, shape in named for pair in zip(shape, t.dims, strict=True)), {}
+    )
+    maxima.update({name: min(max(size, 1), maxima[name]) for name, size in sizes.items()})
+    for tensor, shape in named:
+        tensor.dims[:] = [_dim.evaluate(size, maxima) for size in shape]
 
 
 class Port:
@@ -43,18 +65,12 @@ class Port:
 
     @functools.cached_property
     def shape(self) -> _dim.Shape:
-        """Only good for evaluating: the names do not know their maxima."""
-        dims = self.descriptor.dims
-        names = self.descriptor.dim_names or [""] * len(dims)
-        return tuple(
-            _dim.parse(name, dict.fromkeys(_dim.names_in(name), 0)) if name else size
-            for name, size in zip(names, dims, strict=True)
-        )
+        return _shape_of(self.descriptor)
 
     def shape_at(self, sizes: Mapping[str, int]) -> Ints | None:
         """None unless `sizes` settles it."""
         try:
-            shape = tuple(d.evaluate(sizes) if isinstance(d, _dim.Dim) else d for d in self.shape)
+            shape = tuple(_dim.evaluate(size, sizes) for size in self.shape)
         except KeyError:
             return None
         fits = all(0 <= n <= most for n, most in zip(shape, self.descriptor.dims, strict=True))
@@ -97,14 +113,24 @@ class Port:
         if tensor.ndim == len(self.descriptor.dims):
             if not _layout.same_layout(tensor.shape, tensor.strides, strides):
                 strides = tensor.strides
-                packed = strides == _layout.packed_strides(tensor.shape)
-                relayout = Relayout(self.descriptor.uid, () if packed else strides, alignment)
+                relayout = self._relayout(tensor, alignment)
             elif alignment != self._alignment:
                 relayout = Relayout(self.descriptor.uid, self._strides, alignment)
         view = proto.TensorView(
             tensor_id=tensor.id, dims=tensor.shape, strides=strides, offset=tensor.offset
         )
         return view, relayout
+
+    def _relayout(self, tensor: ResidentTensor, alignment: int) -> Relayout:
+        if tensor.strides == _layout.packed_strides(tensor.shape):
+            return Relayout(self.descriptor.uid, (), alignment)
+        cramped = _layout.may_overlap(self.descriptor.dims, tensor.strides)
+        shape = (
+            tensor.shape
+            if cramped and not _layout.may_overlap(tensor.shape, tensor.strides)
+            else ()
+        )
+        return Relayout(self.descriptor.uid, tensor.strides, alignment, shape)
 
     def redeclare(self, tensor: proto.Tensor, relayout: Relayout) -> None:
         """Gives this port's tensor in a copy of the graph another layout."""

@@ -74,7 +74,7 @@ def test_errors_carry_code_reason_and_faults(client):
     with pytest.raises(kw.Error, match=r'"project".*inner dimensions') as failure:
         client.compile(g)
     assert failure.value.code == grpc.StatusCode.INVALID_ARGUMENT
-    assert failure.value.reason == "INVALID_VALUE"
+    assert failure.value.reason == "SHAPE_MISMATCH"
     assert failure.value.faults[0].field.startswith("nodes[0].matmul")
     assert not failure.value.run_began
 

@@ -94,7 +94,7 @@ class AttentionOps(GraphCore):
             keys: Size = k.shape[-3 % k.ndim]
             if fields["page_table"] is not None:
                 keys = keys * fields["page_table"].shape[-1]
-            results["softmax"] = [*rows, keys], self._float_type(q)
+            results["softmax"] = [*q._ragged_batch, *rows, keys], self._float_type(q)
         outputs = self._add_node("attention", fields, results, NodeOptions(**rest))  # type: ignore[typeddict-item]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

@@ -72,6 +72,8 @@ class GraphCore:
             batch_dim_name=batch_dim,
         )
         self._maxima: dict[str, int] = {}
+        # The names whose maxima the server can read from some tensor's dims.
+        self._declared_names: set[str] = set()
         self._last_uid = 0
         # The tensors whose type can still change: results of arithmetic that nothing reads yet.
         self._retypable: set[int] = set()
@@ -166,6 +168,7 @@ class GraphCore:
         descriptor.name, descriptor.is_virtual = name, False
         descriptor.data_type = _dtypes.TO_WIRE[dtype]
         if strides is not None:
+            del descriptor.dims[:], descriptor.dim_names[:]
             descriptor.MergeFrom(proto.Tensor(strides=strides, **shape_fields(tensor.shape)))
         if alignment is not None:
             descriptor.alignment = alignment
@@ -224,6 +227,10 @@ class GraphCore:
 
     def _add_tensor(self, shape: Sequence[Size], dtype: DType | None, **fields: Any) -> Tensor:
         self._last_uid += 1
+        names = {name for size in shape if isinstance(size, Dim) for name in size.maxima}
+        if not names <= self._declared_names:
+            fields.update(shape_fields(shape))
+            self._declared_names |= names
         descriptor = self.proto.tensors.add(uid=self._last_uid, **fields)
         if dtype is None:
             dtype = self._intermediate if descriptor.is_virtual else self.dtype

@@ -42,6 +42,8 @@ class Tensor:
         self.dtype = dtype
         # Whether it has the intermediate type for want of another.
         self._follows_graph = follows_graph
+        # The batch, as a shape, if the tensor is ragged.
+        self._ragged_batch: Shape = ()
 
     @property
     def uid(self) -> int:
@@ -70,6 +72,7 @@ class Tensor:
             if not isinstance(row, int):
                 raise invalid(f"the rows of ragged {self} must have a fixed size")
             multiplier = row
+        self._ragged_batch = (offsets.shape[0] - 1,)
         self.descriptor.ragged_offset_uid = offsets.uid
         self.descriptor.ragged_offset_multiplier = multiplier
         return self
