@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/fault.h"
@@ -20,6 +21,24 @@ constexpr size_t kMaxTinyBytes = 4096;
 int64_t EstimateBytes(const v1::Graph& proto) {
   return 2 * static_cast<int64_t>(proto.ByteSizeLong()) +
          int64_t{1024} * (proto.tensors_size() + proto.nodes_size());
+}
+
+// The first graph in a process pays for setting up Protobuf's reflection and SHA-256, which takes
+// many times as long as a small compile.
+void WarmUp() {
+  v1::Graph proto;
+  proto.set_io_data_type(v1::DATA_TYPE_FLOAT32);
+  proto.set_compute_data_type(v1::DATA_TYPE_FLOAT32);
+  for (const int64_t uid : {0, 1}) {
+    v1::Tensor& tensor = *proto.add_tensors();
+    tensor.set_uid(uid);
+    tensor.add_dims(1);
+  }
+  v1::Pointwise& negate = *proto.add_nodes()->mutable_pointwise();
+  negate.set_mode(v1::POINTWISE_MODE_NEG);
+  negate.add_inputs(0);
+  negate.set_output(1);
+  CHECK_OK(Graph::Create(proto).status());
 }
 
 }  // namespace
@@ -46,7 +65,9 @@ Compiler::Compiler(DeviceInfo device, PlanOptions options, const Limits& limits)
       options_(std::move(options)),
       graph_limits_{.max_nodes = limits.max_nodes, .max_tensors = limits.max_tensors},
       graphs_(limits.max_graphs, limits.plan_cache_bytes),
-      plans_({.max_plans = limits.plan_cache_entries, .max_bytes = limits.plan_cache_bytes}) {}
+      plans_({.max_plans = limits.plan_cache_entries, .max_bytes = limits.plan_cache_bytes}) {
+  WarmUp();
+}
 
 absl::StatusOr<v1::CompileResponse> Compiler::Compile(std::string_view tenant,
                                                       const v1::CompileRequest& request) {
