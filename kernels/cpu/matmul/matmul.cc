@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/matmul/gemm.h"
+#include "kernels/cpu/rows.h"
 
 namespace kernelwire::cpu {
 namespace {
@@ -35,6 +36,10 @@ struct Range {
   int64_t count;
 };
 
+bool IsScaled(const ScaledMatrix& matrix) {
+  return matrix.scale.present() || matrix.zero_point.present();
+}
+
 // Hands Gemm the tiles of one operand: in place if it can read them, or else widened.
 template <typename Number>
 class TileReader {
@@ -46,7 +51,7 @@ class TileReader {
     const Matrix& values = matrix.values;
     const int64_t row_stride = values.rows.stride;
     const int64_t column_stride = values.columns.stride;
-    if (values.type == number_type_ && !matrix.scale.present() && !matrix.zero_point.present() &&
+    if (values.type == number_type_ && !IsScaled(matrix) &&
         IsGemmLayout(rows.count, columns.count, row_stride, column_stride)) {
       const Number* first = static_cast<const Number*>(values.data) + values.offset;
       return {first + rows.begin * row_stride + columns.begin * column_stride, row_stride,
@@ -62,9 +67,15 @@ class TileReader {
     const int64_t stride = RoundUp(along.count, kPackSize);
     buffer_.resize(std::max<size_t>(buffer_.size(), lines.count * stride));
     for (int64_t line = 0; line < lines.count; ++line) {
+      Number* to = &buffer_[line * stride];
+      if (!IsScaled(matrix)) {
+        const Strip from = matrix.values.Row(lines.begin + line).Slice(along.begin, along.count);
+        LoadRow(from.data, from.type, from.offset, from.stride, static_cast<int>(from.length), to);
+        continue;
+      }
       for (int64_t i = 0; i < along.count; i += kPackSize) {
         const Pack<Number> pack = matrix.LoadPack<Number>(lines.begin + line, along.begin + i);
-        std::memcpy(&buffer_[line * stride + i], &pack, sizeof(pack));
+        std::memcpy(to + i, &pack, sizeof(pack));
       }
     }
     return {buffer_.data(), stride, 1};

@@ -1,0 +1,1 @@
+kernelwire_test(kernels SOURCES */*.cc DEPS kernelwire_kernels_cuda)
