@@ -160,6 +160,24 @@ def test_iota_counts_to_the_size_of_the_call(client, dtype):
         assert_same_bits(plan.run({}, dim_sizes={"n": size})["y"], np.arange(size).astype(dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns"), [(4099, 8200), (2**17 + 1, 381)])
+def test_threads_that_do_several_rounds(client, rng, rows, columns):
+    """Only 2^25 elements or more get them. The input repeats every 61 rows, as must the result."""
+    block, bias = (
+        small_integers(rng, (61, columns), BFLOAT16),
+        small_integers(rng, columns, BFLOAT16),
+    )
+    sources = np.arange(rows, dtype=np.int32) % 61
+
+    def formula(graph, block, sources, bias):
+        x = block[sources]
+        return (x + bias) * (x - bias)
+
+    result = call(client, formula, block, sources, bias, dtype=BFLOAT16)
+    assert_same_bits(result.y, ((block + bias) * (block - bias))[sources], result)
+
+
 @pytest.mark.large
 def test_offsets_beyond_32_bits(client):
     rows, columns = 5, 2**30

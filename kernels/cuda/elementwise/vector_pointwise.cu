@@ -29,29 +29,42 @@ struct alignas(sizeof(Code) * kCount) Vector {
   Code codes[kCount];
 };
 
-// A thread's part of its warp's slots. The threads' vectors interleave, which avoids bank
-// conflicts.
-struct Slots {
-  template <typename T>
-  __device__ T& At(uint32_t slot, int byte) const {
-    return *reinterpret_cast<T*>(first + slot + byte / kVectorBytes * (kWarpSize * kVectorBytes) +
-                                 byte % kVectorBytes);
+// A thread's part of a slot. The threads' vectors interleave, which avoids bank conflicts.
+struct Slot {
+  __device__ uint32_t Address(int byte) const {
+    return first + byte / kVectorBytes * (kWarpSize * kVectorBytes) + byte % kVectorBytes;
   }
 
-  char* first;
+  template <typename T>
+  __device__ T& At(int byte) const {
+    return *static_cast<T*>(__cvta_shared_to_generic(Address(byte)));
+  }
+
+  uint32_t first;  // An address in shared memory.
+};
+
+// The slots that one round of a thread uses.
+struct Slots {
+  __device__ Slot operator[](const Tensor& tensor) const { return {buffer + tensor.slot}; }
+  __device__ Slot operator[](Place place) const {
+    return {(place.is_in_buffer ? buffer : first) + place.word};
+  }
+
+  uint32_t first;
+  uint32_t buffer;
 };
 
 // Where a thread's packets are. All lie in one row.
 struct Position {
-  __device__ Position(const VectorProgram& program, uint32_t thread) {
+  __device__ Position(const VectorProgram& program, uint32_t index) {
 #pragma unroll
     for (int axis = 0; axis < VectorProgram::kRank - 1; ++axis) {
       const Divisor& dim = program.dims[axis];
-      const uint32_t quotient = (__umulhi(thread, dim.multiplier) + thread) >> dim.shift;
-      coordinates[axis] = thread - quotient * dim.value;
-      thread = quotient;
+      const uint32_t quotient = (__umulhi(index, dim.multiplier) + index) >> dim.shift;
+      coordinates[axis] = index - quotient * dim.value;
+      index = quotient;
     }
-    coordinates[VectorProgram::kRank - 1] = thread;
+    coordinates[VectorProgram::kRank - 1] = index;
     coordinates[0] *= program.packet_elements;
     rest_of_row = program.columns - coordinates[0];
     is_whole = rest_of_row >= program.thread_span;
@@ -66,38 +79,39 @@ struct Position {
     return tensor.data + offset;
   }
 
-  // The elements from the start of packet `packet` to the end of the row.
-  __device__ uint32_t RestOfRow(const VectorProgram& program, int packet) const {
-    return rest_of_row - min(rest_of_row, packet * program.packet_distance);
+  // Whether the row reaches the thread's element number `element`.
+  template <int kWidth>
+  __device__ bool Has(const VectorProgram& program, int element) const {
+    return element % kWidth <
+           rest_of_row - min(rest_of_row, element / kWidth * program.packet_distance);
   }
 
   uint32_t coordinates[VectorProgram::kRank];  // Of its first element.
   uint32_t rest_of_row;
-  bool is_whole;  // The row does not end before its last packet does.
+  bool is_whole;  // The row reaches all of them.
 };
 
 template <int kBytes>
-__device__ __forceinline__ void CopyAsync(void* to, const void* from, bool through_l1) {
-  const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+__device__ __forceinline__ void CopyAsync(uint32_t to, const void* from, bool through_l1) {
   if (kBytes < kVectorBytes || through_l1) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared), "l"(from), "n"(kBytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
   }
 }
 
 // Starts to fill the thread's part of the slot of `input`.
 template <int kWidth, typename Code>
 __device__ __forceinline__ void Load(const VectorProgram& program, const Tensor& input,
-                                     const Position& position, Slots slots) {
+                                     const Position& position, Slot slot) {
   constexpr int kPackets = kElements / kWidth;
   constexpr int kPacketBytes = kWidth * sizeof(Code);
   const char* first = position.FirstIn(input);
   if (input.has_aligned_packets && position.is_whole) {
 #pragma unroll
     for (int p = 0; p < kPackets; ++p) {
-      CopyAsync<kPacketBytes>(&slots.At<Code>(input.slot, p * kPacketBytes),
+      CopyAsync<kPacketBytes>(slot.Address(p * kPacketBytes),
                               first + p * input.packet_distance_bytes, input.is_reread);
     }
     return;
@@ -110,7 +124,7 @@ __device__ __forceinline__ void Load(const VectorProgram& program, const Tensor&
   if (input.stride_bytes[0] != 0) {
 #pragma unroll
     for (int e = 1; e < kElements; ++e) {
-      if (e % kWidth >= position.RestOfRow(program, e / kWidth)) continue;
+      if (!position.Has<kWidth>(program, e)) continue;
       const char* from = first + e / kWidth * input.packet_distance_bytes +
                          e % kWidth * uint64_t{input.stride_bytes[0]};
       vectors[e / kPerVector].codes[e % kPerVector] = __ldg(reinterpret_cast<const Code*>(from));
@@ -118,14 +132,14 @@ __device__ __forceinline__ void Load(const VectorProgram& program, const Tensor&
   }
 #pragma unroll
   for (int v = 0; v < kElements / kPerVector; ++v) {
-    slots.At<Vector<Code, kPerVector>>(input.slot, v * kVectorBytes) = vectors[v];
+    slot.At<Vector<Code, kPerVector>>(v * kVectorBytes) = vectors[v];
   }
 }
 
 // Empties the thread's part of the output's slot.
 template <int kWidth, typename Code>
 __device__ __forceinline__ void Store(const VectorProgram& program, const Position& position,
-                                      Slots slots) {
+                                      Slot slot) {
   using Packet = Vector<Code, kWidth>;
   const Tensor& output = program.output;
   char* first = position.FirstIn(output);
@@ -133,16 +147,16 @@ __device__ __forceinline__ void Store(const VectorProgram& program, const Positi
 #pragma unroll
     for (int p = 0; p < kElements / kWidth; ++p) {
       *reinterpret_cast<Packet*>(first + p * output.packet_distance_bytes) =
-          slots.At<Packet>(output.slot, p * sizeof(Packet));
+          slot.At<Packet>(p * sizeof(Packet));
     }
     return;
   }
 #pragma unroll
   for (int e = 0; e < kElements; ++e) {
-    if (e % kWidth >= position.RestOfRow(program, e / kWidth)) continue;
+    if (!position.Has<kWidth>(program, e)) continue;
     char* to = first + e / kWidth * output.packet_distance_bytes +
                e % kWidth * uint64_t{output.stride_bytes[0]};
-    *reinterpret_cast<Code*>(to) = slots.At<Code>(output.slot, e * sizeof(Code));
+    *reinterpret_cast<Code*>(to) = slot.At<Code>(e * sizeof(Code));
   }
 }
 
@@ -162,27 +176,25 @@ __device__ __forceinline__ void WithPacket(const VectorProgram& program, const T
 
 // Calls decode(word, values) on each word of a slot, with the values that belong to it.
 template <int kPerWord, typename Decoder>
-__device__ __forceinline__ void ReadSlot(Slots slots, uint32_t slot, Values& values,
-                                         Decoder decode) {
+__device__ __forceinline__ void ReadSlot(Slot slot, Values& values, Decoder decode) {
   using Words = Vector<uint32_t, 4>;
 #pragma unroll
   for (int v = 0; v < kElements / kPerWord / 4; ++v) {
-    const Words words = slots.At<Words>(slot, v * kVectorBytes);
+    const Words words = slot.At<Words>(v * kVectorBytes);
 #pragma unroll
     for (int w = 0; w < 4; ++w) decode(words.codes[w], &values[(4 * v + w) * kPerWord]);
   }
 }
 
 template <int kPerWord, typename Encoder>
-__device__ __forceinline__ void WriteSlot(Slots slots, uint32_t slot, const Values& values,
-                                          Encoder encode) {
+__device__ __forceinline__ void WriteSlot(Slot slot, const Values& values, Encoder encode) {
   using Words = Vector<uint32_t, 4>;
 #pragma unroll
   for (int v = 0; v < kElements / kPerWord / 4; ++v) {
     Words words;
 #pragma unroll
     for (int w = 0; w < 4; ++w) words.codes[w] = encode(&values[(4 * v + w) * kPerWord]);
-    slots.At<Words>(slot, v * kVectorBytes) = words;
+    slot.At<Words>(v * kVectorBytes) = words;
   }
 }
 
@@ -198,18 +210,18 @@ __device__ __forceinline__ void Read(Place place, Slots slots, const Values& lat
       for (float& value : values) value = __uint_as_float(place.word);
       return;
     case Place::Kind::kFloat32:
-      return ReadSlot<1>(slots, place.word, values,
+      return ReadSlot<1>(slots[place], values,
                          [](uint32_t word, float* x) { *x = __uint_as_float(word); });
     case Place::Kind::kFloat16:
-      return ReadSlot<2>(slots, place.word, values, [](uint32_t word, float* x) {
+      return ReadSlot<2>(slots[place], values, [](uint32_t word, float* x) {
         DecodePair<DataType::kFloat16>(word, x[0], x[1]);
       });
     case Place::Kind::kBFloat16:
-      return ReadSlot<2>(slots, place.word, values, [](uint32_t word, float* x) {
+      return ReadSlot<2>(slots[place], values, [](uint32_t word, float* x) {
         DecodePair<DataType::kBFloat16>(word, x[0], x[1]);
       });
     default:
-      return ReadSlot<4>(slots, place.word, values, [](uint32_t word, float* x) {
+      return ReadSlot<4>(slots[place], values, [](uint32_t word, float* x) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) x[i] = (word & 0xFFU << 8 * i) != 0;
       });
@@ -219,18 +231,17 @@ __device__ __forceinline__ void Read(Place place, Slots slots, const Values& lat
 __device__ __forceinline__ void Keep(Place place, Slots slots, const Values& values) {
   switch (place.kind) {
     case Place::Kind::kFloat32:
-      return WriteSlot<1>(slots, place.word, values,
-                          [](const float* x) { return __float_as_uint(*x); });
+      return WriteSlot<1>(slots[place], values, [](const float* x) { return __float_as_uint(*x); });
     case Place::Kind::kFloat16:
-      return WriteSlot<2>(slots, place.word, values, [](const float* x) {
+      return WriteSlot<2>(slots[place], values, [](const float* x) {
         return EncodePair<DataType::kFloat16>(x[0], x[1]);
       });
     case Place::Kind::kBFloat16:
-      return WriteSlot<2>(slots, place.word, values, [](const float* x) {
+      return WriteSlot<2>(slots[place], values, [](const float* x) {
         return EncodePair<DataType::kBFloat16>(x[0], x[1]);
       });
     default:
-      return WriteSlot<4>(slots, place.word, values, [](const float* x) {
+      return WriteSlot<4>(slots[place], values, [](const float* x) {
         return (x[0] != 0) | (x[1] != 0) << 8 | (x[2] != 0) << 16 | (x[3] != 0) << 24;
       });
   }
@@ -248,11 +259,10 @@ __device__ __forceinline__ float HalfGelu(float x) {
   return Max(x, 0.0F) - a * tail;
 }
 
-// Replaces `x`, the latest result, by that of `step`.
-__device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x) {
-  Values y;
+// Replaces `x`, the latest result, by that of `step`. `y` is scratch.
+__device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x, Values& y) {
   uint32_t conditions = 0;
-  if (step.form >= Step::Form::kBinary) {
+  if (step.form > Step::Form::kUnary) {
     if (step.form == Step::Form::kSelect) {
       Read(step.sources[2], slots, x, y);
 #pragma unroll
@@ -262,7 +272,13 @@ __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x
   }
   if (step.sources[0].kind != Place::Kind::kRegisters) Read(step.sources[0], slots, x, x);
 
-  if (step.form == Step::Form::kAffine) {
+  if (step.form == Step::Form::kSum) {
+#pragma unroll
+    for (int e = 0; e < kElements; ++e) x[e] = fmaf(y[e], step.scale, x[e]);
+  } else if (step.form == Step::Form::kProduct) {
+#pragma unroll
+    for (int e = 0; e < kElements; ++e) x[e] *= y[e];
+  } else if (step.form == Step::Form::kAffine) {
 #pragma unroll
     for (float& value : x) value = fmaf(value, step.scale, step.shift);
   } else if (step.form == Step::Form::kHalfGelu) {
@@ -280,32 +296,54 @@ __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x
   if (step.result.kind != Place::Kind::kRegisters) Keep(step.result, slots, x);
 }
 
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor)
-    VectorPointwiseKernel(const __grid_constant__ VectorProgram program) {
-  extern __shared__ __align__(kVectorBytes) char shared[];
-  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
-  if (thread >= program.threads) return;
-  const Position position(program, thread);
-  const Slots slots{shared + threadIdx.x / kWarpSize * program.warp_shared_bytes +
-                    threadIdx.x % kWarpSize * kVectorBytes};
-
-  // Every input is under way before the thread waits for the first.
+// Starts to fetch the inputs at position number `index`.
+__device__ __forceinline__ void StartRound(const VectorProgram& program, uint32_t index,
+                                           Slots slots) {
+  const Position position(program, index);
 #pragma unroll 1
   for (int i = 0; i < program.input_count; ++i) {
     const Tensor& input = program.inputs[i];
     WithPacket(program, input, [&]<int kWidth, typename Code>() {
-      Load<kWidth, Code>(program, input, position, slots);
+      Load<kWidth, Code>(program, input, position, slots[input]);
     });
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
-  Values latest;
+__device__ __forceinline__ void FinishRound(const VectorProgram& program, uint32_t index,
+                                            Slots slots) {
+  // Left undefined, they would hold their registers while the next round starts.
+  Values latest = {};
+  Values scratch = {};
 #pragma unroll 1
-  for (int i = 0; i < program.step_count; ++i) Execute(program.steps[i], slots, latest);
-
+  for (int i = 0; i < program.step_count; ++i) Execute(program.steps[i], slots, latest, scratch);
   asm volatile("" ::: "memory");  // The output's slot is read as another type than it was written.
-  WithPacket(program, program.output,
-             [&]<int kWidth, typename Code>() { Store<kWidth, Code>(program, position, slots); });
+  const Position position(program, index);
+  WithPacket(program, program.output, [&]<int kWidth, typename Code>() {
+    Store<kWidth, Code>(program, position, slots[program.output]);
+  });
+}
+
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor)
+    VectorPointwiseKernel(const __grid_constant__ VectorProgram program) {
+  extern __shared__ __align__(kVectorBytes) char shared[];
+  uint32_t first = static_cast<uint32_t>(__cvta_generic_to_shared(shared)) +
+                   threadIdx.x / kWarpSize * program.warp_shared_bytes +
+                   threadIdx.x % kWarpSize * kVectorBytes;
+  asm("" : "+r"(first));  // Or the compiler works it out again for every access.
+  const auto slots_of = [&](uint32_t round) {
+    return Slots{first, first + program.first_buffer + round % 2 * program.buffer_bytes};
+  };
+
+  // Each turn starts one round and finishes the one before.
+  uint32_t index = blockIdx.x * blockDim.x * program.rounds + threadIdx.x;
+#pragma unroll 1
+  for (uint32_t round = 0;; ++round, index += blockDim.x) {
+    const bool has_more = round < program.rounds && index < program.positions;
+    if (has_more) StartRound(program, index, slots_of(round));
+    asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+    if (round > 0) FinishRound(program, index - blockDim.x, slots_of(round - 1));
+    if (!has_more) return;
+  }
 }
 
 }  // namespace
@@ -316,11 +354,10 @@ cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const Element
   const std::optional<VectorProgram> vector = VectorProgram::Create(program, space);
   if (!vector) return LaunchPointwise(program, space, stream);
 
-  static_assert((kMaxPointwiseInputs + PointwiseProgram::kMaxNodes) * VectorProgram::kWarpElements *
-                    sizeof(float) <=
-                kMaxSharedBytes);
+  constexpr int kMaxSlots = kMaxPointwiseInputs + PointwiseProgram::kMaxNodes;
+  static_assert(kMaxSlots * VectorProgram::kWarpElements * sizeof(float) <= kMaxSharedBytes);
   const uint32_t warps = std::min<uint32_t>(kMaxWarps, kMaxSharedBytes / vector->warp_shared_bytes);
-  const uint32_t blocks = CeilDiv(vector->threads, warps * kWarpSize);
+  const uint32_t blocks = CeilDiv(vector->positions, warps * kWarpSize * vector->rounds);
   VectorPointwiseKernel<<<blocks, warps * kWarpSize, warps * vector->warp_shared_bytes, stream>>>(
       *vector);
   return cudaGetLastError();

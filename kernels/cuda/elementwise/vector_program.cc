@@ -26,17 +26,21 @@ Divisor MakeDivisor(int64_t value) {
 
 int ElementBytes(DataType type) { return BitsOf(type) / 8; }
 
-Place SlotOf(DataType type, uint32_t slot) {
+Place::Kind SlotKind(DataType type) {
   switch (type) {
     case DataType::kFloat32:
-      return {.kind = Place::Kind::kFloat32, .word = slot};
+      return Place::Kind::kFloat32;
     case DataType::kFloat16:
-      return {.kind = Place::Kind::kFloat16, .word = slot};
+      return Place::Kind::kFloat16;
     case DataType::kBFloat16:
-      return {.kind = Place::Kind::kBFloat16, .word = slot};
+      return Place::Kind::kBFloat16;
     default:
-      return {.kind = Place::Kind::kBool, .word = slot};
+      return Place::Kind::kBool;
   }
+}
+
+Place PlaceOf(const VectorProgram::Tensor& tensor, DataType type) {
+  return {.kind = SlotKind(type), .is_in_buffer = true, .word = tensor.slot};
 }
 
 uint32_t SlotBytes(DataType type) { return VectorProgram::kWarpElements * ElementBytes(type); }
@@ -88,31 +92,34 @@ void ChooseForm(const PointwiseProgram::Instruction& instruction, Step& step) {
     step.form = Step::Form::kAffine;
     (step.op == kMul ? step.scale : step.shift) = std::bit_cast<float>(y.word);
     if (step.op == kSub) (constant_is_first ? step.scale : step.shift) *= -1;
-  } else if (step.op != kSub && y.kind == Place::Kind::kRegisters) {
+    return;
+  }
+  step.form = step.op == kMul ? Step::Form::kProduct : Step::Form::kSum;
+  if (step.op == kSub) {
+    step.scale = -1;
+  } else if (y.kind == Place::Kind::kRegisters) {
     std::swap(x, y);  // Only the first source can use the latest result without moving it.
   }
 }
 
-// Adds the steps, and slots for those results that need one.
+// Adds the steps, and slots for those results that need one. The buffers follow these.
 void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
   vector.step_count = program.size;
   for (int i = 0; i < program.size; ++i) {
     const PointwiseProgram::Instruction& instruction = program.instructions[i];
     Step& step = vector.steps[i];
-    step = {.op = instruction.op,
-
-            .attributes = AttributesAs<float>(instruction.attributes)};
+    step = {.op = instruction.op, .attributes = AttributesAs<float>(instruction.attributes)};
     for (int j = 0; j < instruction.source_count; ++j) {
       const Source& source = instruction.sources[j];
       if (source.kind == Source::Kind::kInput) {
-        step.sources[j] = SlotOf(source.type, vector.inputs[source.index].slot);
+        step.sources[j] = PlaceOf(vector.inputs[source.index], source.type);
       } else if (source.kind == Source::Kind::kConstant) {
         step.sources[j] = {.kind = Place::Kind::kConstant,
                            .word = static_cast<uint32_t>(program.constants[source.index])};
       } else if (!IsInRegisters(source, i)) {
         Place& kept = vector.steps[source.index].result;
         if (kept.kind == Place::Kind::kRegisters) {
-          kept = SlotOf(source.type, vector.warp_shared_bytes);
+          kept = {.kind = SlotKind(source.type), .word = vector.warp_shared_bytes};
           vector.warp_shared_bytes += SlotBytes(source.type);
         }
         step.sources[j] = kept;
@@ -120,10 +127,18 @@ void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
     }
     ChooseForm(instruction, step);
   }
-  // Nothing is read after the last step, so the output can overwrite the first slots.
-  const DataType output_type = program.instructions[program.size - 1].result;
-  vector.steps[program.size - 1].result = SlotOf(output_type, vector.output.slot);
-  vector.warp_shared_bytes = std::max(vector.warp_shared_bytes, SlotBytes(output_type));
+  vector.steps[program.size - 1].result =
+      PlaceOf(vector.output, program.instructions[program.size - 1].result);
+}
+
+// Rounds must leave many waves of blocks, so that the last is a small part of the whole, and a
+// second buffer must not leave room for fewer warps.
+uint32_t RoundsFor(const VectorProgram& vector) {
+  constexpr uint32_t kLeastThreads = 1 << 20;
+  constexpr uint32_t kMaxRounds = 4;
+  constexpr uint32_t kSharedBytesAtFullOccupancy = 6 * 1024;
+  if (vector.warp_shared_bytes + 2 * vector.buffer_bytes > kSharedBytesAtFullOccupancy) return 1;
+  return std::clamp(vector.positions / kLeastThreads, 1U, kMaxRounds);
 }
 
 }  // namespace
@@ -131,7 +146,7 @@ void AddSteps(const PointwiseProgram& program, VectorProgram& vector) {
 std::optional<VectorProgram> VectorProgram::Create(const PointwiseProgram& program,
                                                    const ElementSpace& space) {
   const std::span inputs(space.inputs.data(), space.input_count);
-  // A row of several elements has at most half as many threads, so their number is below 2^31.
+  // A row of several elements has at most half as many positions, so their number is below 2^31.
   if (space.rank > kRank || space.volume > std::numeric_limits<uint32_t>::max() ||
       !FitsIn32Bits(space.output) || !std::ranges::all_of(inputs, FitsIn32Bits)) {
     return std::nullopt;
@@ -143,21 +158,27 @@ std::optional<VectorProgram> VectorProgram::Create(const PointwiseProgram& progr
   vector.packet_elements =
       streams_float32(space.output) || std::ranges::any_of(inputs, streams_float32) ? 4 : 8;
   vector.columns = static_cast<uint32_t>(space.dims[0]);
-  const auto row_threads = static_cast<uint32_t>(CeilDiv(space.dims[0], kThreadElements));
-  vector.packet_distance = row_threads * vector.packet_elements;
+  const auto row_positions = static_cast<uint32_t>(CeilDiv(space.dims[0], kThreadElements));
+  vector.packet_distance = row_positions * vector.packet_elements;
   vector.thread_span = (kThreadElements / vector.packet_elements - 1) * vector.packet_distance +
                        vector.packet_elements;
-  vector.threads = static_cast<uint32_t>(space.volume / space.dims[0] * row_threads);
-  vector.dims = {MakeDivisor(row_threads), MakeDivisor(space.dims[1]), MakeDivisor(space.dims[2])};
+  vector.positions = static_cast<uint32_t>(space.volume / space.dims[0] * row_positions);
+  vector.dims = {MakeDivisor(row_positions), MakeDivisor(space.dims[1]),
+                 MakeDivisor(space.dims[2])};
 
   vector.output = Describe(space.output, space.rank, vector);
   for (const ElementSpace::Operand& input : inputs) {
     Tensor& tensor = vector.inputs[vector.input_count++];
     tensor = Describe(input, space.rank, vector);
-    tensor.slot = vector.warp_shared_bytes;
-    vector.warp_shared_bytes += SlotBytes(input.type);
+    tensor.slot = vector.buffer_bytes;
+    vector.buffer_bytes += SlotBytes(input.type);
   }
+  // Nothing is read after the last step, so the output can overwrite the inputs.
+  vector.buffer_bytes = std::max(vector.buffer_bytes, SlotBytes(space.output.type));
   AddSteps(program, vector);
+  vector.rounds = RoundsFor(vector);
+  vector.first_buffer = vector.warp_shared_bytes;
+  vector.warp_shared_bytes += (vector.rounds > 1 ? 2 : 1) * vector.buffer_bytes;
   return vector;
 }
 

@@ -11,6 +11,10 @@
 // The 16 elements are 2 or 4 packets. A packet is as many neighbours in a row as make 16 bytes of
 // the widest tensor. Each row is cut into 2 or 4 parts and a thread takes the same packet of each,
 // so neighbouring threads touch neighbouring bytes, and a thread works out only one position.
+//
+// On a large tensor a thread does several such rounds, and fetches the inputs of each while it
+// computes the one before. The slots of the inputs and the output, which make up a buffer, then
+// exist twice.
 
 #include <array>
 #include <cstdint>
@@ -40,7 +44,7 @@ struct VectorProgram {
     char* data = nullptr;
     std::array<uint32_t, kRank> stride_bytes = {};
     uint64_t packet_distance_bytes = 0;
-    uint32_t slot = 0;  // In bytes from the start of the warp's shared memory.
+    uint32_t slot = 0;  // In bytes from the start of its buffer.
     uint8_t element_bytes = 0;
     bool has_aligned_packets = false;  // A whole packet can be moved at once.
     bool is_reread = false;            // It is broadcast, and so worth a place in the L1 cache.
@@ -51,15 +55,19 @@ struct VectorProgram {
     enum class Kind : uint8_t { kRegisters, kConstant, kFloat32, kFloat16, kBFloat16, kBool };
 
     Kind kind = Kind::kRegisters;  // The types are those of slots.
+    bool is_in_buffer = false;     // Other slots count from the start of the warp's shared memory.
     uint32_t word = 0;             // The slot, or the constant's bits.
   };
 
   struct Step {
+    // The commonest ops have forms of their own, which cost less to find and to run.
     enum class Form : uint8_t {
-      kAffine,  // x * scale + shift: the sum, difference or product with a constant, at less cost.
+      kAffine,    // x * scale + shift.
       kHalfGelu,  // GELU, to no more than a 16-bit result needs.
-      kUnary,
-      kBinary,
+      kUnary,     // `op`. This and the forms above have one source.
+      kSum,       // x + scale * y.
+      kProduct,
+      kBinary,  // `op`.
       kSelect,  // Its condition is the last source, not the first.
     };
 
@@ -76,12 +84,15 @@ struct VectorProgram {
   static std::optional<VectorProgram> Create(const PointwiseProgram& program,
                                              const ElementSpace& space);
 
-  uint32_t threads = 0;
-  std::array<Divisor, kRank - 1> dims;  // From the innermost, which is counted in threads.
+  uint32_t positions = 0;  // One for each round of each thread.
+  uint32_t rounds = 1;
+  std::array<Divisor, kRank - 1> dims;  // From the innermost, which is counted in positions.
   uint32_t columns = 0;
   uint32_t packet_elements = 0;  // 4 or 8.
   uint32_t packet_distance = 0;  // In elements, from each of a thread's packets to the next.
   uint32_t thread_span = 0;      // Likewise, from the start of its first to the end of its last.
+  uint32_t first_buffer = 0;     // In bytes from the start of the warp's shared memory.
+  uint32_t buffer_bytes = 0;
   uint32_t warp_shared_bytes = 0;
 
   Tensor output;
