@@ -4,6 +4,7 @@
 // row gets one result for each of that many parts, so that a few long rows can occupy a whole
 // device; a second run of the op then finishes the job.
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -82,8 +83,8 @@ struct Candidate {
   KW_HOST_DEVICE static Candidate None() { return {Bottom<Number>(), INT64_MAX}; }
 
   KW_HOST_DEVICE static Candidate Better(const Candidate& u, const Candidate& v) {
-    const bool u_is_nan = u.value != u.value;
-    const bool v_is_nan = v.value != v.value;
+    const bool u_is_nan = std::isnan(u.value);
+    const bool v_is_nan = std::isnan(v.value);
     if (u.value == v.value || (u_is_nan && v_is_nan)) return u.index < v.index ? u : v;
     return u.value > v.value || u_is_nan ? u : v;
   }

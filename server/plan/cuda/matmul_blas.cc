@@ -25,7 +25,7 @@ struct BlasStep {
     const MatmulArgs args = matmul.Bind(context);
     if (args.k() == 0) return LaunchStatus(LaunchPlainMatmul(args, stream.cuda_stream));
 
-    const absl::Status status =
+    absl::Status status =
         stream.blas->Multiply(Problem(context, args), stream.blas_workspace, stream.cuda_stream);
     if (absl::IsUnimplemented(status)) {
       LOG_EVERY_N_SEC(WARNING, 60)
