@@ -19,7 +19,8 @@ inline constexpr int64_t kTensorCoreRowAlignmentBytes = 16;
 inline constexpr int kTensorCoreComputeCapability = 80;
 
 inline constexpr int kMaxFlashHeadDim = 256;
-cudaError_t LaunchFlashAttention(const AttentionParams& params, cudaStream_t stream);
+cudaError_t LaunchFlashAttention(const AttentionParams& params, int multiprocessors,
+                                 cudaStream_t stream);
 
 // `shared_memory_bytes` is the most that a block can have on this device.
 inline constexpr int kMaxWideHeadDim = 1024;

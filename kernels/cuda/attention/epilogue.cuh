@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/query_tile.cuh"
 #include "kernels/cuda/attention/tensor_core.cuh"
+#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda {
 

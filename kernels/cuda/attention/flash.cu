@@ -17,11 +17,11 @@ constexpr int kThreads = kWarps * kWarpSize;
 
 // Smaller head dims are padded with zeros. Scores and output take up to 192 registers of a thread,
 // and the tiles up to 96 KB, so that two blocks share a multiprocessor of an H100.
-template <int kPaddedHeadDim>
+template <int kPaddedHeadDim, int kRowTilesPerWarp>
 struct FlashTiling {
   static constexpr int kPanels = kPaddedHeadDim / kPanelColumns;
   static constexpr int kColumnTiles = kPaddedHeadDim / 16;
-  static constexpr int kRowTiles = kPaddedHeadDim <= 128 ? 2 : 1;  // Of each warp.
+  static constexpr int kRowTiles = kRowTilesPerWarp;
   static constexpr int kRows = kWarps * kRowTiles * 16;
   static constexpr int kKeys = kPaddedHeadDim <= 64 ? 128 : 64;
   static constexpr int kKeyTiles = kKeys / 16;
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
     CommitCopies();
   }
   for (; key < tile.keys.end; key += kKeys) {
-    AwaitCopies<0>();
+    loader.template Await<kPanels, 0>(keys, params.k);
     loader.template LoadKeys<kPanels>(values, params.v, params.v_head_dim, key);
     CommitCopies();
 
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads)
       AddScores<kType>(queries.FromRow(warp_row), keys, depth, scores);
     }
 
-    AwaitCopies<0>();
+    loader.template Await<kPanels, 0>(values, params.v);
     if (key + kKeys < tile.keys.end) {
       loader.template LoadKeys<kPanels>(keys, params.k, params.head_dim, key + kKeys);
       CommitCopies();
@@ -74,15 +74,19 @@ __global__ void __launch_bounds__(kThreads)
 
     softmax.Raise(softmax.Adjust(scores, key), output);
     softmax.Drop(scores, key);
-    softmax.Exponentiate(scores);
 #pragma unroll
     for (int depth = 0; depth < Tiling::kKeyTiles; ++depth) {
+      Fragment weights[Tiling::kRowTiles];
+#pragma unroll
+      for (int i = 0; i < Tiling::kRowTiles; ++i) {
+        weights[i] = softmax.template TakeWeights<kType>(scores, i, depth);
+      }
 #pragma unroll
       for (int j = 0; j < Tiling::kColumnTiles; ++j) {
         const Fragment value = values.Right(depth, j);
 #pragma unroll
         for (int i = 0; i < Tiling::kRowTiles; ++i) {
-          MultiplyAdd<kType>(ToFragment<kType>(scores, i, depth), value, output, i, j);
+          MultiplyAdd<kType>(weights[i], value, output, i, j);
         }
       }
     }
@@ -91,22 +95,35 @@ __global__ void __launch_bounds__(kThreads)
                      softmax.Finish(softmax.Sums(), /*writes_lse=*/true));
 }
 
-template <int kPaddedHeadDim>
+template <typename Tiling>
 cudaError_t Launch(const AttentionParams& params, cudaStream_t stream) {
-  using Tiling = FlashTiling<kPaddedHeadDim>;
   const TileKernel kernel = params.q.type == DataType::kFloat16
                                 ? FlashKernel<DataType::kFloat16, Tiling>
                                 : FlashKernel<DataType::kBFloat16, Tiling>;
   return LaunchTiles(kernel, Tiling::kRows, kThreads, Tiling::kSharedBytes, params, stream);
 }
 
+// Tall tiles read shared memory half as often. They pay only if there are rows to fill them, and
+// enough of them that multiprocessors hold two.
+template <int kPaddedHeadDim>
+cudaError_t LaunchTallOrShort(const AttentionParams& params, int multiprocessors,
+                              cudaStream_t stream) {
+  using Tall = FlashTiling<kPaddedHeadDim, 2>;
+  using Short = FlashTiling<kPaddedHeadDim, 1>;
+  const int64_t tall_tiles = SlotsPerHead(params, Tall::kRows) * params.q_heads;
+  const int32_t mean_rows = params.ragged_q ? params.q_rows / params.batch : params.q_rows;
+  return mean_rows > Short::kRows && tall_tiles > multiprocessors ? Launch<Tall>(params, stream)
+                                                                  : Launch<Short>(params, stream);
+}
+
 }  // namespace
 
-cudaError_t LaunchFlashAttention(const AttentionParams& params, cudaStream_t stream) {
+cudaError_t LaunchFlashAttention(const AttentionParams& params, int multiprocessors,
+                                 cudaStream_t stream) {
   const int32_t head_dim = std::max(params.head_dim, params.v_head_dim);
-  if (head_dim <= 64) return Launch<64>(params, stream);
-  if (head_dim <= 128) return Launch<128>(params, stream);
-  return Launch<kMaxFlashHeadDim>(params, stream);
+  if (head_dim <= 64) return LaunchTallOrShort<64>(params, multiprocessors, stream);
+  if (head_dim <= 128) return LaunchTallOrShort<128>(params, multiprocessors, stream);
+  return Launch<FlashTiling<kMaxFlashHeadDim, 1>>(params, stream);
 }
 
 }  // namespace kernelwire::cuda

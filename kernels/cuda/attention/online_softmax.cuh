@@ -7,11 +7,12 @@
 #include "kernels/attention_rules.h"
 #include "kernels/cuda/attention/query_tile.cuh"
 #include "kernels/cuda/attention/tensor_core.cuh"
+#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda {
 
 // The softmax of a warp's 16 kRowTiles rows, over keys that come 16 kKeyTiles at a time. For each
-// such block call Adjust, Raise, Drop and Exponentiate. All lanes take part in every call.
+// such block call Adjust, Raise, Drop and TakeWeights. All lanes take part in every call.
 template <int kQueryRows, int kRowTiles, int kKeyTiles>
 class OnlineSoftmax {
  public:
@@ -64,7 +65,7 @@ class OnlineSoftmax {
   }
 
   // Applies dropout: a dropped score counts toward its row's sum, and is then hidden. It comes
-  // before Exponentiate, so that no branch parts that from the product with the values.
+  // before TakeWeights, so that no branch parts that from the product with the values.
   __device__ __forceinline__ void Drop(Scores& scores, int32_t first_key) {
     static_assert(Scores::kColumns <= 32);
     if (params_.dropout == 0) return;
@@ -84,12 +85,22 @@ class OnlineSoftmax {
     });
   }
 
-  // Turns scores into weights that are not yet normalized.
-  __device__ __forceinline__ void Exponentiate(Scores& scores) {
-    scores.ForEach([&](float& score, int r, int /*c*/) {
-      score = Weight(score, r);
-      sum_[r] += score;
-    });
+  // One tile of the weights, not yet normalized, as the left operand of a product. It adds them to
+  // the rows' sums, so take each tile once.
+  template <DataType kType>
+  __device__ __forceinline__ Fragment TakeWeights(const Scores& scores, int row_tile,
+                                                  int key_tile) {
+    Fragment weights;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int r = 2 * row_tile + i % 2;
+      const int c = 4 * key_tile + i / 2 * 2;
+      const float first = Weight(scores.at[r][c], r);
+      const float second = Weight(scores.at[r][c + 1], r);
+      sum_[r] += first + second;
+      weights.words[i] = EncodePair<kType>(first, second);
+    }
+    return weights;
   }
 
   // The sum of each row's weights, over this warp's keys.

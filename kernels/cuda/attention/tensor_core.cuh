@@ -6,7 +6,6 @@
 
 #include "base/data_type.h"
 #include "kernels/cuda/grid.h"
-#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda {
 
@@ -43,19 +42,6 @@ struct Accumulator {
 
   float at[kRows][kColumns] = {};
 };
-
-// One tile of `matrix`, rounded, as the left operand of a product.
-template <DataType kType, typename Matrix>
-__device__ __forceinline__ Fragment ToFragment(const Matrix& matrix, int row_tile,
-                                               int column_tile) {
-  Fragment fragment;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float* pair = &matrix.at[2 * row_tile + i % 2][4 * column_tile + i / 2 * 2];
-    fragment.words[i] = EncodePair<kType>(pair[0], pair[1]);
-  }
-  return fragment;
-}
 
 // Adds left x right to one tile of `sum`.
 template <DataType kType, typename Matrix>

@@ -5,19 +5,12 @@
 #include "base/narrow_float.h"
 #include "kernels/cuda/attention/query_tile.cuh"
 #include "kernels/cuda/attention/shared_tile.cuh"
+#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda {
 
 // Ends a group of this thread's copies. The group may be empty.
 __device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;"); }
-
-// Waits for all but the last kPending groups of every thread. It is a barrier of the block, so
-// whatever was read from shared memory before it may be overwritten after it.
-template <int kPending>
-__device__ __forceinline__ void AwaitCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-  __syncthreads();
-}
 
 // Copies rows of q, k and v into SharedTiles of kType, with all kThreads of the block. Whatever
 // lies outside the tile's rows, its keys or the head_dim is never read, and becomes zero.
@@ -64,6 +57,23 @@ class TileLoader {
     }
   }
 
+  // Waits for all but the last kPending groups of copies, which must complete `tile`, loaded from
+  // `cache`. It is a barrier of the block, so what was read before it may be overwritten after it.
+  template <int kPanels, int kPending, int kKeys>
+  __device__ __forceinline__ void Await(SharedTile<kKeys> tile,
+                                        const AttentionTensor& cache) const {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+    if (cache.type != kType) {
+      // Panels follow each other, so passes can run on through them.
+#pragma unroll 1
+      for (int pass = 0; pass < kPanels * kKeys / kRowsPerPass; ++pass) {
+        const uint32_t piece = Target(tile, pass, 0);
+        cache.type == DataType::kFp8E4M3 ? Widen<E4M3Format>(piece) : Widen<E5M2Format>(piece);
+      }
+    }
+    __syncthreads();
+  }
+
  private:
   static constexpr int kRowsPerPass = kThreads / kPiecesPerPanelRow;
 
@@ -87,17 +97,23 @@ class TileLoader {
                  "r"(exists ? 16 : 0));
   }
 
-  // Widens FP8 to kType, which is exact.
-  __device__ __forceinline__ static void WidenPiece(uint32_t to, const void* from, DataType type,
-                                                    bool exists) {
-    const uint64_t codes = exists ? __ldg(static_cast<const uint64_t*>(from)) : 0;
+  // FP8 arrives in the first half of its piece, and the thread that copied it widens it in place.
+  __device__ __forceinline__ static void CopyHalfPiece(uint32_t to, const void* from, bool exists) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+                 "r"(exists ? 8 : 0));
+  }
+
+  // Out of line, or the main loop would spill registers.
+  template <typename Format>
+  __device__ __noinline__ static void Widen(uint32_t piece) {
+    uint64_t codes = 0;
+    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(codes) : "r"(piece));
     const auto element = [&](int i) {
-      const auto code = static_cast<uint8_t>(codes >> 8 * i);
-      return type == DataType::kFp8E4M3 ? E4M3Format::Decode(code) : E5M2Format::Decode(code);
+      return Format::Decode(static_cast<uint8_t>(codes >> 8 * i));
     };
     const auto pair = [&](int i) { return EncodePair<kType>(element(2 * i), element(2 * i + 1)); };
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pair(0)), "r"(pair(1)),
-                 "r"(pair(2)), "r"(pair(3)));
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(piece), "r"(pair(0)),
+                 "r"(pair(1)), "r"(pair(2)), "r"(pair(3)));
   }
 
   __device__ __forceinline__ int64_t Offset(const AttentionTensor& cache, int32_t key) const {
@@ -128,8 +144,7 @@ class TileLoader {
         if (cache.type == kType) {
           CopyPiece(target, static_cast<const uint16_t*>(cache.data) + offset + column, exists);
         } else {
-          WidenPiece(target, static_cast<const uint8_t*>(cache.data) + offset + column, cache.type,
-                     exists);
+          CopyHalfPiece(target, static_cast<const uint8_t*>(cache.data) + offset + column, exists);
         }
       }
     }

@@ -42,7 +42,8 @@ using CompactTiling = WideTiling<1, 3, kMaxWideHeadDim>;
 static_assert(FastTiling::kSharedBytes <= 163 * 1024, "It should fit sm_80.");
 static_assert(CompactTiling::kSharedBytes <= 99 * 1024, "It must fit sm_86.");
 
-// Yields, for each block of the tile's keys, the panels of k and then those of v.
+// Yields, for each block of the tile's keys, the panels of k and then those of v. Taking a panel
+// is a barrier of the block, and ends the life of the one before.
 template <DataType kType, typename Tiling>
 class PanelRing {
  public:
@@ -55,15 +56,19 @@ class PanelRing {
     for (int stage = 0; stage < Tiling::kStages - 1; ++stage) Fill(stage);
   }
 
-  // A barrier of the block. The panel lasts until the next call.
-  __device__ __forceinline__ Panel Next() {
-    AwaitCopies<Tiling::kStages - 2>();
-    Fill(stage_);
-    stage_ = stage_ + 1 == Tiling::kStages ? 0 : stage_ + 1;
-    return Panel(stage_ * Panel::kPanelBytes);
-  }
+  __device__ __forceinline__ Panel NextKeys() { return Next(params_.k); }
+  __device__ __forceinline__ Panel NextValues() { return Next(params_.v); }
 
  private:
+  __device__ __forceinline__ Panel Next(const AttentionTensor& cache) {
+    const int previous = stage_;
+    stage_ = stage_ + 1 == Tiling::kStages ? 0 : stage_ + 1;
+    const Panel panel(stage_ * Panel::kPanelBytes);
+    loader_.template Await<1, Tiling::kStages - 2>(panel, cache);
+    Fill(previous);
+    return panel;
+  }
+
   __device__ __forceinline__ void Fill(int stage) {
     if (key_ < end_key_) {
       const int32_t width = in_values_ ? params_.v_head_dim : params_.head_dim;
@@ -116,7 +121,7 @@ __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
                                           PanelRing<kType, Tiling>& ring, int panels,
                                           Output& output) {
   constexpr int kDepth = Tiling::kKeys / 16;
-  auto values = ring.Next();  // Its barrier also completes the weights.
+  auto values = ring.NextValues();  // Its barrier also completes the weights.
   Fragment left[kDepth][Tiling::kRowTiles];
 #pragma unroll
   for (int depth = 0; depth < kDepth; ++depth) {
@@ -124,7 +129,7 @@ __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
     for (int i = 0; i < Tiling::kRowTiles; ++i) left[depth][i] = weights.Left(i, depth);
   }
 #pragma unroll 1
-  for (int panel = 0;; values = ring.Next()) {
+  for (int panel = 0;; values = ring.NextValues()) {
     // Registers cannot be indexed, so each panel has a branch of its own.
 #pragma unroll
     for (int j = 0; j < Tiling::kMaxValuePanels; ++j) {
@@ -170,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
     Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
 #pragma unroll 1
     for (int panel = 0; panel < key_panels; ++panel) {
-      const auto keys = ring.Next().FromRow(warp_key);
+      const auto keys = ring.NextKeys().FromRow(warp_key);
 #pragma unroll
       for (int depth = 0; depth < kPanelColumns / 16; ++depth) {
         AddScores<kType>(queries.FromRow(team_row).FromPanel(panel), keys, depth, scores);
@@ -183,12 +188,11 @@ __global__ void __launch_bounds__(kThreads)
     softmax.Raise(CombineOverTeam(board, maxima, [](float a, float b) { return fmaxf(a, b); }),
                   output);
     softmax.Drop(scores, key + warp_key);
-    softmax.Exponentiate(scores);
 #pragma unroll
     for (int i = 0; i < Tiling::kRowTiles; ++i) {
 #pragma unroll
       for (int j = 0; j < Tiling::kKeyTiles; ++j) {
-        weights.Store(ToFragment<kType>(scores, i, j), i, warp_key / 16 + j);
+        weights.Store(softmax.template TakeWeights<kType>(scores, i, j), i, warp_key / 16 + j);
       }
     }
     AddValues(weights, ring, value_panels, output);

@@ -13,7 +13,7 @@ namespace {
 
 absl::Status MathSupports(const Operation& operation, const VariantBuilder& /*builder*/) {
   const absl::Status allowed = CheckAllowed(operation, v1::ATTENTION_BACKEND_MATH);
-  if (allowed.ok()) return allowed;
+  if (allowed.ok()) return absl::OkStatus();
   return absl::UnimplementedError(
       absl::StrCat(allowed.message(), ", and the other back ends need a GPU"));
 }

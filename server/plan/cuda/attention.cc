@@ -68,10 +68,12 @@ AttentionOperands::Needs TensorCoreNeeds(const AttentionProblem& problem) {
 }
 
 absl::Status LowerFlash(const Operation& operation, VariantBuilder& builder) {
-  return LowerAttention(operation, TensorCoreNeeds(AttentionProblem::Of(operation, builder)),
-                        builder, [](const AttentionParams& params, const Stream& stream) {
-                          return LaunchStatus(LaunchFlashAttention(params, stream.cuda_stream));
-                        });
+  const int multiprocessors = builder.device().processors;
+  return LowerAttention(
+      operation, TensorCoreNeeds(AttentionProblem::Of(operation, builder)), builder,
+      [multiprocessors](const AttentionParams& params, const Stream& stream) {
+        return LaunchStatus(LaunchFlashAttention(params, multiprocessors, stream.cuda_stream));
+      });
 }
 
 absl::Status LowerScalar(const Operation& operation, VariantBuilder& builder) {

@@ -33,6 +33,25 @@ def test_every_tiling(kernel, rng, dtype, head_dims):
     kernel.check(q, k, v, causal=True)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("variants", ["positions", "scores"])
+def test_every_tiling_of_a_call_that_fills_the_gpu(kernel, rng, dtype, head_dim, variants):
+    q, k, v = qkv(rng, 140, 200, heads=(36, 2), head_dims=(head_dim, head_dim - 8), dtype=dtype)
+    lengths = int32(200, 150)
+    if variants == "positions":
+        k, v, table = paged(rng, k, v, lengths, 128)
+        q = packed(q, [140, 100], spare_rows=20)
+        options = {"q_ragged_offsets": offsets_of([140, 100]), "page_table": table}
+        options |= {"causal": True, "window": (130, 0), "sinks": normal(rng, 36, np.float32)}
+    else:
+        options = {"mask": rng.random((140, 200)) < 0.8, "softcap": 5.0, "q_lens": int32(140, 90)}
+        options |= {"dropout": 0.25, "training": True}
+        if kernel.name != "flash_attn/hopper":
+            k, v = k.astype(FP8S[0]), v.astype(FP8S[1])
+    kernel.check(q, k, v, kv_lens=lengths, **options)
+
+
 def test_nan_past_the_length_has_no_effect(kernel, rng):
     q, k, v = qkv(rng, 1, 128)
     lengths = int32(32, 33)
