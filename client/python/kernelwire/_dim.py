@@ -124,6 +124,14 @@ def maximum_of(size: Size) -> int:
     return size.maximum if isinstance(size, Dim) else size
 
 
+def bounds(size: Size) -> tuple[int, int]:
+    """Numbers that it is never below and never above."""
+    terms = _terms_of(size)
+    peaks = [c * math.prod(most for _, most in product) for product, c in terms.items() if product]
+    constant = terms.get((), 0)
+    return constant + sum(min(p, 0) for p in peaks), constant + sum(max(p, 0) for p in peaks)
+
+
 def volume(shape: Iterable[Size]) -> Size:
     total: Size = 1
     for size in shape:

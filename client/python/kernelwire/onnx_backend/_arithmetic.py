@@ -1,0 +1,144 @@
+"""Pointwise operations on values. Those on small constants and on named sizes are folded."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernelwire import _dim, _dtypes
+from kernelwire._dim import Size
+from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType
+from kernelwire._error import Error
+from kernelwire.onnx_backend import _sizes
+from kernelwire.onnx_backend._refusal import supported
+from kernelwire.onnx_backend._value import Value, can_fold
+
+_PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or", "xor"})
+
+
+class _UndecidedError(Exception):
+    """The result is no polynomial in the sizes, so the graph has to compute it."""
+
+
+def _divide_numbers(a: Array, b: Array) -> Any:
+    return (a - np.fmod(a, b)) // b if _dtypes.is_integer(a.dtype) else a / b
+
+
+def _is_less(a: Size, b: Size) -> bool:
+    low, high = _dim.bounds(a - b)
+    if low < 0 <= high:
+        raise _UndecidedError
+    return high < 0
+
+
+def _is_equal(a: Size, b: Size) -> bool:
+    low, high = _dim.bounds(a - b)
+    if a != b and low <= 0 <= high:
+        raise _UndecidedError
+    return a == b
+
+
+def _least(a: Size, b: Size) -> Size:
+    return a if _dim.bounds(a - b)[1] <= 0 or _is_less(a, b) else b
+
+
+def _divide_sizes(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int) and b != 0:
+        return abs(a) // abs(b) * (-1 if a * b < 0 else 1)
+    try:
+        return _dim.divide(a, b)
+    except Error:
+        raise _UndecidedError from None
+
+
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide_numbers,
+    "pow": np.float_power,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "sqrt": np.sqrt,
+    "reciprocal": np.reciprocal,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "not": np.logical_not,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "xor": np.logical_xor,
+    "select": np.where,
+    "cast": np.asarray,
+}
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide_sizes,
+    "neg": operator.neg,
+    "abs": lambda a: -a if _is_less(a, 0) else a,
+    "min": _least,
+    "max": lambda a, b: -_least(-a, -b),
+    "eq": _is_equal,
+    "ne": lambda a, b: not _is_equal(a, b),
+    "lt": _is_less,
+    "le": lambda a, b: not _is_less(b, a),
+    "gt": lambda a, b: _is_less(b, a),
+    "ge": lambda a, b: not _is_less(a, b),
+    "select": lambda condition, a, b: a if condition else b,
+    "cast": lambda a: a,
+}
+
+
+def apply(mode: str, *operands: Any, dtype: DType | None = None, **attributes: float) -> Value:
+    """Applies a pointwise mode to values, and to numbers or sizes beside them."""
+    conditions = 1 if mode == "select" else 0
+    model = next(each for each in operands[conditions:] if isinstance(each, Value))
+    number_type = working_type(model.dtype)
+    values = [x if isinstance(x, Value) else model.constant(x, number_type) for x in operands]
+    shape = _sizes.broadcast(*(value.shape for value in values))
+    if dtype is None:
+        dtype = BOOL if mode in _PREDICATES else model.dtype
+    arrays = [value.data for value in values if value.data is not None]
+    if len(arrays) == len(values) and can_fold(shape):
+        with np.errstate(all="ignore"):
+            if (folded := _fold(mode, arrays, dtype)) is not None:
+                return model.constant(folded, dtype)
+    # The graph's float32 would round large integers.
+    compute = FLOAT64 if mode == "pow" and _dtypes.is_integer(dtype) else None
+    tensors = [value.tensor for value in values]
+    options = {"dtype": supported(dtype), "compute": compute, **attributes}
+    return model.like(model.graph.pointwise(mode, *tensors, **options), shape)
+
+
+def working_type(dtype: DType) -> DType:
+    """For what lies between the steps of a composed op: float32 in place of a 16-bit float."""
+    return FLOAT32 if _dtypes.is_wide_float(dtype) and dtype.itemsize == 2 else dtype
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
+
+
+def _fold(mode: str, arrays: list[Array], dtype: DType) -> Any:
+    """The result's elements, or None if it takes the graph to compute them."""
+    if all(array.dtype != object for array in arrays):
+        return _ON_NUMBERS[mode](*arrays) if mode in _ON_NUMBERS else None
+    if mode not in _ON_SIZES or dtype not in ((BOOL,) if mode in _PREDICATES else (INT32, INT64)):
+        return None
+    try:
+        return np.frompyfunc(_ON_SIZES[mode], len(arrays), 1)(*arrays)
+    except _UndecidedError:
+        return None

@@ -1,0 +1,137 @@
+"""Ops that pick elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernelwire import _dim
+from kernelwire._dim import Size
+from kernelwire._dtypes import INT64
+from kernelwire.onnx_backend import _sizes
+from kernelwire.onnx_backend._arithmetic import apply
+from kernelwire.onnx_backend._refusal import require
+from kernelwire.onnx_backend._table import Node, converts
+from kernelwire.onnx_backend._value import Value
+
+
+@converts("Slice")
+def slice_by_attributes(
+    _: Node, x: Value, *, starts: list[int], ends: list[int], axes: list[int] | None = None
+) -> Value:
+    return _slice(x, starts, ends, axes, None)
+
+
+@converts("Slice", since=10)
+def slice_by_inputs(
+    _: Node,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    return _slice(
+        x,
+        starts.elements("starts"),
+        ends.elements("ends"),
+        None if axes is None else axes.ints("axes"),
+        None if steps is None else steps.ints("steps"),
+    )
+
+
+def _slice(
+    x: Value,
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    axes: list[int] | None,
+    steps: list[int] | None,
+) -> Value:
+    axes = _sizes.axes_in(range(len(starts)) if axes is None else axes, x.rank)
+    steps = steps or [1] * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        require(step != 0, "a step is 0")
+        if step > 0:
+            first, last = (_position(x, axis, bound, 0) for bound in (start, end))
+            x = x.slice(axis, first, _no_less(x, last, first), step)
+        else:
+            first, last = (_position(x, axis, bound, -1) for bound in (start, end))
+            extent = _no_less(x, first, last) - last
+            count = -(extent // step) if isinstance(extent, int) else _dim.divide(extent, -step)
+            x = x.take(apply("add", apply("mul", Value.iota(x.target, count), step), first), axis)
+    return x
+
+
+def _position(x: Value, axis: int, bound: Size, shift: int) -> Size:
+    """Counts a bound from the front, and clamps it to [shift, size + shift].
+
+    Where clamping would depend on a call's sizes, it is left out, and calls that need it fail.
+    """
+    size = x.shape[axis]
+    if bound != 0 and _dim.bounds(bound)[1] <= 0:
+        x.target.assume_at_least(-1, bound)
+        bound = bound + size
+    else:
+        x.target.assume_at_least(bound, 0)
+    if _dim.bounds(bound - size)[0] >= shift:
+        return size + shift
+    if _dim.bounds(bound)[1] <= shift:
+        return shift
+    x.target.assume_at_least(bound, shift)
+    x.target.assume_at_least(size + shift, bound)
+    return bound
+
+
+def _no_less(x: Value, size: Size, least: Size) -> Size:
+    if _dim.bounds(size - least)[1] <= 0:
+        return least
+    x.target.assume_at_least(size, least)
+    return size
+
+
+@converts("Gather")
+def gather(_: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return data.take(indices, _sizes.axis_in(axis, data.rank))
+
+
+@converts("GatherElements")
+def gather_elements(_: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
+    require(data.rank == indices.rank, f"ranks {data.rank} and {indices.rank} differ")
+    coordinates = [_along(indices, each, indices.rank) for each in range(indices.rank)]
+    coordinates[_sizes.axis_in(axis, data.rank)] = indices
+    return _gather_at(data, coordinates)
+
+
+@converts("GatherND")
+def gather_nd(_: Node, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    require(0 <= batch_dims < indices.rank, f"batch_dims is {batch_dims}")
+    depth = _sizes.static(indices.shape[-1], "the length of an index")
+    require(0 < depth <= data.rank - batch_dims, f"indices of {depth} do not fit rank {data.rank}")
+    batches = [_along(indices, axis, indices.rank - 1) for axis in range(batch_dims)]
+    picks = [indices.take(data.constant(i, INT64), indices.rank - 1) for i in range(depth)]
+    return _gather_at(data, batches + picks)
+
+
+def _gather_at(data: Value, coordinates: Sequence[Value]) -> Value:
+    """NumPy's data[*coordinates]."""
+    row = data.constant(0, INT64)
+    for size, coordinate in zip(data.shape, coordinates, strict=False):
+        # Looking it up wraps a negative one, and fails the call for one that is out of range.
+        place = Value.iota(data.target, size).take(coordinate, 0)
+        row = apply("add", apply("mul", row, size), place)
+    depth = len(coordinates)
+    return data.reshape([_dim.volume(data.shape[:depth]), *data.shape[depth:]]).take(row, 0)
+
+
+@converts("Trilu")
+def trilu(_: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    require(x.rank >= 2, f"its input has rank {x.rank}")
+    diagonal = apply("sub", _along(x, x.rank - 1, x.rank), _along(x, x.rank - 2, x.rank))
+    keeps = apply("ge" if upper else "le", diagonal, 0 if k is None else k.reshape([]))
+    return apply("select", keeps, x, 0)
+
+
+def _along(x: Value, axis: int, rank: int) -> Value:
+    """The coordinates along one of x's axes, ready to broadcast at `rank`."""
+    size = x.shape[axis]
+    return Value.iota(x.target, size).reshape(_sizes.replaced((1,) * rank, axis, size))

@@ -1,0 +1,54 @@
+"""The graph that a model turns into, and what running it takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kernelwire import _dim, _dtypes
+from kernelwire._dim import Dim, Size
+from kernelwire._dtypes import INT64, Array, DType
+from kernelwire.builder import Graph, Tensor
+from kernelwire.onnx_backend._refusal import require, supported
+
+_BY_VALUE_TYPES = frozenset(map(_dtypes.as_dtype, ["float32", "float64", "int32", "int64", "bool"]))
+
+
+class Target:
+    def __init__(self, allow_tf32: bool) -> None:
+        self.graph = Graph(allow_tf32=allow_tf32)
+        # By uid: the inputs to bind once, and the run-time scalars that hold a size.
+        self.weights: dict[int, Array] = {}
+        self.size_scalars: dict[Dim, Tensor] = {}
+        # What must not be negative in a call, for the folded shapes to be right.
+        self.assumptions: set[Dim] = set()
+
+    def assume_at_least(self, size: Size, least: Size) -> None:
+        """Makes each call check what its sizes alone can settle."""
+        margin = size - least
+        low, high = _dim.bounds(margin)
+        require(high >= 0, f"{size} is below {least}")
+        if isinstance(margin, Dim) and low < 0:
+            self.assumptions.add(margin)
+
+    def tensor_of(self, data: Array, dtype: DType) -> Tensor:
+        """Brings known elements, which may be sizes, into the graph."""
+        if data.dtype == object:
+            elements = [self._size_tensor(size) for size in data.flat]
+            joined = self.graph.concatenate(elements) if len(elements) > 1 else elements[0]
+            return self.graph.identity(joined.reshape(data.shape), dtype=dtype)
+        require(data.size, "a tensor is always empty")
+        if data.size == 1 and dtype in _BY_VALUE_TYPES:
+            constant = self.graph.constant(data.item(), dtype)
+            return constant.reshape(data.shape) if data.ndim > 1 else constant
+        tensor = self.graph.input_like("", data.astype(supported(dtype), copy=False))
+        self.weights[tensor.uid] = np.atleast_1d(data)
+        return tensor
+
+    def _size_tensor(self, size: Any) -> Tensor:
+        if not isinstance(size, Dim):
+            return self.graph.constant(size, INT64)
+        if size not in self.size_scalars:
+            self.size_scalars[size] = self.graph.scalar("", dtype=INT64)
+        return self.size_scalars[size]

@@ -1,0 +1,195 @@
+"""An ONNX value: elements that are known now, or a tensor that the graph computes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from kernelwire import _dim
+from kernelwire._dim import Dim, Shape, Size
+from kernelwire._dtypes import INT64, Array, DType
+from kernelwire.builder import Graph, Tensor
+from kernelwire.onnx_backend import _sizes
+from kernelwire.onnx_backend._refusal import RefusalError, require
+from kernelwire.onnx_backend._target import Target
+
+# Folding is for shapes and scalars. Arithmetic on anything larger is left to the server.
+MAX_FOLDED_ELEMENTS = 1024
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """Its methods fold what is known, and add nodes for the rest. Axes are not negative."""
+
+    target: Target
+    shape: Shape  # May have rank 0, where the graph's tensor has [1].
+    dtype: DType
+    # The elements, if they are known. An array of objects holds named sizes and ints.
+    data: Array | None = None
+    # What an input holds in the only call that there will be, for a node that has to know.
+    sample: Array | None = None
+    _tensor: Tensor | None = None
+
+    @staticmethod
+    def known(target: Target, elements: Any, dtype: DType | None = None) -> Value:
+        data = np.asarray(elements)
+        dtype = data.dtype if dtype is None else dtype
+        if data.dtype != object or _sizes.is_static(data.flat):
+            data = data.astype(dtype, copy=False)
+        return Value(target, data.shape, dtype, data)
+
+    @staticmethod
+    def from_proto(target: Target, tensor: onnx.TensorProto) -> Value:
+        is_loaded = tensor.data_location != onnx.TensorProto.EXTERNAL
+        require(is_loaded, "its external data is not loaded; pass the model's path")
+        require(tensor.data_type != onnx.TensorProto.STRING, "kernelwire has no strings")
+        return Value.known(target, onnx.numpy_helper.to_array(tensor))
+
+    @staticmethod
+    def empty(target: Target, shape: Shape, dtype: DType) -> Value:
+        """A graph has no fixed size of 0, so this can be concatenated, but never be a tensor."""
+        data = np.empty([1 if isinstance(size, Dim) else size for size in shape], dtype)
+        return Value(target, shape, dtype, data)
+
+    @staticmethod
+    def computed(target: Target, tensor: Tensor, shape: Sequence[Size]) -> Value:
+        return Value(target, tuple(shape), tensor.dtype, _tensor=tensor)
+
+    @staticmethod
+    def iota(target: Target, count: Size) -> Value:
+        if isinstance(count, int) and count <= MAX_FOLDED_ELEMENTS:
+            return Value.known(target, np.arange(count), INT64)
+        return Value.computed(target, target.graph.iota(count, dtype=INT64), [count])
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def graph(self) -> Graph:
+        return self.target.graph
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            assert self.data is not None
+            self._tensor = self.target.tensor_of(self.data, self.dtype)
+        return self._tensor
+
+    def like(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Value:
+        """Wraps a tensor that has this value's shape, unless another is given."""
+        return Value.computed(self.target, tensor, self.shape if shape is None else shape)
+
+    def constant(self, elements: Any, dtype: DType | None = None) -> Value:
+        """A known value of this one's type, unless another is given."""
+        return Value.known(self.target, elements, self.dtype if dtype is None else dtype)
+
+    def elements(self, what: str) -> list[Any]:
+        """The numbers and named sizes in it, which a shape is about to depend on."""
+        data = self.sample if self.data is None else self.data
+        if data is None:
+            raise RefusalError(f"{what} must follow from constants and shapes, not from input data")
+        return list(data.reshape(-1).tolist())
+
+    def element(self, what: str) -> Any:
+        require(_dim.volume(self.shape) == 1, f"{what} must be one number")
+        return self.elements(what)[0]
+
+    def ints(self, what: str) -> list[int]:
+        return [_sizes.static(size, what) for size in self.elements(what)]
+
+    def reshape(self, shape: Sequence[Size]) -> Value:
+        shape = tuple(shape)
+        _sizes.common(_dim.volume(self.shape), _dim.volume(shape))
+        if shape == self.shape:
+            return self
+        if 0 in shape:
+            return Value.empty(self.target, shape, self.dtype)
+        if self.data is not None:
+            return self.constant(self.data.reshape([_sizes.static(n, "a size") for n in shape]))
+        return self.like(self.tensor.reshape(shape), shape)
+
+    def transpose(self, *permutation: int) -> Value:
+        if permutation == tuple(range(self.rank)):
+            return self
+        if 0 in self.shape:
+            return self.reshape([self.shape[axis] for axis in permutation])
+        if self.data is not None:
+            return self.constant(self.data.transpose(permutation))
+        tensor = self.tensor.transpose(permutation)
+        return self.like(tensor, tensor.shape)
+
+    def move_axis(self, source: int, destination: int) -> Value:
+        order = [axis for axis in range(self.rank) if axis != source]
+        return self.transpose(*order[:destination], source, *order[destination:])
+
+    def broadcast(self, shape: Sequence[Size]) -> Value:
+        """Repeats it as an operation with a tensor of that shape would."""
+        shape = _sizes.broadcast(self.shape, shape)
+        if shape == self.shape:
+            return self
+        if 0 in shape:
+            return Value.empty(self.target, shape, self.dtype)
+        if self.data is not None and can_fold(shape):
+            return self.constant(np.broadcast_to(self.data, tuple(map(_dim.maximum_of, shape))))
+        return self.like(self.graph.broadcast(self.tensor, shape), shape)
+
+    def slice(self, axis: int, begin: Size, end: Size, step: int = 1) -> Value:
+        """The bounds lie within the axis, and the step is positive."""
+        if (begin, end, step) == (0, self.shape[axis], 1):
+            return self
+        require(0 not in self.shape, "a tensor is always empty")
+        if begin == end:
+            return Value.empty(self.target, _sizes.replaced(self.shape, axis, 0), self.dtype)
+        index = (*[slice(None)] * axis, slice(begin, end, step))
+        if self.data is not None and _sizes.is_static([begin, end]):
+            return self.constant(self.data[index])
+        tensor = self.tensor[index]
+        return self.like(tensor, tensor.shape)
+
+    def take(self, indices: Value, axis: int) -> Value:
+        """NumPy's take: negative indices count from the end."""
+        size = self.shape[axis]
+        shape = _sizes.replaced(self.shape, axis, *indices.shape)
+        if indices.data is not None and indices.data.size == 1:
+            index = indices.data.item()
+            begin = index + size if _dim.bounds(index)[1] < 0 else index
+            if isinstance(index, int) or _dim.bounds(index)[0] >= 0:
+                self.target.assume_at_least(begin, 0)
+                self.target.assume_at_least(size, begin + 1)
+                return self.slice(axis, begin, begin + 1).reshape(shape)
+        folds = indices.data is not None and indices.data.dtype != object and can_fold(shape)
+        if self.data is not None and indices.data is not None and folds:
+            is_inside = np.all((-size <= indices.data) & (indices.data < size))
+            require(is_inside, f"an index is outside a dimension of {size}")
+            return self.constant(np.take(self.data, indices.data, axis))
+        tensor = self.graph.gather(self.tensor, indices.tensor, axis, wrap_negative=True)
+        return self.like(tensor, tensor.shape).reshape(shape)
+
+
+def can_fold(shape: Sequence[Size]) -> bool:
+    return _sizes.is_static(shape) and _dim.maximum_of(_dim.volume(shape)) <= MAX_FOLDED_ELEMENTS
+
+
+def concatenate(values: Sequence[Value], axis: int) -> Value:
+    first = values[0]
+    for value in values:
+        require(value.rank == first.rank, f"ranks {first.rank} and {value.rank} differ")
+        for other in set(range(first.rank)) - {axis}:
+            _sizes.common(first.shape[other], value.shape[other])
+    parts = [value for value in values if value.shape[axis] != 0] or [first]
+    if len(parts) == 1:
+        return parts[0]
+    arrays = [part.data for part in parts if part.data is not None]
+    if len(arrays) == len(parts):
+        return first.constant(np.concatenate(arrays, axis))
+    tensor = first.graph.concatenate([part.tensor for part in parts], axis)
+    return first.like(tensor, tensor.shape)
+
+
+def tensor_or_none(value: Value | None) -> Tensor | None:
+    return None if value is None else value.tensor
