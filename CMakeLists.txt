@@ -14,6 +14,7 @@ find_package(OpenSSL REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 set(BLA_VENDOR OpenBLAS)
 find_package(BLAS REQUIRED)
+set(CUDAToolkit_rt_LIBRARY rt) # The compiler finds it in its sysroot, where CMake does not look.
 find_package(CUDAToolkit REQUIRED)
 find_package(NvidiaCutlass CONFIG REQUIRED)
 find_package(GTest CONFIG REQUIRED)

@@ -20,8 +20,7 @@ string(APPEND CMAKE_CUDA_FLAGS " -Xcompiler=-fPIC --expt-relaxed-constexpr -Werr
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   # Mangles templates as GCC did in the prebuilt libraries, and lets ccache reuse precompiled headers.
   string(APPEND CMAKE_CXX_FLAGS " -fclang-abi-compat=17 -Xclang -fno-pch-timestamp")
-  set(CMAKE_CXX_LINK_FLAGS -fuse-ld=lld)
-  string(APPEND CMAKE_SHARED_LINKER_FLAGS " -fuse-ld=lld")
+  add_link_options($<$<LINK_LANGUAGE:CXX>:-fuse-ld=lld>)
 endif()
 
 find_program(CCACHE ccache)
