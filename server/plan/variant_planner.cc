@@ -178,7 +178,7 @@ class VariantPlanner final : public VariantBuilder {
     if (values_.tensor(id)) return;
     const auto position = static_cast<int>(parts_.choices.size()) - 1;
     buffers_.resize(values_.size());
-    Buffer& buffer = buffers_[values_.storage(id)];
+    WorkspaceBuffer& buffer = buffers_[values_.storage(id)];
     if (buffer.size_bytes == 0) {
       const std::optional<int64_t> bytes = LargestBytes(values_.storage(id));
       if (!bytes) deferred_error_.Update(Overflow());
@@ -207,7 +207,7 @@ class VariantPlanner final : public VariantBuilder {
   const Program& program_;
   const Target& target_;
   ValueTable values_;
-  std::vector<Buffer> buffers_;  // By storage.
+  std::vector<WorkspaceBuffer> buffers_;  // By storage.
   Variant::Parts parts_;
 
   NodeId node_ = 0;

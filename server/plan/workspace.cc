@@ -81,10 +81,10 @@ struct Event {
 
 }  // namespace
 
-std::optional<WorkspaceLayout> LayOutWorkspace(std::span<const Buffer> buffers) {
+std::optional<WorkspaceLayout> LayOutWorkspace(std::span<const WorkspaceBuffer> buffers) {
   std::vector<Event> events;
   for (size_t index = 0; index < buffers.size(); ++index) {
-    const Buffer& buffer = buffers[index];
+    const WorkspaceBuffer& buffer = buffers[index];
     if (buffer.size_bytes > kMaxWorkspaceBytes) return std::nullopt;
     if (buffer.size_bytes == 0) continue;
     const int64_t size = RoundUp(buffer.size_bytes, kWorkspaceAlignmentBytes);

@@ -12,7 +12,7 @@ inline constexpr int64_t kWorkspaceAlignmentBytes = 256;
 inline constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 60;
 
 // Memory that is needed from operation `first` to operation `last`, both included.
-struct Buffer {
+struct WorkspaceBuffer {
   int64_t size_bytes = 0;
   int first = 0;
   int last = 0;
@@ -25,6 +25,6 @@ struct WorkspaceLayout {
 
 // Gives the buffers aligned offsets, so that two overlap only if they are never needed together.
 // Takes O(n log n) time. Returns nothing if it would take more than kMaxWorkspaceBytes.
-std::optional<WorkspaceLayout> LayOutWorkspace(std::span<const Buffer> buffers);
+std::optional<WorkspaceLayout> LayOutWorkspace(std::span<const WorkspaceBuffer> buffers);
 
 }  // namespace kernelwire
