@@ -23,7 +23,8 @@ namespace {
 absl::Status CheckCount(std::string_view list, int64_t count, int64_t limit) {
   if (count <= limit) return absl::OkStatus();
   return Refuse(Reason::kLimitExceeded, std::string(list),
-                absl::StrCat("the graph has ", count, " ", list, "; the limit is ", limit));
+                absl::StrCat("the graph has ", count, " ", list, "; the limit is ", limit,
+                             ", which a server's --max_", list, " sets"));
 }
 
 std::optional<SymbolId> BatchSymbol(const Draft& draft) {

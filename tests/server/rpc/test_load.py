@@ -51,7 +51,7 @@ def test_warm_calls_allocate_nothing(client, size):
 
 def test_each_limit_is_shown_and_named_by_its_refusal(start_server):
     limits = {"max_message_bytes": MIB, "max_memory_bytes": 4 * MIB, "max_nodes": 1}
-    limits |= {"max_leases": 1, "max_resident_tensors": 1}
+    limits |= {"max_leases": 1, "max_resident_tensors": 1, "max_tensors": 2}
     client = start_server(*(f"--{flag}={value}" for flag, value in limits.items())).connect()
     assert limits.items() <= dict(client.server_info().limits).items()
 
@@ -64,8 +64,10 @@ def test_each_limit_is_shown_and_named_by_its_refusal(start_server):
         client.rpc.OpenLease(proto.OpenLeaseRequest())
     two_nodes = negate(1)
     two_nodes.nodes.add()
-    with refused("RESOURCE_EXHAUSTED", "LIMIT_EXCEEDED", "nodes", match="the limit is 1"):
+    with refused("RESOURCE_EXHAUSTED", "LIMIT_EXCEEDED", "nodes", match="is 1, .* --max_nodes"):
         execute(client, graph=two_nodes)
+    with refused("RESOURCE_EXHAUSTED", "LIMIT_EXCEEDED", "tensors", match="is 2, .* --max_tensors"):
+        execute(client, graph=subtract())
     for wide in (0, 1):
         tensors = [{"name": "x", "dims": [2]}, {"dims": [2]}]
         tensors[wide]["strides"] = [2**40]
