@@ -17,29 +17,32 @@ void Buffer::GiveBack::operator()(std::byte* data) const { pool->Free(data); }
 
 Buffer MemoryPool::Allocate(int64_t bytes) {
   if (bytes > max_bytes_) return {};
-  if (Buffer buffer = AllocateFromReserve(bytes)) return buffer;
   bytes = BlockBytes(bytes);
+  if (Buffer buffer = AllocateFromOldSegment(bytes, std::max(2 * bytes, kSegmentBytes)))
+    return buffer;
   const int64_t roomy = std::max(bytes, std::min(kSegmentBytes, max_bytes_));
   if (Buffer buffer = AllocateFromNewSegment(bytes, roomy)) return buffer;
   FreeUnusedSegments();
   if (Buffer buffer = AllocateFromNewSegment(bytes, bytes)) return buffer;
-  return AllocateFromReserve(bytes);  // Another thread may just have taken the last of the room.
-}
-
-Buffer MemoryPool::AllocateFromReserve(int64_t bytes) {
-  if (bytes > max_bytes_) return {};
-  bytes = BlockBytes(bytes);
-  const absl::MutexLock lock(mutex_);
-  const auto best = free_blocks_.lower_bound({bytes, nullptr});
-  if (best == free_blocks_.end()) return {};
-  const auto block = blocks_.find(best->second);
-  free_blocks_.erase(best);
-  return Cut(block, bytes);
+  return AllocateFromReserve(bytes);
 }
 
 MemoryPool::Stats MemoryPool::stats() const {
   const absl::MutexLock lock(mutex_);
   return stats_;
+}
+
+Buffer MemoryPool::AllocateFromOldSegment(int64_t bytes, int64_t max_segment_bytes) {
+  if (bytes > max_bytes_) return {};
+  bytes = BlockBytes(bytes);
+  const absl::MutexLock lock(mutex_);
+  for (auto fit = free_blocks_.lower_bound({bytes, nullptr}); fit != free_blocks_.end(); ++fit) {
+    const auto block = blocks_.find(fit->second);
+    if (std::ssize(block->second.segment) > max_segment_bytes) continue;
+    free_blocks_.erase(fit);
+    return Cut(block, bytes);
+  }
+  return {};
 }
 
 Buffer MemoryPool::AllocateFromNewSegment(int64_t bytes, int64_t segment_bytes) {
@@ -55,24 +58,22 @@ Buffer MemoryPool::AllocateFromNewSegment(int64_t bytes, int64_t segment_bytes) 
     stats_.reserved_bytes -= segment_bytes;
     return {};
   }
-  return Cut(blocks_.emplace(segment, Block{segment, segment_bytes}).first, bytes);
+  return Cut(
+      blocks_.emplace(segment, Block{{segment, segment + segment_bytes}, segment_bytes}).first,
+      bytes);
 }
 
 void MemoryPool::FreeUnusedSegments() {
   std::vector<std::byte*> unused;
   {
     const absl::MutexLock lock(mutex_);
-    for (auto block = blocks_.begin(); block != blocks_.end();) {
-      const auto next = std::next(block);
-      const auto [segment, size, is_free] = block->second;
-      const bool is_last = next == blocks_.end() || next->second.segment != segment;
-      if (is_free && block->first == segment && is_last) {
-        unused.push_back(segment);
-        stats_.reserved_bytes -= size;
-        free_blocks_.erase({size, segment});
-        blocks_.erase(block);
-      }
-      block = next;
+    for (auto fit = free_blocks_.begin(); fit != free_blocks_.end();) {
+      const auto [size, data] = *fit++;
+      if (size != std::ssize(blocks_.at(data).segment)) continue;
+      unused.push_back(data);
+      stats_.reserved_bytes -= size;
+      free_blocks_.erase({size, data});
+      blocks_.erase(data);
     }
   }
   for (std::byte* segment : unused) device_.Free(kind_, segment);
@@ -96,7 +97,8 @@ void MemoryPool::Free(std::byte* data) {
   stats_.used_bytes -= block->second.size;
 
   const auto claim = [&](Blocks::iterator neighbour) {
-    return neighbour->second.is_free && neighbour->second.segment == block->second.segment &&
+    return neighbour->second.is_free &&
+           neighbour->second.segment.data() == block->second.segment.data() &&
            free_blocks_.erase({neighbour->second.size, neighbour->first}) == 1;
   };
   if (const auto next = std::next(block); next != blocks_.end() && claim(next)) {

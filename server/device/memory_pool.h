@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
@@ -54,10 +55,11 @@ class MemoryPool {
       : device_(device), kind_(kind), max_bytes_(max_bytes) {}
   ~MemoryPool() { FreeUnusedSegments(); }
 
-  // At least `bytes` that may hold anything, or an empty buffer if there is no room.
+  // At least `bytes` that may hold anything, or an empty buffer if there is no room. The buffer may
+  // live long, so it stays out of a much larger segment, which it would keep from being returned.
   Buffer Allocate(int64_t bytes);
-  // The same, but only from what the pool already holds, so it never waits for the device.
-  Buffer AllocateFromReserve(int64_t bytes);
+  // From any segment that the pool already holds, so it never waits for the device.
+  Buffer AllocateFromReserve(int64_t bytes) { return AllocateFromOldSegment(bytes, max_bytes_); }
 
   int64_t max_bytes() const { return max_bytes_; }
   Stats stats() const;
@@ -66,12 +68,13 @@ class MemoryPool {
   friend class Buffer;
 
   struct Block {
-    std::byte* segment = nullptr;
+    std::span<std::byte> segment;
     int64_t size = 0;
     bool is_free = false;
   };
   using Blocks = std::map<std::byte*, Block>;
 
+  Buffer AllocateFromOldSegment(int64_t bytes, int64_t max_segment_bytes);
   Buffer AllocateFromNewSegment(int64_t bytes, int64_t segment_bytes);
   void FreeUnusedSegments();
   // Takes `bytes` from the front of a block that is not in free_blocks_.

@@ -74,6 +74,15 @@ TEST(MemoryPoolTest, GivesUnusedSegmentsBackToMakeRoomAndAtItsEnd) {
   EXPECT_EQ(device.allocated_bytes(), 0);
 }
 
+TEST(MemoryPoolTest, ASmallBufferDoesNotHoldOnToALargeSegment) {
+  constexpr int64_t kSegment = MemoryPool::kSegmentBytes;
+  FakeDevice device;
+  MemoryPool pool(device, MemoryKind::kDevice, 3 * kSegment);
+  ASSERT_TRUE(pool.Allocate(kSegment + kMiB));
+  const Buffer small = pool.Allocate(1);
+  EXPECT_TRUE(pool.Allocate(2 * kSegment));
+}
+
 class StreamPoolTest : public testing::Test {
  protected:
   FakeDevice device_;
