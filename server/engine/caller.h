@@ -13,6 +13,7 @@ struct Caller {
   // Graph ids, leases and resident tensors are visible only to the tenant that made them.
   std::string tenant;
   // Once stop is requested, work that has not begun to run never does, and ends as CANCELLED.
+  // Nor does a lease gain anything whose id the caller would never learn.
   std::stop_token cancelled;
 };
 

@@ -84,7 +84,7 @@ template <typename Result, typename Work>
 void Engine::OnCompileThread(const Caller& caller, Done<Result> done, Work work) {
   compile_threads_.Post([caller, done = std::move(done), work = std::move(work)]() mutable {
     if (caller.cancelled.stop_requested()) return done(Cancelled());
-    done(work(caller.tenant));
+    done(work(caller));
   });
 }
 
@@ -93,21 +93,22 @@ void Engine::Compile(const Caller& caller, v1::CompileRequest request,
   if (!Admit(SizeOf(request), done)) return;
   if (IsTiny(request.graph())) return done(compiler_.Compile(caller.tenant, request));
   OnCompileThread(caller, std::move(done),
-                  [this, request = std::move(request)](std::string_view tenant) {
-                    return compiler_.Compile(tenant, request);
+                  [this, request = std::move(request)](const Caller& asker) {
+                    return compiler_.Compile(asker.tenant, request);
                   });
 }
 
 void Engine::Bind(const Caller& caller, v1::BindRequest request, Done<v1::BindResponse> done) {
   if (!Admit(SizeOf(request), done)) return;
   OnCompileThread(caller, std::move(done),
-                  [this, request = std::move(request)](std::string_view tenant) {
-                    return BindNow(tenant, request);
+                  [this, request = std::move(request)](const Caller& asker) {
+                    return BindNow(asker, request);
                   });
 }
 
-absl::StatusOr<v1::BindResponse> Engine::BindNow(std::string_view tenant,
+absl::StatusOr<v1::BindResponse> Engine::BindNow(const Caller& caller,
                                                  const v1::BindRequest& request) {
+  const std::string_view tenant = caller.tenant;
   ABSL_RETURN_IF_ERROR(leases_.Check(tenant, request.lease_id(), "lease_id"));
   Compiled compiled;
   if (request.has_graph()) {
@@ -122,6 +123,7 @@ absl::StatusOr<v1::BindResponse> Engine::BindNow(std::string_view tenant,
     return leases_.FindTensor(tenant, id, field);
   };
   ABSL_ASSIGN_OR_RETURN(auto bound, BoundPlan::Create(std::move(compiled.named), request, find));
+  if (caller.cancelled.stop_requested()) return Cancelled();
   v1::BindResponse response;
   ABSL_ASSIGN_OR_RETURN(*response.mutable_bound_plan_id(),
                         leases_.AddBoundPlan(tenant, request.lease_id(), std::move(bound)));
@@ -151,12 +153,13 @@ void Engine::Allocate(const Caller& caller, v1::AllocateRequest request,
                done = std::move(done)](absl::StatusOr<Tensor> created) mutable {
     if (!created.ok()) return done(created.status());
     std::unique_ptr<Job> job = ZeroJob(*created);
-    auto publish = [this, tenant = caller.tenant, lease_id = std::move(lease_id),
-                    tensor = *std::move(created),
+    auto publish = [this, caller, lease_id = std::move(lease_id), tensor = *std::move(created),
                     done = std::move(done)](absl::Status status) mutable {
       v1::AllocateResponse response;
       *response.mutable_tensor() = Describe(*tensor);
-      if (status.ok()) status = leases_.AddTensor(tenant, lease_id, "lease_id", std::move(tensor));
+      if (caller.cancelled.stop_requested()) status.Update(Cancelled());
+      if (status.ok())
+        status = leases_.AddTensor(caller.tenant, lease_id, "lease_id", std::move(tensor));
       status.ok() ? done(std::move(response)) : done(std::move(status));
     };
     Submit(caller, std::move(job), 0, std::move(publish));

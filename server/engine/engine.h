@@ -96,7 +96,7 @@ class Engine {
   template <typename Result, typename Work>
   void OnCompileThread(const Caller& caller, Done<Result> done, Work work);
 
-  absl::StatusOr<v1::BindResponse> BindNow(std::string_view tenant, const v1::BindRequest& request);
+  absl::StatusOr<v1::BindResponse> BindNow(const Caller& caller, const v1::BindRequest& request);
 
   // Without `may_compile`, these return false rather than do anything slow, and can be resumed.
   void Advance(std::unique_ptr<Call> call, bool may_compile);

@@ -1,5 +1,7 @@
 #include <chrono>
+#include <stop_token>
 #include <string>
+#include <thread>
 
 #include "gmock/gmock.h"
 #include "tests/server/engine/engine_fixture.h"
@@ -73,6 +75,17 @@ TEST_F(EngineTest, ALeaseThatExpiresDuringAnAllocationGetsNothing) {
   AdvanceClock(milliseconds(options_.limits.lease_ttl_ms));
   device_.Finish();
   EXPECT_EQ(Outcome(allocation.get()), "LEASE_NOT_FOUND");
+  EXPECT_EQ(Info().memory().resident_tensors(), 0);
+}
+
+TEST_F(EngineTest, AnAllocationThatIsCancelledWhileItRunsLeavesNothingInTheLease) {
+  std::stop_source cancel;
+  Answer<v1::AllocateResponse> allocation;
+  engine().Allocate({.cancelled = cancel.get_token()}, FloatsRequest(4), allocation.done());
+  while (device_.running() == 0) std::this_thread::yield();
+  cancel.request_stop();
+  device_.Finish();
+  EXPECT_EQ(Outcome(allocation.get()), "CANCELLED");
   EXPECT_EQ(Info().memory().resident_tensors(), 0);
 }
 
