@@ -127,6 +127,7 @@ Job::Demands Execution::demands() const {
                   .staging_bytes = staging_bytes_},
       .stage_bytes = status_offset_bytes_,
       .collect_bytes = reply_bytes_,
+      .launches = std::ssize(variant_->choices()),
       .footprints = {&bindings_.footprint()},
   };
   if (bound_) demands.footprints.push_back(&bound_->fixed().footprint());

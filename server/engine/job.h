@@ -18,6 +18,8 @@ class Job {
     // The bytes that Stage and Collect go through, which decide whether a worker runs them.
     int64_t stage_bytes = 0;
     int64_t collect_bytes = 0;
+    // About how many kernels Enqueue launches, which decides whether a worker starts it.
+    int64_t launches = 0;
     // The resident memory that it uses, which the job keeps alive.
     absl::InlinedVector<const Footprint*, 2> footprints;
   };

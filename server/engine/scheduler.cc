@@ -12,6 +12,8 @@ namespace {
 
 // Copying this much takes about as long as waking a worker.
 constexpr int64_t kMaxInPlaceCopyBytes = int64_t{256} << 10;
+// A launch blocks while its stream's queue, which holds about a thousand, is full.
+constexpr int64_t kMaxInPlaceLaunches = 256;
 
 }  // namespace
 
@@ -83,6 +85,7 @@ void Scheduler::Dispatch() {
 
 void Scheduler::Begin(Handle entry) {
   if (entry->demands.stage_bytes <= kMaxInPlaceCopyBytes &&
+      entry->demands.launches <= kMaxInPlaceLaunches &&
       pool_.GrowFromReserve(*entry->slot, entry->demands.buffers)) {
     return Launch(entry);
   }

@@ -20,7 +20,7 @@ namespace kernelwire {
 // it, run in the order they were submitted; all others may overlap. Thread-safe, and never blocks.
 class Scheduler {
  public:
-  // `workers` take the large copies and the waits for memory.
+  // `workers` take the large copies, the long runs of launches and the waits for memory.
   Scheduler(StreamPool& pool, TaskQueue& workers) : pool_(pool), workers_(workers) {}
 
   // By the time `done` runs, the job is destroyed and its slot is free.

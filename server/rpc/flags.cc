@@ -40,7 +40,7 @@ ABSL_FLAG(int64_t, streams, 8, "calls that can run on the device at once");
 ABSL_FLAG(int64_t, threads, 0, "threads that one CPU kernel may use; 0 is one per core");
 ABSL_FLAG(int64_t, rpc_threads, 1, "threads that serve gRPC");
 ABSL_FLAG(int64_t, compile_threads, 2, "threads that validate and plan graphs");
-ABSL_FLAG(int64_t, copy_threads, 4, "threads for large copies and for growing the memory pools");
+ABSL_FLAG(int64_t, copy_threads, 4, "threads for large copies, long plans and growing the pools");
 ABSL_FLAG(int64_t, spin_us, 2000,
           "how long a GPU server polls for a next request before it sleeps");
 ABSL_FLAG(int64_t, drain_seconds, 30, "how long admitted calls get to finish at shutdown");

@@ -5,6 +5,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -55,6 +56,10 @@ class FakeDevice final : public Device {
     const absl::MutexLock lock(mutex_);
     return running_.size();
   }
+  std::thread::id last_starter() {
+    const absl::MutexLock lock(mutex_);
+    return last_starter_;
+  }
 
   // Runs the work that is `index`th oldest, waiting for it to be started if need be. With a
   // `failure`, reports that instead.
@@ -82,6 +87,7 @@ class FakeDevice final : public Device {
 
     void Start(Work work, Finished finished) override {
       const absl::MutexLock lock(device_.mutex_);
+      device_.last_starter_ = std::this_thread::get_id();
       device_.running_.push_back({std::move(work), std::move(finished)});
     }
     void Poll() override {}
@@ -102,6 +108,7 @@ class FakeDevice final : public Device {
   const std::unique_ptr<Device> cpu_ = OpenCpuDevice(1);
   absl::Mutex mutex_;
   std::deque<Running> running_;
+  std::thread::id last_starter_;
   std::map<std::byte*, int64_t> sizes_;
   int64_t allocated_bytes_ = 0;
   int64_t capacity_bytes_ = std::numeric_limits<int64_t>::max();

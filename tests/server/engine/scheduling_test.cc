@@ -1,6 +1,7 @@
 #include <array>
 #include <stop_token>
 #include <string>
+#include <thread>
 
 #include "gmock/gmock.h"
 #include "server/engine/call_stream.h"
@@ -106,6 +107,23 @@ TEST_F(EngineTest, ACancelledCallKeepsItsSlotUntilTheDeviceIsDoneAndAQueuedOneNe
   device_.Finish();
   EXPECT_THAT(Numbers(other), ElementsAre(-1, -2, -3, -4));
   EXPECT_EQ(Info().stream_pool().busy_slots(), 0);
+}
+
+TEST_F(EngineTest, TheCallersThreadLaunchesAShortPlanButNotALongOne) {
+  options_.plan.fuse = false;
+  for (const int negations : {9, 301}) {
+    Executed cold, warm;
+    v1::ExecuteRequest call = Call("", "", negations);
+    engine().Execute({}, call, cold.done());
+    device_.Finish();
+    WaitUntilIdle();
+
+    call.set_graph_id(cold.get().value().graph_id());
+    engine().Execute({}, call, warm.done());
+    device_.Finish();
+    EXPECT_THAT(Numbers(warm), ElementsAre(-1, -2, -3, -4));
+    EXPECT_EQ(device_.last_starter() == std::this_thread::get_id(), negations == 9);
+  }
 }
 
 TEST_F(EngineTest, AdmitsByCount) {
