@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, help="test this device only")
     parser.addoption("--large", action="store_true", help="also run the tests marked large")
     parser.addoption("--server-wrapper", default="", help="a command to run each server under")
+    parser.addoption("--server-flags", default="", help="more flags for each server")
 
 
 def pytest_configure(config):
@@ -80,11 +81,12 @@ class Launcher:
         self._device = device
         self._tmp_path_factory = tmp_path_factory
         self._wrapper = shlex.split(config.getoption("server_wrapper"))
+        self._flags = shlex.split(config.getoption("server_flags"))
         self._shared = None
 
     def start(self, *flags):
         log_path = self._tmp_path_factory.mktemp("server") / "log"
-        return Server(self._device, flags, self._wrapper, log_path)
+        return Server(self._device, [*self._flags, *flags], self._wrapper, log_path)
 
     def finish(self, server, complaint=""):
         status = server.stop()

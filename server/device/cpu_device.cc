@@ -6,7 +6,6 @@
 #include <cstring>
 #include <utility>
 
-#include "base/portable.h"
 #include "kernels/cpu/workers.h"
 #include "server/device/task_queue.h"
 
@@ -55,8 +54,9 @@ class CpuDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
 
   std::byte* Allocate(MemoryKind /*kind*/, int64_t bytes) override {
-    return static_cast<std::byte*>(
-        std::aligned_alloc(kMemoryAlignment, RoundUp(bytes, kMemoryAlignment)));
+    void* data = nullptr;
+    return posix_memalign(&data, kMemoryAlignment, bytes) == 0 ? static_cast<std::byte*>(data)
+                                                               : nullptr;
   }
   void Free(MemoryKind /*kind*/, std::byte* data) override { std::free(data); }
 

@@ -17,6 +17,8 @@ void Buffer::GiveBack::operator()(std::byte* data) const { pool->Free(data); }
 
 Buffer MemoryPool::Allocate(int64_t bytes) {
   if (bytes > max_bytes_) return {};
+  bytes = std::max<int64_t>(bytes, 1);
+  if (is_exact_) return AllocateFromNewSegment(bytes, bytes);
   bytes = BlockBytes(bytes);
   if (Buffer buffer = AllocateFromOldSegment(bytes, std::max(2 * bytes, kSegmentBytes)))
     return buffer;
@@ -33,7 +35,7 @@ MemoryPool::Stats MemoryPool::stats() const {
 }
 
 Buffer MemoryPool::AllocateFromOldSegment(int64_t bytes, int64_t max_segment_bytes) {
-  if (bytes > max_bytes_) return {};
+  if (bytes > max_bytes_ || is_exact_) return {};
   bytes = BlockBytes(bytes);
   const absl::MutexLock lock(mutex_);
   for (auto fit = free_blocks_.lower_bound({bytes, nullptr}); fit != free_blocks_.end(); ++fit) {
@@ -92,6 +94,11 @@ Buffer MemoryPool::Cut(Blocks::iterator block, int64_t bytes) {
 }
 
 void MemoryPool::Free(std::byte* data) {
+  MarkFree(data);
+  if (is_exact_) FreeUnusedSegments();
+}
+
+void MemoryPool::MarkFree(std::byte* data) {
   const absl::MutexLock lock(mutex_);
   auto block = blocks_.find(data);
   stats_.used_bytes -= block->second.size;

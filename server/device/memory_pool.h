@@ -51,8 +51,10 @@ class MemoryPool {
 
   static constexpr int64_t kSegmentBytes = int64_t{32} << 20;
 
-  MemoryPool(Device& device, MemoryKind kind, int64_t max_bytes)
-      : device_(device), kind_(kind), max_bytes_(max_bytes) {}
+  // If `is_exact` it pools nothing: each buffer is a segment of just its size, and goes straight
+  // back to the device. That is slow, but lets a memory checker see where buffers end.
+  MemoryPool(Device& device, MemoryKind kind, int64_t max_bytes, bool is_exact = false)
+      : device_(device), kind_(kind), max_bytes_(max_bytes), is_exact_(is_exact) {}
   ~MemoryPool() { FreeUnusedSegments(); }
 
   // At least `bytes` that may hold anything, or an empty buffer if there is no room. The buffer may
@@ -80,10 +82,13 @@ class MemoryPool {
   // Takes `bytes` from the front of a block that is not in free_blocks_.
   Buffer Cut(Blocks::iterator block, int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Free(std::byte* data);
+  // Merges the block with its free neighbours.
+  void MarkFree(std::byte* data);
 
   Device& device_;
   const MemoryKind kind_;
   const int64_t max_bytes_;
+  const bool is_exact_;
 
   mutable absl::Mutex mutex_;  // Never held while the device allocates or frees.
   Blocks blocks_ ABSL_GUARDED_BY(mutex_);

@@ -22,7 +22,7 @@ bool GrowFromReserveOf(MemoryPool& pool, Buffer& buffer, int64_t bytes) {
 }  // namespace
 
 StreamPool::StreamPool(Device& device, const Options& options)
-    : memory_(device, MemoryKind::kDevice, options.max_memory_bytes),
+    : memory_(device, MemoryKind::kDevice, options.max_memory_bytes, options.exact_allocations),
       staging_(device, MemoryKind::kPinned, options.max_staging_bytes),
       slots_(options.slots) {}
 
@@ -50,6 +50,7 @@ Slot* StreamPool::TryAcquire() {
 void StreamPool::Release(Slot& slot) {
   if (slot.scratch.size() > kMaxKeptBytes) slot.scratch = {};
   if (slot.staging.size() > kMaxKeptBytes) slot.staging = {};
+  slot.separate.clear();
   const absl::MutexLock lock(mutex_);
   idle_.push_back(&slot);
 }
@@ -61,11 +62,15 @@ absl::Status StreamPool::Grow(Slot& slot, const Needs& needs) {
   if (!GrowFromReserveOf(staging_, slot.staging, needs.staging_bytes)) {
     ABSL_ASSIGN_OR_RETURN(slot.staging, Allocate(staging_, needs.staging_bytes));
   }
+  for (const int64_t bytes : needs.separate_bytes) {
+    ABSL_ASSIGN_OR_RETURN(slot.separate.emplace_back(), Allocate(memory_, bytes));
+  }
   return absl::OkStatus();
 }
 
 bool StreamPool::GrowFromReserve(Slot& slot, const Needs& needs) {
-  return GrowFromReserveOf(memory_, slot.scratch, needs.scratch_bytes) &&
+  return needs.separate_bytes.empty() &&
+         GrowFromReserveOf(memory_, slot.scratch, needs.scratch_bytes) &&
          GrowFromReserveOf(staging_, slot.staging, needs.staging_bytes);
 }
 

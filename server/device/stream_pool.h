@@ -12,11 +12,12 @@
 
 namespace kernelwire {
 
-// What one call runs on. Both buffers may hold an earlier call's bytes.
+// What one call runs on. Its buffers may hold an earlier call's bytes.
 struct Slot {
   std::unique_ptr<Lane> lane;
-  Buffer scratch;  // In the device's memory.
-  Buffer staging;  // Pinned.
+  Buffer scratch;                // In the device's memory.
+  Buffer staging;                // Pinned.
+  std::vector<Buffer> separate;  // In the device's memory, for this call only.
 };
 
 // A fixed number of slots, and the memory that they and resident tensors come from. Thread-safe.
@@ -26,6 +27,7 @@ class StreamPool {
     int slots = 8;
     int64_t max_memory_bytes = int64_t{1} << 30;
     int64_t max_staging_bytes = int64_t{8} << 30;
+    bool exact_allocations = false;  // Of device memory; see MemoryPool.
   };
   struct Stats {
     int slots = 0;
@@ -35,6 +37,7 @@ class StreamPool {
   struct Needs {
     int64_t scratch_bytes = 0;
     int64_t staging_bytes = 0;
+    std::vector<int64_t> separate_bytes;
   };
 
   static absl::StatusOr<std::unique_ptr<StreamPool>> Create(Device& device, const Options& options);

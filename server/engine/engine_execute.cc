@@ -74,8 +74,8 @@ absl::StatusOr<bool> Engine::Prepare(Call& call, bool may_compile) {
     if (call.request.has_graph()) call.response->set_graph_id(named.graph->id());
     call.response->set_cache_hit(call.compiled.cache_hit);
 
-    call.execution =
-        std::make_unique<Execution>(named, call.bound, std::move(call.request), *call.response);
+    call.execution = std::make_unique<Execution>(named, call.bound, std::move(call.request),
+                                                 *call.response, options_.pool.exact_allocations);
     const auto find = [&](std::string_view id, std::string_view field) {
       return leases_.FindTensor(call.caller.tenant, id, field);
     };

@@ -23,11 +23,13 @@ constexpr int64_t kStatusBytes = sizeof(DataFault);
 }  // namespace
 
 Execution::Execution(NamedPlan named, std::shared_ptr<const BoundPlan> bound,
-                     v1::ExecuteRequest request, v1::ExecuteResponse& response)
+                     v1::ExecuteRequest request, v1::ExecuteResponse& response,
+                     bool separate_buffers)
     : named_(std::move(named)),
       bound_(std::move(bound)),
       request_(std::move(request)),
       response_(response),
+      separate_buffers_(separate_buffers),
       bindings_(bound_ ? Bindings::Extending(bound_->fixed()) : Bindings(graph())) {}
 
 absl::Status Execution::Bind(Bindings::FindResident find, int64_t max_message_bytes) {
@@ -131,6 +133,13 @@ Job::Demands Execution::demands() const {
       .footprints = {&bindings_.footprint()},
   };
   if (bound_) demands.footprints.push_back(&bound_->fixed().footprint());
+  if (separate_buffers_) {
+    demands.buffers.scratch_bytes = status_offset_bytes_ + kStatusBytes;
+    std::vector<int64_t>& separate = demands.buffers.separate_bytes;
+    for (const Staged& input : inputs_) separate.push_back(input.layout.size_bytes());
+    for (const Staged& output : outputs_) separate.push_back(output.layout.size_bytes());
+    separate.push_back(variant_->workspace_bytes());
+  }
   return demands;
 }
 
@@ -154,24 +163,50 @@ absl::Status Execution::Enqueue(const Slot& slot) {
   std::byte* const staging = slot.staging.data();
 
   ABSL_RETURN_IF_ERROR(lane.CopyToDevice(scratch, staging, status_offset_bytes_ + kStatusBytes));
-  for (const Staged& input : inputs_) bindings_.Place(input.tensor, scratch + input.offset_bytes);
+  auto separate = slot.separate.begin();
+  const auto next_address = [&](int64_t offset_bytes) {
+    return separate_buffers_ ? (separate++)->data() : scratch + offset_bytes;
+  };
+  for (const Staged& input : inputs_) {
+    std::byte* const address = next_address(input.offset_bytes);
+    bindings_.Place(input.tensor, address);
+    if (separate_buffers_) {
+      ABSL_RETURN_IF_ERROR(
+          lane.CopyToDevice(address, staging + input.offset_bytes, input.layout.size_bytes()));
+    }
+  }
   for (const Staged& output : outputs_) {
-    bindings_.Place(output.tensor, scratch + output.offset_bytes);
+    std::byte* const address = next_address(output.offset_bytes);
+    bindings_.Place(output.tensor, address);
     // What the kernels do not write would show an earlier call's bytes.
     if (output.layout.has_gaps() || Info(output).ragged) {
-      ABSL_RETURN_IF_ERROR(lane.Zero(scratch + output.offset_bytes, output.layout.size_bytes()));
+      ABSL_RETURN_IF_ERROR(lane.Zero(address, output.layout.size_bytes()));
     }
   }
 
   Invocation invocation{.tensors = bindings_.addresses(),
                         .sizes = sizes_,
-                        .workspace = scratch + staging_bytes_,
+                        .workspace = next_address(staging_bytes_),
                         .stream = lane.stream()};
   invocation.stream.fault = reinterpret_cast<DataFault*>(scratch + status_offset_bytes_);
   ABSL_RETURN_IF_ERROR(variant_->Enqueue(invocation));
+  return CopyOut(slot);
+}
 
-  return lane.CopyToHost(staging + status_offset_bytes_, scratch + status_offset_bytes_,
-                         staging_bytes_ - status_offset_bytes_);
+absl::Status Execution::CopyOut(const Slot& slot) const {
+  const auto copy = [&slot](int64_t offset_bytes, const void* from, int64_t bytes) {
+    return slot.lane->CopyToHost(slot.staging.data() + offset_bytes,
+                                 static_cast<const std::byte*>(from), bytes);
+  };
+  const std::byte* const status_block = slot.scratch.data() + status_offset_bytes_;
+  if (!separate_buffers_) {
+    return copy(status_offset_bytes_, status_block, staging_bytes_ - status_offset_bytes_);
+  }
+  for (const Staged& output : outputs_) {
+    ABSL_RETURN_IF_ERROR(copy(output.offset_bytes, bindings_.addresses()[output.tensor],
+                              output.layout.size_bytes()));
+  }
+  return copy(status_offset_bytes_, status_block, kStatusBytes);
 }
 
 absl::Status Execution::Collect(const std::byte* staging) {

@@ -21,12 +21,13 @@ namespace kernelwire {
 //   | inline inputs and scalars | status block | inline outputs | workspace (scratch only) |
 //
 // so that one copy in brings the inputs and zeroes the status block, and one copy out fetches the
-// status block and the outputs.
+// status block and the outputs. For a memory checker, it can instead give each input, each output
+// and the workspace a separate buffer on the device.
 class Execution final : public Job {
  public:
   // `bound` may be null. `response` must outlive the job, which adds the inline outputs to it.
   Execution(NamedPlan named, std::shared_ptr<const BoundPlan> bound, v1::ExecuteRequest request,
-            v1::ExecuteResponse& response);
+            v1::ExecuteResponse& response, bool separate_buffers);
 
   // Checks the request's bindings and settles the sizes.
   absl::Status Bind(Bindings::FindResident find, int64_t max_message_bytes);
@@ -56,6 +57,7 @@ class Execution final : public Job {
   absl::Status ObserveInline(const BindingSite& site, const v1::Binding& binding);
   absl::Status CheckInputsAreBound() const;
   absl::Status LayOut(std::span<const BindingSite> sites, int64_t max_message_bytes);
+  absl::Status CopyOut(const Slot& slot) const;
   std::span<const TensorId> open_inputs() const;
   std::span<const TensorId> open_outputs() const;
 
@@ -63,6 +65,7 @@ class Execution final : public Job {
   const std::shared_ptr<const BoundPlan> bound_;
   const v1::ExecuteRequest request_;
   v1::ExecuteResponse& response_;
+  const bool separate_buffers_;
 
   Bindings bindings_;
   std::vector<int64_t> sizes_;

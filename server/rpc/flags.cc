@@ -48,6 +48,8 @@ ABSL_FLAG(int64_t, drain_seconds, 30, "how long admitted calls get to finish at 
 ABSL_FLAG(bool, fusion, true, "let the planner fuse operations");
 ABSL_FLAG(std::vector<std::string>, disable_kernels, {},
           "kernels that the planner must not choose, as explain names them");
+ABSL_FLAG(bool, exact_allocations, false,
+          "for memory checkers: give each tensor and workspace an allocation of its own; slow");
 
 ABSL_FLAG(int64_t, max_memory_bytes, 0,
           "device memory for resident tensors and scratch; 0 is 90% of a GPU's, 75% of the host's");
@@ -125,8 +127,9 @@ absl::Status ParseFlags(int argc, char** argv) {
   ABSL_RETURN_IF_ERROR(CheckRange("max_memory_bytes", 0, kMaxLimit));
   ABSL_RETURN_IF_ERROR(CheckRange("max_staging_bytes", 1, kMaxLimit));
   ABSL_RETURN_IF_ERROR(CheckRange("max_message_bytes", 1, kMaxMessageBytes));
-  for (const LimitFlag& flag : kLimitFlags)
+  for (const LimitFlag& flag : kLimitFlags) {
     ABSL_RETURN_IF_ERROR(CheckRange(flag.name, 1, kMaxLimit));
+  }
   return absl::OkStatus();
 }
 
@@ -178,7 +181,8 @@ absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device)
   Engine::Options options{
       .pool = {.slots = SmallFlag(FLAGS_streams),
                .max_memory_bytes = absl::GetFlag(FLAGS_max_memory_bytes),
-               .max_staging_bytes = absl::GetFlag(FLAGS_max_staging_bytes)},
+               .max_staging_bytes = absl::GetFlag(FLAGS_max_staging_bytes),
+               .exact_allocations = absl::GetFlag(FLAGS_exact_allocations)},
       .plan = {.fuse = absl::GetFlag(FLAGS_fusion),
                .disabled_kernels = absl::GetFlag(FLAGS_disable_kernels)},
       .compile_threads = SmallFlag(FLAGS_compile_threads),

@@ -7,6 +7,7 @@
 #include <memory>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/mutex.h"
@@ -50,6 +51,14 @@ class FakeDevice final : public Device {
   int64_t allocated_bytes() {
     const absl::MutexLock lock(mutex_);
     return allocated_bytes_;
+  }
+  // Of each live allocation.
+  std::vector<int64_t> allocations() {
+    const absl::MutexLock lock(mutex_);
+    std::vector<int64_t> sizes;
+    sizes.reserve(sizes_.size());
+    for (const auto& [data, bytes] : sizes_) sizes.push_back(bytes);
+    return sizes;
   }
   // The lanes that have work.
   size_t running() {

@@ -10,6 +10,7 @@ namespace kernelwire {
 namespace {
 
 using std::chrono::milliseconds;
+using ::testing::Contains;
 using ::testing::ElementsAre;
 
 TEST_F(EngineTest, AReleasedTensorKeepsItsMemoryUntilItsCallsFinish) {
@@ -28,6 +29,19 @@ TEST_F(EngineTest, AReleasedTensorKeepsItsMemoryUntilItsCallsFinish) {
   device_.Finish();
   EXPECT_THAT(Numbers(reader), ElementsAre(0, 0, 0, 0));
   EXPECT_LT(Info().memory().used_bytes(), 4 * kFloats);
+}
+
+TEST_F(EngineTest, ExactAllocationsEndWhereTheirTensorsDo) {
+  options_.pool.exact_allocations = true;
+  Zeros(3);
+  Executed call;
+  engine().Execute({}, Call(), call.done());
+  while (device_.running() == 0) std::this_thread::yield();
+  EXPECT_THAT(device_.allocations(), Contains(12)) << "the resident tensor";
+  EXPECT_THAT(device_.allocations(), Contains(16).Times(2)) << "the input and the output";
+  device_.Finish();
+  EXPECT_THAT(Numbers(call), ElementsAre(-1, -2, -3, -4));
+  EXPECT_THAT(device_.allocations(), Contains(16).Times(0));
 }
 
 TEST_F(EngineTest, RunningOutOfMemoryFailsOnlyThatCall) {

@@ -40,13 +40,36 @@ def test_the_plan_cache_counts_and_evicts_the_least_recently_used(start_server):
 
 
 @pytest.mark.parametrize("size", [4, 5 * MIB])
-def test_warm_calls_allocate_nothing(client, size):
+def test_warm_calls_allocate_nothing(request, client, size):
+    if "--exact_allocations" in request.config.getoption("server_flags"):
+        pytest.skip("the server pools nothing")
     x = inline("x", np.ones(size))
     execute(client, x, graph=negate(size))
     before = client.server_info().memory.system_allocations
     for _ in range(3):
         assert (floats(execute(client, x, graph=negate(size))) == -1).all()
     assert client.server_info().memory.system_allocations == before
+
+
+def test_exact_allocations_pool_nothing_and_change_no_result(start_server):
+    client = start_server("--exact_allocations", "--fusion=false").connect()
+    w = np.arange(3, dtype=np.float32)
+    before = client.server_info().memory.reserved_bytes
+    resident = client.upload(w)
+    assert client.server_info().memory.reserved_bytes == before + w.nbytes
+
+    g = kw.Graph(np.float32)
+    x = g.input("x", [g.dim("n", 8), 3])
+    g.output("y", (x + g.input("w", [3])) * g.scalar("s"))
+    g.output("z", -x)
+    plan = client.compile(g)
+    for rows in (5, 0):
+        x = np.arange(3 * rows, dtype=np.float32).reshape(rows, 3)
+        outputs = plan(x=x, w=resident, s=2.0)
+        assert_array_equal(outputs["y"], (x + w) * 2)
+        assert_array_equal(outputs["z"], -x)
+    memory = client.server_info().memory
+    assert memory.reserved_bytes == memory.used_bytes
 
 
 def test_each_limit_is_shown_and_named_by_its_refusal(start_server):
