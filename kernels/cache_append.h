@@ -9,7 +9,7 @@
 namespace kernelwire {
 
 // Finds the sequence that each row of a ragged tensor belongs to.
-struct RaggedRows {
+struct RowLocator {
   // Where a row is. A sequence of -1 means in none.
   struct Place {
     int64_t sequence = -1;
@@ -66,8 +66,8 @@ struct CacheAppend {
     const int64_t row = TakeCoordinate(item, rows);
     const RunLoad<Real> load(values.RunAt({item, row, head, column}, head_dim));
 
-    const RaggedRows::Place place =
-        ragged.offsets.present() ? ragged.Find(row) : RaggedRows::Place{item, row, rows};
+    const RowLocator::Place place =
+        ragged.offsets.present() ? ragged.Find(row) : RowLocator::Place{item, row, rows};
     if (place.sequence < 0) return;
     const int64_t start = positions.Index({place.sequence});
     const int64_t length = lengths.present() ? lengths.Index({place.sequence}) : place.rows;
@@ -101,7 +101,7 @@ struct CacheAppend {
   BroadcastRef<1> lengths;     // Optional. [batch].
   BroadcastRef<2> page_table;  // Optional. [batch, capacity / page_size].
   BroadcastRef<1> scale;       // Optional. [heads].
-  RaggedRows ragged;
+  RowLocator ragged;
   int64_t sequences = 0;
   int64_t rows = 0;
   int64_t heads = 0;

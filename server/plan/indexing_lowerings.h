@@ -66,7 +66,7 @@ absl::Status LowerRope(const Operation& operation, VariantBuilder& builder) {
   return absl::OkStatus();
 }
 
-inline RaggedRows ResolveRaggedRows(const Ragged& ragged, const TensorRef& values,
+inline RowLocator ResolveRowLocator(const Ragged& ragged, const TensorRef& values,
                                     const StepContext& context) {
   const TensorRef offsets = context[ragged.offsets];
   const int64_t row_stride = std::max<int64_t>(values.stride(0), 1);
@@ -90,7 +90,7 @@ CacheAppend<Real> ResolveCacheAppend(const v1::CacheAppend& append,
           .lengths = BroadcastRef<1>(context[Optional(append.has_lengths(), append.lengths())]),
           .page_table = BroadcastRef<2>(page_table),
           .scale = BroadcastRef<1>(context[Optional(append.has_scale(), append.scale())]),
-          .ragged = ragged ? ResolveRaggedRows(*ragged, values, context) : RaggedRows{},
+          .ragged = ragged ? ResolveRowLocator(*ragged, values, context) : RowLocator{},
           .sequences = ragged ? 1 : values.dim(0),
           .rows = values.dim(-3),
           .heads = values.dim(-2),
