@@ -60,7 +60,8 @@ class VariantBuilder {
 struct Lowering {
   v1::Node::OpCase op;
   std::string_view kernel;  // As `explain` prints it and --disable_kernels takes it.
-  // Pure. The message of a refusal goes into `explain`, and says what would work. Null accepts all.
+  // Pure. The message of a refusal goes into `explain`, and says what would work; it is empty where
+  // nobody would have expected this kernel. Null accepts all.
   absl::Status (*supports)(const Operation& operation, const VariantBuilder& builder);
   absl::Status (*lower)(const Operation& operation, VariantBuilder& builder);
 };

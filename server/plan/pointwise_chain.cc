@@ -170,7 +170,7 @@ absl::Status SupportsCopy(const Operation& operation, const VariantBuilder& buil
       input.type == builder.value(node.output()).type) {
     return absl::OkStatus();
   }
-  return absl::UnimplementedError("it only copies a tensor of whole bytes, unchanged");
+  return absl::UnimplementedError("");
 }
 
 }  // namespace kernelwire

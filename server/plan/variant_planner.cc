@@ -166,6 +166,7 @@ class VariantPlanner final : public VariantBuilder {
         for (std::string& refusal : refusals) Note(std::move(refusal));
         return &lowering;
       }
+      if (support.message().empty()) continue;
       refusals.push_back(absl::StrCat(lowering.kernel, " declined: ", support.message()));
     }
     return absl::UnimplementedError(absl::StrCat("no kernel can run this ", OpName(operation.node),

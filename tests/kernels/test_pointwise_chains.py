@@ -44,6 +44,12 @@ def test_swiglu_reads_the_halves_of_a_row_in_place(client, rng, dtype):
     assert_accurate(result.y, reference.swish(gate) * up, baseline, label=result)
 
 
+def test_explain_does_not_list_the_copy_kernel_as_a_candidate(client):
+    graph = kw.Graph()
+    graph.output("y", -graph.input("x", [8]))
+    assert client.compile(graph).explain().steps[0].notes == []
+
+
 def test_a_longest_chain_keeps_many_results_at_once(client, rng):
     def formula(a, b, c):
         for _ in range(7):
