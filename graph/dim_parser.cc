@@ -22,6 +22,10 @@ class Parser {
     Dim dim = Sum();
     if (!rest_.empty()) Fail(absl::StrCat("expected +, - or * at ", Quoted(rest_)));
     if (!dim.valid()) Fail("it overflows, or has too many terms or factors");
+    // Last, because a typing mistake such as "seq len" also leaves a name unknown.
+    if (!unknown_.empty()) {
+      Fail(absl::StrCat("no tensor's dims settle the maximum of ", Quoted(unknown_)));
+    }
     if (!error_.empty()) return absl::InvalidArgumentError(error_);
     return dim;
   }
@@ -61,7 +65,8 @@ class Parser {
       return Fail(absl::StrCat(Quoted(word), " is neither a name nor a 64-bit integer"));
     }
     if (const std::optional<SymbolId> symbol = lookup_(word)) return Dim::Symbol(*symbol);
-    return Fail(absl::StrCat("no tensor's dims settle the maximum of ", Quoted(word)));
+    if (unknown_.empty()) unknown_ = word;
+    return 0;
   }
 
   bool Take(std::string_view token) {
@@ -77,6 +82,7 @@ class Parser {
 
   std::string_view rest_;
   SymbolLookup lookup_;
+  std::string_view unknown_;  // The first name that `lookup_` lacks.
   std::string error_;
 };
 

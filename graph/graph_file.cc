@@ -9,6 +9,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "google/protobuf/io/tokenizer.h"
@@ -74,11 +75,17 @@ absl::StatusOr<v1::Graph> ReadGraphFile(const std::filesystem::path& path) {
   const std::string_view text = absl::StripPrefix(bytes, "\xEF\xBB\xBF");
   const std::string_view content = absl::StripAsciiWhitespace(text);
   if (content.empty()) return refuse(" the file is empty");
-  if (content.starts_with('{')) {
+  if (content.starts_with("//") || content.starts_with("/*")) {
+    return refuse(" JSON has no comments; remove this one, or use the text format and #");
+  }
+  if (content.starts_with('{') || content.starts_with('[')) {
     const absl::Status status = google::protobuf::json::JsonStringToMessage(text, &graph);
     if (status.ok()) return graph;
     std::string cause(status.message());
     absl::RemoveExtraAsciiWhitespace(&cause);  // Protobuf pads its messages at random.
+    if (absl::StrContains(cause, "unknown enum value")) {
+      cause += "; spell it in full, like DATA_TYPE_FLOAT16 or POINTWISE_MODE_RELU";
+    }
     return refuse(absl::StrCat(" ", cause));
   }
   FirstError error;

@@ -59,6 +59,10 @@ TEST_F(GraphFile, GivesThePlaceAndCauseOfAnError) {
               StatusIs(kInvalid, AllOf(HasSubstr(path_ + ":2:"), HasSubstr("uuid"))));
   EXPECT_THAT(Read(kJson.substr(0, 60)), StatusIs(kInvalid, HasSubstr("EOF")));
   EXPECT_THAT(Read(binary_.substr(0, binary_.size() - 3)), StatusIs(kInvalid, HasSubstr("binary")));
+  EXPECT_THAT(Read("// A comment.\n{}"), StatusIs(kInvalid, HasSubstr("JSON has no comments")));
+  EXPECT_THAT(Read("[{}]"), StatusIs(kInvalid, HasSubstr("expected '{'")));
+  EXPECT_THAT(Read(R"({"io_data_type": "HALF"})"),
+              StatusIs(kInvalid, AllOf(HasSubstr("HALF"), HasSubstr("DATA_TYPE_FLOAT16"))));
   EXPECT_THAT(Read(" \n"), StatusIs(kInvalid, HasSubstr("empty")));
   EXPECT_THAT(Read("\xFF\xFE{"), StatusIs(kInvalid, HasSubstr("UTF-16")));
 }
