@@ -35,11 +35,9 @@ Draft::Draft(const v1::Graph& graph, const Topology& topology, const Order& orde
       declared_dims_(graph.tensors_size()),
       tensors_(graph.tensors_size()) {
   for (int index = 0; index < graph.tensors_size(); ++index) {
-    if (!is_usable_[index]) continue;
-    std::optional<Dims> dims = DeclaredDims(index);
+    std::optional<Dims> dims = is_usable_[index] ? DeclaredDims(index) : std::nullopt;
     is_usable_[index] = dims && !topology.tensors[index].is_faulty;
-    if (!dims) continue;
-    declared_dims_[index] = *std::move(dims);
+    if (dims) declared_dims_[index] = *std::move(dims);
     if (topology.tensors[index].producer == kNone) {
       Resolve(index, declared_dims_[index], TypeOf(graph.tensors(index).value()));
     }
@@ -99,7 +97,6 @@ bool Draft::IsReady(int64_t index) const {
 }
 
 TensorInfo* Draft::Resolve(int index, Dims dims, DataType type) {
-  if (!is_usable_[index]) return nullptr;
   const v1::Tensor& tensor = graph_.tensors(index);
   const Topology::Tensor& links = topology_.tensors[index];
   TensorInfo info = {.strides = PackedStrides(dims),
@@ -107,6 +104,7 @@ TensorInfo* Draft::Resolve(int index, Dims dims, DataType type) {
                      .alignment_bytes = AlignmentOf(tensor),
                      .is_runtime_value = tensor.is_runtime_value()};
   const bool has_type = ResolveType(index, type, info);
+  if (!is_usable_[index]) return nullptr;
   if (!MatchesDeclaredDims(index, dims) || !CheckDims(index, dims) || !has_type) return nullptr;
   info.dims = std::move(dims);
 

@@ -196,6 +196,21 @@ TEST(Graph, ReportsIndependentFaultsTogether) {
             "INVALID_VALUE nodes[0].pointwise.swish_beta");
 }
 
+TEST(Graph, ReportsAMissingTypeBesideATensorsOtherFaults) {
+  EXPECT_EQ(Faults(ParseText<v1::Graph>("tensors {uid: 1 dims: 0}")),
+            "INVALID_VALUE tensors[0].dims[0]; ATTRIBUTE_NOT_SET tensors[0].data_type");
+  EXPECT_EQ(Faults(ParseText<v1::Graph>("tensors {uid: 1}")),
+            "ATTRIBUTE_NOT_SET tensors[0].dims; ATTRIBUTE_NOT_SET tensors[0].data_type");
+}
+
+TEST(Graph, BlamesAMistypedDimensionNameBeforeAnUnknownOne) {
+  const auto message = [](std::string_view name) {
+    return std::string(Graph::Create(Edited(kProjection, "tokens", name)).status().message());
+  };
+  EXPECT_THAT(message("seq len"), EndsWith(R"(expected +, - or * at "len")"));
+  EXPECT_THAT(message("batch*seq"), EndsWith(R"(settle the maximum of "batch")"));
+}
+
 TEST(Graph, NamesAllThatAMatmulLacks) {
   EXPECT_EQ(Faults(ParseText<v1::Graph>("nodes {matmul {}}")),
             "ATTRIBUTE_NOT_SET nodes[0].matmul.a; ATTRIBUTE_NOT_SET nodes[0].matmul.b; "
