@@ -32,6 +32,8 @@ CHECKS_SOURCES = {"check": "scripts/bundled/check"} | {
         *("README.md", "pyproject.toml", "scripts/run-tests"),
     )
 }
+# What Python, pip and the linters leave among the sources.
+BY_PRODUCT = re.compile(r"\..*|__pycache__|build|.*\.egg-info")
 
 THOROUGH = {"id": lzma.FILTER_LZMA2, "preset": 6}
 # The dictionary spans several programs, so the code that they share is stored once.
@@ -50,7 +52,7 @@ def source_files(checks: bool) -> Files:
         top = ROOT / source
         for path in [top, *sorted(top.rglob("*"))]:
             inner = path.relative_to(top)
-            if path.is_file() and not any(p.startswith((".", "__pycache__")) for p in inner.parts):
+            if path.is_file() and not any(map(BY_PRODUCT.fullmatch, inner.parts)):
                 files[str(name / inner)] = path
     return files
 
