@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 import sys
 from typing import Any, TypeAlias
 
@@ -99,14 +100,17 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        if value.device.type != "cpu":
-            raise invalid(f"a PyTorch tensor is on {value.device}; expected it on the CPU")
-        same_size = getattr(torch, f"int{8 * value.element_size()}")
+        if value.device.type != "cpu" or value.layout != torch.strided:
+            found = f"{value.layout} on {value.device}"
+            raise invalid(f"a PyTorch tensor is {found}; expected torch.strided on the CPU")
         dtype = as_dtype(value.dtype)
+        same_size = getattr(torch, f"int{8 * value.element_size()}")
         value = value.detach().resolve_neg().view(same_size).numpy().view(dtype)
     elif isinstance(value, (bool, int, float, list, tuple)) and not isinstance(value, np.generic):
         value = _from_python(value, dtype)
     array: Array = np.atleast_1d(value)
+    if array.dtype.kind in "OSU":
+        raise invalid(f"expected an array of numbers, not {reprlib.repr(value)}")
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
@@ -121,6 +125,11 @@ def _from_python(value: Any, dtype: DType | None) -> Array:
     if is_integer(dtype) and not np.array_equal(converted.astype(exact.dtype), exact):
         raise invalid(f"{dtype} cannot hold {np.array2string(exact, threshold=8)}")
     return converted
+
+
+def to_python(value: Any) -> Any:
+    """Makes numbers or lists of what NumPy or PyTorch hold, and leaves all else as it is."""
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
 def pack(array: Array) -> NDArray[np.uint8]:

@@ -7,22 +7,30 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from kernelwire import _dtypes, _layout
-from kernelwire._dtypes import Array, DType
+from kernelwire._dtypes import FLOAT32, Array, DType
 from kernelwire._error import invalid
 from kernelwire._port import alignment_of
 from kernelwire._resident import ResidentTensor
 from kernelwire.builder import Graph
-from kernelwire.builder.attention import AttentionOptions
+from kernelwire.builder.attention import OPTIONAL_INPUTS, AttentionOptions
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
-_MATMUL_OPERANDS = frozenset({"x", "w", "bias", "a_scale", "b_scale", "b_zero_point", "c_scale"})
+_REQUIRED = frozenset({"x", "w", "q", "k", "v"})
+# A list among these takes the float type of the arrays beside it.
+_DATA = ("x", "w", "bias", "q", "k", "v")
+
+# The other operands, with the type that a Python number or list takes, where there is only one.
+_MATMUL_EXTRAS = {"a_scale": FLOAT32, "b_scale": FLOAT32, "c_scale": FLOAT32, "b_zero_point": None}
+_ATTENTION_EXTRAS = {
+    **{option: dtype for option, _, dtype in OPTIONAL_INPUTS},
+    **dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"]),
+}
+_EXTRAS: dict[str, DType | None] = {**_MATMUL_EXTRAS, **_ATTENTION_EXTRAS}
+
+_MATMUL_OPERANDS = frozenset({"x", "w", "bias", *_MATMUL_EXTRAS})
 _MATMUL_ATTRIBUTES = frozenset({"activation", "dtype", "allow_tf32"})
-_ATTENTION_OPERANDS = frozenset(
-    {"q", "k", "v", "mask", "alibi_slopes", "sinks", "k_scale", "v_scale", "seed", "dropout_offset"}
-    | {"q_lens", "kv_lens", "q_offset", "q_ragged_offsets", "kv_ragged_offsets", "page_table"}
-)
+_ATTENTION_OPERANDS = frozenset({"q", "k", "v", *_ATTENTION_EXTRAS})
 _ATTENTION_ATTRIBUTES = frozenset(AttentionOptions.__annotations__) - _ATTENTION_OPERANDS
-_INT64_OPERANDS = ("seed", "dropout_offset")
 
 
 @dataclasses.dataclass
@@ -59,16 +67,20 @@ def _split(
     if unknown := arguments.keys() - operand_names - attribute_names:
         raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
     op = SingleOp({}, {}, make_graph)
+    arrays = [arguments[name] for name in _DATA if hasattr(arguments.get(name), "dtype")]
+    types = (_dtypes.as_dtype(array.dtype) for array in arrays)
+    float_type = next(filter(_dtypes.is_wide_float, types), None)
     for name, value in sorted(arguments.items()):
         if value is None:
-            continue
-        if name in attribute_names:
-            op.attributes[name] = value
+            if name in _REQUIRED:
+                raise invalid(f"{name} is None; expected an array", "ATTRIBUTE_NOT_SET")
+        elif name in attribute_names:
+            # The key holds its repr, and an array's repr leaves digits out.
+            op.attributes[name] = _dtypes.to_python(value)
         elif isinstance(value, ResidentTensor):
             op.operands[name] = value
         else:
-            dtype = _dtypes.INT64 if name in _INT64_OPERANDS else None
-            op.operands[name] = _dtypes.as_array(value, dtype)
+            op.operands[name] = _dtypes.as_array(value, _EXTRAS.get(name, float_type))
     return op
 
 
@@ -93,10 +105,12 @@ def _matmul_graph(op: SingleOp) -> Graph:
     narrow = dtype is not None and not _dtypes.is_wide_float(_dtypes.as_dtype(dtype))
     has_epilogue = bias is not None or activation is not None
     y = graph.matmul(x, w, **tensors, dtype=None if narrow and has_epilogue else dtype)
+    is_exact = activation in (None, "relu") and (bias is None or _dtypes.is_integer(bias.dtype))
+    epilogue_type = FLOAT32 if _dtypes.is_integer(y.dtype) and not is_exact else y.dtype
     if bias is not None:
-        y = graph.pointwise("add", y, bias, dtype=y.dtype)
+        y = graph.pointwise("add", y, bias, dtype=epilogue_type)
     if activation is not None:
-        y = graph.pointwise(activation, y, dtype=y.dtype)
+        y = graph.pointwise(activation, y, dtype=epilogue_type)
     graph.output("y", y, dtype=dtype)
     return graph
 

@@ -18,6 +18,32 @@ def test_matmul_takes_arrays_and_resident_views(client, rng):
         )
 
 
+def test_numbers_and_lists_take_the_type_that_their_place_needs(client):
+    one = np.ones((1, 1))
+    assert client.matmul(one, [[0.1]], bias=[0.2]).item() == 0.1 + 0.2
+    assert client.matmul([[3]], one.astype(np.float16)).dtype == np.float16
+    assert client.matmul(np.int8([[3]]), np.int8([[5]]), a_scale=2).item() == 30
+    q = np.zeros((1, 1, 1, 1), np.float32)
+    assert client.attention(q, q, q + 8, sinks=[0]).item() == 4
+
+
+def test_an_integer_product_turns_float_when_its_epilogue_does(client):
+    x, w = np.int8([[1]]), np.int8([[-1, 3]])
+    assert client.matmul(x, w, bias=[0.5, 0.25]).tolist() == [[-0.5, 3.25]]
+    swish = w / (1 + np.exp(-w.astype(np.float64)))
+    np.testing.assert_allclose(client.matmul(x, w, activation="swish"), swish, rtol=1e-6)
+    exact = client.matmul(x, w, bias=[0, 2**24], activation="relu")
+    np.testing.assert_array_equal(exact, np.int32([[0, 2**24 + 3]]), strict=True)
+
+
+def test_options_may_be_numpy_values_and_keep_every_digit(client):
+    q, k = np.ones((1, 1, 1, 1)), np.float64([0, 1]).reshape(1, 2, 1, 1)
+    for scale in (0.5, 0.5 + 1e-10):
+        options = {"scale": np.array(scale), "window": np.array([1, 1]), "training": np.False_}
+        weight = client.attention(q, k, k, **options).item()
+        assert weight == pytest.approx(1 / (1 + np.exp(-scale)), abs=1e-14)
+
+
 def test_a_repeated_call_is_one_rpc(client, monkeypatch):
     x = np.ones((2, 2), np.float32)
     client.matmul(x, x)
@@ -67,6 +93,10 @@ def test_unknown_options_are_refused(client):
         client.attention(x, x, x, backend="cudnn")
     with pytest.raises(kw.Error, match=r"expected \(left, right\)"):
         client.attention(x, x, x, window=4)
+    with pytest.raises(kw.Error, match="k is None; expected an array"):
+        client.attention(x, None, x)
+    with pytest.raises(kw.Error, match=r"expected an array of numbers, not 'w\.npy'"):
+        client.matmul(x, "w.npy")
     with pytest.raises(TypeError, match="is_causal"):
         client.attention(x, x, x, is_causal=True)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from kernelwire._dim import Size
-from kernelwire._dtypes import FLOAT32, INT32, INT64, DTypeLike
+from kernelwire._dtypes import FLOAT32, INT32, INT64, DTypeLike, to_python
 from kernelwire._error import enum_value, invalid
 from kernelwire.builder.core import GraphCore, NodeOptions, Operand, Result
 from kernelwire.builder.tensor import Tensor
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # The optional inputs: the option, the message's field, and the type that a number is given.
-_INPUTS = (
+OPTIONAL_INPUTS = (
     ("mask", "mask", None),
     ("alibi_slopes", "alibi_slopes", FLOAT32),
     ("sinks", "sinks", FLOAT32),
@@ -82,7 +82,7 @@ class AttentionOps(GraphCore):
             k.ragged(rest["kv_ragged_offsets"])
             v.ragged(rest.pop("kv_ragged_offsets"))
         fields: dict[str, Any] = {"q": q, "k": k, "v": v, **_take_attributes(rest)}
-        for option, field, dtype in _INPUTS:
+        for option, field, dtype in OPTIONAL_INPUTS:
             fields[field] = self._optional(rest.pop(option, None), dtype)
 
         results: dict[str, Result] = {"o": ([*q.shape[:-1], v.shape[-1]], self._float_type(q))}
@@ -167,7 +167,7 @@ def _take_attributes(options: dict[str, Any]) -> dict[str, Any]:
     fields["causal"] = bool(causal)
     if alignment is not None:
         fields["alignment"] = enum_value("QUERY_ALIGNMENT", alignment)
-    match options.pop("window", (None, None)):
+    match to_python(options.pop("window", (None, None))):
         case (left, right):
             fields["window_left"], fields["window_right"] = left, right
         case window:
