@@ -96,7 +96,7 @@ class Runnable(abc.ABC):
 
     def __call__(self, values: Values | None = None, /, **named: Any) -> Outputs:
         """Runs once. An output that is given a resident tensor is written to it."""
-        return self.run({**(values or {}), **named})
+        return self.run(_merged(values, named))
 
     def run(
         self,
@@ -177,6 +177,12 @@ class Runnable(abc.ABC):
         return large
 
 
+def _merged(values: Values | None, named: Values) -> Values:
+    if values is not None and not isinstance(values, Mapping):
+        raise TypeError("a plan takes its tensors by name: plan(x=x), or plan({'x': x})")
+    return {**(values or {}), **named}
+
+
 def make_bindings(tied: _Tied) -> tuple[list[proto.Binding], _Relayouts]:
     bindings, relayouts = [], set()
     for port, value in tied.items():
@@ -216,7 +222,7 @@ class Plan(Runnable):
 
     def bind(self, values: Values | None = None, /, **named: Any) -> BoundPlan:
         """Fixes tensors, so that calls send only the others. Arrays are uploaded."""
-        return BoundPlan(self, {**(values or {}), **named})
+        return BoundPlan(self, _merged(values, named))
 
     def _choose_plan(self, call: Call, relayouts: _Relayouts) -> None:
         call.variant = self._variant(relayouts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -77,8 +78,10 @@ class Port:
         return shape if fits else None
 
     def strides_at(self, shape: Sequence[int]) -> Ints:
-        """A value of the wrong rank is sent packed, for the server to refuse."""
-        return self._strides if len(self._strides) == len(shape) else _layout.packed_strides(shape)
+        """A value of the wrong rank, or too large, is sent packed, for the server to refuse."""
+        if len(self._strides) == len(shape) and all(map(operator.le, shape, self.descriptor.dims)):
+            return self._strides
+        return _layout.packed_strides(shape)
 
     def size_bytes(self, shape: Sequence[int]) -> int:
         return _dtypes.size_bytes(self.dtype, _layout.span(shape, self.strides_at(shape)))

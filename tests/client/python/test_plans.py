@@ -100,6 +100,16 @@ def test_wrong_values_are_refused(client, values, complaint):
     assert failure.value.code == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_a_wrong_shape_is_blamed_and_not_the_declared_strides(client):
+    g = kw.Graph()
+    g.output("y", -g.input("w", [2, 3], strides=[1, 2]))
+    plan, w = client.compile(g), np.arange(6, dtype=np.float32).reshape(3, 2)
+    with pytest.raises(kw.Error, match=r'dimension 0 of "w" \[2, 3\] is 3'):
+        plan(w=w)
+    with pytest.raises(TypeError, match="takes its tensors by name"):
+        plan(w)
+
+
 def test_a_released_bound_plan_is_gone(client):
     bound = client.compile(product_graph()).bind(w=W)
     bound.release()
