@@ -52,6 +52,12 @@ class ResidentTensor:
         array = _layout.from_storage(storage, self.shape, self.strides)
         return array if array.flags.c_contiguous else array.copy()
 
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        """Lets NumPy, `upload` and `write` take a resident tensor, by downloading it."""
+        if copy is False:
+            raise ValueError("a resident tensor cannot be seen without a copy")
+        return self.numpy().astype(self.dtype if dtype is None else dtype, copy=False)
+
     def write(self, values: Any) -> None:
         """Overwrites the elements, which must be contiguous and start and end on a byte."""
         array = _dtypes.as_array(values, self.dtype)
@@ -66,7 +72,7 @@ class ResidentTensor:
         self._session.upload(_dtypes.pack(array), region=region)
 
     def release(self) -> None:
-        """Frees the storage. Releasing it again does nothing."""
+        """Frees the storage. Releasing it again, or after its client closed, does nothing."""
         self._handle.release()
 
     def __enter__(self) -> ResidentTensor:

@@ -46,12 +46,12 @@ class Stub:
             self._channel = grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
         self._metadata = tuple(metadata)
         self._timeout = timeout
-        self._closed = False
+        self.closed = False
         # Names the replica that holds the lease, for proxies.
         self.route = ""
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._channel.close()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -63,7 +63,7 @@ class Stub:
         path = f"/{proto.KernelService.full_name}/{name}"
 
         def call(request: Any, timeout: float | None = self._timeout) -> Any:
-            if self._closed:
+            if self.closed:
                 raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed")
             invoke = getattr(self._channel, kind)(
                 path,

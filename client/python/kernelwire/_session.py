@@ -73,6 +73,6 @@ class Handle:
         self._finalizer = weakref.finalize(self, session.lease.release_later, request)
 
     def release(self) -> None:
-        if self._finalizer.alive:
+        if self._finalizer.alive and not self._session.rpc.closed:
             self._session.rpc.Release(self._request)
             self._finalizer.detach()

@@ -53,6 +53,21 @@ def test_torch_tensors_upload(client):
         assert downloaded.astype(float).tolist() == values.T.tolist()
 
 
+def test_a_resident_tensor_goes_wherever_an_array_does(client):
+    source, target = client.upload([[1, 2], [3, 4]]), client.allocate([2], "int32")
+    target.write(source[1])
+    assert np.asarray(target).tolist() == [3, 4]
+    assert client.upload(source.T).numpy().tolist() == [[1, 3], [2, 4]]
+
+
+def test_a_tensor_may_be_released_after_its_client_closed(server):
+    with server.connect() as client:
+        tensor = client.upload([1])
+    tensor.release()
+    with pytest.raises(kw.Error, match="the client is closed"):
+        tensor.numpy()
+
+
 def test_write_changes_only_its_view(client):
     tensor = client.allocate([3, 2], "int32")
     tensor[1].write([5, 6])
