@@ -112,7 +112,7 @@ def test_integer_arithmetic_is_exact_and_wraps(client, rng, dtype):
 def test_integer_quotients_truncate_and_never_trap(client):
     a = np.array([7, -7, 7, -7, 5, -(2**63), 2**62 + 1])
     b = np.array([2, 2, -2, -2, 0, -1, 1])
-    assert call(client, lambda g, a, b: a / b, a, b).y.tolist() == [
+    assert call(client, lambda g, a, b: g.pointwise("div", a, b), a, b).y.tolist() == [
         3,
         -3,
         -3,

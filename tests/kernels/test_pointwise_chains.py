@@ -74,7 +74,7 @@ def test_a_cast_inside_a_chain_rounds(client, rng, dtype):
 
 def test_an_integer_inside_a_chain_wraps_in_its_own_type(client):
     a = np.array([100, -100, 5], np.int8)
-    assert call(client, lambda g, a: (a + a) / a, a).y.tolist() == [0, 0, 2]
+    assert call(client, lambda g, a: g.pointwise("div", a + a, a), a).y.tolist() == [0, 0, 2]
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, np.float64])

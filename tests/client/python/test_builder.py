@@ -1,5 +1,7 @@
 """kw.Graph: the shapes and types that it tracks, and graph files."""
 
+import codecs
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -98,6 +100,17 @@ def test_integers_stay_exact(client):
     assert client.compile(g)(x=[2**60 + 1])["y"].tolist() == [3 * 2**60 + 4]
 
 
+def test_integers_divide_and_take_roots_as_in_numpy(client):
+    g = kw.Graph("float16")
+    x = g.input("x", [2], "int32")
+    results = [x / 2, 18 / x, x / x[:1], g.pointwise("div", x, 2), g.sqrt(abs(x))]
+    for index, result in enumerate(results):
+        g.output(f"y{index}", result)
+    outputs = client.compile(g)(x=[4, -9])
+    expected = [[2, -4.5], [4.5, -2], [1, -2.25], [2, -4], [2, 3]]
+    assert [outputs[f"y{index}"].tolist() for index in range(5)] == expected
+
+
 @pytest.mark.parametrize("suffix", [".json", ".txtpb", ".binpb"])
 def test_a_saved_graph_is_the_same_graph(client, tmp_path, suffix):
     g = kw.Graph()
@@ -110,6 +123,32 @@ def test_a_saved_graph_is_the_same_graph(client, tmp_path, suffix):
     path.write_bytes(b"\xff not a graph")
     with pytest.raises(kw.Error, match="is not a graph file"):
         client.compile(path)
+
+
+def test_a_graph_file_is_read_by_its_content(tmp_path):
+    g = kw.Graph()
+    g.output("y", -g.input("x", [4]))
+    path = tmp_path / "graph.pb"
+    for suffix, mark in [(".json", codecs.BOM_UTF8), (".txtpb", codecs.BOM_UTF8), (".binpb", b"")]:
+        g.save(path.with_suffix(suffix))
+        for name in (path, tmp_path / "graph"):
+            name.write_bytes(mark + path.with_suffix(suffix).read_bytes())
+            assert kw.Graph.load(name).proto == g.proto
+
+    path.write_text("// A comment.\n{}")
+    with pytest.raises(kw.Error, match="JSON has no comments"):
+        kw.Graph.load(path)
+    with pytest.raises(kw.Error, match=r"NOT_FOUND: .*absent\.json: No such file"):
+        kw.Graph.load(tmp_path / "absent.json")
+
+
+def test_a_refused_attribute_leaves_the_graph_as_it_was():
+    g = kw.Graph()
+    x = g.input("x", [4])
+    before = str(g.proto)
+    with pytest.raises(kw.Error, match=r"softmax cannot take .*axis=1\.5"):
+        g.softmax(x, axis=1.5)
+    assert str(g.proto) == before
 
 
 def test_misuse_is_explained():

@@ -268,16 +268,23 @@ class GraphCore:
                 self._check_owner(value)
                 inputs.append(value)
                 return value.uid
-            return list(map(to_wire, value)) if isinstance(value, (list, tuple)) else value
+            if isinstance(value, (list, tuple)):
+                return list(map(to_wire, value))
+            return _dtypes.to_python(value)
 
         message = {field: to_wire(value) for field, value in fields.items()}
+        try:
+            node = proto.Node(name=options.get("name"), **{op: message})
+        except (TypeError, ValueError) as error:
+            given = ", ".join(f"{name}={v!r}" for name, v in fields.items() if v is not None)
+            raise invalid(f"{op} cannot take {given}: {error}") from None
         self._retypable -= {tensor.uid for tensor in inputs}
         outputs: list[Tensor] = []
         for field, (shape, dtype) in results.items():
             chosen = None if outputs else options.get("dtype")
             result_type = dtype if chosen is None else _dtypes.as_dtype(chosen)
             outputs.append(self._add_tensor(shape, result_type, is_virtual=True))
-            message[field] = outputs[-1].uid
+            setattr(getattr(node, op), field, outputs[-1].uid)
             if result_type is None:
                 self._retypable.add(outputs[-1].uid)
 
@@ -285,9 +292,9 @@ class GraphCore:
         has_float64 = any(tensor.dtype == FLOAT64 for tensor in inputs + outputs)
         if compute is None and has_float64 and self.dtype != FLOAT64:
             compute = FLOAT64
-        node = self.proto.nodes.add(name=options.get("name"), **{op: message})
         if compute is not None:
             node.compute_data_type = _dtypes.TO_WIRE[_dtypes.as_dtype(compute)]
+        self.proto.nodes.append(node)
         return outputs
 
     def _add_move(

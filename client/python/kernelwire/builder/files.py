@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import grpc
 from google.protobuf import json_format, message, text_format
 
 from kernelwire import proto
-from kernelwire._error import invalid
+from kernelwire._error import Error, invalid
 
 _TEXT_SUFFIXES = (".txtpb", ".textproto", ".pbtxt", ".txt")
 _BINARY_SUFFIXES = (".binpb", ".pb", ".bin")
+# Text has none of these, and every tensor with a uid puts 0x08 into the binary format.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f\x7f]")
 
 
 def read(path: str | os.PathLike[str]) -> proto.Graph:
-    """Goes by the suffix, or else by whether the file starts as JSON does."""
-    suffix, data = Path(path).suffix, Path(path).read_bytes()
+    """Goes by the content and not the suffix, as the `kernelwire` command does."""
     try:
-        if suffix in _BINARY_SUFFIXES:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.INVALID_ARGUMENT
+        raise Error(code, f"cannot read the graph file {path}: {error.strerror}") from error
+    try:
+        if _CONTROL_BYTE.search(data):
             return proto.Graph.FromString(data)
-        if suffix == ".json" or data.lstrip().startswith(b"{"):
-            return json_format.Parse(data, proto.Graph())
-        return text_format.Parse(data.decode(), proto.Graph())
+        text = data.decode("utf-8-sig")
+        if text.lstrip().startswith(("//", "/*")):
+            raise invalid(f"{path}: JSON has no comments; remove this one, or use the text format")
+        parse = json_format.Parse if text.lstrip().startswith("{") else text_format.Parse
+        return parse(text, proto.Graph())
     except (message.DecodeError, json_format.Error, text_format.Error, UnicodeError) as error:
         raise invalid(f"{path} is not a graph file: {error}") from None
 

@@ -12,7 +12,6 @@ from kernelwire.builder.core import (
     NodeOptions,
     Operand,
     broadcast_shapes,
-    exact_type,
     integer_type,
 )
 from kernelwire.builder.tensor import Tensor
@@ -57,13 +56,11 @@ class PointwiseOps(GraphCore):
             dtype = BOOL
         elif mode not in _EXACT or (dtype := integer_type(*values)) is None:
             dtype = self._float_type(*values)
-        is_exact = mode in _EXACT or mode in _PREDICATES or mode == "cast"
         return self._add_node(
             "pointwise",
             {**fields, "inputs": tensors},
             {"output": (broadcast_shapes(*(tensor.shape for tensor in tensors)), dtype)},
             NodeOptions(**options),  # type: ignore[typeddict-item]
-            exact=exact_type(*values) if is_exact else None,
         )[0]
 
     def _promote_numbers(self, values: tuple[Operand, ...]) -> list[Tensor]:
@@ -78,6 +75,14 @@ class PointwiseOps(GraphCore):
             return FLOAT64 if FLOAT64 in (*types, self.dtype) else FLOAT32
 
         return [self._operand(value, constant_type(value)) for value in values]
+
+    def _divide(self, a: Operand, b: Operand) -> Tensor:
+        """The / operator. Unlike the mode "div", it gives integers a float quotient."""
+        a, b = self._promote_numbers((a, b))
+        if integer_type(a, b) is None:
+            return self.pointwise("div", a, b)
+        dtype = self._number_type(0.0, None)
+        return self.pointwise("div", self.cast(a, dtype), b, dtype=dtype)
 
     def cast(self, x: Operand, dtype: DTypeLike, *, name: str = "") -> Tensor:
         """Rounds to nearest even."""

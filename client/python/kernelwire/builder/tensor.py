@@ -101,6 +101,12 @@ class Tensor:
     def __matmul__(self, other: Tensor) -> Tensor:
         return self.graph.matmul(self, other)
 
+    def __truediv__(self, other: Tensor | Number) -> Tensor:
+        return self.graph._divide(self, other)
+
+    def __rtruediv__(self, other: Number) -> Tensor:
+        return self.graph._divide(other, self)
+
     def __neg__(self) -> Tensor:
         return self.graph.pointwise("neg", self)
 
@@ -113,7 +119,6 @@ class Tensor:
     __add__, __radd__ = _binary("add"), _reflected("add")
     __sub__, __rsub__ = _binary("sub"), _reflected("sub")
     __mul__, __rmul__ = _binary("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
     __pow__, __rpow__ = _binary("pow"), _reflected("pow")
     __and__, __rand__ = _binary("and"), _reflected("and")
     __or__, __ror__ = _binary("or"), _reflected("or")
