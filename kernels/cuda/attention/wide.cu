@@ -5,7 +5,8 @@
 //   softmax   the team agrees on each row's maximum, and pools its weights in shared memory;
 //   p x v     each warp takes a quarter of the columns, over all of the block's keys.
 //
-// The queries stay in shared memory. Keys and values stream through a ring, 64 columns at a time.
+// The queries stay in shared memory. Keys and values stream through a ring, in slices of one or
+// two panels: each slice costs a barrier, at which the tensor cores fall idle.
 
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/epilogue.cuh"
@@ -18,63 +19,69 @@ namespace {
 constexpr int kTeams = 2;
 constexpr int kTeamWarps = kPanelColumns / 16;
 constexpr int kThreads = kTeams * kTeamWarps * kWarpSize;
+constexpr int kStages = 3;
 
 // The output takes 128 registers of a thread, so twice the rows allow half the columns.
-template <int kTilesPerWarp, int kRingPanels, int kQueryColumns>
+template <int kTilesPerWarp, int kPanelsPerSlice, int kQueryColumns>
 struct WideTiling {
   static constexpr int kRowTiles = kTilesPerWarp;
   static constexpr int kKeyTiles = kTilesPerWarp;
   static constexpr int kRows = kTeams * kRowTiles * 16;
   static constexpr int kKeys = kTeamWarps * kKeyTiles * 16;
-  static constexpr int kMaxValuePanels = kMaxWideHeadDim / kPanelColumns / kRowTiles;
   static constexpr int kMaxHeadDim = kQueryColumns;
-  static constexpr int kStages = kRingPanels;
+  static constexpr int kMaxValueHeadDim = kMaxWideHeadDim / kRowTiles;
+
+  static constexpr int kSlicePanels = kPanelsPerSlice;
+  static constexpr int kSliceColumns = kSlicePanels * kPanelColumns;
+  static constexpr int kSliceBytes = kSlicePanels * SharedTile<kKeys>::kPanelBytes;
+  static_assert(kMaxHeadDim % kSliceColumns == 0);
 
   // The ring comes first.
-  static constexpr int kWeightsOffset = kStages * SharedTile<kKeys>::kPanelBytes;
+  static constexpr int kWeightsOffset = kStages * kSliceBytes;
   static constexpr int kBoardOffset = kWeightsOffset + kRows * kKeys * 2;
   static constexpr int kQueriesOffset = kBoardOffset + kRows * kTeamWarps * sizeof(float);
   static constexpr int kSharedBytes = kQueriesOffset + kRows * kMaxHeadDim * 2;
 };
 
-using FastTiling = WideTiling<2, 4, 640>;
-using CompactTiling = WideTiling<1, 3, kMaxWideHeadDim>;
-static_assert(FastTiling::kSharedBytes <= 163 * 1024, "It should fit sm_80.");
+using FastTiling = WideTiling<2, 2, 640>;
+using CompactTiling = WideTiling<1, 1, kMaxWideHeadDim>;
+static_assert(FastTiling::kSharedBytes <= 227 * 1024, "It should fit sm_90.");
 static_assert(CompactTiling::kSharedBytes <= 99 * 1024, "It must fit sm_86.");
 
-// Yields, for each block of the tile's keys, the panels of k and then those of v. Taking a panel
+// Yields, for each block of the tile's keys, the slices of k and then those of v. Taking a slice
 // is a barrier of the block, and ends the life of the one before.
 template <DataType kType, typename Tiling>
-class PanelRing {
+class SliceRing {
  public:
-  using Panel = SharedTile<Tiling::kKeys>;
+  using Slice = SharedTile<Tiling::kKeys>;
 
-  __device__ __forceinline__ PanelRing(const AttentionParams& params,
+  __device__ __forceinline__ SliceRing(const AttentionParams& params,
                                        const QueryTile<Tiling::kRows>& tile, int32_t first_key)
       : params_(params), loader_(params, tile), key_(first_key), end_key_(tile.keys.end) {
 #pragma unroll 1
-    for (int stage = 0; stage < Tiling::kStages - 1; ++stage) Fill(stage);
+    for (int stage = 0; stage < kStages - 1; ++stage) Fill(stage);
   }
 
-  __device__ __forceinline__ Panel NextKeys() { return Next(params_.k); }
-  __device__ __forceinline__ Panel NextValues() { return Next(params_.v); }
+  __device__ __forceinline__ Slice NextKeys() { return Next(params_.k); }
+  __device__ __forceinline__ Slice NextValues() { return Next(params_.v); }
 
  private:
-  __device__ __forceinline__ Panel Next(const AttentionTensor& cache) {
+  __device__ __forceinline__ Slice Next(const AttentionTensor& cache) {
     const int previous = stage_;
-    stage_ = stage_ + 1 == Tiling::kStages ? 0 : stage_ + 1;
-    const Panel panel(stage_ * Panel::kPanelBytes);
-    loader_.template Await<1, Tiling::kStages - 2>(panel, cache);
+    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+    const Slice slice(stage_ * Tiling::kSliceBytes);
+    loader_.template Await<Tiling::kSlicePanels, kStages - 2>(slice, cache);
     Fill(previous);
-    return panel;
+    return slice;
   }
 
   __device__ __forceinline__ void Fill(int stage) {
     if (key_ < end_key_) {
       const int32_t width = in_values_ ? params_.v_head_dim : params_.head_dim;
-      loader_.template LoadKeys<1>(Panel(stage * Panel::kPanelBytes),
-                                   in_values_ ? params_.v : params_.k, width, key_, column_);
-      column_ += kPanelColumns;
+      loader_.template LoadKeys<Tiling::kSlicePanels>(Slice(stage * Tiling::kSliceBytes),
+                                                      in_values_ ? params_.v : params_.k, width,
+                                                      key_, column_);
+      column_ += Tiling::kSliceColumns;
       if (column_ >= width) {
         if (in_values_) key_ += Tiling::kKeys;
         in_values_ = !in_values_;
@@ -86,8 +93,8 @@ class PanelRing {
 
   const AttentionParams& params_;
   TileLoader<kType, kThreads, Tiling::kRows> loader_;
-  int stage_ = Tiling::kStages - 1;  // Of the panel that was yielded last.
-  // The panel to load next.
+  int stage_ = kStages - 1;  // Of the slice that was yielded last.
+  // The slice to load next.
   int32_t key_;
   int32_t end_key_;
   int32_t column_ = 0;
@@ -118,7 +125,7 @@ __device__ __forceinline__ PerRow CombineOverTeam(float4* board, PerRow numbers,
 // Adds weights x values to the warp's 16 columns of each panel of the output.
 template <DataType kType, typename Tiling, typename Output>
 __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
-                                          PanelRing<kType, Tiling>& ring, int panels,
+                                          SliceRing<kType, Tiling>& ring, int slices,
                                           Output& output) {
   constexpr int kDepth = Tiling::kKeys / 16;
   auto values = ring.NextValues();  // Its barrier also completes the weights.
@@ -129,21 +136,24 @@ __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
     for (int i = 0; i < Tiling::kRowTiles; ++i) left[depth][i] = weights.Left(i, depth);
   }
 #pragma unroll 1
-  for (int panel = 0;; values = ring.NextValues()) {
-    // Registers cannot be indexed, so each panel has a branch of its own.
+  for (int slice = 0;; values = ring.NextValues()) {
+    // Registers cannot be indexed, so each slice has a branch of its own.
 #pragma unroll
-    for (int j = 0; j < Tiling::kMaxValuePanels; ++j) {
-      if (j != panel) continue;
+    for (int branch = 0; branch < Tiling::kMaxValueHeadDim / Tiling::kSliceColumns; ++branch) {
+      if (branch != slice) continue;
 #pragma unroll
-      for (int depth = 0; depth < kDepth; ++depth) {
-        const Fragment right = values.Right(depth, Warp() % kTeamWarps);
+      for (int step = 0; step < kDepth * Tiling::kSlicePanels; ++step) {
+        const int depth = step / Tiling::kSlicePanels;
+        const int panel = step % Tiling::kSlicePanels;
+        const Fragment right = values.FromPanel(panel).Right(depth, Warp() % kTeamWarps);
 #pragma unroll
         for (int i = 0; i < Tiling::kRowTiles; ++i) {
-          MultiplyAdd<kType>(left[depth][i], right, output, i, j);
+          MultiplyAdd<kType>(left[depth][i], right, output, i,
+                             branch * Tiling::kSlicePanels + panel);
         }
       }
     }
-    if (++panel == panels) break;
+    if (++slice == slices) break;
   }
 }
 
@@ -158,27 +168,29 @@ __global__ void __launch_bounds__(kThreads)
   const int member = Warp() % kTeamWarps;
   const int team_row = Warp() / kTeamWarps * Tiling::kRowTiles * 16;
   const int warp_key = member * Tiling::kKeyTiles * 16;
-  const int key_panels = CeilDiv(params.head_dim, kPanelColumns);
-  const int value_panels = CeilDiv(params.v_head_dim, kPanelColumns);
+  const int key_slices = CeilDiv(params.head_dim, Tiling::kSliceColumns);
+  const int value_slices = CeilDiv(params.v_head_dim, Tiling::kSliceColumns);
   const SharedTile<kRows> queries(Tiling::kQueriesOffset);
   const auto weights = SharedTile<kRows>(Tiling::kWeightsOffset).FromRow(team_row);
   float4* board = reinterpret_cast<float4*>(SharedMemory() + Tiling::kBoardOffset) + team_row;
   OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile,
                                                                      tile.first_row + team_row);
-  Accumulator<Tiling::kRowTiles, Tiling::kMaxValuePanels> output;
+  Accumulator<Tiling::kRowTiles, Tiling::kMaxValueHeadDim / kPanelColumns> output;
 
   int32_t key = tile.keys.empty() ? tile.keys.end : tile.keys.begin / kKeys * kKeys;
   if (key < tile.keys.end) {
-    TileLoader<kType, kThreads, kRows>(params, tile).LoadQueries(queries, key_panels);
+    TileLoader<kType, kThreads, kRows>(params, tile)
+        .LoadQueries(queries, key_slices * Tiling::kSlicePanels);
   }
-  for (PanelRing<kType, Tiling> ring(params, tile, key); key < tile.keys.end; key += kKeys) {
+  for (SliceRing<kType, Tiling> ring(params, tile, key); key < tile.keys.end; key += kKeys) {
     Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
 #pragma unroll 1
-    for (int panel = 0; panel < key_panels; ++panel) {
+    for (int slice = 0; slice < key_slices; ++slice) {
+      const auto rows = queries.FromRow(team_row).FromPanel(slice * Tiling::kSlicePanels);
       const auto keys = ring.NextKeys().FromRow(warp_key);
 #pragma unroll
-      for (int depth = 0; depth < kPanelColumns / 16; ++depth) {
-        AddScores<kType>(queries.FromRow(team_row).FromPanel(panel), keys, depth, scores);
+      for (int depth = 0; depth < Tiling::kSliceColumns / 16; ++depth) {
+        AddScores<kType>(rows, keys, depth, scores);
       }
     }
 
@@ -195,7 +207,7 @@ __global__ void __launch_bounds__(kThreads)
         weights.Store(softmax.template TakeWeights<kType>(scores, i, j), i, warp_key / 16 + j);
       }
     }
-    AddValues(weights, ring, value_panels, output);
+    AddValues(weights, ring, value_slices, output);
   }
 
   const auto sums = CombineOverTeam(board, softmax.Sums(), [](float a, float b) { return a + b; });
@@ -218,7 +230,7 @@ cudaError_t Launch(const AttentionParams& params, cudaStream_t stream) {
 cudaError_t LaunchWideAttention(const AttentionParams& params, int64_t shared_memory_bytes,
                                 cudaStream_t stream) {
   const bool fits = params.head_dim <= FastTiling::kMaxHeadDim &&
-                    params.v_head_dim <= FastTiling::kMaxValuePanels * kPanelColumns &&
+                    params.v_head_dim <= FastTiling::kMaxValueHeadDim &&
                     FastTiling::kSharedBytes <= shared_memory_bytes;
   return fits ? Launch<FastTiling>(params, stream) : Launch<CompactTiling>(params, stream);
 }
