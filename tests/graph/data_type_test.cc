@@ -1,10 +1,15 @@
 #include "graph/data_type.h"
 
+#include <array>
 #include <bit>
+#include <cmath>
+#include <cstdint>
+#include <initializer_list>
 
 #include "absl/status/status_matchers.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/element.h"
 #include "gmock/gmock.h"
 #include "graph/scalar.h"
 #include "graph/tensor_descriptor.h"
@@ -15,6 +20,7 @@ namespace kernelwire {
 namespace {
 
 using enum DataType;
+using testing::ElementsAre;
 
 TEST(DataType, AllSixteenAreValidInADescriptorAndCanBeCast) {
   for (int number = 1; number <= 16; ++number) {
@@ -41,6 +47,47 @@ TEST(DataType, NarrowTypesArePacked) {
   EXPECT_EQ(BytesOf(kFp6E2M3, 4), 3);
   EXPECT_EQ(BytesOf(kFp6E3M2, 5), 4);
   EXPECT_EQ(BytesOf(kBool, 5), 5);
+}
+
+TEST(DataType, ElementsAreStoredLowestBitFirst) {
+  const auto stored = [](DataType type, std::initializer_list<double> values) {
+    alignas(uint32_t) std::array<uint8_t, 4> bytes = {};
+    int64_t index = 0;
+    for (const double value : values) StoreElement(bytes.data(), type, index++, value);
+    return bytes;
+  };
+  EXPECT_THAT(stored(kInt32, {0x04030201}), ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(stored(kInt4, {1, -2, 7}), ElementsAre(0xE1, 0x07, 0, 0));
+  EXPECT_THAT(stored(kFp4E2M1, {0.5, -6}), ElementsAre(0xF1, 0, 0, 0));
+  // The codes 1, 2, 3 and 63.
+  EXPECT_THAT(stored(kFp6E2M3, {0.125, 0.25, 0.375, -7.5}), ElementsAre(0x81, 0x30, 0xFC, 0));
+}
+
+TEST(DataType, E8M0IsAPowerOfTwoWithBias127) {
+  EXPECT_EQ(Decode<double>(kFp8E8M0, 0), 0x1p-127);
+  EXPECT_EQ(Decode<double>(kFp8E8M0, 127), 1);
+  EXPECT_EQ(Decode<double>(kFp8E8M0, 0xFE), 0x1p127);
+  EXPECT_TRUE(std::isnan(Decode<double>(kFp8E8M0, 0xFF)));
+}
+
+TEST(DataType, CastRoundsToNearestEvenAndOverflowsAsMlDtypesDoes) {
+  const auto cast = [](DataType type, double x) { return Decode<double>(type, Encode(type, x)); };
+  EXPECT_EQ(cast(kFloat16, 2049), 2048);
+  EXPECT_EQ(cast(kFloat16, 2051), 2052);
+  EXPECT_EQ(cast(kFp8E5M2, 1e6), INFINITY);
+  EXPECT_TRUE(std::isnan(cast(kFp8E4M3, 1e6)));
+  EXPECT_EQ(cast(kFp4E2M1, 1e6), 6);
+}
+
+TEST(DataType, QuantizeRoundsToNearestEvenAndSaturates) {
+  const auto quantize = [](DataType type, double x) {
+    return Decode<double>(type, EncodeSaturated(type, x));
+  };
+  EXPECT_EQ(quantize(kInt8, 2.5), 2);
+  EXPECT_EQ(quantize(kInt8, 3.5), 4);
+  EXPECT_EQ(quantize(kInt4, -100), -8);
+  EXPECT_EQ(quantize(kFp8E4M3, 1e6), 448);
+  EXPECT_EQ(quantize(kFp8E5M2, 1e6), 57344);
 }
 
 TEST(DataType, OcpFp8IsE4M3AndE5M2Only) {
