@@ -1,10 +1,11 @@
-add_library(kernelwire_health_proto STATIC)
-target_include_directories(kernelwire_health_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(kernelwire_health_proto PUBLIC protobuf::libprotobuf)
-target_compile_options(kernelwire_health_proto PRIVATE -w)
-protobuf_generate(TARGET kernelwire_health_proto PROTOS health.proto)
+# Objects, so that the linker keeps the messages that only reflection asks for.
+add_library(kernelwire_standard_protos OBJECT)
+target_include_directories(kernelwire_standard_protos SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(kernelwire_standard_protos PUBLIC protobuf::libprotobuf)
+target_compile_options(kernelwire_standard_protos PRIVATE -w)
+protobuf_generate(TARGET kernelwire_standard_protos PROTOS error_details.proto health.proto)
 
 kernelwire_program(kernelwire-server HEADERS rpc SOURCES *.cc
-  DEPS kernelwire_engine kernelwire_health_proto gRPC::grpc++ gRPC::grpc++_reflection
+  DEPS kernelwire_engine kernelwire_standard_protos gRPC::grpc++ gRPC::grpc++_reflection
        absl::flags absl::flags_parse absl::flags_usage absl::log absl::log_initialize)
 set_property(SOURCE flags.cc PROPERTY COMPILE_DEFINITIONS KERNELWIRE_VERSION="${PROJECT_VERSION}")

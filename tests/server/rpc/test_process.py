@@ -96,6 +96,14 @@ def test_the_manuals_grpcurl_call_computes_attention(server):
         assert_allclose(numbers, expected.ravel(), rtol=2**-9)  # Two float16 roundings.
 
 
+@needs_grpcurl
+def test_grpcurl_can_read_the_details_of_an_error(server):
+    result = run("grpcurl", "-plaintext", server.address, f"{SERVICE}/Execute")
+    assert '"domain": "kernelwire"' in result.stderr
+    assert '"field": "plan"' in result.stderr
+    assert result.stderr.count('"reason": "ATTRIBUTE_NOT_SET"') == 2
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_drains_the_server_and_it_exits_cleanly(request, start_server, number):
     if request.config.getoption("server_wrapper"):
