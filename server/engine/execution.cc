@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -56,9 +57,12 @@ absl::Status Execution::ObserveInline(const BindingSite& site, const v1::Binding
   }
   const v1::TensorData& data = binding.data();
   if (data.data_type() != v1::DATA_TYPE_UNSPECIFIED && FromProto(data.data_type()) != info.type) {
+    const std::string given =
+        v1::DataType_IsValid(data.data_type())
+            ? absl::StrCat(FromProto(data.data_type()))
+            : absl::StrCat("the unknown type ", static_cast<int>(data.data_type()));
     return site.Refuse(Reason::kTypeMismatch, "data.data_type",
-                       absl::StrFormat("is %v in the graph, but the data is %v", info.type,
-                                       FromProto(data.data_type())));
+                       absl::StrFormat("is %v in the graph, but the data is %s", info.type, given));
   }
   if (data.dims().empty()) return absl::OkStatus();
   return bindings_.sizes().Observe(site.tensor, data.dims(), site.Field("data.dims"));

@@ -57,8 +57,8 @@ absl::StatusOr<int64_t> CheckLayout(const BindingSite& site, const v1::TensorVie
                               : Strides(view.strides().begin(), view.strides().end());
   if (strides.size() != dims.size()) {
     return site.Refuse(Reason::kInvalidValue, "resident.strides",
-                       absl::StrFormat("has strides %s for dims %s; give one for each, or none",
-                                       Print(strides), Print(dims)));
+                       absl::StrFormat("has %d strides for dims %s; give one for each, or none",
+                                       strides.size(), Print(dims)));
   }
   if (std::ranges::count(dims, 0) > 0) return 0;
 

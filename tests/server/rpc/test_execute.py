@@ -247,3 +247,16 @@ def test_a_stream_takes_effect_in_order_and_outlives_failed_calls(client):
     outcomes = [reply.error.faults[0].reason if reply.error.code else "" for reply in replies]
     assert outcomes == [""] * 150 + ["ATTRIBUTE_NOT_SET", "PREVIOUS_CALL_FAILED"] + [""] * 50
     assert_array_equal(tensors[0].numpy(), -200 * B)
+
+
+def test_an_unknown_type_is_given_by_its_number(client):
+    field = "bindings[0].data.data_type"
+    with refused("INVALID_ARGUMENT", "TYPE_MISMATCH", field, match="the unknown type 99$"):
+        execute(client, {"name": "a", "data": {"data_type": 99}}, graph=subtract())
+
+
+def test_too_many_strides_are_counted_and_not_repeated(client):
+    binding = view("a", client.upload(A), strides=[1] * 10_000)
+    field = "bindings[0].resident.strides"
+    with refused("INVALID_ARGUMENT", "INVALID_VALUE", field, match="has 10000 strides"):
+        execute(client, binding, graph=subtract())
