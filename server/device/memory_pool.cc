@@ -22,7 +22,9 @@ Buffer MemoryPool::Allocate(int64_t bytes) {
   bytes = BlockBytes(bytes);
   if (Buffer buffer = AllocateFromOldSegment(bytes, std::max(2 * bytes, kSegmentBytes)))
     return buffer;
-  const int64_t roomy = std::max(bytes, std::min(kSegmentBytes, max_bytes_));
+  // Large buffers would leave much of a shared segment unused.
+  const int64_t shared_bytes = std::min(kSegmentBytes, max_bytes_);
+  const int64_t roomy = bytes > kSegmentBytes / 4 ? bytes : std::max(bytes, shared_bytes);
   if (Buffer buffer = AllocateFromNewSegment(bytes, roomy)) return buffer;
   FreeUnusedSegments();
   if (Buffer buffer = AllocateFromNewSegment(bytes, bytes)) return buffer;

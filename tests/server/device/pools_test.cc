@@ -83,6 +83,14 @@ TEST(MemoryPoolTest, ASmallBufferDoesNotHoldOnToALargeSegment) {
   EXPECT_TRUE(pool.Allocate(2 * kSegment));
 }
 
+TEST(MemoryPoolTest, BuffersOfJustOverHalfASegmentFillThePool) {
+  constexpr int64_t kBytes = MemoryPool::kSegmentBytes / 2 + kMiB;
+  FakeDevice device;
+  MemoryPool pool(device, MemoryKind::kDevice, 2 * kBytes);
+  const Buffer first = pool.Allocate(kBytes);
+  EXPECT_TRUE(pool.Allocate(kBytes));
+}
+
 class StreamPoolTest : public testing::Test {
  protected:
   FakeDevice device_;
