@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/element.h"
@@ -97,21 +98,25 @@ struct SequenceCheck {
       sequence.kv_begin = k[index];
       kv_room = k[index + 1] - sequence.kv_begin;
     }
-    const int64_t q_len = q_lens.present() ? q_lens[index] : q_room;
-    const int64_t kv_len = kv_lens.present() ? kv_lens[index] : kv_room;
-    if (!CheckLength(q_len, q_room, max_q_len) || !CheckLength(kv_len, kv_room, max_kv_len)) {
-      return sequence;
-    }
-    int64_t position = top_left ? 0 : kv_len - q_len;
-    if (q_offset.present()) {
-      position = q_offset[index];
-      if (!faults.Check(IndexKind::kPosition, position, -kMaxQueryOffset, kMaxQueryOffset)) {
-        return sequence;
-      }
-    }
-    sequence.q_len = static_cast<int32_t>(q_len);
-    sequence.kv_len = static_cast<int32_t>(kv_len);
-    sequence.q_position = static_cast<int32_t>(position);
+    return WithLengths(index, sequence, q_room, kv_room);
+  }
+
+  // The same, for a call in which nothing is ragged.
+  KW_HOST_DEVICE Sequence DescribePadded(int64_t index) const {
+    return WithLengths(index, {.q_rows = q_rows}, q_rows, max_kv_len);
+  }
+
+  // A shortcut to what DescribePadded gives. It reports nothing, and forces bad numbers into range.
+  KW_HOST_DEVICE Sequence Clamped(int64_t index) const {
+    const auto read = [index](const IndexVector& numbers, int32_t unset, int32_t min, int32_t max) {
+      return numbers.present() ? static_cast<int32_t>(std::clamp<int64_t>(numbers[index], min, max))
+                               : unset;
+    };
+    Sequence sequence{.q_len = read(q_lens, q_rows, 0, q_rows),
+                      .q_rows = q_rows,
+                      .kv_len = read(kv_lens, max_kv_len, 0, max_kv_len)};
+    sequence.q_position = read(q_offset, top_left ? 0 : sequence.kv_len - sequence.q_len,
+                               -kMaxQueryOffset, kMaxQueryOffset);
     return sequence;
   }
 
@@ -137,6 +142,26 @@ struct SequenceCheck {
   }
 
  private:
+  KW_HOST_DEVICE Sequence WithLengths(int64_t index, Sequence sequence, int64_t q_room,
+                                      int64_t kv_room) const {
+    const int64_t q_len = q_lens.present() ? q_lens[index] : q_room;
+    const int64_t kv_len = kv_lens.present() ? kv_lens[index] : kv_room;
+    if (!CheckLength(q_len, q_room, max_q_len) || !CheckLength(kv_len, kv_room, max_kv_len)) {
+      return sequence;
+    }
+    int64_t position = top_left ? 0 : kv_len - q_len;
+    if (q_offset.present()) {
+      position = q_offset[index];
+      if (!faults.Check(IndexKind::kPosition, position, -kMaxQueryOffset, kMaxQueryOffset)) {
+        return sequence;
+      }
+    }
+    sequence.q_len = static_cast<int32_t>(q_len);
+    sequence.kv_len = static_cast<int32_t>(kv_len);
+    sequence.q_position = static_cast<int32_t>(position);
+    return sequence;
+  }
+
   KW_HOST_DEVICE bool CheckPair(const RaggedRows& leader, const RaggedRows& follower,
                                 int64_t index) const {
     if (!leader.Check(index, faults) || !follower.Check(index, faults)) return false;

@@ -106,7 +106,8 @@ absl::StatusOr<AttentionOperands> AttentionOperands::Prepare(const Operation& op
   const AttentionProblem problem = AttentionProblem::Of(operation, builder);
   const DataType real_type = problem.in_float64 ? DataType::kFloat64 : DataType::kFloat32;
   AttentionOperands self;
-  ABSL_ASSIGN_OR_RETURN(self.sequences_, AttentionSequences::Prepare(attention, builder));
+  ABSL_ASSIGN_OR_RETURN(self.sequences_,
+                        AttentionSequences::Prepare(attention, needs.checks_sequences, builder));
   self.attributes_ = AttributesOf(attention);
   self.lse_ = Optional(attention.has_lse(), attention.lse());
   self.alibi_slopes_ = Optional(attention.has_alibi_slopes(), attention.alibi_slopes());

@@ -26,6 +26,8 @@ class AttentionOperands {
     bool distinct_rows = false;
     // If set, q has this type, and o has this type or float32.
     DataType q_type = DataType::kUnset;
+    // The kernel runs ResolveCheck's result itself, and ignores the params' sequences.
+    bool checks_sequences = false;
   };
 
   // Adds the steps that come before the kernel: copies, the check of lengths, offsets and pages,
@@ -37,6 +39,9 @@ class AttentionOperands {
 
   // A dimension of size 1 has a stride of 0.
   AttentionParams Resolve(const StepContext& context) const;
+  SequenceCheck ResolveCheck(const StepContext& context) const {
+    return sequences_.ResolveCheck(context);
+  }
 
  private:
   AttentionSequences sequences_;

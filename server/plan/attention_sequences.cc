@@ -30,6 +30,7 @@ int32_t Covered(const TensorRef& mask, int axis, int32_t limit) {
 }  // namespace
 
 absl::StatusOr<AttentionSequences> AttentionSequences::Prepare(const v1::Attention& attention,
+                                                               bool kernel_checks,
                                                                VariantBuilder& builder) {
   const Value& q = builder.value(attention.q());
   const Value& k = builder.value(attention.k());
@@ -54,7 +55,9 @@ absl::StatusOr<AttentionSequences> AttentionSequences::Prepare(const v1::Attenti
     self.max_kv_len_ = self.max_pages_ * self.kv_rows_;
   }
 
-  if (!self.q_ && !self.k_ && !self.q_lens_ && !self.kv_lens_ && !self.q_offset_) return self;
+  const bool depends_on_data =
+      self.q_ || self.k_ || self.q_lens_ || self.kv_lens_ || self.q_offset_;
+  if (!depends_on_data || kernel_checks) return self;
 
   constexpr int64_t kWords = sizeof(Sequence) / sizeof(int32_t);
   self.checked_ = builder.Temporary(DataType::kInt32, {self.batch_, kWords});

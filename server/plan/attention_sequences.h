@@ -12,12 +12,13 @@ namespace kernelwire {
 // How one attention operation's rows and keys divide into sequences.
 class AttentionSequences {
  public:
-  // If tensor data has a say in that, adds the step that checks it.
+  // If tensor data has a say in that, adds the step that checks it, unless the kernel does.
   static absl::StatusOr<AttentionSequences> Prepare(const v1::Attention& attention,
-                                                    VariantBuilder& builder);
+                                                    bool kernel_checks, VariantBuilder& builder);
 
   // Sets the batch, the rows and lengths, the sequences and the pages of `params`.
   void Resolve(const StepContext& context, AttentionParams& params) const;
+  SequenceCheck ResolveCheck(const StepContext& context) const;
 
  private:
   // A ragged operand, as the graph laid it out.
@@ -30,7 +31,6 @@ class AttentionSequences {
 
   static std::optional<Packing> PackingOf(const Value& value);
   static RaggedRows Resolve(const StepContext& context, const std::optional<Packing>& packing);
-  SequenceCheck ResolveCheck(const StepContext& context) const;
 
   Dim batch_, q_rows_, kv_rows_, max_kv_len_, max_pages_, pages_;
   bool top_left_ = false;

@@ -152,11 +152,18 @@ class VariantPlanner final : public VariantBuilder {
     return lowering->kernel;
   }
 
+  // A name also stands for the kernels under it: "a/b" for "a/b/c".
+  bool IsDisabled(std::string_view kernel) const {
+    return absl::c_any_of(target_.disabled_kernels, [kernel](const std::string& name) {
+      return kernel == name || kernel.starts_with(name + "/");
+    });
+  }
+
   absl::StatusOr<const Lowering*> Choose(const Operation& operation) {
     std::vector<std::string> refusals;
     for (const Lowering& lowering : target_.lowerings) {
       if (lowering.op != operation.node.op_case()) continue;
-      if (absl::c_linear_search(target_.disabled_kernels, lowering.kernel)) {
+      if (IsDisabled(lowering.kernel)) {
         refusals.push_back(absl::StrCat(lowering.kernel, " is disabled"));
         continue;
       }

@@ -41,17 +41,16 @@ absl::Status CheckTensorCores(const AttentionProblem& problem, const DeviceInfo&
   return absl::OkStatus();
 }
 
-absl::Status HopperSupports(const Operation& operation, const VariantBuilder& builder) {
-  ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_FLASH_ATTN));
-  ABSL_RETURN_IF_ERROR(CheckFused(AttentionProblem::Of(operation, builder), kMaxFlashHeadDim));
-  return HopperAttentionLowering().supports(operation, builder);
+absl::Status PortableSupports(const Operation& operation, const VariantBuilder& builder) {
+  return CheckTensorCores(AttentionProblem::Of(operation, builder), builder.device());
 }
 
-absl::Status FlashSupports(const Operation& operation, const VariantBuilder& builder) {
-  const AttentionProblem problem = AttentionProblem::Of(operation, builder);
+// The rule of the flash_attn back end, and then that of one of its kernels.
+template <auto kKernelSupports>
+absl::Status Flash(const Operation& operation, const VariantBuilder& builder) {
   ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_FLASH_ATTN));
-  ABSL_RETURN_IF_ERROR(CheckFused(problem, kMaxFlashHeadDim));
-  return CheckTensorCores(problem, builder.device());
+  ABSL_RETURN_IF_ERROR(CheckFused(AttentionProblem::Of(operation, builder), kMaxFlashHeadDim));
+  return kKernelSupports(operation, builder);
 }
 
 absl::Status MemEfficientSupports(const Operation& operation, const VariantBuilder& builder) {
@@ -108,10 +107,12 @@ absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {
 }  // namespace
 
 Lowerings AttentionLowerings() {
-  const Lowering hopper = HopperAttentionLowering();
-  static const std::array<Lowering, 5> kLowerings = {{
-      {v1::Node::kAttention, hopper.kernel, HopperSupports, hopper.lower},
-      {v1::Node::kAttention, "flash_attn/portable", FlashSupports, LowerFlash},
+  static constexpr std::array<Lowering, 7> kLowerings = {{
+      {v1::Node::kAttention, "flash_attn/hopper/decode", Flash<HopperDecodeSupports>,
+       LowerHopperDecode},
+      {v1::Node::kAttention, "flash_attn/hopper", Flash<HopperPrefillSupports>, LowerHopperPrefill},
+      {v1::Node::kAttention, "flash_attn/hopper/fp8", Flash<HopperFp8Supports>, LowerHopperFp8},
+      {v1::Node::kAttention, "flash_attn/portable", Flash<PortableSupports>, LowerFlash},
       {v1::Node::kAttention, "mem_efficient", MemEfficientSupports, LowerMemEfficient},
       {v1::Node::kAttention, "math", MathSupports, LowerScalar},
       {v1::Node::kMergeAttention, "merge_attention", nullptr, LowerMerge},

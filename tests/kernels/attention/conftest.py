@@ -1,5 +1,7 @@
 """Runs a test on each attention kernel of its device."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from reference import attention as reference
 from reference.accuracy import assert_accurate
 
 HOPPER, PORTABLE = "flash_attn/hopper", "flash_attn/portable"
+DECODE = f"{HOPPER}/decode"
 
 
 class Kernel:
@@ -18,6 +21,8 @@ class Kernel:
         self.name = name
         self.backend = name.partition("/")[0]
         self.client = client
+        # What the decode kernel declines goes to its sibling, unless a test rules that out.
+        self.allowed = {name, HOPPER} if name == DECODE else {name}
 
     def run(self, q, k, v, *, place=None, o_strides=None, **options):
         """As `Client.attention`, with a log-sum-exp. `place(name, array)` lays out an operand."""
@@ -35,7 +40,8 @@ class Kernel:
             graph.output(name, tensor)
         plan = self.client.compile(graph)
         explanation = plan.explain()
-        assert explanation.kernels == [self.name], explanation
+        (chosen,) = explanation.kernels
+        assert chosen in self.allowed, explanation
         outputs = plan(operands)
         return reference.Result(outputs["o"], outputs["lse"], outputs.get("softmax"))
 
@@ -74,23 +80,49 @@ class Kernel:
 
 
 @pytest.fixture(scope="session")
-def client_without_hopper(launcher):
-    server = launcher.start(f"--disable_kernels={HOPPER}")
-    yield server.connect()
-    launcher.finish(server)
+def client_without(launcher):
+    """Gives a client of a server on which one kernel is disabled."""
+    servers = {}
+
+    @functools.cache
+    def connect(name):
+        servers[name] = launcher.start(f"--disable_kernels={name}")
+        return servers[name].connect()
+
+    yield connect
+    for server in servers.values():
+        launcher.finish(server)
+
+
+def is_hopper(client):
+    return client.server_info().device.compute_capability == 90
+
+
+@pytest.fixture
+def hopper_client(client):
+    if not is_hopper(client):
+        pytest.skip("needs sm_90")
+    return client
+
+
+@pytest.fixture
+def decode_kernel(hopper_client):
+    kernel = Kernel(DECODE, hopper_client)
+    kernel.allowed = {DECODE}
+    return kernel
 
 
 @pytest.fixture(
     params=[
-        *(pytest.param(n, marks=pytest.mark.gpu) for n in (HOPPER, PORTABLE, "mem_efficient")),
+        *(
+            pytest.param(n, marks=pytest.mark.gpu)
+            for n in (DECODE, HOPPER, PORTABLE, "mem_efficient")
+        ),
         "math",
     ]
 )
-def kernel(request, client):
-    if request.param in (HOPPER, PORTABLE):
-        is_hopper = client.server_info().device.compute_capability == 90
-        if request.param == HOPPER and not is_hopper:
-            pytest.skip("needs sm_90")
-        if request.param == PORTABLE and is_hopper:
-            client = request.getfixturevalue("client_without_hopper")
-    return Kernel(request.param, client)
+def kernel(request, client, client_without):
+    if request.param in (DECODE, HOPPER):
+        request.getfixturevalue("hopper_client")
+    ahead = {HOPPER: DECODE, PORTABLE: HOPPER}.get(request.param)
+    return Kernel(request.param, client_without(ahead) if ahead and is_hopper(client) else client)

@@ -36,7 +36,8 @@ class Case:
     def __init__(self, kernel, seed):
         self._kernel = kernel
         self._rng = np.random.default_rng(seed)
-        self._is_hopper = kernel.name == "flash_attn/hopper"
+        self._is_hopper = "hopper" in kernel.name
+        self._is_decode = kernel.name.endswith("decode")
         self._layouts = {}
         self.arguments = {}
         self._draw_operands()
@@ -58,7 +59,7 @@ class Case:
 
     def place(self, name, array):
         """The same elements, sometimes in resident memory with other strides."""
-        if self._chance(0.75):
+        if self._chance(0.75) or (self._is_decode and array.dtype in FP8S):
             return array
         order = [*self._rng.permutation(array.ndim - 1), array.ndim - 1]
         if self._chance(0.2):
@@ -112,6 +113,10 @@ class Case:
         self._q_len = self._length()
         self._kv_len = self._q_len if self._chance(0.3) else self._length()
         counts = [self._pick(1, 2, 3, 5), self._pick(1, 2, 3), self._pick(1, 1, 2, 4, 5)]
+        if self._is_decode:
+            counts = [self._pick(1, 2, 5, 33, 70), self._pick(1, 2, 3), self._pick(1, 2, 4, 5, 16)]
+            self._q_len = int(self._pick(1, 1, 64 // counts[2], self._between(1, 64 // counts[2])))
+            self._kv_len *= self._pick(1, 1, 5)
         work = self._q_len * self._kv_len + (self._q_len + self._kv_len) * max(head_dims) // 2
         while math.prod(counts) > 2 and work * math.prod(counts) > WORK_LIMIT:
             index = self._rng.integers(3)
@@ -135,8 +140,12 @@ class Case:
 
     def _draw_cache_types(self):
         narrow = self._pick(*FP8S) if not self._is_hopper and self._chance(0.2) else None
+        if self._is_decode and self._chance(0.5):
+            narrow = self._pick(*FP8S)
+            if any(self.arguments[name].shape[-1] not in range(16, 129, 16) for name in "kv"):
+                narrow = None
         for name in ("k", "v"):
-            if narrow and self._chance(0.9):
+            if narrow and (self._is_decode or self._chance(0.9)):
                 self.arguments[name] = self.arguments[name].astype(narrow)
             if self._chance(0.8 if narrow else 0.05):
                 scales = self._rng.uniform(0.3, 1.5, self._pick(1, self._kv_heads))
@@ -160,12 +169,14 @@ class Case:
         if self._chance(0.3):
             arguments["scale"] = self._pick(0, -1, 0.5, 2, 6) / math.sqrt(arguments["q"].shape[-1])
         if self._chance(0.15):
+            arguments["sinks"] = 3 * normal(self._rng, heads, np.float32)
+        if self._is_decode:
+            return
+        if self._chance(0.15):
             arguments["softcap"] = self._pick(0.5, 5.0, 30.0)
         if self._chance(0.15):
             slopes = self._between(0, 64, self._pick([heads], [self._batch, heads])) / 256
             arguments["alibi_slopes"] = slopes.astype(np.float32)
-        if self._chance(0.15):
-            arguments["sinks"] = 3 * normal(self._rng, heads, np.float32)
         if self._chance(0.25):
             arguments["mask"] = self._mask()
         if self._chance(0.15):
@@ -191,7 +202,7 @@ class Case:
         if has_lengths := self._chance(0.25):
             arguments["q"] = poisoned(arguments["q"], lengths)
             arguments["q_lens"] = self._indices(lengths)
-        if self._chance(0.3):
+        if not self._is_decode and self._chance(0.3):
             if has_lengths:
                 room = self._between(lengths, self._q_len)
             spare_rows = self._pick(0, 0, 1, 130) if sum(room) else 1
@@ -238,6 +249,7 @@ class Case:
 
 @pytest.mark.parametrize("first_seed", range(0, CASES, CASES_PER_TEST))
 def test_random_cases_match_the_oracle(kernel, first_seed):
+    kernel.allowed = {kernel.name}
     failures = []
     for seed in range(first_seed, first_seed + CASES_PER_TEST):
         case = Case(kernel, seed)

@@ -47,7 +47,7 @@ def test_every_tiling_of_a_call_that_fills_the_gpu(kernel, rng, dtype, head_dim,
     else:
         options = {"mask": rng.random((140, 200)) < 0.8, "softcap": 5.0, "q_lens": int32(140, 90)}
         options |= {"dropout": 0.25, "training": True}
-        if kernel.name != "flash_attn/hopper":
+        if "hopper" not in kernel.name:
             k, v = k.astype(FP8S[0]), v.astype(FP8S[1])
     kernel.check(q, k, v, kv_lens=lengths, **options)
 

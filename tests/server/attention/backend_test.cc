@@ -93,6 +93,22 @@ TEST(AttentionBackend, CanBeForcedToBePortable) {
   EXPECT_EQ(KernelFor({.disabled_kernels = {"flash_attn/hopper"}}), "flash_attn/portable");
 }
 
+TEST(AttentionBackend, DecodesWhileTheQueriesOfAKvHeadFitOneTile) {
+  EXPECT_EQ(KernelFor({.length = 16}), "flash_attn/hopper/decode");
+  EXPECT_EQ(KernelFor({.length = 17}), "flash_attn/hopper");
+  EXPECT_EQ(KernelFor({.length = 1, .node = "softcap: 30"}), "flash_attn/hopper");
+  EXPECT_EQ(KernelFor({.length = 1, .disabled_kernels = {"flash_attn/hopper"}}),
+            "flash_attn/portable");
+}
+
+TEST(AttentionBackend, DecodesFromAnFp8CacheThatNeedsNoCopy) {
+  EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1}), "flash_attn/hopper/decode");
+  EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1, .head_dim = 72}),
+            "flash_attn/portable");
+  EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1, .head_dim = 256}),
+            "flash_attn/portable");
+}
+
 TEST(AttentionBackend, FollowsTheTypes) {
   EXPECT_EQ(KernelFor({.type = "FLOAT16"}), "flash_attn/hopper");
   EXPECT_EQ(KernelFor({.device = Gpu(80), .cache_type = "FP8_E4M3"}), "flash_attn/portable");

@@ -15,49 +15,42 @@ namespace kernelwire::cuda::hopper {
 template <typename Config>
 class Consumer {
  public:
-  CUTE_DEVICE Consumer(const Config::Arguments& arguments, Config::Shared& shared, int index)
-      : params_(arguments.params),
+  CUTE_DEVICE Consumer(const AttentionParams& params, Config::Shared& shared, int index)
+      : params_(params),
         shared_(shared),
         index_(index),
         turns_(index),
-        scale_log2_(arguments.scale_log2) {}
+        output_(shared.output[index]) {}
 
   CUTE_DEVICE void Run() {
     if (!BeginTile()) return;
-    StartScores();
+    StartQk();
     Weigh</*kLaterProducts=*/0>();
     weights_.Round(scores_);
 
     for (;;) {
       output_.Clear();
-      while (blocks_left_ > 0) {
-        StartProducts();
-        const auto rescale = Weigh</*kLaterProducts=*/1>();
-        AwaitOutput();
-        weights_.Round(scores_);
-        rescale.Apply(output_);
-      }
+      while (blocks_left_ > 0) output_.Update(TakeTurn());
 
       const Softmax finished = softmax_;
-      const int finished_stage = tile_at_.stage;
+      const auto finished_at = tile_at_;
       tile_at_.Advance();
-      if (!BeginTile()) {
-        StartOutput();
-        AwaitOutput();
-        return EndTile(finished_stage, finished);
+      const bool more = BeginTile();
+      if (more) {
+        TakeTurn();
+      } else {
+        StartPv();
+        AwaitPv();
       }
-      StartProducts();
-      Weigh</*kLaterProducts=*/1>();
-      AwaitOutput();
-      weights_.Round(scores_);
-      EndTile(finished_stage, finished);
+      EndTile(finished_at, finished);
+      if (!more) return;
     }
   }
 
  private:
-  using Element = Config::Element;
-  using Softmax = OnlineSoftmax<Config::kGeneral>;
+  static constexpr DataType kType = Config::kType;
   static constexpr int kBlockKeys = Config::kBlockKeys;
+  using Softmax = OnlineSoftmax</*kPrescaled=*/Config::kGeneral, /*kLift=*/Config::kFp8 ? 6 : 0>;
 
   CUTE_DEVICE const Tile& tile() const { return shared_.tiles[tile_at_.stage]; }
   CUTE_DEVICE int FirstRow(const Tile& tile) const {
@@ -70,10 +63,10 @@ class Consumer {
     blocks_left_ = Uniform(tile().blocks);
     if (blocks_left_ == 0) return false;
     key_ = Uniform(tile().first_key);
-    const int row = FirstRow(tile());
-    seen_by_all_ = {Uniform(VisibleKeys(params_, tile().sequence, row + kWarpgroupRows - 1).begin),
-                    Uniform(VisibleKeys(params_, tile().sequence, row).end)};
     softmax_ = {};
+    scale_log2_ = FoldedScale(tile().scale);
+    const int row = FirstRow(tile());
+    plain_keys_ = PlainKeys(params_, tile().sequence, row, row + kWarpgroupRows - 1, tile().scale);
 
     shared_.q_pipelines[index_].Wait(q_at_);
     if constexpr (Config::kQInRegisters) {
@@ -84,86 +77,90 @@ class Consumer {
     return true;
   }
 
-  CUTE_DEVICE void ReleaseQueries() {
-    shared_.q_pipelines[index_].Release(q_at_.stage);
-    q_at_.Advance();
-  }
-
-  CUTE_DEVICE void EndTile(int stage, const Softmax& softmax) {
-    const Tile& finished = shared_.tiles[stage];
-    WriteRows<Element>(params_, finished, FirstRow(finished), softmax, output_);
-    __syncwarp();
-    shared_.tile_pipeline.Release(stage);
-  }
-
-  CUTE_DEVICE void StartProducts() {
-    turns_.Take();
-    StartScores();
-    StartOutput();
-    turns_.Pass();
-  }
-
-  CUTE_DEVICE void StartScores() {
-    shared_.k_pipeline.Wait(k_at_);
-    if constexpr (Config::kQInRegisters) {
-      MultiplyTransposed(scores_, queries_, shared_.k[k_at_.stage]);
+  CUTE_DEVICE void EndTile(Config::TilePipeline::Cursor at, const Softmax& softmax) {
+    const Tile& tile = shared_.tiles[at.stage];
+    output_.Finish();
+    if constexpr (!Config::kFp8) {
+      WriteRows<kType>(params_, tile, FirstRow(tile), softmax, output_.sums);
+    } else if (params_.o.type == DataType::kFloat16) {
+      WriteRows<DataType::kFloat16>(params_, tile, FirstRow(tile), softmax, output_.sums);
     } else {
-      MultiplyTransposed<Element>(scores_, shared_.q[index_][q_at_.stage], shared_.k[k_at_.stage]);
+      WriteRows<DataType::kBFloat16>(params_, tile, FirstRow(tile), softmax, output_.sums);
+    }
+    __syncwarp();
+    shared_.tile_pipeline.Release(at);
+  }
+
+  // Adds the waiting weights' share to the output, and replaces them by the next block's.
+  CUTE_DEVICE Softmax::Rescale TakeTurn() {
+    turns_.Take();
+    StartQk();
+    StartPv();
+    turns_.Pass();
+    const auto rescale = Weigh</*kLaterProducts=*/1>();
+    AwaitPv();
+    weights_.Round(scores_);
+    return rescale;
+  }
+
+  CUTE_DEVICE void StartQk() {
+    if constexpr (Config::kQInRegisters) {
+      StartScores<kType>(scores_, queries_, shared_.k.Wait(k_at_));
+    } else {
+      StartScores<kType>(scores_, shared_.q[index_][q_at_.stage], shared_.k.Wait(k_at_));
     }
   }
 
-  CUTE_DEVICE void StartOutput() {
-    shared_.v_pipeline.Wait(v_at_);
-    MultiplyAdd(output_, weights_, shared_.v[v_at_.stage]);
-  }
+  CUTE_DEVICE void StartPv() { StartOutput(output_.sums, weights_, shared_.v.Wait(v_at_)); }
 
-  CUTE_DEVICE void AwaitOutput() {
-    AwaitProduct<0>(output_);
-    shared_.v_pipeline.Release(v_at_.stage);
-    v_at_.Advance();
+  CUTE_DEVICE void AwaitPv() {
+    AwaitProduct<0>(output_.sums);
+    shared_.v.pipeline.Release(v_at_);
   }
 
   // Waits for a block's scores, and turns them into weights in place.
   template <int kLaterProducts>
   CUTE_DEVICE Softmax::Rescale Weigh() {
     AwaitProduct<kLaterProducts>(scores_);
-    shared_.k_pipeline.Release(k_at_.stage);
-    k_at_.Advance();
+    shared_.k.pipeline.Release(k_at_);
     if (--blocks_left_ == 0 && !Config::kQInRegisters) ReleaseQueries();
 
-    const auto origin = [&] { return BlockOrigin{FirstRow(tile()), key_}; };
-    if constexpr (Config::kGeneral) AlterScores(params_, tile(), origin(), scores_);
-    if (key_ < seen_by_all_.begin || key_ + kBlockKeys > seen_by_all_.end) {
-      HideKeys(params_, tile(), origin(), scores_);
+    if constexpr (Config::kGeneral) AlterScores(params_, tile(), {FirstRow(tile()), key_}, scores_);
+    if (key_ < plain_keys_.begin || key_ + kBlockKeys > plain_keys_.end) {
+      if (!Config::kGeneral && !Folds(tile().scale)) scores_.Scale(tile().scale, tile().scale);
+      const int row = FirstRow(tile());
+      HideKeys(params_, tile().sequence, {row + RowOf(0), row + RowOf(1)}, key_, scores_);
     }
     const auto rescale = softmax_.Update(scores_, scale_log2_);
     if constexpr (Config::kGeneral) {
-      if (params_.dropout > 0) DropWeights(params_, tile(), origin(), scores_);
+      if (params_.dropout > 0) DropWeights(params_, tile(), {FirstRow(tile()), key_}, scores_);
     }
     key_ += kBlockKeys;
     return rescale;
   }
 
+  CUTE_DEVICE void ReleaseQueries() { shared_.q_pipelines[index_].Release(q_at_); }
+
   const AttentionParams& params_;
   Config::Shared& shared_;
   const int index_;
   const Turns<Config::kConsumers> turns_;
-  const float& scale_log2_;
 
   Config::TilePipeline::Cursor tile_at_;
   Config::QPipeline::Cursor q_at_;
-  Config::KvPipeline::Cursor k_at_;
-  Config::KvPipeline::Cursor v_at_;
+  Config::KRing::Cursor k_at_;
+  Config::VRing::Cursor v_at_;
 
   int blocks_left_ = 0;
   int key_ = 0;
-  KeyRange seen_by_all_;  // Blocks within it need no masking.
+  KeyRange plain_keys_;
+  float scale_log2_ = 0;
   Softmax softmax_;
 
-  RegisterTile<Element, Config::kHeadDim> queries_;
+  RegisterTile<kType, Config::kHeadDim> queries_;
   Accumulator<kBlockKeys> scores_;
-  RegisterTile<Element, kBlockKeys> weights_;
-  Accumulator<Config::kHeadDim> output_;
+  RegisterTile<kType, kBlockKeys> weights_;
+  Config::Output output_;
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -25,6 +25,14 @@ CUTE_DEVICE uint4 TransposeQuad(uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// Whether a row only has to be divided by its sum of weights, which is far quicker than ScoreRules.
+CUTE_DEVICE bool HasPlainFinish(const AttentionParams& params) {
+  return !params.lse.present() && !params.sinks.present() && !params.v_scale.present() &&
+         params.dropout == 0;
+}
+
+CUTE_DEVICE float PlainFactor(float sum) { return sum == 0 ? 0 : __fdividef(1, sum); }
+
 // What a thread multiplies its two rows by: 0 for a row that is padding or saw no key. Writes their
 // log-sum-exp on the way, if it is wanted.
 template <typename Softmax>
@@ -33,10 +41,7 @@ CUTE_DEVICE float2 FinishRows(const AttentionParams& params, const Tile& tile, i
   float sums[2] = {softmax.Sum(0), softmax.Sum(1)};
   if (row >= tile.sequence.q_len) sums[0] = 0;
   if (row + 8 >= tile.sequence.q_len) sums[1] = 0;
-  if (!params.lse.present() && !params.sinks.present() && !params.v_scale.present() &&
-      params.dropout == 0) {
-    return {sums[0] == 0 ? 0 : __fdividef(1, sums[0]), sums[1] == 0 ? 0 : __fdividef(1, sums[1])};
-  }
+  if (HasPlainFinish(params)) return {PlainFactor(sums[0]), PlainFactor(sums[1])};
 
   // Even lanes finish the upper row, and odd lanes the lower.
   const bool lower = Lane() % 2 != 0;
@@ -54,13 +59,13 @@ CUTE_DEVICE float2 FinishRows(const AttentionParams& params, const Tile& tile, i
 
 // Normalizes and writes a warpgroup's rows, which start at `first_row`. They go straight from
 // registers, so that shared memory is all for keys and values.
-template <typename Element, typename Softmax, int kHeadDim>
+template <DataType kType, typename Softmax, int kHeadDim>
 CUTE_DEVICE void WriteRows(const AttentionParams& params, const Tile& tile, int first_row,
                            const Softmax& softmax, Accumulator<kHeadDim>& output) {
   const int row = first_row + RowOf(0);
   const int first_column = Lane() % 4 * 8;
-  Element* const first = static_cast<Element*>(params.o.data) + first_column +
-                         params.o.Offset(tile.batch, tile.sequence.q_begin + row, tile.head);
+  auto* const first = static_cast<uint16_t*>(params.o.data) + first_column +
+                      params.o.Offset(tile.batch, tile.sequence.q_begin + row, tile.head);
   const int columns[2] = {tile.Writes(row) ? params.v_head_dim - first_column : 0,
                           tile.Writes(row + 8) ? params.v_head_dim - first_column : 0};
   const float2 scales = FinishRows(params, tile, row, softmax);
@@ -68,14 +73,14 @@ CUTE_DEVICE void WriteRows(const AttentionParams& params, const Tile& tile, int 
   for (int half = 0; half < 2; ++half) {
     const float scale = half == 0 ? scales.x : scales.y;
     const uint32_t kept_bits = scale == 0 ? 0 : ~0U;  // An unused row's sums may be NaN.
-    Element* const to = first + half * 8 * params.o.row_stride;
+    uint16_t* const to = first + half * 8 * params.o.row_stride;
 #pragma unroll
     for (int column = 0; column < kHeadDim; column += 32) {
       uint32_t words[4];
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const int i = column / 2 + word * 4 + half * 2;
-        words[word] = PackPair<Element>(output[i] * scale, output[i + 1] * scale) & kept_bits;
+        words[word] = EncodePair<kType>(output[i] * scale, output[i + 1] * scale) & kept_bits;
       }
       const uint4 unit = TransposeQuad(words);
       if (column < columns[half]) *reinterpret_cast<uint4*>(to + column) = unit;

@@ -7,6 +7,8 @@
 
 namespace kernelwire::cuda::hopper {
 
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
 CUTE_DEVICE float Exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
@@ -20,18 +22,13 @@ CUTE_DEVICE float Exp2(float x) {
 //
 // Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
 // one FMA. Prescaled scores may be too large for that, as with a mask of -3e38.
-template <bool kPrescaled>
+//
+// A new reference gives the maximum a weight of 2^kLift, which makes use of FP8's narrow range.
+template <bool kPrescaled, int kLift = 0>
 class OnlineSoftmax {
  public:
   // How to bring sums over the earlier blocks to the new reference.
   struct Rescale {
-    template <int kColumns>
-    CUTE_DEVICE void Apply(Accumulator<kColumns>& sums) const {
-      if (!needed) return;
-#pragma unroll
-      for (int i = 0; i < sums.kSize; ++i) sums[i] *= factors[sums.HalfOf(i)];
-    }
-
     bool needed;  // By any lane of the warp.
     float factors[2];
   };
@@ -71,7 +68,6 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kLog2E = std::numbers::log2e_v<float>;
   static constexpr float kUnit = kPrescaled ? kLog2E : 1;  // Powers of two per unit of a reference.
   static constexpr float kSlack = 8;
 
@@ -91,6 +87,7 @@ class OnlineSoftmax {
       maximum = fmaxf(maximum, __shfl_xor_sync(~0U, maximum, 2));
       // Each row decides for itself, so that its result does not depend on its neighbours.
       if (maximum - references_[half] > kSlack / kUnit) {
+        if constexpr (kLift != 0) maximum -= kLift / kUnit;
         rescale.factors[half] = Exp2((references_[half] - maximum) * kUnit);
         sums_[half] *= rescale.factors[half];
         references_[half] = maximum;

@@ -13,11 +13,12 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupWarps = 4;
 
 CUTE_DEVICE int Lane() { return threadIdx.x % 32; }
+CUTE_DEVICE int ThreadInWarpgroup() { return threadIdx.x % kWarpgroupThreads; }
 
 // A value that all lanes hold. Saying so lets the compiler keep it in a uniform register.
 CUTE_DEVICE int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
-// Hands a ring of buffers back and forth between one producer warp and some consumer warps.
+// Hands a ring of buffers back and forth between producer warps and consumer warps.
 template <int kStages>
 class Pipeline {
  public:
@@ -34,14 +35,14 @@ class Pipeline {
     uint32_t lap = 0;
   };
 
-  CUTE_DEVICE void Init(int consumer_warps) {
+  CUTE_DEVICE void Init(int consumer_warps, int producer_warps = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      Barrier::init(&full_[stage], 1);
+      Barrier::init(&full_[stage], producer_warps);
       Barrier::init(&empty_[stage], consumer_warps);
     }
   }
 
-  // The producer waits for a buffer, and has one lane arrive at its barrier when it is filled.
+  // A producer waits for a buffer, and has one lane arrive at its barrier when it is filled.
   CUTE_DEVICE uint64_t* Acquire(Cursor at) {
     Barrier::wait(&empty_[at.stage], at.lap ^ 1);
     return &full_[at.stage];
@@ -49,9 +50,10 @@ class Pipeline {
 
   CUTE_DEVICE void Wait(Cursor at) { Barrier::wait(&full_[at.stage], at.lap); }
 
-  // Called by a whole warp, once all its lanes are done with the buffer.
-  CUTE_DEVICE void Release(int stage) {
-    if (Lane() == 0) Barrier::arrive(&empty_[stage]);
+  // Called by a whole warp, once all its lanes are done with the buffer. Moves on to the next.
+  CUTE_DEVICE void Release(Cursor& at) {
+    if (Lane() == 0) Barrier::arrive(&empty_[at.stage]);
+    at.Advance();
   }
 
  private:

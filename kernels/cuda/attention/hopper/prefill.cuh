@@ -6,16 +6,17 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
-#include <numbers>
-#include <numeric>
 
 #include "kernels/cuda/attention/hopper/consumer.cuh"
-#include "kernels/cuda/attention/hopper/prefill.h"
+#include "kernels/cuda/attention/hopper/launch.cuh"
 #include "kernels/cuda/attention/hopper/prefill_config.cuh"
 #include "kernels/cuda/attention/hopper/producer.cuh"
 #include "kernels/cuda/attention/hopper/tensor_map.h"
 
 namespace kernelwire::cuda::hopper {
+
+// Keys and values of more heads than fit in this share of L2 measured slower.
+inline constexpr int kSectionsPerL2 = 6;
 
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
@@ -27,14 +28,13 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   if (threadIdx.x == 0) {
     shared.tile_pipeline.Init(kConsumerWarps + Producer<Config>::kFollowerWarps);
     for (auto& pipeline : shared.q_pipelines) pipeline.Init(kWarpgroupWarps);
-    shared.k_pipeline.Init(kConsumerWarps);
-    shared.v_pipeline.Init(kConsumerWarps);
-    Barrier::init(&shared.v_tail_loaded, 1);
+    shared.k.Init(kConsumerWarps);
+    shared.v.Init(kConsumerWarps);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&arguments.q_map);
-    cute::prefetch_tma_descriptor(&arguments.k_map);
-    cute::prefetch_tma_descriptor(&arguments.v_map);
+    cute::prefetch_tma_descriptor(&arguments.cache.k);
+    cute::prefetch_tma_descriptor(&arguments.cache.v);
   }
   __syncthreads();
 
@@ -44,55 +44,66 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     Producer<Config>(arguments, shared).Run(warp);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    Consumer<Config>(arguments, shared, warp / kWarpgroupWarps - 1).Run();
+    Consumer<Config>(arguments.params, shared, warp / kWarpgroupWarps - 1).Run();
   }
 }
 
-template <typename Element, Tiling kTiling>
+// For FP8, params.v is what TransposeValues wrote.
+template <DataType kType, Tiling kTiling>
 cudaError_t LaunchTiled(const AttentionParams& params, const Launch& launch) {
-  using Config = PrefillConfig<Element, kTiling>;
-  constexpr int kSharedBytes = sizeof(typename Config::Shared);
-  static_assert(kSharedBytes <= 227 * 1024);
-  static const cudaError_t configured = cudaFuncSetAttribute(
-      Prefill<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
-  if (configured != cudaSuccess) return configured;
-
-  const bool paged = params.page_table != nullptr;
-  typename Config::Arguments arguments{
-      .params = params,
-      .schedule = {params, /*section_bytes=*/launch.l2_bytes / 6},
-      .tiles_started = launch.counter,
-      .kv_box_rows = paged ? std::gcd(params.kv_rows, Config::kBlockKeys) : Config::kBlockKeys,
-      .scale_log2 = static_cast<float>(params.scale * std::numbers::log2e)};
-  const int32_t kv_outer = paged ? params.pages : params.batch;
-  for (const cudaError_t error :
-       {EncodeTensorMap(params.q, {params.batch, params.q_rows, params.q_heads, params.head_dim},
-                        kWarpgroupRows, &arguments.q_map),
-        EncodeTensorMap(params.k, {kv_outer, params.kv_rows, params.kv_heads, params.head_dim},
-                        arguments.kv_box_rows, &arguments.k_map),
-        EncodeTensorMap(params.v, {kv_outer, params.kv_rows, params.kv_heads, params.v_head_dim},
-                        arguments.kv_box_rows, &arguments.v_map)}) {
-    if (error != cudaSuccess) return error;
+  using Config = PrefillConfig<kType, kTiling>;
+  typename Config::Arguments arguments{.params = params,
+                                       .schedule = {params, launch.l2_bytes / kSectionsPerL2},
+                                       .tiles_started = launch.counters};
+  cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
+  if (Config::kFp8 && error == cudaSuccess) {
+    const auto keys = static_cast<int32_t>(params.v.row_stride);
+    error = EncodeTensorMap(params.v, {params.batch, params.v_head_dim, params.kv_heads, keys},
+                            Config::kHeadDim, &arguments.cache.v);
   }
+  if (error == cudaSuccess) {
+    error =
+        EncodeTensorMap(params.q, {params.batch, params.q_rows, params.q_heads, params.head_dim},
+                        kWarpgroupRows, &arguments.q_map);
+  }
+  if (error != cudaSuccess) return error;
   const int blocks = std::min(arguments.schedule.size(), launch.multiprocessors);
-  Prefill<Config><<<blocks, Config::kThreads, kSharedBytes, launch.stream>>>(arguments);
-  return cudaGetLastError();
+  return LaunchKernel<Config, Prefill<Config>>(blocks, launch.stream, arguments);
+}
+
+// The tilings that measured fastest on an H100.
+inline constexpr Tiling kPlain64{
+    .head_dim = 64, .consumers = 3, .block_keys = 128, .q_stages = 2, .kv_stages = 4};
+inline constexpr Tiling kPlain128{.head_dim = 128,
+                                  .consumers = 2,
+                                  .block_keys = 128,
+                                  .q_stages = 1,
+                                  .kv_stages = 3,
+                                  .q_in_registers = true};
+inline constexpr Tiling kPlain256{
+    .head_dim = 256, .consumers = 2, .block_keys = 64, .q_stages = 1, .kv_stages = 2};
+
+// Small blocks keep the general kernels' code small.
+constexpr Tiling General(int head_dim) {
+  return {.head_dim = head_dim,
+          .consumers = 2,
+          .block_keys = head_dim <= 128 ? 64 : 32,
+          .q_stages = 1,
+          .kv_stages = 4,
+          .general = true};
 }
 
 template <DataType kType>
-cudaError_t LaunchPrefillOf(const AttentionParams& params, const Launch& launch) {
-  using Element = std::conditional_t<kType == DataType::kFloat16, cute::half_t, cute::bfloat16_t>;
+cudaError_t LaunchPrefill(const AttentionParams& params, const Launch& launch) {
   const int head_dim = std::max(params.head_dim, params.v_head_dim);
-  const bool general = AltersScores(params) || params.dropout > 0 || params.k_scale.present() ||
-                       !(static_cast<float>(params.scale) > 0);
-  if (general) {
-    if (head_dim <= 64) return LaunchTiled<Element, GeneralTiling(64)>(params, launch);
-    if (head_dim <= 128) return LaunchTiled<Element, GeneralTiling(128)>(params, launch);
-    return LaunchTiled<Element, GeneralTiling(256)>(params, launch);
+  if (AltersScores(params) || params.dropout > 0) {
+    if (head_dim <= 64) return LaunchTiled<kType, General(64)>(params, launch);
+    if (head_dim <= 128) return LaunchTiled<kType, General(128)>(params, launch);
+    return LaunchTiled<kType, General(256)>(params, launch);
   }
-  if (head_dim <= 64) return LaunchTiled<Element, kPlain64>(params, launch);
-  if (head_dim <= 128) return LaunchTiled<Element, kPlain128>(params, launch);
-  return LaunchTiled<Element, kPlain256>(params, launch);
+  if (head_dim <= 64) return LaunchTiled<kType, kPlain64>(params, launch);
+  if (head_dim <= 128) return LaunchTiled<kType, kPlain128>(params, launch);
+  return LaunchTiled<kType, kPlain256>(params, launch);
 }
 
 }  // namespace kernelwire::cuda::hopper

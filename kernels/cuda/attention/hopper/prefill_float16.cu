@@ -2,6 +2,6 @@
 
 namespace kernelwire::cuda::hopper {
 
-template cudaError_t LaunchPrefillOf<DataType::kFloat16>(const AttentionParams&, const Launch&);
+template cudaError_t LaunchPrefill<DataType::kFloat16>(const AttentionParams&, const Launch&);
 
 }  // namespace kernelwire::cuda::hopper

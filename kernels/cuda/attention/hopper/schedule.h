@@ -19,6 +19,7 @@ struct Tile {
   int32_t head = 0;
   int32_t first_row = 0;  // In its sequence. The first tile may start below 0.
   int32_t first_key = 0;
+  float scale = 0;
   int32_t blocks = 0;  // Rows that see no key still get one, all masked.
 };
 
@@ -68,6 +69,7 @@ class Schedule {
     tile.head = head % params.q_heads;
     tile.sequence = params.sequence(tile.batch);
     tile.first_row = in_section / section_heads * kTileRows - LeadingRows(rows);
+    tile.scale = ScoreRules<>(params, tile.sequence, tile.batch, tile.head).scale();
     CoverKeys(params, tile);
     return tile;
   }

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "kernels/attention_rules.h"
+#include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/attention/hopper/wgmma.cuh"
 
@@ -16,13 +17,26 @@ struct BlockOrigin {
   int32_t key;
 };
 
-// Sets the scores of keys outside each row's window, or past the sequence, to -infinity.
+// A positive scale keeps the maximum where it is, so the softmax can fold it into its exponent.
+// Any other has to be applied first.
+CUTE_DEVICE bool Folds(float scale) { return scale > 0; }
+CUTE_DEVICE float FoldedScale(float scale) { return (Folds(scale) ? scale : 1) * kLog2E; }
+
+// The keys whose products with all of these rows can go straight to the softmax.
+CUTE_DEVICE KeyRange PlainKeys(const AttentionParams& params, const Sequence& sequence,
+                               int first_row, int last_row, float scale) {
+  return {Uniform(VisibleKeys(params, sequence, last_row).begin),
+          Uniform(Folds(scale) ? VisibleKeys(params, sequence, first_row).end : 0)};
+}
+
+// Sets the scores of keys outside each row's window, or past the sequence, to -infinity. The block
+// starts at `key`, and the thread's two rows are the sequence's `rows`.
 template <int kKeys>
-CUTE_DEVICE void HideKeys(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
-                          Accumulator<kKeys>& scores) {
-  const int first_key = origin.key + FirstColumn();
-  const KeyRange visible[2] = {VisibleKeys(params, tile.sequence, origin.row + RowOf(0)),
-                               VisibleKeys(params, tile.sequence, origin.row + RowOf(1))};
+CUTE_DEVICE void HideKeys(const AttentionParams& params, const Sequence& sequence, int2 rows,
+                          int key, Accumulator<kKeys>& scores) {
+  const int first_key = key + FirstColumn();
+  const KeyRange visible[2] = {VisibleKeys(params, sequence, rows.x),
+                               VisibleKeys(params, sequence, rows.y)};
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     if (scores.ColumnOf(i) >= visible[scores.HalfOf(i)].end - first_key) scores[i] = -INFINITY;
@@ -49,8 +63,7 @@ template <int kKeys>
 CUTE_DEVICE void AlterScores(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
                              Accumulator<kKeys>& scores) {
   const ScoreRules<> rules(params, tile.sequence, tile.batch, tile.head);
-  const float scale = rules.scale();
-  ForEachScore(origin, scores, [&](float& score, int, int) { score *= scale; });
+  scores.Scale(tile.scale, tile.scale);
   if (params.softcap != 0) {
     ForEachScore(origin, scores, [&](float& score, int, int) { score = rules.Cap(score); });
   }

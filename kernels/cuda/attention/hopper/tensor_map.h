@@ -9,8 +9,8 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The columns of one TMA box: 128 bytes, the widest swizzle.
-inline constexpr int kPanelColumns = 64;
+// The width of one TMA box, which is that of the widest swizzle.
+inline constexpr int kPanelBytes = 128;
 
 struct TensorExtent {
   int32_t outer;
@@ -19,10 +19,19 @@ struct TensorExtent {
   int32_t columns;
 };
 
-// Describes a 16-bit tensor to TMA as [columns, rows, heads, outer], to be read in boxes of
-// `box_rows` rows of one panel. Whatever a box holds outside the tensor reads as 0, which pads both
-// the last rows and a head_dim below the kernel's. A dimension with stride 0 gets size 1.
+// Describes a tensor to TMA as [bytes, rows, heads, outer], to be read in boxes of `box_rows` rows
+// of one panel. Whatever a box holds outside the tensor reads as 0, which pads both the last rows
+// and a head_dim below the kernel's. A dimension with stride 0 gets size 1.
 cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, int box_rows,
                             CUtensorMap* map);
+
+// The keys and values of a call, to be read in blocks.
+struct CacheMaps {
+  cudaError_t Encode(const AttentionParams& params, int block_keys);
+
+  CUtensorMap k;
+  CUtensorMap v;
+  int32_t box_rows;  // A whole block, or as much of one as is sure to lie in one page.
+};
 
 }  // namespace kernelwire::cuda::hopper

@@ -1,7 +1,7 @@
 #pragma once
 
 // Matrix products of one warpgroup: 64 rows, of which each warp has 16. They are asynchronous:
-// results may be read, and operands reused, only after AwaitProducts.
+// results may be read, and operands reused, only after AwaitProduct.
 
 #include <cstdint>
 #include <cute/arch/copy_sm75.hpp>
@@ -10,13 +10,16 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/data_type.h"
 #include "kernels/cuda/attention/hopper/pipeline.cuh"
 #include "kernels/cuda/attention/hopper/shared_tile.cuh"
+#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda::hopper {
 
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kProductDepth = 16;
+// One instruction sums over this many bytes of a row, whatever the type.
+inline constexpr int kStepBytes = 32;
 
 // A thread's share of 64 x kColumns sums. Four neighbouring lanes, a quad, hold two rows that are
 // 8 apart. Of every 8 columns, each lane has 2 in each row.
@@ -35,6 +38,11 @@ struct Accumulator {
     for (int i = 0; i < kSize; ++i) values[i] = 0;
   }
 
+  CUTE_DEVICE void Scale(float upper_row, float lower_row) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] *= HalfOf(i) == 0 ? upper_row : lower_row;
+  }
+
   // Keeps the compiler from moving uses of the registers across a fence or a wait.
   CUTE_DEVICE void Pin() {
 #pragma unroll
@@ -46,143 +54,129 @@ struct Accumulator {
 
 CUTE_DEVICE int FirstColumn() { return Lane() % 4 * 2; }
 // The thread's row in `half`, among its warpgroup's.
-CUTE_DEVICE int RowOf(int half) {
-  return threadIdx.x % kWarpgroupThreads / 32 * 16 + Lane() / 4 + half * 8;
-}
+CUTE_DEVICE int RowOf(int half) { return ThreadInWarpgroup() / 32 * 16 + Lane() / 4 + half * 8; }
 
-template <typename Element>
-CUTE_DEVICE uint32_t PackPair(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<Element, cute::half_t>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-// A left operand in registers. It is laid out like an accumulator, two elements to a register.
-template <typename Element, int kColumns>
+// A left operand in registers. Word i is in the thread's row i % 2, where it is the lane's 4 bytes
+// of the 16 that start at byte i / 2 * 16.
+template <DataType kType, int kColumns>
 struct RegisterTile {
+  static constexpr int kRowBytes = BytesOf(kType, kColumns);
+  static constexpr int kWords = kRowBytes / 8;
+
+  // In FP8 a word has room for two of the accumulator's pairs, which permutes the columns as
+  // Fp8KeyAt says. The right operand makes up for it.
   CUTE_DEVICE void Round(Accumulator<kColumns>& sums) {
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      pairs[i] = PackPair<Element>(sums[2 * i], sums[2 * i + 1]);
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (IsHalf(kType)) {
+        words[i] = EncodePair<kType>(sums[2 * i], sums[2 * i + 1]);
+      } else {
+        const int first = i / 2 * 8 + i % 2 * 2;
+        asm("{ .reg .b16 low, high;"
+            "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+            "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+            "  mov.b32 %0, {low, high}; }"
+            : "=r"(words[i])
+            : "f"(sums[first]), "f"(sums[first + 1]), "f"(sums[first + 4]), "f"(sums[first + 5]));
+      }
     }
   }
 
-  CUTE_DEVICE void Load(const SharedTile<kWarpgroupRows, kColumns>& tile) {
-    const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + Lane() % 16;
+  CUTE_DEVICE void Load(SharedTile<kWarpgroupRows, kRowBytes>& tile) {
+    const int row = ThreadInWarpgroup() / 32 * 16 + Lane() % 16;
 #pragma unroll
-    for (int step = 0; step < kColumns / kProductDepth; ++step) {
-      const uint4& unit = tile.units[step / 4][row][(step % 4 * 2 + Lane() / 16) ^ (row % 8)];
-      uint32_t* to = &pairs[step * 4];
-      cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t&>(unit), to[0], to[1],
-                                    to[2], to[3]);
+    for (int i = 0; i < kWords; i += 4) {
+      const auto& unit = reinterpret_cast<cute::uint128_t&>(tile.At(row, i / 2 + Lane() / 16));
+      cute::SM75_U32x4_LDSM_N::copy(unit, words[i], words[i + 1], words[i + 2], words[i + 3]);
     }
   }
 
-  uint32_t pairs[kColumns / 4];
+  uint32_t words[kWords];
 };
 
 namespace wgmma_internal {
 
-using cute::SM90::GMMA::Major;
-using cute::SM90::GMMA::ScaleOut;
+namespace gmma = cute::SM90::GMMA;
+using gmma::Major;
 
-// Describes the 16-deep slices of a shared tile, whose depth runs along its columns (Major::K) or
-// its rows (Major::MN). Addresses and strides count 16-byte units.
+// Describes each step's slice of a shared tile, which is summed along its rows (Major::K) or down
+// its columns (Major::MN, for 16-bit types only). Addresses and strides count 16-byte units.
 template <Major kMajor, typename Tile>
-class Slices {
- public:
-  CUTE_DEVICE explicit Slices(const Tile& tile)
-      : low_(cute::cast_smem_ptr_to_uint(&tile) / 16 + (Tile::kPanelUnits << 16)) {}
+CUTE_DEVICE uint64_t Slice(const Tile& tile, int step) {
+  constexpr uint32_t kSwizzle128 = 1U << 30;
+  constexpr uint32_t kEightRows = 8 * Tile::kPanelRowUnits;
+  constexpr int kStepsPerPanel = kPanelBytes / kStepBytes;
+  const uint32_t offset =
+      kMajor == Major::K ? step / kStepsPerPanel * Tile::kPanelUnits + step % kStepsPerPanel * 2
+                         : step * 2 * kEightRows;
+  const uint32_t low =
+      cute::cast_smem_ptr_to_uint(&tile) / 16 + (offset + (Tile::kPanelUnits << 16));
+  return uint64_t{kSwizzle128 | kEightRows} << 32 | low;
+}
 
-  CUTE_DEVICE uint64_t operator[](int step) const {
-    constexpr uint32_t kEightRows = 8 * Tile::kUnitsPerRow;
-    constexpr uint32_t kSwizzle128 = 1U << 30;
-    const uint32_t offset = kMajor == Major::K ? step / 4 * Tile::kPanelUnits + step % 4 * 2
-                                               : step * kProductDepth * Tile::kUnitsPerRow;
-    return uint64_t{kSwizzle128 | kEightRows} << 32 | (low_ + offset);
-  }
-
- private:
-  uint32_t low_;
+template <DataType kType, int kColumns, Major kMajor>
+struct Instructions {
+  using Element = std::conditional_t<
+      kType == DataType::kFloat16, cute::half_t,
+      std::conditional_t<kType == DataType::kBFloat16, cute::bfloat16_t, cute::float_e4m3_t>>;
+  using Shape = cute::Shape<cute::Int<kWarpgroupRows>, cute::Int<kColumns>,
+                            cute::Int<kStepBytes / sizeof(Element)>>;
+  using FromShared =
+      decltype(gmma::ss_op_selector<Element, Element, float, Shape, Major::K, kMajor>());
+  using FromRegisters =
+      decltype(gmma::rs_op_selector<Element, Element, float, Shape, Major::K, kMajor>());
 };
-
-template <int kColumns>
-using Shape = cute::Shape<cute::Int<kWarpgroupRows>, cute::Int<kColumns>, cute::Int<kProductDepth>>;
-
-template <typename Element, int kColumns>
-using FromShared =
-    decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape<kColumns>>());
-
-template <typename Element, int kColumns, Major kMajor>
-using FromRegisters =
-    decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape<kColumns>, Major::K,
-                                              kMajor>());
 
 // CuTe's instructions take each register as an argument of its own.
 template <typename Instruction, int kColumns, int... kIndex, typename... Operands>
 CUTE_DEVICE void Issue(std::integer_sequence<int, kIndex...>, Accumulator<kColumns>& sums,
                        bool accumulate, Operands... operands) {
-  Instruction::fma(operands..., sums[kIndex]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
+  Instruction::fma(operands..., sums[kIndex]...,
+                   accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
-template <typename Instruction, int kColumns, typename... Operands>
-CUTE_DEVICE void Issue(Accumulator<kColumns>& sums, bool accumulate, Operands... operands) {
-  Issue<Instruction>(std::make_integer_sequence<int, kColumns / 2>(), sums, accumulate,
-                     operands...);
-}
-
-template <Major kMajor, typename Element, int kColumns, int kDepth, typename Tile>
-CUTE_DEVICE void Multiply(Accumulator<kColumns>& sums, bool accumulate,
-                          const RegisterTile<Element, kDepth>& a, const Tile& b) {
-  const Slices<kMajor, Tile> right(b);
+template <DataType kType, Major kMajor, int kColumns, typename Left, typename Right>
+CUTE_DEVICE void Multiply(Accumulator<kColumns>& sums, bool accumulate, const Left& a,
+                          const Right& b) {
+  using Forms = Instructions<kType, kColumns, kMajor>;
+  constexpr auto kRegisters = std::make_integer_sequence<int, kColumns / 2>();
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kDepth / kProductDepth; ++step) {
-    const uint32_t* left = &a.pairs[step * 4];
-    Issue<FromRegisters<Element, kColumns, kMajor>>(sums, accumulate || step > 0, left[0], left[1],
-                                                    left[2], left[3], right[step]);
+  for (int step = 0; step < Left::kRowBytes / kStepBytes; ++step) {
+    if constexpr (requires { a.words; }) {
+      const uint32_t* left = &a.words[step * 4];
+      Issue<typename Forms::FromRegisters>(kRegisters, sums, accumulate || step > 0, left[0],
+                                           left[1], left[2], left[3], Slice<kMajor>(b, step));
+    } else {
+      Issue<typename Forms::FromShared>(kRegisters, sums, accumulate || step > 0,
+                                        Slice<Major::K>(a, step), Slice<kMajor>(b, step));
+    }
   }
   cute::warpgroup_commit_batch();
 }
 
 }  // namespace wgmma_internal
 
-// Starts sums = a x b^T.
-template <typename Element, int kColumns, int kDepth>
-CUTE_DEVICE void MultiplyTransposed(Accumulator<kColumns>& sums,
-                                    const SharedTile<kWarpgroupRows, kDepth>& a,
-                                    const SharedTile<kColumns, kDepth>& b) {
-  using namespace wgmma_internal;
-  const Slices<Major::K, SharedTile<kWarpgroupRows, kDepth>> left(a);
-  const Slices<Major::K, SharedTile<kColumns, kDepth>> right(b);
-  cute::warpgroup_arrive();
-#pragma unroll
-  for (int step = 0; step < kDepth / kProductDepth; ++step) {
-    Issue<FromShared<Element, kColumns>>(sums, step > 0, left[step], right[step]);
-  }
-  cute::warpgroup_commit_batch();
+// Starts scores = queries x keys^T. The queries are a shared or a register tile.
+template <DataType kType, int kKeys, typename Queries>
+CUTE_DEVICE void StartScores(Accumulator<kKeys>& scores, const Queries& queries,
+                             const SharedTile<kKeys, Queries::kRowBytes>& keys) {
+  wgmma_internal::Multiply<kType, wgmma_internal::Major::K>(scores, /*accumulate=*/false, queries,
+                                                            keys);
 }
 
-template <typename Element, int kColumns, int kDepth>
-CUTE_DEVICE void MultiplyTransposed(Accumulator<kColumns>& sums,
-                                    const RegisterTile<Element, kDepth>& a,
-                                    const SharedTile<kColumns, kDepth>& b) {
-  wgmma_internal::Multiply<cute::SM90::GMMA::Major::K>(sums, /*accumulate=*/false, a, b);
+// Starts output += weights x values. The tensor cores cannot transpose FP8, so such values come
+// transposed already.
+template <DataType kType, int kHeadDim, int kKeys, typename Values>
+CUTE_DEVICE void StartOutput(Accumulator<kHeadDim>& output,
+                             const RegisterTile<kType, kKeys>& weights, const Values& values) {
+  using wgmma_internal::Major;
+  output.Pin();
+  wgmma_internal::Multiply<kType, IsHalf(kType) ? Major::MN : Major::K>(output, /*accumulate=*/true,
+                                                                        weights, values);
 }
 
-// Starts sums += a x b.
-template <typename Element, int kColumns, int kDepth>
-CUTE_DEVICE void MultiplyAdd(Accumulator<kColumns>& sums, const RegisterTile<Element, kDepth>& a,
-                             const SharedTile<kDepth, kColumns>& b) {
-  sums.Pin();
-  wgmma_internal::Multiply<cute::SM90::GMMA::Major::MN>(sums, /*accumulate=*/true, a, b);
-}
-
-// Waits for the product into `sums`, which all but the latest kLater products are then behind.
+// Waits for the product into `sums`, after which kLater more were started.
 template <int kLater, int kColumns>
 CUTE_DEVICE void AwaitProduct(Accumulator<kColumns>& sums) {
   cute::warpgroup_wait<kLater>();

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "kernels/attention.h"
+#include "kernels/cuda/attention/hopper/pipeline.cuh"
+#include "kernels/cuda/attention/hopper/shared_tile.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+// Consecutive blocks of one KV head of one sequence.
+struct KeyRun {
+  int32_t batch;
+  int32_t kv_head;
+  int32_t kv_begin;  // As in Sequence.
+  int32_t kv_len;
+  int32_t first_key;
+  int32_t blocks;
+};
+
+// Blocks of keys, or of values, on their way through shared memory.
+template <typename TileType, int kStages>
+struct BlockRing {
+  using Tile = TileType;
+  using Cursor = Pipeline<kStages>::Cursor;
+
+  CUTE_DEVICE void Init(int consumer_warps, int producer_warps = 1) {
+    pipeline.Init(consumer_warps, producer_warps);
+    Barrier::init(&tail_loaded, 1);
+  }
+
+  CUTE_DEVICE Tile& Wait(Cursor at) {
+    pipeline.Wait(at);
+    return tiles[at.stage];
+  }
+
+  Tile tiles[kStages];
+  Pipeline<kStages> pipeline;
+  uint64_t tail_loaded;
+};
+
+// The warp that fills a ring. Each lane copies one box, so a block may span up to 32 pages.
+template <typename Ring, CacheHint kCacheHint = CacheHint::EVICT_NORMAL>
+class BlockLoader {
+ public:
+  CUTE_DEVICE BlockLoader(const AttentionParams& params, const CUtensorMap& map,
+                          const int32_t& box_rows, Ring& ring)
+      : params_(params), map_(map), box_rows_(box_rows), ring_(ring) {}
+
+  CUTE_DEVICE void LoadKeys(const KeyRun& run) {
+#pragma unroll 1
+    for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
+      const Coordinate from = Locate(params_.k, run, run.first_key + block * Tile::kRows);
+      Copy(from, ring_.pipeline.Acquire(at_));
+    }
+  }
+
+  CUTE_DEVICE void LoadValues(const KeyRun& run) {
+    // TMA itself fills in zeros at the end of the tensor.
+    const bool ends_early = params_.page_table != nullptr || run.kv_len != params_.kv_rows;
+#pragma unroll 1
+    for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
+      const int key = run.first_key + block * Tile::kRows;
+      const Coordinate from = Locate(params_.v, run, key);
+      uint64_t* full = ring_.pipeline.Acquire(at_);
+      const bool is_tail = ends_early && key + Tile::kRows > run.kv_len;
+      Copy(from, is_tail ? &ring_.tail_loaded : full);
+      if (!is_tail) continue;
+
+      // Rows past the sequence may hold NaN, which a weight of 0 would not cancel.
+      Barrier::wait(&ring_.tail_loaded, tails_++ % 2);
+      ring_.tiles[at_.stage].ClearRowsFrom(run.kv_len - key);
+      if (Lane() == 0) Barrier::arrive(full);
+    }
+  }
+
+  // From what TransposeValues wrote, which has zeros past each sequence. A row of a tile may be
+  // longer than a block.
+  CUTE_DEVICE void LoadTransposedValues(const KeyRun& run, int block_keys) {
+    for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
+      uint64_t* full = ring_.pipeline.Acquire(at_);
+      if (Lane() != 0) continue;
+      const Coordinate from{0, run.kv_head, run.batch, run.first_key + block * block_keys};
+      Barrier::arrive_and_expect_tx(full, Tile::kBytes);
+      ring_.tiles[at_.stage].Load(map_, from, 0, full);
+    }
+  }
+
+ private:
+  using Tile = Ring::Tile;
+
+  // Where this lane's box comes from. A page that is past the sequence, or is not in the pool, is
+  // outside the tensor map and reads as zeros.
+  CUTE_DEVICE Coordinate Locate(const AttentionTensor& cache, const KeyRun& run, int key) const {
+    key += Lane() * box_rows_;
+    if (params_.page_table == nullptr) {
+      return {run.kv_begin + key, run.kv_head, cache.outer_stride != 0 ? run.batch : 0};
+    }
+    if (key >= run.kv_len) return {0, run.kv_head, -1};
+    const int32_t* pages = params_.page_table + int64_t{run.batch} * params_.max_pages;
+    return {key % params_.kv_rows, run.kv_head, pages[key / params_.kv_rows]};
+  }
+
+  CUTE_DEVICE void Copy(Coordinate from, uint64_t* barrier) {
+    if (Lane() == 0) Barrier::arrive_and_expect_tx(barrier, Tile::kBytes);
+    __syncwarp();
+    const int first_row = Lane() * box_rows_;
+    if (first_row < Tile::kRows)
+      ring_.tiles[at_.stage].template Load<kCacheHint>(map_, from, first_row, barrier);
+  }
+
+  const AttentionParams& params_;
+  const CUtensorMap& map_;
+  const int32_t& box_rows_;
+  Ring& ring_;
+  Ring::Cursor at_;
+  uint32_t tails_ = 0;
+};
+
+}  // namespace kernelwire::cuda::hopper

@@ -1,0 +1,134 @@
+// The decode kernel. It is bound by memory, so it spends nothing on overlapping arithmetic: one
+// warpgroup takes each block from scores to output, while two warps keep TMA busy. With an FP8
+// cache, two more warpgroups widen the blocks in between. docs/attention-kernels.md explains it.
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+
+#include "kernels/cuda/attention/hopper/block_ring.cuh"
+#include "kernels/cuda/attention/hopper/decode_config.cuh"
+#include "kernels/cuda/attention/hopper/decode_consumer.cuh"
+#include "kernels/cuda/attention/hopper/decode_shares.cuh"
+#include "kernels/cuda/attention/hopper/launch.cuh"
+#include "kernels/cuda/attention/hopper/widen.cuh"
+
+namespace kernelwire::cuda::hopper {
+namespace {
+
+template <typename Config>
+CUTE_DEVICE void WidenBlocks(DataType type, const Shares<Config::kBlockKeys>& shares,
+                             typename Config::StoredRing& stored, typename Config::WideRing& wide) {
+  typename Config::StoredRing::Cursor from_at;
+  typename Config::WideRing::Cursor to_at;
+  shares.ForEachSegment([&](const Segment& segment) {
+    for (int block = 0; block < segment.run.blocks; ++block, to_at.Advance()) {
+      auto& from = stored.Wait(from_at);
+      uint64_t* full = wide.pipeline.Acquire(to_at);
+      if (type == DataType::kFp8E4M3) {
+        WidenTile<DataType::kFp8E4M3, Config::kType>(from, wide.tiles[to_at.stage]);
+      } else {
+        WidenTile<DataType::kFp8E5M2, Config::kType>(from, wide.tiles[to_at.stage]);
+      }
+      __syncwarp();
+      if (Lane() == 0) Barrier::arrive(full);
+      stored.pipeline.Release(from_at);
+    }
+  });
+}
+
+// Bad lengths were clamped and bad pages read as zeros, so they only have to be reported. All the
+// blocks of threads that have a part in a sequence share its pages.
+CUTE_DEVICE void ReportFaults(const SequenceCheck& check, const Segment& segment) {
+  check.DescribePadded(segment.run.batch);
+  const int reader = (Share() - segment.FirstShare()) * gridDim.x + KvHead();
+  const int readers = (segment.LastShare() - segment.FirstShare() + 1) * gridDim.x;
+  check.CheckPages(segment.run.batch, segment.run.kv_len, reader * 32 + Lane(), readers * 32);
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    Decode(const __grid_constant__ typename Config::Arguments arguments) {
+  extern __shared__ __align__(1024) uint4 memory[];
+  auto& shared = *reinterpret_cast<Config::Shared*>(memory);
+  const int warp = Uniform(threadIdx.x / 32);
+  const int job = warp - Config::kFirstLoaderWarp;  // In the last warpgroup.
+  const bool loads = job == kKeys || job == kValues;
+  const CUtensorMap& map = job == kKeys ? arguments.cache.k : arguments.cache.v;
+  if (loads && Lane() == 0) {
+    cute::prefetch_tma_descriptor(&map);
+    shared.stored[job].Init(kWarpgroupWarps);
+    if constexpr (Config::kFp8Cache) shared.widened[job].Init(kWarpgroupWarps, kWarpgroupWarps);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+
+  const Shares<Config::kBlockKeys> shares(arguments.params, arguments.check);
+  if (warp < kWarpgroupWarps) {
+    if constexpr (Config::kFp8Cache) cutlass::arch::warpgroup_reg_alloc<232>();
+    DecodeConsumer<Config> consumer(arguments, shared);
+    return shares.ForEachSegment([&](const Segment& segment) { consumer.Attend(segment); });
+  }
+  if constexpr (Config::kFp8Cache) {
+    cutlass::arch::warpgroup_reg_dealloc<88>();
+    if (job < 0) {
+      const int ring = warp / kWarpgroupWarps - 1;
+      return WidenBlocks<Config>(arguments.params.k.type, shares, shared.stored[ring],
+                                 shared.widened[ring]);
+    }
+  }
+  if (loads) {
+    // Each key is read once, so it should not push anything else out of L2.
+    BlockLoader<typename Config::StoredRing, CacheHint::EVICT_FIRST> loader(
+        arguments.params, map, arguments.cache.box_rows, shared.stored[job]);
+    shares.ForEachSegment([&](const Segment& segment) {
+      job == kKeys ? loader.LoadKeys(segment.run) : loader.LoadValues(segment.run);
+    });
+  } else if (job == kFaults) {
+    shares.ForEachSegment([&](const Segment& segment) { ReportFaults(arguments.check, segment); });
+  }
+}
+
+template <DataType kType, int kHeadDim, bool kFp8Cache>
+cudaError_t LaunchDecodeOf(const AttentionParams& params, const SequenceCheck& check,
+                           float* scratch, const Launch& launch) {
+  using Config = DecodeConfig<kType, kHeadDim, kFp8Cache>;
+  typename Config::Arguments arguments{.params = params,
+                                       .check = check,
+                                       .group = params.q_heads / params.kv_heads,
+                                       .scratch = scratch,
+                                       .counters = launch.counters};
+  const cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
+  if (error != cudaSuccess) return error;
+
+  const int blocks = params.batch * CeilDiv(std::max(params.max_kv_len, 1), Config::kBlockKeys);
+  const int shares = std::clamp(launch.multiprocessors / params.kv_heads, 1, blocks);
+  return LaunchKernel<Config, Decode<Config>>(dim3(params.kv_heads, shares), launch.stream,
+                                              arguments);
+}
+
+template <DataType kType>
+auto* ChooseLauncher(int head_dim, bool fp8_cache) {
+  if (fp8_cache) return LaunchDecodeOf<kType, kMaxFp8CacheHeadDim, true>;
+  if (head_dim <= 64) return LaunchDecodeOf<kType, 64, false>;
+  return head_dim <= 128 ? LaunchDecodeOf<kType, 128, false> : LaunchDecodeOf<kType, 256, false>;
+}
+
+}  // namespace
+
+int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors) {
+  const int padded = head_dim <= 128 ? 128 : kMaxHeadDim;
+  return rows * PartialRowFloats(padded) * 2 * multiprocessors;
+}
+
+cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,
+                         const Launch& launch) {
+  const int head_dim = std::max(params.head_dim, params.v_head_dim);
+  const bool fp8_cache = IsOcpFp8(params.k.type);
+  auto* const launcher = params.q.type == DataType::kFloat16
+                             ? ChooseLauncher<DataType::kFloat16>(head_dim, fp8_cache)
+                             : ChooseLauncher<DataType::kBFloat16>(head_dim, fp8_cache);
+  return launcher(params, check, scratch, launch);
+}
+
+}  // namespace kernelwire::cuda::hopper

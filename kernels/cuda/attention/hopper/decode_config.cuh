@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cutlass/fast_math.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/attention.h"
+#include "kernels/attention_sequences.h"
+#include "kernels/cuda/attention/hopper/block_ring.cuh"
+#include "kernels/cuda/attention/hopper/tensor_map.h"
+
+namespace kernelwire::cuda::hopper {
+
+// The warps of the last warpgroup. The first two also number the rings.
+enum DecodeJob : uint8_t { kKeys, kValues, kFaults };
+
+// The warpgroups of the decode kernel are the consumer, with FP8 one to widen keys and one to widen
+// values, and then one whose warps load keys, load values and report faults.
+template <DataType kElementType, int kHeadDimension, bool kFp8>
+struct DecodeConfig {
+  static constexpr DataType kType = kElementType;
+  static constexpr int kHeadDim = kHeadDimension;
+  static constexpr bool kFp8Cache = kFp8;
+  static constexpr int kStoredRowBytes = kFp8 ? kHeadDim : 2 * kHeadDim;
+  static constexpr int kBlockKeys = 16384 / kStoredRowBytes;
+  static constexpr int kFirstLoaderWarp = (kFp8 ? 3 : 1) * kWarpgroupWarps;
+  static constexpr int kThreads = (kFirstLoaderWarp + kWarpgroupWarps) * 32;
+
+  // More bytes in flight than this measured slower: they only make the blocks of threads drift
+  // apart.
+  using StoredRing = BlockRing<SharedTile<kBlockKeys, kStoredRowBytes>, kFp8 ? 3 : 2>;
+  using WideRing =
+      std::conditional_t<kFp8, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 1>, StoredRing>;
+
+  struct Arguments {
+    CacheMaps cache;
+    AttentionParams params;
+    SequenceCheck check;
+    cutlass::FastDivmod group;  // The query heads of a KV head.
+    float* scratch;
+    uint32_t* counters;
+  };
+
+  struct Shared {
+    // What the consumer reads.
+    CUTE_DEVICE WideRing& wide(DecodeJob which) {
+      if constexpr (kFp8)
+        return widened[which];
+      else
+        return stored[which];
+    }
+
+    StoredRing stored[2];
+    std::conditional_t<kFp8, WideRing, char> widened[2];
+  };
+};
+
+}  // namespace kernelwire::cuda::hopper

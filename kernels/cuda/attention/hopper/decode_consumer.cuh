@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/attention/hopper/decode_config.cuh"
+#include "kernels/cuda/attention/hopper/decode_output.cuh"
+#include "kernels/cuda/attention/hopper/decode_shares.cuh"
+#include "kernels/cuda/attention/hopper/online_softmax.cuh"
+#include "kernels/cuda/attention/hopper/scores.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+// The warpgroup that takes each block of a segment from scores to output.
+template <typename Config>
+class DecodeConsumer {
+ public:
+  CUTE_DEVICE DecodeConsumer(const Config::Arguments& arguments, Config::Shared& shared)
+      : arguments_(arguments),
+        params_(arguments.params),
+        keys_(shared.wide(kKeys)),
+        values_(shared.wide(kValues)) {}
+
+  CUTE_DEVICE void Attend(const Segment& segment) {
+    const PackedRow upper(arguments_.group, RowOf(0));
+    const PackedRow lower(arguments_.group, RowOf(1));
+    RegisterTile<kType, kHeadDim> queries;
+    LoadQueries(segment, upper, 0, queries);
+    LoadQueries(segment, lower, 1, queries);
+    const Sequence& sequence = segment.sequence;
+    const float scale = ScoreRules<>(params_, sequence, segment.run.batch, upper.head).scale();
+    const KeyRange plain_keys = PlainKeys(params_, sequence, 0, params_.q_rows - 1, scale);
+    const DecodeOutput<kType, kHeadDim> destination(params_, arguments_.group, segment,
+                                                    arguments_.scratch, arguments_.counters);
+
+    OnlineSoftmax</*kPrescaled=*/false> softmax;
+    Accumulator<kHeadDim> output;
+    output.Clear();
+    const int end = segment.run.first_key + segment.run.blocks * kBlockKeys;
+    for (int key = segment.run.first_key; key < end; key += kBlockKeys) {
+      Accumulator<kBlockKeys> scores;
+      StartScores<kType>(scores, queries, keys_.Wait(key_at_));
+      AwaitProduct<0>(scores);
+      keys_.pipeline.Release(key_at_);
+
+      if (key < plain_keys.begin || key + kBlockKeys > plain_keys.end) {
+        if (!Folds(scale)) scores.Scale(scale, scale);
+        HideKeys(params_, sequence, {upper.query, lower.query}, key, scores);
+      }
+      const auto rescale = softmax.Update(scores, FoldedScale(scale));
+      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
+      RegisterTile<kType, kBlockKeys> weights;
+      weights.Round(scores);
+
+      StartOutput(output, weights, values_.Wait(value_at_));
+      AwaitProduct<0>(output);
+      values_.pipeline.Release(value_at_);
+    }
+    destination.Write(softmax, output);
+  }
+
+ private:
+  static constexpr DataType kType = Config::kType;
+  static constexpr int kHeadDim = Config::kHeadDim;
+  static constexpr int kBlockKeys = Config::kBlockKeys;
+
+  CUTE_DEVICE void LoadQueries(const Segment& segment, PackedRow row, int half,
+                               RegisterTile<kType, kHeadDim>& queries) const {
+    const auto* from = static_cast<const uint16_t*>(params_.q.data) + FirstColumn() +
+                       params_.q.Offset(segment.run.batch, row.query, row.head);
+    const int columns = row.query < segment.sequence.q_len ? params_.head_dim : 0;
+#pragma unroll
+    for (int column = 0; column < kHeadDim; column += 8) {
+      queries.words[column / 4 + half] =
+          column < columns ? *reinterpret_cast<const uint32_t*>(from + column) : 0;
+    }
+  }
+
+  const Config::Arguments& arguments_;
+  const AttentionParams& params_;
+  Config::WideRing& keys_;
+  Config::WideRing& values_;
+  Config::WideRing::Cursor key_at_;
+  Config::WideRing::Cursor value_at_;
+};
+
+}  // namespace kernelwire::cuda::hopper

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/attention_rules.h"
+#include "kernels/attention_sequences.h"
+#include "kernels/cuda/attention/hopper/block_ring.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+// The blocks of one sequence that fall into one share.
+struct Segment {
+  // The shares that its sequence is split over.
+  CUTE_DEVICE int FirstShare() const { return sequence_begin / share_size; }
+  CUTE_DEVICE int LastShare() const { return (sequence_end - 1) / share_size; }
+
+  Sequence sequence;
+  KeyRun run;
+  int32_t sequence_begin;  // Among the blocks of all sequences.
+  int32_t sequence_end;
+  int32_t share_size;
+};
+
+CUTE_DEVICE int KvHead() { return blockIdx.x; }
+CUTE_DEVICE int Share() { return blockIdx.y; }
+
+// Lays the visible blocks of all sequences end to end, and cuts them into equal shares, however
+// the lengths differ. Each block of threads takes one share of one KV head, so the heads of a key
+// are read at about the same time.
+//
+// Every warp works this out for itself, 32 sequences at a time, before it can load anything. A lone
+// warp runs only some 300 instructions a microsecond, so this path is kept short.
+template <int kBlockKeys>
+class Shares {
+ public:
+  CUTE_DEVICE Shares(const AttentionParams& params, const SequenceCheck& check)
+      : params_(params), check_(check) {}
+
+  // Called by a whole warp.
+  template <typename Visit>
+  CUTE_DEVICE void ForEachSegment(Visit visit) const {
+    Extent mine = Measure(Lane());
+    uint32_t total = mine.blocks;
+#pragma unroll 1
+    for (int batch = 32 + Lane(); batch < params_.batch; batch += 32)
+      total += Measure(batch).blocks;
+    const int size = (__reduce_add_sync(~0U, total) + gridDim.y - 1) / gridDim.y;
+    const int begin = Share() * size;
+    const int end = begin + size;
+
+#pragma unroll 1
+    for (int first = 0, passed = 0;; mine = Measure(first + Lane())) {
+      const int my_end = passed + SumUpToLane(mine.blocks);
+      uint32_t lanes = __ballot_sync(~0U, min(my_end, end) > max(my_end - mine.blocks, begin));
+#pragma unroll 1
+      for (; lanes != 0; lanes &= lanes - 1) {
+        const int lane = __ffs(lanes) - 1;
+        const auto theirs = [&](int value) { return __shfl_sync(~0U, value, lane); };
+        Segment segment{.sequence = {.q_len = theirs(mine.sequence.q_len),
+                                     .kv_len = theirs(mine.sequence.kv_len),
+                                     .q_position = theirs(mine.sequence.q_position)},
+                        .sequence_begin = theirs(my_end - mine.blocks),
+                        .sequence_end = theirs(my_end),
+                        .share_size = size};
+        const int skipped = max(begin - segment.sequence_begin, 0);
+        segment.run = {.batch = first + lane,
+                       .kv_head = KvHead(),
+                       .kv_len = segment.sequence.kv_len,
+                       .first_key = theirs(mine.first_key) + skipped * kBlockKeys,
+                       .blocks = min(segment.sequence_end, end) - segment.sequence_begin - skipped};
+        visit(segment);
+      }
+      first += 32;
+      passed = __shfl_sync(~0U, my_end, 31);
+      if (first >= params_.batch || passed >= end) return;
+    }
+  }
+
+ private:
+  struct Extent {
+    Sequence sequence;
+    int first_key = 0;
+    int blocks = 0;
+  };
+
+  // A sequence that sees no key still has a block, all masked, so that its output gets written.
+  CUTE_DEVICE Extent Measure(int batch) const {
+    if (batch >= params_.batch) return {};
+    const Sequence sequence = check_.Clamped(batch);
+    const KeyRange keys = VisibleKeys(params_, sequence, 0, params_.q_rows - 1);
+    const uint32_t first_key = static_cast<uint32_t>(keys.begin) / kBlockKeys * kBlockKeys;
+    const int blocks = (keys.end - first_key + kBlockKeys - 1) / kBlockKeys;
+    return {sequence, static_cast<int>(first_key), max(blocks, 1)};
+  }
+
+  CUTE_DEVICE static int SumUpToLane(int sum) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int lower = __shfl_up_sync(~0U, sum, distance);
+      if (Lane() >= distance) sum += lower;
+    }
+    return sum;
+  }
+
+  const AttentionParams& params_;
+  const SequenceCheck& check_;
+};
+
+}  // namespace kernelwire::cuda::hopper

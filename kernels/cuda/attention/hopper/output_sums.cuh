@@ -1,0 +1,106 @@
+#pragma once
+
+// Two ways to keep a warpgroup's running weights x values. Either is told to Clear before a tile,
+// to Update after each block but the last, and to Finish after that.
+
+#include <cstdint>
+
+#include "kernels/cuda/attention/hopper/wgmma.cuh"
+#include "kernels/half_pair.h"
+
+namespace kernelwire::cuda::hopper {
+
+// Products of 16-bit types are summed precisely enough where they are.
+template <int kHeadDim>
+struct PlainSums {
+  struct Shared {};
+
+  CUTE_DEVICE explicit PlainSums(Shared&) {}
+
+  CUTE_DEVICE void Clear() { sums.Clear(); }
+  template <typename Rescale>
+  CUTE_DEVICE void Update(const Rescale& rescale) {
+    if (rescale.needed) sums.Scale(rescale.factors[0], rescale.factors[1]);
+  }
+  CUTE_DEVICE void Finish() {}
+
+  Accumulator<kHeadDim> sums;
+};
+
+// With values that are all positive, summing this many keys at a time loses 1%; 16,384 lose 18%.
+inline constexpr int kCarriedKeys = 1024;
+
+// The tensor cores cut each FP8 product off about 13 bits below the sum that it joins, so a long
+// row would stop growing. Every kBlocks blocks, the sums' leading bits are carried out to shared
+// memory as bfloat16, and only the exact remainder stays behind.
+template <int kHeadDim, int kBlocks>
+class CarriedSums {
+ public:
+  struct Shared {
+    uint4 units[kHeadDim / 16][kWarpgroupThreads];
+  };
+
+  CUTE_DEVICE explicit CarriedSums(Shared& carried) : carried_(carried) {}
+
+  CUTE_DEVICE void Clear() {
+    sums.Clear();
+    blocks_ = 0;
+  }
+
+  template <typename Rescale>
+  CUTE_DEVICE void Update(const Rescale& rescale) {
+    if (rescale.needed) {
+      sums.Scale(rescale.factors[0], rescale.factors[1]);
+      factors_[0] *= rescale.factors[0];
+      factors_[1] *= rescale.factors[1];
+    }
+    if (++blocks_ % kBlocks != 0) return;
+    if (blocks_ > kBlocks) AddCarried();
+    Carry();
+  }
+
+  CUTE_DEVICE void Finish() {
+    if (blocks_ >= kBlocks) AddCarried();
+  }
+
+  Accumulator<kHeadDim> sums;
+
+ private:
+  CUTE_DEVICE void AddCarried() {
+#pragma unroll
+    for (int i = 0; i < sums.kSize; i += 8) {
+      const uint4 unit = carried_.units[i / 8][ThreadInWarpgroup()];
+      const uint32_t pairs[4] = {unit.x, unit.y, unit.z, unit.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float low, high;
+        DecodePair<DataType::kBFloat16>(pairs[j], low, high);
+        sums[i + 2 * j] += low * factors_[j % 2];
+        sums[i + 2 * j + 1] += high * factors_[j % 2];
+      }
+    }
+  }
+
+  CUTE_DEVICE void Carry() {
+#pragma unroll
+    for (int i = 0; i < sums.kSize; i += 8) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float low, high;
+        pairs[j] = EncodePair<DataType::kBFloat16>(sums[i + 2 * j], sums[i + 2 * j + 1]);
+        DecodePair<DataType::kBFloat16>(pairs[j], low, high);
+        sums[i + 2 * j] -= low;
+        sums[i + 2 * j + 1] -= high;
+      }
+      carried_.units[i / 8][ThreadInWarpgroup()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+    factors_[0] = factors_[1] = 1;
+  }
+
+  Shared& carried_;
+  uint32_t blocks_ = 0;
+  float factors_[2] = {1, 1};  // The rescaling that what was carried out has missed.
+};
+
+}  // namespace kernelwire::cuda::hopper

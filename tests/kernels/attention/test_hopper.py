@@ -1,0 +1,87 @@
+"""What only the Hopper kernels do: split keys, many tiles per block, and products in FP8."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
+from reference import attention as reference
+
+pytestmark = pytest.mark.gpu
+
+E4M3 = ml_dtypes.float8_e4m3fn
+FP8_RELATIVE_RMS_ERROR = 0.06
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("head_dim", "cache_type"), [(64, None), (128, None), (256, None), *((128, t) for t in FP8S)]
+)
+def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type):
+    # A sequence that is split over some hundred shares, between ones that are not split at all.
+    lengths = np.array([3, 0, 20000, 1, 700], np.int32)
+    q, k, v = qkv(rng, 3, 20000, batch=5, heads=(4, 1), head_dims=(head_dim,) * 2, dtype=dtype)
+    k, v, table = paged(rng, *(x.astype(cache_type or dtype) for x in (k, v)), lengths, 16)
+    decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
+
+
+def test_decode_balances_many_sequences(decode_kernel, rng):
+    lengths = rng.integers(0, 400, 150).astype(np.int32)
+    q, k, v = qkv(rng, 1, 400, batch=150, heads=(6, 3), head_dims=(32, 32))
+    decode_kernel.check(q, poisoned(k, lengths), poisoned(v, lengths), kv_lens=lengths)
+
+
+def test_decode_gives_the_same_bits_whichever_share_finishes_last(decode_kernel, rng):
+    operands = qkv(rng, 1, 9000, batch=1, heads=(8, 2), head_dims=(128, 128))
+    first = decode_kernel.check(*operands)
+    for _ in range(10):
+        np.testing.assert_array_equal(decode_kernel.run(*operands).o, first.o)
+
+
+def check_fp8(client, q, k, v, dtype=np.float16, **options):
+    assert client.explain_attention(q, k, v, dtype=dtype, **options).kernels == [
+        "flash_attn/hopper/fp8"
+    ]
+    o, lse = client.attention(q, k, v, dtype=dtype, return_lse=True, **options)
+    expected = reference.attention(q, k, v, **options)
+    error = np.linalg.norm(o.astype(np.float64) - expected.o) / np.linalg.norm(expected.o)
+    assert error <= FP8_RELATIVE_RMS_ERROR
+    assert not o[expected.o == 0].astype(np.float32).any()
+    np.testing.assert_allclose(lse, expected.lse, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("head_dims", [(40, 64), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_tiling_in_fp8(hopper_client, rng, dtype, head_dims, causal):
+    q, k, v = qkv(rng, 200, 1300, heads=(2, 1), head_dims=head_dims, dtype=E4M3)
+    check_fp8(hopper_client, q, k, v, dtype, causal=causal)
+
+
+@pytest.mark.parametrize("k_scale", [0.5, 0.0, -1.0])
+def test_fp8_takes_lengths_windows_scales_and_sinks(hopper_client, rng, k_scale):
+    q_lens, kv_lens = [150, 0, 300], np.array([500, 9, 101], np.int32)
+    q, k, v = qkv(rng, 300, 500, batch=3, dtype=E4M3)
+    check_fp8(
+        hopper_client,
+        packed(q, q_lens, spare_rows=7),
+        poisoned(k, kv_lens),
+        poisoned(v, kv_lens),
+        q_ragged_offsets=offsets_of(q_lens),
+        kv_lens=kv_lens,
+        window=(130, 0),
+        sinks=normal(rng, 4, np.float32),
+        k_scale=np.float32([k_scale]),
+        v_scale=np.float32([2, 0.25]),
+    )
+
+
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("growth", [0, 12])
+def test_long_fp8_rows_keep_adding_up(hopper_client, rng, head_dim, growth):
+    q, k, v = qkv(
+        rng, 70, 30000, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
+    )
+    # Values of one sign make the sums grow, and growing scores rescale what was carried out.
+    q[..., 0], k[..., 0] = 8, np.linspace(0, growth, 30000)[:, None]
+    check_fp8(hopper_client, *(x.astype(E4M3) for x in (q, k, v + 2)))
