@@ -1,10 +1,11 @@
 """The matmul and pointwise suites."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from compiled_graph import CompiledGraph
+from compiled_graph import CompiledGraph, Tensors
 from timing import OURS, Report, Work, check, rand, rotation
 from torch.nn import functional
 
@@ -38,9 +39,13 @@ CHAINS: list[tuple[str, str, Callable[..., Any], Callable[..., Any]]] = [
 ]
 
 
+def _weights(columns: int, depth: int) -> Tensors:
+    return {"w": rand(columns, depth)}
+
+
 def gemm(report: Report) -> None:
     for name, columns, depth in PROJECTIONS:
-        weights = rotation(lambda shape=(columns, depth): {"w": rand(*shape)})  # type: ignore[misc]
+        weights = rotation(partial(_weights, columns, depth))
         for rows in (1, 16, 128, 4096):
             x = rand(rows, depth)
             sets = [{"x": x, **w} for w in weights]

@@ -45,10 +45,11 @@ struct DecodeConfig {
   struct Shared {
     // What the consumer reads.
     CUTE_DEVICE WideRing& wide(DecodeJob which) {
-      if constexpr (kFp8)
+      if constexpr (kFp8) {
         return widened[which];
-      else
+      } else {
         return stored[which];
+      }
     }
 
     StoredRing stored[2];

@@ -43,10 +43,8 @@ class DecodeOutput {
         my_part_(Share() - segment.FirstShare()),
         parts_(segment.LastShare() - segment.FirstShare() + 1),
         counter_(counters + segment.FirstShare() * gridDim.x + KvHead()),
-        // A sequence split over shares a to b takes slots 2a to a + b, which leaves 2b for the
-        // next.
-        partials_(scratch +
-                  (KvHead() * gridDim.y + segment.FirstShare()) * 2 * rows_ * kRowFloats) {}
+        partials_(scratch + KvHead() * rows_ * RowStride() +
+                  2 * segment.FirstShare() * kRowFloats) {}
 
   // Called by the whole warpgroup.
   template <typename Softmax>
@@ -62,7 +60,7 @@ class DecodeOutput {
           row.Write(output.ColumnOf(i), output[i], output[i + 1]);
         }
       } else {
-        float* row = partials_ + (my_part_ * rows_ + RowOf(half)) * kRowFloats + FirstColumn();
+        float* row = partials_ + RowOf(half) * RowStride() + my_part_ * kRowFloats + FirstColumn();
         if (FirstColumn() == 0) *reinterpret_cast<float2*>(row + kHeadDim) = state;
 #pragma unroll
         for (int i = half * 2; i < output.kSize; i += 4) {
@@ -76,6 +74,10 @@ class DecodeOutput {
  private:
   static constexpr int kRowFloats = PartialRowFloats(kHeadDim);
   static constexpr int kBarrier = 1;
+
+  // Scratch is [KV head, row, slot], with two slots per share. A sequence that is split over shares
+  // a to b takes slots 2a to a + b, which leaves 2b for the next.
+  CUTE_DEVICE static int RowStride() { return 2 * gridDim.y * kRowFloats; }
 
   // A row of o from some column on.
   struct FinalRow {
@@ -138,14 +140,14 @@ class DecodeOutput {
          row += kWarpgroupThreads / kThreadsPerRow) {
       float2 state = {-INFINITY, 0};
       float4 sums = {};
-      const float* from = partials_ + row * kRowFloats;
+      const float* from = partials_ + row * RowStride();
 #pragma unroll 1
       for (int left = parts_; left > 0; left -= kAtOnce) {
         float2 states[kAtOnce];
         float4 parts[kAtOnce];
         float reference = state.x;
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i, from += rows_ * kRowFloats) {
+        for (int i = 0; i < kAtOnce; ++i, from += kRowFloats) {
           states[i] = i < left ? __ldcg(reinterpret_cast<const float2*>(from + kHeadDim))
                                : float2{-INFINITY, 0};
           parts[i] = i < left ? __ldcg(reinterpret_cast<const float4*>(from + column)) : float4{};
