@@ -40,7 +40,9 @@ class Attention:
         if self.q_len < self.kv_len:
             row_bytes = self.kv_heads * self.head_dim * self.kv_dtype.itemsize
             return Work(size_bytes=2 * keys * row_bytes)
-        visible = self.window or self.q_len / (1 + self.causal)
+        visible = self.q_len / (1 + self.causal)
+        if self.window:
+            visible = self.window * (1 - self.window / 2 / self.q_len)
         return Work(flops=4 * keys * visible * self.heads * self.head_dim)
 
     def time_peer(self, report: Report, case: str, peer: str) -> float:
@@ -54,13 +56,13 @@ class Attention:
         return report.time(case, peer, call, rotation(self._dense_inputs), self.work)
 
     def time_ours(self, report: Report, case: str, name: str, disabled_kernels: str = "") -> float:
-        dense = self._dense_inputs()
-        inputs = self._arrange(dense)
-        plan = CompiledGraph(self._formula, inputs, disabled_kernels)
-        self._check(case, dense, plan(**inputs).view(dense["q"].shape))
-        del dense, inputs
         sets = rotation(lambda: self._arrange(self._dense_inputs()))
-        return report.time(case, name, plan, sets, self.work)
+        dense = self._dense_inputs()
+        sets[-1] = self._arrange(dense)
+        plan = CompiledGraph(self._formula, sets[-1], disabled_kernels)
+        us = report.time(case, name, plan, sets, self.work)
+        self._check(case, dense, plan.output.view(dense["q"].shape))
+        return us
 
     def _dense_inputs(self) -> Tensors:
         cache = self.batch, self.kv_len, self.kv_heads, self.head_dim
@@ -93,10 +95,10 @@ class Attention:
         return graph.attention(**inputs, causal=self.causal, window=window, dtype="bfloat16")
 
     def _check(self, case: str, dense: Tensors, output: torch.Tensor) -> None:
-        """Compares rows spread over the first and last sequence with the plain formula."""
+        """Compares sampled rows with the plain formula."""
         assert output.float().isfinite().all(), f"{case}: an element was not written"
         rows = torch.linspace(0, self.q_len - 1, min(self.q_len, CHECKED_ROWS)).long().cuda()
-        for index in {0, self.batch - 1}:
+        for index in range(self.batch) if self.kv_lens else {0, self.batch - 1}:
             length = self.kv_lens[index] if self.kv_lens else self.kv_len
             behind = rows[:, None] + length - self.q_len - torch.arange(length, device="cuda")
             hidden = (behind < 0) & self.causal | (behind >= (self.window or length))

@@ -39,6 +39,7 @@ UNEVEN_DECODE = [
     Attention(3, 1, 5000, 28, 4, 128),
     Attention(24, 1, 3333, 40, 10, 128),
     Attention(8, 1, 2500, 12, 12, 64),
+    Attention(2, 1, 3000, 72, 72, 128),
 ]
 # From 128 to 32k keys, evenly on a logarithmic scale, in a scrambled order.
 MIXED_LENGTHS = tuple(round(128 * 256 ** (i * 37 % 64 / 63)) for i in range(64))

@@ -67,14 +67,14 @@ class CompiledGraph:
         size = _LIBRARY.BenchScratchBytes(self._handle)
         self._scratch = torch.zeros(size, dtype=torch.uint8, device="cuda")
         dtype = getattr(torch, output.dtype.name)
-        self._output = torch.full(output.shape, torch.nan, dtype=dtype, device="cuda")
+        self.output = torch.full(output.shape, torch.nan, dtype=dtype, device="cuda")
 
     def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
-        for name, tensor in {**inputs, "output": self._output}.items():
+        for name, tensor in {**inputs, "output": self.output}.items():
             _check(_LIBRARY.BenchBind(self._handle, name.encode(), tensor.data_ptr()))
         stream = torch.cuda.current_stream().cuda_stream
         _check(_LIBRARY.BenchEnqueue(self._handle, stream, self._scratch.data_ptr()))
-        return self._output
+        return self.output
 
     def __del__(self) -> None:
         _LIBRARY.BenchDelete(self._handle)

@@ -30,6 +30,7 @@ CHAINS: list[tuple[str, str, Callable[..., Any], Callable[..., Any]]] = [
         lambda g, a, r: g.gelu_tanh(a + r),
         lambda a, r: functional.gelu(a + r, approximate="tanh"),
     ),
+    ("erf-gelu", "a", lambda g, a: g.gelu(a), lambda a: functional.gelu(a)),  # noqa: PLW0108
     (
         "five-ops",
         "ab",
@@ -43,6 +44,10 @@ def _weights(columns: int, depth: int) -> Tensors:
     return {"w": rand(columns, depth)}
 
 
+def _linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return functional.linear(x, w)
+
+
 def gemm(report: Report) -> None:
     for name, columns, depth in PROJECTIONS:
         weights = rotation(partial(_weights, columns, depth))
@@ -51,12 +56,12 @@ def gemm(report: Report) -> None:
             sets = [{"x": x, **w} for w in weights]
             case = f"gemm {name} m{rows} n{columns} k{depth}"
             plan = CompiledGraph(lambda _, x, w: x @ w.T, sets[0])
-            last, w = x[-CHECKED_ROWS:], sets[0]["w"]
-            check(case, plan(**sets[0])[-CHECKED_ROWS:], last.double() @ w.double().T, last @ w.T)
-
+            w = sets[-1]["w"]
             work = Work(flops=2 * rows * w.numel()) if rows > 128 else Work(size_bytes=w.nbytes)
-            theirs = report.time(case, "cublas", lambda x, w: functional.linear(x, w), sets, work)
+            theirs = report.time(case, "cublas", _linear, sets, work)
             ours = report.time(case, OURS, plan, sets, work)
+            last = x[-CHECKED_ROWS:]
+            check(case, plan.output[-CHECKED_ROWS:], last.double() @ w.double().T, last @ w.T)
             report.compare(f"gemm with {rows} rows against cublas", theirs, ours)
 
 
@@ -66,11 +71,9 @@ def pointwise(report: Report) -> None:
         sets = [{n: rand(*shape) for n, shape in shapes.items()} for _ in range(2)]
         case = f"pointwise {name}"
         plan = CompiledGraph(formula, sets[0])
-        output = plan(**sets[0])
-        last = {n: t[-CHECKED_ROWS:] if t.dim() > 1 else t for n, t in sets[0].items()}
-        exact = peer(**{n: t.double() for n, t in last.items()})
-        check(case, output[-CHECKED_ROWS:], exact, peer(**last))
-
-        work = Work(size_bytes=output.nbytes + sum(t.nbytes for t in sets[0].values()))
+        work = Work(size_bytes=plan.output.nbytes + sum(t.nbytes for t in sets[0].values()))
         report.time(case, "torch", peer, sets, work)
         report.time(case, OURS, plan, sets, work)
+        last = {n: t[-CHECKED_ROWS:] if t.dim() > 1 else t for n, t in sets[-1].items()}
+        exact = peer(**{n: t.double() for n, t in last.items()})
+        check(case, plan.output[-CHECKED_ROWS:], exact, peer(**last))

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times kernelwire beside its peers, case by case, and checks its results. Needs a CUDA GPU.
 
-Prints tab-separated rows of case, implementation, time and rate, then the speed-ups' geometric
-means. docs/performance.md describes the method.
+Prints tab-separated rows of case, implementation, time, rate and our kernels, then the speed-ups'
+geometric means. docs/performance.md describes the method.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import torch
-from compiled_graph import Tensors
+from compiled_graph import CompiledGraph, Tensors
 
 from reference.accuracy import assert_accurate
 
@@ -30,6 +30,11 @@ def rotation(make: Callable[[], Tensors]) -> list[Tensors]:
     return [first, *(make() for _ in range(max(1, min(47, int(ROTATION_BYTES // size)))))]
 
 
+def _evict_l2() -> None:
+    """Loads that ask not to be cached would otherwise never displace freshly made inputs."""
+    torch.empty(int(ROTATION_BYTES), dtype=torch.uint8, device="cuda").max()
+
+
 def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors]) -> float:
     """The median time of one call, from replays of a CUDA graph with a call for each set."""
     calls = [functools.partial(function, **inputs) for inputs in sets]
@@ -40,6 +45,9 @@ def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors])
     with torch.cuda.graph(graph):
         for call in calls:
             call()
+    _evict_l2()
+    if isinstance(function, CompiledGraph):
+        function.output.fill_(torch.nan)  # So that a check sees what the replays wrote.
     time.sleep(0.2)  # Lets the clocks recover from the previous case.
     times = []
     for _ in range(REPLAYS):
@@ -86,7 +94,8 @@ class Report:
         work: Work,
     ) -> float:
         us = microseconds(function, sets)
-        self.row(case, name, us, work.rate(us))
+        kernels = [function.kernels] if isinstance(function, CompiledGraph) else []
+        self.row(case, name, us, work.rate(us), *kernels)
         return us
 
     def row(self, case: str, name: str, us: float, *more: str) -> None:

@@ -18,7 +18,7 @@ FP8_RELATIVE_RMS_ERROR = 0.06
     ("head_dim", "cache_type"), [(64, None), (128, None), (256, None), *((128, t) for t in FP8S)]
 )
 def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type):
-    # A sequence that is split over more shares than are merged at once, between ones that are not split at all.
+    # One sequence is split over more shares than are merged at once, and some are not split.
     lengths = np.array([3, 0, 2400, 1, 700], np.int32)
     q, k, v = qkv(rng, 3, 2400, batch=5, heads=(4, 1), head_dims=(head_dim,) * 2, dtype=dtype)
     k, v, table = paged(rng, *(x.astype(cache_type or dtype) for x in (k, v)), lengths, 16)

@@ -129,7 +129,8 @@ class Consumer {
     if (key_ < plain_keys_.begin || key_ + kBlockKeys > plain_keys_.end) {
       if (!Config::kGeneral && !Folds(tile().scale)) scores_.Scale(tile().scale, tile().scale);
       const int row = FirstRow(tile());
-      HideKeys(params_, tile().sequence, {row + RowOf(0), row + RowOf(1)}, key_, scores_);
+      HideKeys(params_, tile().sequence, {row + RowOf(0), row + RowOf(1)}, plain_keys_, key_,
+               scores_);
     }
     const auto rescale = softmax_.Update(scores_, scale_log2_);
     if constexpr (Config::kGeneral) {

@@ -32,7 +32,7 @@ class DecodeConsumer {
     const DecodeOutput<kType, kHeadDim> destination(params_, arguments_.group, segment,
                                                     arguments_.scratch, arguments_.counters);
 
-    OnlineSoftmax</*kPrescaled=*/false> softmax;
+    DecodeSoftmax softmax;
     Accumulator<kHeadDim> output;
     output.Clear();
     const int end = segment.run.first_key + segment.run.blocks * kBlockKeys;
@@ -44,7 +44,7 @@ class DecodeConsumer {
 
       if (key < plain_keys.begin || key + kBlockKeys > plain_keys.end) {
         if (!Folds(scale)) scores.Scale(scale, scale);
-        HideKeys(params_, sequence, {upper.query, lower.query}, key, scores);
+        HideKeys(params_, sequence, {upper.query, lower.query}, plain_keys, key, scores);
       }
       const auto rescale = softmax.Update(scores, FoldedScale(scale));
       if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);

@@ -14,6 +14,8 @@
 
 namespace kernelwire::cuda::hopper {
 
+using DecodeSoftmax = OnlineSoftmax</*kPrescaled=*/false>;
+
 // A row of a decode tile: the query heads of a KV head vary fastest, and then the queries.
 struct PackedRow {
   CUTE_DEVICE PackedRow(const cutlass::FastDivmod& group, int row) {
@@ -47,8 +49,7 @@ class DecodeOutput {
                   2 * segment.FirstShare() * kRowFloats) {}
 
   // Called by the whole warpgroup.
-  template <typename Softmax>
-  CUTE_DEVICE void Write(const Softmax& softmax, Accumulator<kHeadDim>& output) const {
+  CUTE_DEVICE void Write(const DecodeSoftmax& softmax, Accumulator<kHeadDim>& output) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float2 state = {softmax.Reference(half), softmax.Sum(half)};
@@ -102,7 +103,7 @@ class DecodeOutput {
         params_.v_head_dim - column, PlainFactor(sum)};
     if (!HasPlainFinish(params_)) {
       const ScoreRules<> rules(params_, segment_.sequence, batch, head);
-      const auto [factor, lse] = rules.Finish(state.x, sum);
+      const auto [factor, lse] = rules.Finish(DecodeSoftmax::ToNatural(state.x), sum);
       row.factor = factor * rules.v_scale();
       if (column == 0 && params_.lse.present()) {
         static_cast<float*>(params_.lse.data)[params_.lse.Offset(batch, query, head)] = lse;
@@ -154,7 +155,7 @@ class DecodeOutput {
           reference = fmaxf(reference, states[i].x);
         }
         const float origin = reference == -INFINITY ? 0 : reference;
-        const auto weight_of = [&](float score) { return Exp2((score - origin) * kLog2E); };
+        const auto weight_of = [&](float score) { return Exp2(score - origin); };
         const float kept = weight_of(state.x);
         state = {reference, state.y * kept};
         sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};

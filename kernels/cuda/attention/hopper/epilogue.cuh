@@ -47,7 +47,8 @@ CUTE_DEVICE float2 FinishRows(const AttentionParams& params, const Tile& tile, i
   const bool lower = Lane() % 2 != 0;
   const ScoreRules<> rules(params, tile.sequence, tile.batch, tile.head);
   const auto [factor, lse] =
-      rules.Finish(lower ? softmax.Reference(1) : softmax.Reference(0), lower ? sums[1] : sums[0]);
+      rules.Finish(Softmax::ToNatural(lower ? softmax.Reference(1) : softmax.Reference(0)),
+                   lower ? sums[1] : sums[0]);
   row += lower ? 8 : 0;
   if (params.lse.present() && Lane() % 4 < 2 && tile.Writes(row)) {
     const int64_t index = params.lse.Offset(tile.batch, tile.sequence.q_begin + row, tile.head);

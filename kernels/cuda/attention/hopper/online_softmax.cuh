@@ -42,10 +42,9 @@ class OnlineSoftmax {
       maxima[scores.HalfOf(i)] = fmaxf(maxima[scores.HalfOf(i)], scores[i]);
     }
     const Rescale rescale = Raise(maxima, scale);
+    if (!kPrescaled && rescale.needed) SubtractHugeReferences(scores, scale);
 
-    // A row that has seen nothing yet must not compute -inf - -inf.
-    const float origins[2] = {references_[0] == -INFINITY ? 0 : references_[0],
-                              references_[1] == -INFINITY ? 0 : references_[1]};
+    const float origins[2] = {Origin(0), Origin(1)};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const float origin = origins[scores.HalfOf(i)];
@@ -56,9 +55,10 @@ class OnlineSoftmax {
     return rescale;
   }
 
-  // The score that has weight 1, in natural units.
-  CUTE_DEVICE float Reference(int half) const {
-    return kPrescaled ? references_[half] : references_[half] * std::numbers::ln2_v<float>;
+  // The score that has weight 1: in natural units if kPrescaled, and otherwise in powers of two.
+  CUTE_DEVICE float Reference(int half) const { return references_[half]; }
+  CUTE_DEVICE static float ToNatural(float reference) {
+    return kPrescaled ? reference : reference * std::numbers::ln2_v<float>;
   }
 
   // The sum of the row's weights. Called by a whole warp.
@@ -71,13 +71,34 @@ class OnlineSoftmax {
   static constexpr float kUnit = kPrescaled ? kLog2E : 1;  // Powers of two per unit of a reference.
   static constexpr float kSlack = 8;
 
+  // Whether the FMA cannot take a reference: it would expose the rounding of the product that the
+  // reference came from. A row that has seen nothing counts too, so it never computes -inf - -inf.
+  CUTE_DEVICE bool IsHuge(int half) const {
+    return kPrescaled ? references_[half] == -INFINITY : fabsf(references_[half]) > 0x1p20F;
+  }
+  CUTE_DEVICE float Origin(int half) const { return IsHuge(half) ? 0 : references_[half]; }
+
+  template <int kColumns>
+  CUTE_DEVICE void SubtractHugeReferences(Accumulator<kColumns>& scores, float scale) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!IsHuge(half) || references_[half] == -INFINITY) continue;
+      const float inverse = __fdividef(1, scale);
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) {
+        if (scores.HalfOf(i) != half) continue;
+        scores[i] = (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
+      }
+    }
+  }
+
   // Takes each thread's own maxima: the quad compares them only if a reference has to move.
   CUTE_DEVICE Rescale Raise(float (&maxima)[2], float scale) {
     bool exceeded = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if constexpr (!kPrescaled) maxima[half] = __fmul_rn(maxima[half], scale);
-      exceeded |= maxima[half] - references_[half] > kSlack / kUnit;
+      exceeded |= maxima[half] - references_[half] > kSlack / kUnit || IsHuge(half);
     }
     Rescale rescale{.needed = __any_sync(~0U, exceeded) != 0, .factors = {1, 1}};
     if (!rescale.needed) return rescale;

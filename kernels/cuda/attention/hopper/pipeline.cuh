@@ -42,9 +42,11 @@ class Pipeline {
     }
   }
 
-  // A producer waits for a buffer, and has one lane arrive at its barrier when it is filled.
+  // A whole producer warp waits for a buffer, and has one lane arrive at its barrier when it is
+  // filled.
   CUTE_DEVICE uint64_t* Acquire(Cursor at) {
     Barrier::wait(&empty_[at.stage], at.lap ^ 1);
+    __syncwarp();  // Or that lane could start the next lap before a late one has seen this one.
     return &full_[at.stage];
   }
 

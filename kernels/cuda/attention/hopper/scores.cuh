@@ -33,18 +33,21 @@ CUTE_DEVICE KeyRange PlainKeys(const AttentionParams& params, const Sequence& se
 // starts at `key`, and the thread's two rows are the sequence's `rows`.
 template <int kKeys>
 CUTE_DEVICE void HideKeys(const AttentionParams& params, const Sequence& sequence, int2 rows,
-                          int key, Accumulator<kKeys>& scores) {
+                          KeyRange plain_keys, int key, Accumulator<kKeys>& scores) {
   const int first_key = key + FirstColumn();
   const KeyRange visible[2] = {VisibleKeys(params, sequence, rows.x),
                                VisibleKeys(params, sequence, rows.y)};
+  if (key + kKeys > plain_keys.end) {
 #pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) {
-    if (scores.ColumnOf(i) >= visible[scores.HalfOf(i)].end - first_key) scores[i] = -INFINITY;
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (scores.ColumnOf(i) >= visible[scores.HalfOf(i)].end - first_key) scores[i] = -INFINITY;
+    }
   }
-  if (params.window_left == kUnboundedWindow) return;
+  if (key < plain_keys.begin) {
 #pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) {
-    if (scores.ColumnOf(i) < visible[scores.HalfOf(i)].begin - first_key) scores[i] = -INFINITY;
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (scores.ColumnOf(i) < visible[scores.HalfOf(i)].begin - first_key) scores[i] = -INFINITY;
+    }
   }
 }
 
