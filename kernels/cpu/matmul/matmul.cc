@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/matmul/gemm.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/matmul/tile_reader.h"
 
 namespace kernelwire::cpu {
 namespace {
@@ -27,69 +27,14 @@ TileShape ChooseTile(const MatmulArgs& args) {
   return {.rows = kFewRows, .columns = 32, .depth = 2048};
 }
 
-// The elements [begin, begin + count) of an axis.
-struct Range {
-  Range(int64_t begin, int64_t most, int64_t size)
-      : begin(begin), count(std::min(most, size - begin)) {}
-
-  int64_t begin;
-  int64_t count;
-};
-
-bool IsScaled(const ScaledMatrix& matrix) {
-  return matrix.scale.present() || matrix.zero_point.present();
-}
-
-// Hands Gemm the tiles of one operand: in place if it can read them, or else widened.
-template <typename Number>
-class TileReader {
- public:
-  explicit TileReader(DataType number_type) : number_type_(number_type) {}
-
-  // The result lasts until the next call.
-  GemmInput<Number> Read(const ScaledMatrix& matrix, Range rows, Range columns) {
-    const Matrix& values = matrix.values;
-    const int64_t row_stride = values.rows.stride;
-    const int64_t column_stride = values.columns.stride;
-    if (values.type == number_type_ && !IsScaled(matrix) &&
-        IsGemmLayout(rows.count, columns.count, row_stride, column_stride)) {
-      const Number* first = static_cast<const Number*>(values.data) + values.offset;
-      return {first + rows.begin * row_stride + columns.begin * column_stride, row_stride,
-              column_stride};
-    }
-    if (column_stride == 1) return Widen(matrix, rows, columns);
-    const GemmInput<Number> transposed = Widen(matrix.Transposed(), columns, rows);
-    return {transposed.data, transposed.column_stride, transposed.row_stride};
-  }
-
- private:
-  GemmInput<Number> Widen(const ScaledMatrix& matrix, Range lines, Range along) {
-    const int64_t stride = RoundUp(along.count, kPackSize);
-    buffer_.resize(std::max<size_t>(buffer_.size(), lines.count * stride));
-    for (int64_t line = 0; line < lines.count; ++line) {
-      Number* to = &buffer_[line * stride];
-      if (!IsScaled(matrix)) {
-        const Strip from = matrix.values.Row(lines.begin + line).Slice(along.begin, along.count);
-        LoadRow(from.data, from.type, from.offset, from.stride, static_cast<int>(from.length), to);
-        continue;
-      }
-      for (int64_t i = 0; i < along.count; i += kPackSize) {
-        const Pack<Number> pack = matrix.LoadPack<Number>(lines.begin + line, along.begin + i);
-        std::memcpy(to + i, &pack, sizeof(pack));
-      }
-    }
-    return {buffer_.data(), stride, 1};
-  }
-
-  DataType number_type_;
-  std::vector<Number> buffer_;
-};
-
 template <typename Number>
 class TileMultiplier {
  public:
   TileMultiplier(const MatmulArgs& args, int64_t depth)
-      : args_(args), depth_(depth), a_tiles_(args.sum_type), b_tiles_(args.sum_type) {}
+      : args_(args),
+        depth_(depth),
+        a_tiles_(args.a.values.type, args.sum_type),
+        b_tiles_(args.b.values.type, args.sum_type) {}
 
   void Run(int64_t batch, Range rows, Range columns) {
     const ScaledMatrix a = ScaledMatrix::Of(args_.a, args_.output.c, batch);

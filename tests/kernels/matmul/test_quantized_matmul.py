@@ -164,6 +164,8 @@ def test_packed_weights(client, device, rng, b_type, scale_type, has_zero_point,
         ((4, 5, 64), (2, 64, 16), (2, 4, 16)),
         ((3, 21), (21, 5), (7, 5)),
         ((3, 48), (48, 8), (4, 1)),
+        ((2, 2100), (2100, 3), (7, 3)),  # Blocks that straddle the tiles, along k and along n.
+        ((2, 6), (6, 400), (1, 8)),
     ],
 )
 @pytest.mark.parametrize("b_type", [INT4, E2M3])
