@@ -130,6 +130,18 @@ def test_epilogues(client, rng, dtype, activation):
         check(client, a, transposed(b), normal(rng, b_shape[-1], dtype), activation)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("activation", ["relu", "gelu_tanh", "swish"])
+@pytest.mark.parametrize("rows", [2, 256])
+def test_nan_passes_through_an_epilogue(client, rng, rows, activation, dtype):
+    a, b = operands(rng, (rows, 64), (64, 96), dtype)
+    a[1, 3] = np.nan
+    for bias in (None, normal(rng, 96, dtype)):
+        y = client.matmul(a, b, bias=bias, activation=activation)
+        expected = np.broadcast_to(np.arange(rows)[:, None] == 1, y.shape)
+        np.testing.assert_array_equal(np.isnan(y), expected)
+
+
 def test_a_bias_of_another_type_stride_or_alignment(client, rng):
     a, b = operands(rng, (9, 32), (32, 24), np.float16)
     pool = client.upload(normal(rng, 50, np.float16))
