@@ -38,9 +38,8 @@ def export_minilm(folder: Path) -> None:
     used = sorted({token for sequence in sequences for token in sequence})
     weights = {name: checkpoint.read(name).astype(np.float16) for name in checkpoint.names()}
     del weights["embeddings.position_ids"]
-    weights["embeddings.word_embeddings.weight"] = weights["embeddings.word_embeddings.weight"][
-        used
-    ]
+    vocabulary = "embeddings.word_embeddings.weight"
+    weights[vocabulary] = weights[vocabulary][used]
 
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
@@ -72,14 +71,16 @@ def check_llama(client: kw.Client, folder: Path, dtype: str) -> bool:
     expected = reference.next_logits(folder, prompts, dtype)
     passed = report("Llama logits after the prompts", model.logits(prompts), *expected)
 
-    generated = model.generate(prompts, 16, stop_tokens=[])
-    decoded = model.last_logits[: len(prompts)].numpy()
-    read = [prompt + new[:-1] for prompt, new in zip(prompts, generated, strict=True)]
+    generated = model.generate(prompts, 15, stop_tokens=[])
+    read = [prompt + new for prompt, new in zip(prompts, generated, strict=True)]
     expected = reference.next_logits(folder, read, dtype)
+    decoded = model.logits(prompts, greedy_tokens=15)
     passed &= report("Llama logits after 15 decode steps", decoded, *expected)
-    for tokens in (sum(map(len, prompts)), len(prompts)):
-        kernels = model.step.plan.explain(tokens=tokens, batch=len(prompts), pages=5).kernels
-        print(f"  kernels for {tokens} tokens: {', '.join(dict.fromkeys(kernels))}")
+    sizes = {"batch": len(prompts), "pages": 5}
+    prefill = model.prefill_plan.explain(tokens=sum(map(len, prompts)), **sizes)
+    decode = model.decode_plan.explain(**sizes)
+    for phase, explanation in [("prefill", prefill), ("decode", decode)]:
+        print(f"  {phase} kernels: {', '.join(dict.fromkeys(explanation.kernels))}")
     return passed
 
 

@@ -19,7 +19,7 @@ CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 def generate(client: kw.Client, source: str, prompt: str, max_new_tokens: int) -> None:
     model = LanguageModel(client, source, cache_tokens=2048)
-    print(f"Model: {source}, in {model.graph.dtype}\n\n> {prompt}\n")
+    print(f"Model: {source}, in {model.dtype}\n\n> {prompt}\n")
     if model.tokenizer.token_to_id("<|im_start|>") is not None:
         prompt = CHAT.format(prompt)
     tokens: list[int] = []

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
+from kernelwire._plan import Call
 from kernelwire.models import Encoder, LanguageModel, Sampling
 from reference.accuracy import assert_accurate
 
@@ -19,11 +20,16 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 2.0}
+MIXED_LAYERS = ["full_attention", "sliding_attention"]
 DECODERS = {
     "llama": ("llama", {"shard_size": "100KB", "head_dim": 32}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "biased": ("llama", {"rope_parameters": LINEAR_ROPE, "attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"sliding_window": 5}),
+    "mixed_windows": (
+        "ministral",
+        {"sliding_window": 5, "layer_types": MIXED_LAYERS, "head_dim": 16},
+    ),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
@@ -49,10 +55,17 @@ def load(client, folder, **options):
     return LanguageModel(client, folder, dtype="float32", progress=False, **options)
 
 
+def rewrite_config(source, folder, **settings):
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, **settings}))
+
+
 @pytest.mark.parametrize("case", DECODERS)
 def test_decoders_match_transformers(client, reference, tmp_path, case):
     model_type, settings = DECODERS[case]
     reference.save_random(tmp_path, model_type, **settings)
+    if model_type == "ministral":  # What transformers makes of a "mistral" with layer_types.
+        rewrite_config(tmp_path, tmp_path, model_type="mistral")
     model = load(client, tmp_path, page_size=4)
     assert_accurate(model.logits(PROMPTS), *reference.next_logits(tmp_path, PROMPTS, "float32"))
     assert model.generate(PROMPTS, 12, stop_tokens=[]) == reference.greedy(tmp_path, PROMPTS, 12)
@@ -64,6 +77,41 @@ def test_decoders_match_transformers(client, reference, tmp_path, case):
 def test_work_beyond_one_call_or_the_cache_is_split(client, reference, llama, limits):
     model = load(client, llama, page_size=3, **limits)
     assert model.generate(PROMPTS, 8, stop_tokens=[]) == reference.greedy(llama, PROMPTS, 8)
+
+
+def test_decode_steps_give_the_logits_of_transformers(client, reference, llama):
+    model = load(client, llama, page_size=8, max_batch=2)
+    read = [p + new for p, new in zip(PROMPTS, reference.greedy(llama, PROMPTS, 9), strict=True)]
+    logits = model.logits(PROMPTS, greedy_tokens=9)
+    assert_accurate(logits, *reference.next_logits(llama, read, "float32"))
+
+
+def test_a_decode_step_sends_no_tensor_and_receives_only_tokens(client, llama, monkeypatch):
+    model = load(client, llama)
+    calls = []
+    finish = Call.finish
+
+    def record(call, reply):
+        calls.append((call.request, reply))
+        return finish(call, reply)
+
+    monkeypatch.setattr(Call, "finish", record)
+    model.generate(PROMPTS, 5, stop_tokens=[])
+    assert len(calls) == 5
+    for request, reply in calls[1:]:
+        assert not any(binding.HasField("data") for binding in request.bindings)
+        assert [len(output.data.raw) for output in reply.outputs] == [4 * len(PROMPTS)]
+
+
+def test_an_interrupted_call_leaves_the_model_usable(client, llama):
+    def interrupt(_index, _token):
+        raise KeyboardInterrupt
+
+    model = load(client, llama)
+    before = model.generate(PROMPTS, 8)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(PROMPTS[::-1], 8, on_token=interrupt)
+    assert model.generate(PROMPTS, 8) == before
 
 
 def test_each_sequence_ends_at_its_own_stop_token(client, llama):
@@ -88,6 +136,14 @@ def test_sampling_follows_its_seed_and_settings(client, llama):
     assert draw(temperature=5, top_k=1) == draw(temperature=5, top_p=1e-6) == draw()
 
 
+def test_equal_prompts_draw_apart_and_more_tokens_only_extend(client, llama):
+    model = load(client, llama, max_batch=2)
+    options = {"sampling": Sampling(temperature=2), "stop_tokens": []}
+    long = model.generate([[7]] * 4, 12, **options)
+    assert len(set(map(tuple, long))) == 4
+    assert model.generate([[7]] * 4, 5, **options) == [tokens[:5] for tokens in long]
+
+
 @pytest.mark.parametrize("prompt", [[96], [-1], [2**32 + 5], [], [1.5], [1] * 62], ids=repr)
 def test_a_bad_prompt_is_refused_and_harms_nothing(client, llama, prompt):
     model = load(client, llama)
@@ -104,6 +160,10 @@ def test_a_bad_prompt_is_refused_and_harms_nothing(client, llama, prompt):
         ("model_type", "mamba", "mamba"),
         ("rope_scaling", {"type": "yarn", "factor": 4}, "yarn"),
         ("rope_parameters", {"rope_type": "longrope"}, "longrope"),
+        ("rope_scaling", {"factor": 4}, "factor"),
+        ("rope_parameters", {"full_attention": {"rope_type": "yarn"}}, "full_attention"),
+        ("layer_types", MIXED_LAYERS, "sliding_attention"),
+        ("is_causal", False, "False"),
         ("hidden_act", "relu2", "relu2"),
         ("quantization_config", {"quant_method": "awq"}, "awq"),
     ],
@@ -111,11 +171,34 @@ def test_a_bad_prompt_is_refused_and_harms_nothing(client, llama, prompt):
 def test_an_unknown_configuration_is_refused_by_name(
     client, llama, tmp_path, setting, value, named
 ):
-    config = json.loads((llama / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps({**config, setting: value}))
+    rewrite_config(llama, tmp_path, **{setting: value})
     with pytest.raises(kw.Error, match=f"{setting}.*{named}") as failure:
         load(client, tmp_path)
     assert failure.value.code == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_a_missing_rope_parameter_is_named(client, llama, tmp_path):
+    rewrite_config(llama, tmp_path, rope_parameters={"rope_type": "linear"})
+    with pytest.raises(kw.Error, match="rope_parameters lacks factor"):
+        load(client, tmp_path)
+
+
+def test_an_encoder_that_needs_a_prompt_is_refused(client, llama, tmp_path):
+    rewrite_config(llama, tmp_path, model_type="bert")
+    (tmp_path / "config_sentence_transformers.json").write_text('{"default_prompt_name": "query"}')
+    with pytest.raises(kw.Error, match="default_prompt_name is 'query'"):
+        Encoder(client, tmp_path)
+
+
+def test_an_encoder_lowers_text_if_its_checkpoint_says_so(client, reference, tmp_path):
+    import tokenizers
+
+    reference.save_random(tmp_path, "bert")
+    words = tokenizers.models.WordLevel({"cat": 5, "Cat": 6}, unk_token="cat")
+    tokenizers.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    encoder = Encoder(client, tmp_path, progress=False)
+    np.testing.assert_array_equal(encoder.embed(["Cat"]), encoder.embed([[5]]))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import kernelwire as kw
 from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._error import invalid
 from kernelwire.models.checkpoint import Checkpoint, Source, require
-from kernelwire.models.network import Network, Weights, activation_mode, token_ids
+from kernelwire.models.network import Network, Weights, activation_mode, to_token_ids
 
 # Keeps the embedding of a zero vector at zero.
 _MIN_SQUARED_NORM = 1e-24
@@ -24,7 +24,8 @@ class Bert(Network):
     def __init__(self, weights: Weights, max_batch: int, max_length: int) -> None:
         super().__init__(weights)
         checkpoint, config = self.checkpoint, self.checkpoint.config
-        require("is_decoder", config.get("is_decoder", False), [False])
+        for setting in ("is_decoder", "add_cross_attention"):
+            require(setting, config.get(setting, False), [False])
         position_kind = config.get("position_embedding_type") or "absolute"
         require("position_embedding_type", position_kind, ["absolute"])
         activation = activation_mode(checkpoint, "hidden_act", "gelu")
@@ -114,24 +115,33 @@ class Encoder:
         stored_pooling, stored_normalize = _pooling_of(self.checkpoint)
         pooling = pooling or stored_pooling
         require("pooling", pooling, ["mean", "cls", "max"])
+        usage = self.checkpoint.read_json("config_sentence_transformers.json")
+        for setting in ("default_prompt_name", "truncate_dim"):
+            require(setting, usage.get(setting), [None])
+        self._text_settings = self.checkpoint.read_json("sentence_bert_config.json")
         self.max_length: int = self.checkpoint.setting("max_position_embeddings")
         self._max_batch = max_batch
         self._weights = Weights.of(client, self.checkpoint, dtype)
-        self.graph = Bert(self._weights, max_batch, self.max_length)
-        pooled = self.graph.pool(pooling, stored_normalize if normalize is None else normalize)
-        self.graph.output("embeddings", pooled, "float32")
-        self._embed = self.graph.bind()
+        self.dtype = self._weights.dtype
+        graph = Bert(self._weights, max_batch, self.max_length)
+        pooled = graph.pool(pooling, stored_normalize if normalize is None else normalize)
+        graph.output("embeddings", pooled, "float32")
+        self._embed = graph.bind()
+        self.plan = self._embed.plan
+        graph = Bert(self._weights, max_batch, self.max_length)
+        graph.output("hidden", graph.hidden)
+        self._encode = graph.bind()
 
     def release(self) -> None:
         """Frees the weights."""
-        self._embed.release()
-        self._weights.release()
+        for part in (self._embed, self._encode, self._weights):
+            part.release()
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         """It cuts text to the length that the model was trained for."""
         tokenizer = self.checkpoint.tokenizer()
-        trained = self.checkpoint.read_json("sentence_bert_config.json").get("max_seq_length")
+        trained = self._text_settings.get("max_seq_length")
         tokenizer.enable_truncation(min(trained or self.max_length, self.max_length))
         return tokenizer
 
@@ -151,20 +161,19 @@ class Encoder:
                 states[index] = padded[:length]
         return [states[index] for index in range(len(sentences))]
 
-    @functools.cached_property
-    def _encode(self) -> kw.BoundPlan:
-        graph = Bert(self._weights, self._max_batch, self.max_length)
-        graph.output("hidden", graph.hidden)
-        return graph.bind()
+    def _tokenize(self, text: str) -> Any:
+        lowers = self._text_settings.get("do_lower_case")
+        return self.tokenizer.encode(text.lower() if lowers else text).ids
 
     def _batches(
         self, sentences: Sequence[str | Sequence[int]]
     ) -> Iterator[tuple[list[int], dict[str, Array]]]:
         """Groups sequences of similar length, to save padding. Gives their indices too."""
-        if isinstance(sentences, str):
-            raise invalid("sentences is one string; expected a list of them")
-        encoded = [self.tokenizer.encode(s).ids if isinstance(s, str) else s for s in sentences]
-        sequences = [token_ids(tokens, self.max_length) for tokens in encoded]
+        sequences = to_token_ids(sentences, self._tokenize)
+        for index, sequence in enumerate(sequences):
+            if len(sequence) > self.max_length:
+                limit = f"the model reads at most {self.max_length}"
+                raise invalid(f"sequence {index} has {len(sequence)} tokens; {limit}")
         order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
         for first in range(0, len(order), self._max_batch):
             indices = order[first : first + self._max_batch]

@@ -25,6 +25,7 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "tokenizer.json", _INDEX),
     *("modules.json", "sentence_bert_config.json", "*Pooling/config.json"),
+    "config_sentence_transformers.json",
 ]
 
 

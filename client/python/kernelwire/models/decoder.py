@@ -1,12 +1,17 @@
-"""What every decoder's graph has: packed tokens in, a paged KV cache, one sampled token out."""
+"""What every decoder's graphs have: new tokens in, a paged KV cache, one sampled token out."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
+from typing import Literal, TypeAlias
 
 import kernelwire as kw
+from kernelwire.models.checkpoint import require
 from kernelwire.models.network import Network, Weights
+
+# "prefill" gives each sequence any number of new tokens, and "decode" gives each one.
+Phase: TypeAlias = Literal["prefill", "decode"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,32 +23,38 @@ class Capacity:
 
 
 class Decoder(Network, abc.ABC):
-    """One step of generation. A call gives each sequence any number of new tokens.
+    """One step of generation. A subclass supplies the layers."""
 
-    The same graph thus reads prompts and decodes. A subclass supplies the layers.
-    """
-
-    def __init__(self, weights: Weights, capacity: Capacity, max_positions: int) -> None:
+    def __init__(
+        self, weights: Weights, capacity: Capacity, phase: Phase, max_positions: int
+    ) -> None:
         super().__init__(weights)
+        require("is_causal", self.checkpoint.config.get("is_causal", True), [True])
         self._capacity = capacity
         self.max_length = min(max_positions, capacity.pages * capacity.page_size)
         batch = self.dim("batch", capacity.max_batch)
-        tokens = self.dim("tokens", capacity.max_tokens)
         pages = self.dim("pages", -(-self.max_length // capacity.page_size))
 
-        # The sequences' new tokens, end to end, and each one's place in its sequence.
-        self.tokens = self.input("tokens", [tokens], "int32")
-        self.positions = self.input("positions", [tokens], "int32")
-        # Where each sequence's tokens begin among them, and where its last one is.
-        self._offsets = self.input("offsets", [batch + 1], "int32")
-        last = self.input("last", [batch], "int32")
-        # Each sequence's length before this call and after it, and its pages of the cache.
-        self._starts = self.input("starts", [batch], "int32")
-        self._lengths = self.input("lengths", [batch], "int32")
+        # Each sequence's pages of the cache, and its length before this call.
         self._page_table = self.input("page_table", [batch, pages], "int32")
+        self._starts = self.input("starts", [batch], "int32")
+        if phase == "decode":
+            self.tokens = self.input("tokens", [batch], "int32")
+            self.positions = self._starts
+            self._offsets = None
+            self._lengths = self._starts + 1
+            last_states = self.layers()
+        else:
+            # The new tokens lie end to end. Offsets tell where each sequence's begin.
+            tokens = self.dim("tokens", capacity.max_tokens)
+            self.tokens = self.input("tokens", [tokens], "int32")
+            self.positions = self.input("positions", [tokens], "int32")
+            self._offsets = self.input("offsets", [batch + 1], "int32")
+            begins, ends = self._offsets[:-1], self._offsets[1:]
+            self._lengths = self._starts + (ends - begins)
+            last_states = self.layers()[self.maximum(ends - 1, 0)]
 
-        logits = self.head(self.layers()[last])
-        self.vocabulary_size = int(self.checkpoint.setting("vocab_size"))
+        logits = self.head(last_states)
         sampled = self.sample(
             self.output("logits", logits),
             temperature=self.scalar("temperature", 0.0, "float32"),
@@ -52,9 +63,10 @@ class Decoder(Network, abc.ABC):
             seed=self.scalar("seed", 0, "int64"),
             offset=self.scalar("draw", 0, "int64"),
         )
-        # One copy goes to the client. The other stays on the server, as the next call's tokens.
         self.output("sampled", sampled)
+        # These two stay on the server, as the inputs of the next decode step.
         self.output("next_tokens", sampled)
+        self.output("next_starts", self._lengths)
 
     @abc.abstractmethod
     def layers(self) -> kw.Tensor:
@@ -83,11 +95,11 @@ class Decoder(Network, abc.ABC):
             heads, head_dim = (size for size in rows.shape if isinstance(size, int))
             shape = [self._capacity.pages, self._capacity.page_size, heads, head_dim]
             cache = self.state(f"cache.{layer}.{name}", shape)
-            new = rows.ragged(self._offsets)
+            new = self._by_sequence(rows)
             return self.cache_append(cache, new, self._starts, page_table=self._page_table)
 
         attended: kw.Tensor = self.attention(
-            q.ragged(self._offsets),
+            self._by_sequence(q),
             append("k", k),
             append("v", v),
             page_table=self._page_table,
@@ -98,3 +110,7 @@ class Decoder(Network, abc.ABC):
             name=f"attention.{layer}",
         )
         return attended.reshape(0, -1)
+
+    def _by_sequence(self, x: kw.Tensor) -> kw.Tensor:
+        """Splits [tokens, heads, head_dim]. A fixed length of 1 gets the fastest kernels."""
+        return x[:, None] if self._offsets is None else x.ragged(self._offsets)

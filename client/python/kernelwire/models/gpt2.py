@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import kernelwire as kw
 from kernelwire.models.checkpoint import require
-from kernelwire.models.decoder import Capacity, Decoder
+from kernelwire.models.decoder import Capacity, Decoder, Phase
 from kernelwire.models.network import Weights, activation_mode
 
 
 class Gpt2(Decoder):
-    def __init__(self, weights: Weights, capacity: Capacity) -> None:
+    def __init__(self, weights: Weights, capacity: Capacity, phase: Phase) -> None:
         checkpoint, config = weights.checkpoint, weights.checkpoint.config
         require("add_cross_attention", config.get("add_cross_attention", False), [False])
         self._activation = activation_mode(checkpoint, "activation_function", "gelu_new")
         self._epsilon = config.get("layer_norm_epsilon", 1e-5)
         self._head_dim = checkpoint.setting("n_embd") // checkpoint.setting("n_head")
-        super().__init__(weights, capacity, checkpoint.setting("n_positions"))
+        super().__init__(weights, capacity, phase, checkpoint.setting("n_positions"))
 
     def layers(self) -> kw.Tensor:
         x = self.weight("wte.weight")[self.tokens] + self.weight("wpe.weight")[self.positions]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,15 +16,15 @@ import kernelwire as kw
 from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._error import invalid
 from kernelwire.models.checkpoint import Checkpoint, Source, require
-from kernelwire.models.decoder import Capacity, Decoder
+from kernelwire.models.decoder import Capacity, Decoder, Phase
 from kernelwire.models.gpt2 import Gpt2
 from kernelwire.models.llama import Llama
-from kernelwire.models.network import Weights, token_ids
+from kernelwire.models.network import Weights, to_token_ids
 
 # Text, or token ids.
 Prompt: TypeAlias = str | Sequence[int]
 
-_DECODERS: dict[str, Callable[[Weights, Capacity], Decoder]] = {
+_DECODERS: dict[str, Callable[[Weights, Capacity, Phase], Decoder]] = {
     "gpt2": Gpt2,
     "llama": Llama,
     "mistral": Llama,
@@ -59,6 +59,10 @@ class LanguageModel:
         max_batch: The most sequences in one call.
         max_tokens: The most tokens in one call. Longer prompts take several.
         progress: Shows bars while weights download and upload.
+
+    Attributes:
+        max_length: The most tokens in a sequence, by the model's context and the cache's size.
+        prefill_plan: Reads prompts. It is here for its `explain`, as is `decode_plan`.
     """
 
     def __init__(
@@ -81,21 +85,24 @@ class LanguageModel:
         self._lock = threading.Lock()
         self._capacity = Capacity(max_batch, max_tokens, -(-cache_tokens // page_size), page_size)
         self._weights = Weights.of(client, self.checkpoint, dtype)
-        self.graph = _DECODERS[self.checkpoint.config["model_type"]](self._weights, self._capacity)
-        self.step = self.graph.bind()
-        # The first rows hold the logits of the latest step.
-        self.last_logits = client.allocate(
-            [max_batch, self.graph.vocabulary_size], self.graph.dtype
-        )
-        # A step reads its tokens from one of these, and writes the next step's to the other.
-        self._next_tokens = [client.allocate([max_batch], "int32") for _ in range(2)]
+        self.dtype = self._weights.dtype
+        decoder = _DECODERS[self.checkpoint.config["model_type"]]
+        prefill = decoder(self._weights, self._capacity, "prefill")
+        self.max_length = prefill.max_length
+        self._prefill = prefill.bind()
+        self._decode = decoder(self._weights, self._capacity, "decode").bind()
+        self.prefill_plan, self.decode_plan = self._prefill.plan, self._decode.plan
+        vocabulary = self.checkpoint.setting("vocab_size")
+        self._logits = client.allocate([max_batch, vocabulary], self.dtype)
+        # A step reads one of each pair, and writes the other for the next step.
+        self._tokens = [client.allocate([max_batch], "int32") for _ in range(2)]
+        self._starts = [client.allocate([max_batch], "int32") for _ in range(2)]
 
     def release(self) -> None:
         """Frees the weights and the cache."""
-        self.step.release()
-        self._weights.release()
-        for tensor in (self.last_logits, *self._next_tokens):
-            tensor.release()
+        buffers = self._logits, *self._tokens, *self._starts
+        for part in (self._prefill, self._decode, self._weights, *buffers):
+            part.release()
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -125,42 +132,51 @@ class LanguageModel:
             raise invalid(f"max_new_tokens is {max_new_tokens}; expected at least 1")
         stops = set(self.end_tokens if stop_tokens is None else stop_tokens)
         results: list[list[int]] = [[] for _ in prompts]
-        with self._lock:
-            for first, batch in self._batches(prompts, max_new_tokens):
-                running = set(range(len(batch)))
-                settings = dataclasses.asdict(sampling or Sampling())
-                with self._client.stream() as stream:
-                    for tokens in self._run(stream, batch, max_new_tokens, settings, first):
-                        for row in sorted(running):
-                            results[first + row].append(tokens[row])
-                            if on_token is not None:
-                                on_token(first + row, tokens[row])
-                        running -= {row for row in running if tokens[row] in stops}
-                        if not running:
-                            break
+        for first, batch in self._batches(prompts, max_new_tokens):
+            running = list(range(len(batch)))
+            with self._turn() as stream:
+                for tokens in self._run(stream, batch, max_new_tokens, sampling, first):
+                    for row in running:
+                        results[first + row].append(tokens[row])
+                        if on_token is not None:
+                            on_token(first + row, tokens[row])
+                    running = [row for row in running if tokens[row] not in stops]
+                    if not running:
+                        break
         return results
 
-    def logits(self, prompts: Sequence[Prompt]) -> Array:
-        """The scores of the token after each prompt: [prompts, vocabulary]."""
-        scores = np.empty((len(prompts), self.graph.vocabulary_size), self.graph.dtype)
-        with self._lock, self._client.stream() as stream:
-            for first, batch in self._batches(prompts, 1):
-                next(self._run(stream, batch, 1, {}, first))
-                scores[first : first + len(batch)] = self.last_logits[: len(batch)].numpy()
+    def logits(self, prompts: Sequence[Prompt], *, greedy_tokens: int = 0) -> Array:
+        """The scores of the next token, [prompts, vocabulary].
+
+        Each prompt is first continued with `greedy_tokens` of the likeliest tokens.
+        """
+        if greedy_tokens < 0:
+            raise invalid(f"greedy_tokens is {greedy_tokens}; expected at least 0")
+        scores = np.empty((len(prompts), self._logits.shape[1]), self.dtype)
+        for first, batch in self._batches(prompts, greedy_tokens + 1):
+            with self._turn() as stream:
+                list(self._run(stream, batch, greedy_tokens + 1, None, first))
+                scores[first : first + len(batch)] = self._logits[: len(batch)].numpy()
         return scores
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[kw.Stream]:
+        # Closed and never cancelled: steps still in flight would write to the next turn's pages.
+        with self._lock, contextlib.closing(self._client.stream()) as stream:
+            yield stream
 
     def _batches(
         self, prompts: Sequence[Prompt], new_tokens: int
     ) -> Iterator[tuple[int, list[Array]]]:
         """Groups prompts that fit the cache together. Gives each group's first index too."""
-        if isinstance(prompts, str):
-            raise invalid("prompts is one string; expected a list of prompts")
-        # The last new token is never read, so it needs no room.
-        longest = self.graph.max_length - (new_tokens - 1)
-        if longest < 1:
-            raise invalid(f"{new_tokens} new tokens exceed a context of {self.graph.max_length}")
-        encoded = [self.tokenizer.encode(p).ids if isinstance(p, str) else p for p in prompts]
-        sequences = [token_ids(tokens, longest) for tokens in encoded]
+        sequences = to_token_ids(prompts, lambda text: self.tokenizer.encode(text).ids)
+        for index, sequence in enumerate(sequences):
+            # The last new token is never read, so it needs no room.
+            if len(sequence) + new_tokens - 1 > self.max_length:
+                raise invalid(
+                    f"sequence {index} has {len(sequence)} tokens, and is to get {new_tokens} more;"
+                    f" the model's context and cache_tokens leave room for {self.max_length + 1}"
+                )
         pages = self._pages(sequences, new_tokens)
         first = 0
         while first < len(sequences):
@@ -177,32 +193,33 @@ class LanguageModel:
         stream: kw.Stream,
         prompts: list[Array],
         steps: int,
-        sampling: dict[str, Any],
+        sampling: Sampling | None,
         first_prompt: int,
     ) -> Iterator[list[int]]:
         """Yields each step's tokens."""
         batch = len(prompts)
-        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         fixed = {
-            "page_table": _page_table(self._pages(prompts, steps)),
-            "logits": self.last_logits[:batch],
-            **sampling,
+            "page_table": self._client.upload(_page_table(self._pages(prompts, steps))),
+            "logits": self._logits[:batch],
+            **dataclasses.asdict(sampling or Sampling()),
         }
+        tokens = [tensor[:batch] for tensor in self._tokens]
+        starts = [tensor[:batch] for tensor in self._starts]
 
-        def submit(step: int, inputs: dict[str, Any]) -> Future[kw.Outputs]:
+        def shared(step: int) -> dict[str, Any]:
+            written = {"next_tokens": tokens[step % 2], "next_starts": starts[step % 2]}
             # Rows are numbered within a batch, so the draw tells the batches apart.
-            draw = first_prompt * steps + step
-            written = {"next_tokens": self._next_tokens[step % 2][:batch], "draw": draw}
-            values = {**fixed, **inputs, **written}
-            return stream.submit(self.step, values, depends_on_previous=step > 0)
+            return {**fixed, **written, "draw": first_prompt * self.max_length + step}
 
-        *leading, final = _prompt_calls(prompts, self._capacity.max_tokens)
+        *leading, final = _prefill_calls(prompts, self._capacity.max_tokens)
         for inputs in leading:
-            submit(0, inputs).result()
-        pending = deque([submit(0, final)])
+            stream.submit(self._prefill, shared(0) | inputs).result()
+        pending = deque([stream.submit(self._prefill, shared(0) | final)])
         for step in range(1, steps):
-            tokens = self._next_tokens[(step - 1) % 2][:batch]
-            pending.append(submit(step, _step_inputs(tokens, lengths + step - 1, lengths + step)))
+            read = {"tokens": tokens[(step - 1) % 2], "starts": starts[(step - 1) % 2]}
+            pending.append(
+                stream.submit(self._decode, shared(step) | read, depends_on_previous=True)
+            )
             if len(pending) > _STEPS_AHEAD:
                 yield pending.popleft().result()["sampled"].tolist()
         for future in pending:
@@ -216,20 +233,7 @@ def _page_table(pages: list[int]) -> Array:
     return table
 
 
-def _step_inputs(tokens: Any, starts: Array, ends: Array) -> dict[str, Any]:
-    """The inputs of a call that takes each sequence from length `starts` to length `ends`."""
-    offsets = np.cumsum([0, *(ends - starts)], dtype=np.int32)
-    return {
-        "tokens": tokens,
-        "positions": np.concatenate(list(map(np.arange, starts, ends)), dtype=np.int32),
-        "offsets": offsets,
-        "last": np.maximum(offsets[1:] - 1, 0),
-        "starts": starts,
-        "lengths": ends,
-    }
-
-
-def _prompt_calls(prompts: list[Array], max_tokens: int) -> Iterator[dict[str, Any]]:
+def _prefill_calls(prompts: list[Array], max_tokens: int) -> Iterator[dict[str, Any]]:
     """Cuts prompts into calls, so that the last call holds the last token of every one."""
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     longest = int(lengths.max())
@@ -237,4 +241,9 @@ def _prompt_calls(prompts: list[Array], max_tokens: int) -> Iterator[dict[str, A
     for later in reversed(range(0, longest, share)):
         starts, ends = np.maximum(lengths - later - share, 0), np.maximum(lengths - later, 0)
         pieces = [prompt[a:b] for prompt, a, b in zip(prompts, starts, ends, strict=True)]
-        yield _step_inputs(np.concatenate(pieces), starts, ends)
+        yield {
+            "tokens": np.concatenate(pieces),
+            "positions": np.concatenate(list(map(np.arange, starts, ends)), dtype=np.int32),
+            "offsets": np.cumsum([0, *(ends - starts)], dtype=np.int32),
+            "starts": starts,
+        }

@@ -9,13 +9,22 @@ import numpy as np
 
 import kernelwire as kw
 from kernelwire._dtypes import Array
+from kernelwire._error import invalid
 from kernelwire.models.checkpoint import Checkpoint, require
-from kernelwire.models.decoder import Capacity, Decoder
+from kernelwire.models.decoder import Capacity, Decoder, Phase
 from kernelwire.models.network import Weights, activation_mode
+
+# The kinds of RoPE, and the parameters that each must be given.
+_ROPE_PARAMETERS = {
+    "default": [],
+    "linear": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
+}
+_COMMON_ROPE_PARAMETERS = ["type", "rope_type", "rope_theta", "partial_rotary_factor"]
 
 
 class Llama(Decoder):
-    def __init__(self, weights: Weights, capacity: Capacity) -> None:
+    def __init__(self, weights: Weights, capacity: Capacity, phase: Phase) -> None:
         checkpoint, config = weights.checkpoint, weights.checkpoint.config
         self._heads = checkpoint.setting("num_attention_heads")
         self._kv_heads = config.get("num_key_value_heads") or self._heads
@@ -24,7 +33,7 @@ class Llama(Decoder):
         self._activation = activation_mode(checkpoint, "hidden_act", "silu")
         self._frequencies = _rope_frequencies(config, self._head_dim)
         self._windows = _windows(checkpoint)
-        super().__init__(weights, capacity, checkpoint.setting("max_position_embeddings"))
+        super().__init__(weights, capacity, phase, checkpoint.setting("max_position_embeddings"))
 
     def layers(self) -> kw.Tensor:
         angles = np.outer(np.arange(self.max_length, dtype=np.float32), self._frequencies)
@@ -58,9 +67,14 @@ class Llama(Decoder):
 def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> Array:
     """The angle that each pair turns by per position, in float32 as the models were trained."""
     setting = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = {**config, **(config.get(setting) or {})}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    require(f"{setting}.rope_type", kind, ["default", "linear", "llama3"])
+    given = config.get(setting) or {}
+    kind = given.get("rope_type", given.get("type", "default"))
+    require(f"{setting}.rope_type", kind, _ROPE_PARAMETERS)
+    for name in given:
+        require(f"a key of {setting}", name, _COMMON_ROPE_PARAMETERS + _ROPE_PARAMETERS[kind])
+    rope = {**config, **given}
+    if missing := [name for name in _ROPE_PARAMETERS[kind] if rope.get(name) is None]:
+        raise invalid(f"{setting} lacks {', '.join(missing)}", "ATTRIBUTE_NOT_SET")
     require("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, [1])
     require("rope_interleaved", rope.get("rope_interleaved", False), [False])
 
@@ -79,14 +93,17 @@ def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> Array:
 def _windows(checkpoint: Checkpoint) -> list[int | None]:
     """How many keys a query sees in each layer, its own included. None is all."""
     config, count = checkpoint.config, checkpoint.setting("num_hidden_layers")
-    window = config.get("sliding_window", 4096)
-    if config["model_type"] == "mistral":
-        return [window for _ in range(count)]
-    if config["model_type"] != "qwen2" or not config.get("use_sliding_window"):
-        return [None] * count
     full, sliding = "full_attention", "sliding_attention"
-    first_sliding = config.get("max_window_layers", 28)
-    kinds = config.get("layer_types") or [full] * first_sliding + [sliding] * count
+    if config["model_type"] == "mistral":
+        first_sliding = 0
+    elif config["model_type"] == "qwen2" and config.get("use_sliding_window"):
+        first_sliding = config.get("max_window_layers", 28)
+    else:
+        for kind in config.get("layer_types") or []:
+            require("layer_types", kind, [full])
+        return [None] * count
+    kinds = config.get("layer_types") or ([full] * first_sliding + [sliding] * count)[:count]
+    require("the length of layer_types", len(kinds), [count])
     for kind in kinds:
         require("layer_types", kind, [full, sliding])
-    return [window if kind == sliding else None for kind in kinds[:count]]
+    return [config.get("sliding_window", 4096) if kind == sliding else None for kind in kinds]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,13 +33,22 @@ def activation_mode(checkpoint: Checkpoint, setting: str, default: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def token_ids(tokens: Sequence[int], max_length: int) -> Array:
-    ids = np.asarray(tokens)
-    if ids.ndim != 1 or not 0 < ids.size <= max_length or ids.dtype.kind not in "iu":
-        found = f"{ids.dtype} {list(ids.shape)}"
-        raise invalid(f"a sequence is {found}; expected text, or 1 to {max_length} token ids")
-    # An id that does not fit stays out of range, for the server to refuse.
-    return ids.astype(np.int64).clip(-1, 2**31 - 1).astype(np.int32)
+def to_token_ids(
+    sequences: Sequence[str | Sequence[int]], encode: Callable[[str], Sequence[int]]
+) -> list[Array]:
+    """Of each text or list of ids. The server checks them against the vocabulary."""
+    if isinstance(sequences, str):
+        raise invalid("got one string; expected a list of them")
+    results = []
+    for index, sequence in enumerate(sequences):
+        ids = np.asarray(encode(sequence) if isinstance(sequence, str) else sequence)
+        if ids.size == 0:
+            raise invalid(f"sequence {index} has no tokens")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or (ids.astype(np.int32) != ids).any():
+            found = reprlib.repr(sequence)
+            raise invalid(f"sequence {index} is {found}; expected text or a list of token ids")
+        results.append(ids.astype(np.int32))
+    return results
 
 
 @dataclasses.dataclass
