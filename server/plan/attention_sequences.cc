@@ -81,6 +81,8 @@ void AttentionSequences::Resolve(const StepContext& context, AttentionParams& pa
   params.page_table = static_cast<const int32_t*>(context[page_table_].data);
   params.max_pages = Size(context, max_pages_);
   params.pages = Size(context, pages_);
+  // Without a sequence or a page, k and v have no row that a kernel may fetch ahead.
+  if (params.batch == 0 || params.max_kv_len == 0) params.kv_rows = params.max_kv_len = 0;
   if (params.batch == 0) {
     // A ragged o may have rows and no sequence. An empty one writes them.
     params.batch = 1;
