@@ -21,11 +21,11 @@ def qkv(rng, q_len, kv_len, *, batch=2, heads=(4, 2), head_dims=(64, 64), dtype=
     )
 
 
-def poisoned(padded, lengths):
-    """A copy with NaN past each sequence's length."""
+def poisoned(padded, lengths, junk=np.nan):
+    """A copy with `junk` past each sequence's length."""
     padded = padded.copy()
     for sequence, length in zip(padded, lengths, strict=True):
-        sequence[length:] = np.nan
+        sequence[length:] = junk
     return padded
 
 

@@ -34,13 +34,25 @@ def pytest_generate_tests(metafunc):
         devices = [chosen] if chosen else DEVICES
         if metafunc.definition.get_closest_marker("gpu"):
             devices = ["cuda"]
+        if metafunc.definition.get_closest_marker("cpu"):
+            devices = ["cpu"]
         metafunc.parametrize("device", devices, indirect=True, scope="session")
 
 
+def device_of(item):
+    return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+
+
+def pytest_collection_modifyitems(config, items):
+    # A parameter that is marked gpu has its case on CUDA, and none on the CPU.
+    if not config.getoption("device"):
+        items[:] = [i for i in items if not (i.get_closest_marker("gpu") and device_of(i) == "cpu")]
+
+
 def pytest_runtest_setup(item):
-    device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    device = device_of(item)
     if item.get_closest_marker("gpu") or device == "cuda":
-        if device == "cpu" or item.config.getoption("device") == "cpu":
+        if item.config.getoption("device") == "cpu":
             pytest.skip("runs on CUDA only")
         if not has_gpu():
             pytest.skip("no NVIDIA GPU")

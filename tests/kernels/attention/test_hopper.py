@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 from attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
-from reference import attention as reference
+from attention_kernels import check_fp8
 
 pytestmark = pytest.mark.gpu
 
 E4M3 = ml_dtypes.float8_e4m3fn
-FP8_RELATIVE_RMS_ERROR = 0.06
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -36,18 +35,6 @@ def test_decode_gives_the_same_bits_whichever_share_finishes_last(decode_kernel,
     first = decode_kernel.check(*operands)
     for _ in range(10):
         np.testing.assert_array_equal(decode_kernel.run(*operands).o, first.o)
-
-
-def check_fp8(client, q, k, v, dtype=np.float16, **options):
-    assert client.explain_attention(q, k, v, dtype=dtype, **options).kernels == [
-        "flash_attn/hopper/fp8"
-    ]
-    o, lse = client.attention(q, k, v, dtype=dtype, return_lse=True, **options)
-    expected = reference.attention(q, k, v, **options)
-    error = np.linalg.norm(o.astype(np.float64) - expected.o) / np.linalg.norm(expected.o)
-    assert error <= FP8_RELATIVE_RMS_ERROR
-    assert not o[expected.o == 0].astype(np.float32).any()
-    np.testing.assert_allclose(lse, expected.lse, atol=0.02)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

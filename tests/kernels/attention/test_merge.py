@@ -46,6 +46,7 @@ def test_merge_weighs_parts_by_their_log_sum_exp(client, rng, dtype, parts, shap
     assert_accurate(lse, expected_lse - 60000)
 
 
+@pytest.mark.sanitize
 def test_merged_parts_equal_attention_over_all_keys(client, rng):
     q, k, v = qkv(rng, 30, 100, dtype=np.float32)
     sinks = normal(rng, 4, np.float32)

@@ -249,7 +249,6 @@ class Case:
 
 @pytest.mark.parametrize("first_seed", range(0, CASES, CASES_PER_TEST))
 def test_random_cases_match_the_oracle(kernel, first_seed):
-    kernel.allowed = {kernel.name}
     failures = []
     for seed in range(first_seed, first_seed + CASES_PER_TEST):
         case = Case(kernel, seed)

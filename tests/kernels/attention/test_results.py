@@ -1,6 +1,7 @@
 """Results that other attention kernels have got wrong, and a case for every tiling."""
 
 import concurrent.futures
+import itertools
 
 import numpy as np
 import pytest
@@ -16,19 +17,39 @@ from attention_inputs import (
     poisoned,
     qkv,
 )
+from attention_kernels import (
+    DECODE,
+    GENERAL_KERNELS,
+    HOPPER,
+    MATH,
+    MEM_EFFICIENT,
+    PORTABLE,
+    case_on,
+    only_on,
+)
+
+FLASH_HEAD_DIMS = [(64, 64), (128, 128), (256, 256)]
+ALL_HEAD_DIMS = [*FLASH_HEAD_DIMS, (576, 512), (1024, 1024)]
 
 
 def int32(*numbers):
     return np.array(numbers, np.int32)
 
 
-@pytest.mark.parametrize("dtype", [*HALVES, np.float32, np.float64])
-@pytest.mark.parametrize("head_dims", [(64, 64), (128, 128), (256, 256), (576, 512), (1024, 1024)])
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "head_dims"),
+    [
+        case_on(*case)
+        for choices in (
+            ([HOPPER, PORTABLE], HALVES, FLASH_HEAD_DIMS),
+            ([MEM_EFFICIENT], [*HALVES, np.float32], ALL_HEAD_DIMS),
+            ([MATH], [*HALVES, np.float32, np.float64], ALL_HEAD_DIMS),
+        )
+        for case in itertools.product(*choices)
+    ],
+    indirect=["kernel"],
+)
 def test_every_tiling(kernel, rng, dtype, head_dims):
-    if kernel.backend == "flash_attn" and (dtype not in HALVES or head_dims[0] > 256):
-        pytest.skip("not a case for flash_attn")
-    if kernel.backend == "mem_efficient" and dtype == np.float64:
-        pytest.skip("not a case for mem_efficient")
     q, k, v = qkv(rng, 150, 400, batch=1, heads=(2, 1), head_dims=head_dims, dtype=dtype)
     kernel.check(q, k, v, causal=True)
 
@@ -36,6 +57,7 @@ def test_every_tiling(kernel, rng, dtype, head_dims):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("variants", ["positions", "scores"])
+@only_on(*GENERAL_KERNELS)
 def test_every_tiling_of_a_call_that_fills_the_gpu(kernel, rng, dtype, head_dim, variants):
     q, k, v = qkv(rng, 140, 200, heads=(36, 2), head_dims=(head_dim, head_dim - 8), dtype=dtype)
     lengths = int32(200, 150)
@@ -52,11 +74,12 @@ def test_every_tiling_of_a_call_that_fills_the_gpu(kernel, rng, dtype, head_dim,
     kernel.check(q, k, v, kv_lens=lengths, **options)
 
 
-def test_nan_past_the_length_has_no_effect(kernel, rng):
+@pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf])
+def test_nan_or_infinity_past_the_length_has_no_effect(kernel, rng, junk):
     q, k, v = qkv(rng, 1, 128)
     lengths = int32(32, 33)
     clean = kernel.check(q, k, v, kv_lens=lengths)
-    dirty = kernel.run(q, poisoned(k, lengths), poisoned(v, lengths), kv_lens=lengths)
+    dirty = kernel.run(q, poisoned(k, lengths, junk), poisoned(v, lengths, junk), kv_lens=lengths)
     np.testing.assert_array_equal(dirty.o, clean.o)
 
 
@@ -68,6 +91,7 @@ def test_nan_in_the_tail_of_the_last_page_has_no_effect(kernel, rng, page_size):
     assert np.isfinite(kernel.check(q, k, v, kv_lens=lengths, page_table=table).o).all()
 
 
+@only_on(*GENERAL_KERNELS)
 def test_nan_in_one_ragged_sequence_stays_there(kernel, rng):
     lengths = [5, 70, 9]
     q, k, v = (packed(x, lengths) for x in qkv(rng, 70, 70, batch=3))
@@ -91,7 +115,20 @@ def test_very_low_scores_give_an_ordinary_softmax(kernel, rng):
     np.testing.assert_allclose(low.lse, ordinary.lse - 256 * 240, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores_pick_the_largest(kernel, rng, dtype, sign):
+    # Scores of some 10^10, where one rounding of an exponent is enough to overflow its weight.
+    q, k, v = qkv(rng, 3, 200, batch=1, heads=(1, 1), dtype=dtype)
+    q[...], k[...] = 0, 0
+    q[..., 0], k[..., 0] = sign * 30000, 128 * (50 + rng.permutation(200)[:, None])
+    best = np.argmax(sign * k[0, :, 0, 0].astype(np.float64))
+    o = kernel.run(q, k, v, scale=50.0).o
+    np.testing.assert_array_equal(o.astype(np.float32), v[:, [best] * 3].astype(np.float32))
+
+
 @pytest.mark.parametrize("bias", [-1e9, -1e30, np.finfo(np.float32).min])
+@only_on(*GENERAL_KERNELS)
 def test_a_huge_finite_bias_hides_no_row(kernel, rng, bias):
     q, k, v = qkv(rng, 3, 200)
     result = kernel.run(np.zeros_like(q), k, v, mask=np.full((3, 200), bias, np.float32))
@@ -100,16 +137,22 @@ def test_a_huge_finite_bias_hides_no_row(kernel, rng, bias):
 
 
 def test_scores_that_keep_growing_are_rescaled(kernel, rng):
-    q, k, v = qkv(rng, 40, 700)
+    q, k, v = qkv(rng, 32, 700)
     q[..., 0], k[..., 0] = 4, np.linspace(-60, 60, 700)[:, None]
     kernel.check(q, k, v)
 
 
 def test_causal_rows_without_a_key_are_zero(kernel, rng):
-    result = kernel.check(*qkv(rng, 300, 20), causal=True)
-    assert not result.o[:, :280].any()
-    assert np.isneginf(result.lse[..., :280]).all()
-    assert np.isfinite(result.lse[..., 280:]).all()
+    result = kernel.check(*qkv(rng, 32 if kernel.name == DECODE else 300, 20), causal=True)
+    assert not result.o[:, :-20].any()
+    assert np.isneginf(result.lse[..., :-20]).all()
+    assert np.isfinite(result.lse[..., -20:]).all()
+
+
+@pytest.mark.parametrize("reach", [2**28, 2**30 - 1, 2**30, 2**63 - 1])
+def test_windows_and_offsets_may_be_at_their_limits(kernel, rng, reach):
+    operands = qkv(rng, 20, 150)
+    kernel.check(*operands, q_offset=int32(2**28, -(2**28)), window=(reach, reach))
 
 
 def test_each_call_uses_its_own_scale(kernel, rng):
@@ -142,9 +185,8 @@ def test_a_pool_may_have_more_than_2_to_the_31_elements(kernel, rng):
     kernel.assert_matches(result, q, k, v, kv_lens=int32(100))
 
 
+@only_on(MEM_EFFICIENT, MATH)
 def test_float32_is_not_tf32(kernel):
-    if kernel.backend == "flash_attn":
-        pytest.skip("not a case for flash_attn")
     one, number = np.ones((1, 1, 1, 1), np.float32), np.full((1, 1, 1, 1), -44.54772, np.float32)
     result = kernel.run(one, number, number)
     assert result.o.item() == result.lse.item() == number.item()
@@ -171,11 +213,19 @@ def test_a_replayed_plan_reads_new_lengths_pages_and_seeds(kernel, rng):
         q, k, v = qkv(rng, 4, 200)
         k, v, table = paged(rng, k, v, lengths, 16)
         dropout = {"dropout": 0.25, "training": True, "seed": rng.integers(2**62, size=1)}
-        kernel.check(q, k, v, kv_lens=int32(*lengths), page_table=table, **dropout)
+        options = {} if kernel.name == DECODE else dropout
+        kernel.check(q, k, v, kv_lens=int32(*lengths), page_table=table, **options)
+
+
+def test_a_replayed_plan_reads_other_resident_tensors(kernel, rng):
+    calls = [qkv(rng, 4, 200) for _ in range(3)]
+    residents = [[kernel.client.upload(x) for x in operands] for operands in calls]
+    for index in (0, 0, 0, 1, 2, 1, 1, 0):
+        kernel.assert_matches(kernel.run(*residents[index]), *calls[index])
 
 
 def test_concurrent_calls_of_one_plan_get_their_own_bits(kernel, rng):
-    calls = [(qkv(rng, 33, 150), rng.integers(1, 150, 2)) for _ in range(8)]
+    calls = [(qkv(rng, 32, 600), rng.integers(1, 600, 2)) for _ in range(8)]
     alone = [kernel.check(*operands, kv_lens=lengths).o for operands, lengths in calls]
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         together = threads.map(lambda call: kernel.run(*call[0], kv_lens=call[1]).o, calls * 4)
@@ -191,6 +241,7 @@ def test_dropout_drops_its_share_and_only_in_training(client, rng):
     assert np.mean(weights == 0) == pytest.approx(0.3, abs=0.01)
 
 
+@only_on(*GENERAL_KERNELS)
 def test_packed_prompts_and_decode_steps_share_a_paged_cache(kernel, rng):
     q_lens, kv_lens = [1, 200, 0, 1, 37], [500, 200, 9, 1, 300]
     q, k, v = qkv(rng, 200, 500, batch=5, head_dims=(128, 128), dtype=BFLOAT16)

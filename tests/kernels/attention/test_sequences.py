@@ -6,6 +6,7 @@ import pytest
 
 import kernelwire as kw
 from attention_inputs import normal, offsets_of, packed, paged, qkv
+from attention_kernels import GENERAL_KERNELS, only_on
 from reference import attention as reference
 from reference.accuracy import assert_accurate
 
@@ -26,11 +27,11 @@ def assert_is_attention(o, q, k, v, **options):
 
 @pytest.mark.parametrize("name", ["q_lens", "kv_lens"])
 def test_a_bad_length_fails_only_its_call(kernel, rng, name):
-    operands = qkv(rng, 40, 40)
-    for bad in (-1, 41, 2**31, 2**32 + 5, -(2**63)):
+    operands = qkv(rng, 32, 32)
+    for bad in (-1, 33, 2**31, 2**32 + 5, -(2**63)):
         lengths = {name: np.array([7, bad])}
         assert_refused(lambda lengths=lengths: kernel.run(*operands, **lengths), "length", bad)
-    kernel.check(*operands, **{name: np.array([7, 40])})
+    kernel.check(*operands, **{name: np.array([7, 32])})
 
 
 def test_a_query_offset_out_of_all_range_is_refused(kernel, rng):
@@ -39,6 +40,7 @@ def test_a_query_offset_out_of_all_range_is_refused(kernel, rng):
 
 
 @pytest.mark.parametrize("name", ["q_ragged_offsets", "kv_ragged_offsets"])
+@only_on(*GENERAL_KERNELS)
 def test_bad_offsets_fail_only_their_call(kernel, rng, name):
     operands = [packed(x, [10, 20, 10]) for x in qkv(rng, 20, 20, batch=3)]
     good = dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"], np.array([0, 10, 30, 40]))
@@ -68,6 +70,7 @@ def test_a_bad_page_fails_only_its_call(kernel, rng):
     kernel.check(q, k, v, kv_lens=lengths, page_table=table)
 
 
+@only_on(*GENERAL_KERNELS)
 def test_a_ragged_sequence_may_not_outgrow_its_room_or_its_mask(kernel, rng):
     operands = [packed(x, [10, 20]) for x in qkv(rng, 20, 20)]
     offsets = dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"], offsets_of([10, 20]))
@@ -118,11 +121,40 @@ def test_named_sizes_may_be_anything_up_to_their_maxima(client, rng):
         assert_is_attention(plan(q=q, k=k, v=v)["o"], q, k, v, causal=True)
 
 
-def test_tokens_without_any_sequence_are_zero(client, rng):
+@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize(("pages", "max_pages"), [(0, 2), (1, 0), (0, 0)])
+def test_an_empty_pool_or_table_gives_zeros(client, rng, rows, pages, max_pages):
     graph = kw.Graph(np.float16)
-    offsets = graph.input("offsets", [graph.dim("batch", 4) + 1], dtype=np.int32)
+    q, pool = (
+        graph.input("q", [9, rows, 2, 64]),
+        graph.input("pool", [graph.dim("pages", 4), 64, 2, 64]),
+    )
+    table = graph.input("table", [9, graph.dim("max_pages", 2)], dtype=np.int32)
+    lengths = graph.input("lengths", [1], dtype=np.int32)
+    graph.output("o", graph.attention(q, pool, pool, page_table=table, kv_lens=lengths))
+    plan = client.compile(graph)
+    operands = {
+        "q": normal(rng, (9, rows, 2, 64), np.float16),
+        "pool": np.full((pages, 64, 2, 64), np.nan, np.float16),
+        "table": np.zeros((9, max_pages), np.int32),
+    }
+    assert not plan(operands, lengths=np.int32([0]))["o"].any()
+    assert_refused(lambda: plan(operands, lengths=np.int32([1])))
+
+
+@pytest.mark.parametrize("keys", ["ragged", "padded"])
+def test_tokens_without_any_sequence_are_zero(client, rng, keys):
+    graph = kw.Graph(np.float16)
+    batch = graph.dim("batch", 4)
+    offsets = graph.input("offsets", [batch + 1], dtype=np.int32)
     x = graph.input("x", [6, 2, 64])
-    graph.output("o", graph.attention(x, x, x, q_ragged_offsets=offsets, kv_ragged_offsets=offsets))
+    operands = {"x": normal(rng, (6, 2, 64), np.float16), "offsets": np.int32([0])}
+    if keys == "ragged":
+        cache = x.ragged(offsets)
+    else:
+        cache = graph.input("cache", [batch, 500, 2, 64])
+        operands["cache"] = np.empty((0, 500, 2, 64), np.float16)
+    graph.output("o", graph.attention(x, cache, cache, q_ragged_offsets=offsets))
     o = client.upload(np.ones((6, 2, 64), np.float16))
-    client.compile(graph)(x=normal(rng, (6, 2, 64), np.float16), offsets=np.int32([0]), o=o)
+    client.compile(graph)(operands, o=o)
     assert not o.numpy().any()
