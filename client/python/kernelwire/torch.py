@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +37,30 @@ def scaled_dot_product_attention(
     if not 0 <= dropout_p <= 1:
         raise invalid(f"dropout_p is {dropout_p}; expected 0 to 1")
     options: dict[str, Any] = {"causal": "top_left" if is_causal else False, "scale": scale}
+    if alignment := _causal_bias_alignment(attn_mask):
+        if is_causal:
+            raise invalid("attn_mask is a CausalBias, and is_causal is set too; expected one")
+        options["causal"], attn_mask = alignment, None
     if dropout_p > 0:
         options |= {"dropout": dropout_p, "training": True, "seed": torch.randint(2**62, [1])}
     attend = functools.partial(_attend, client, enable_gqa, options)
-    return _ForwardOnly.apply(attend, query, key, value, attn_mask)
+    return _ForwardOnly.apply(attend, *map(_autocast, (query, key, value)), attn_mask)
+
+
+def _causal_bias_alignment(mask: torch.Tensor | None) -> str | None:
+    """What `causal_upper_left` or `causal_lower_right` stands for. Its elements are garbage."""
+    # That module takes seconds to import, and whoever has such a mask has imported it.
+    bias = sys.modules.get("torch.nn.attention.bias")
+    if bias is None or not isinstance(mask, bias.CausalBias):
+        return None
+    return "top_left" if mask.variant == bias.CausalVariant.UPPER_LEFT else "bottom_right"
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if is_eligible and torch.is_autocast_enabled("cpu"):
+        return tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor
 
 
 @functools.cache
@@ -52,7 +73,8 @@ class _ForwardOnly(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(_context: Any, function: Any, *tensors: torch.Tensor | None) -> torch.Tensor:
-        return function(*tensors)
+        # Autograd would forbid writing to a result that is a view.
+        return function(*tensors).detach()
 
     @staticmethod
     def backward(_context: Any, *_gradients: torch.Tensor) -> None:

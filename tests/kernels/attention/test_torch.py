@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import kernelwire as kw
 from kernelwire.torch import scaled_dot_product_attention
@@ -54,6 +55,14 @@ def test_causal_is_aligned_top_left(client, randn, rows, keys):
     assert_same(client, q, k, v, is_causal=True, scale=0.7)
 
 
+@pytest.mark.parametrize("make_bias", [causal_upper_left, causal_lower_right])
+def test_a_causal_bias_stands_for_its_alignment(client, randn, make_bias):
+    operands = randn(2, 3, 5, 8), randn(2, 3, 7, 8), randn(2, 3, 7, 8)
+    assert_same(client, *operands, make_bias(5, 7))
+    with pytest.raises(kw.Error, match="is_causal"):
+        scaled_dot_product_attention(*operands, make_bias(5, 7), is_causal=True, client=client)
+
+
 @pytest.mark.parametrize("shape", [(5, 7), (3, 1, 7), (2, 1, 1, 5, 7), (4, 3, 5, 1)])
 def test_masks_broadcast(client, randn, shape):
     operands = randn(2, 4, 3, 5, 8), randn(2, 4, 3, 7, 8), randn(2, 4, 3, 7, 8)
@@ -78,6 +87,14 @@ def test_the_result_has_the_type_of_the_operands(client, randn, dtype):
     np.testing.assert_allclose(o.double(), expected, atol=8 * torch.finfo(dtype).eps)
 
 
+def test_autocast_chooses_the_type(client, randn):
+    q, k, v = randn(2, 5, 8).bfloat16(), randn(2, 7, 8).float(), randn(2, 7, 8).float()
+    expected = scaled_dot_product_attention(q, k.bfloat16(), v.bfloat16(), client=client)
+    with torch.autocast("cpu"):
+        o = scaled_dot_product_attention(q, k, v, client=client)
+    torch.testing.assert_close(o, expected, rtol=0, atol=0)
+
+
 def test_dropout_follows_the_seed_of_pytorch(client, randn):
     operands = [randn(2, 9, 8) for _ in range(3)]
 
@@ -96,6 +113,13 @@ def test_a_backward_pass_fails_loudly(client, randn):
     x = randn(4, 8).requires_grad_()
     with pytest.raises(NotImplementedError, match="backward"):
         scaled_dot_product_attention(x, x, x, client=client).sum().backward()
+
+
+def test_the_result_may_be_changed_in_place(client, randn):
+    x = randn(4, 8).requires_grad_()
+    o = scaled_dot_product_attention(x, x, x, client=client)
+    o += 1
+    torch.testing.assert_close(o, functional.scaled_dot_product_attention(x, x, x) + 1)
 
 
 def test_the_environment_names_the_default_server(server, randn, monkeypatch):
