@@ -87,12 +87,18 @@ int32_t Window(int64_t keys) {
   return static_cast<int32_t>(keys >= 0 && keys < kUnboundedWindow ? keys : kUnboundedWindow);
 }
 
-AttentionParams AttributesOf(const v1::Attention& attention) {
+// Kernels multiply by the cap and by its inverse, so both must be well within their type's range.
+double Softcap(double cap, bool in_float64) {
+  const double limit = in_float64 ? 0x1p1000 : 0x1p100;
+  return std::clamp(cap, 1 / limit, limit);
+}
+
+AttentionParams AttributesOf(const v1::Attention& attention, bool in_float64) {
   AttentionParams params;
   params.window_left = Window(attention.window_left());
   params.window_right = attention.causal() ? 0 : Window(attention.window_right());
   params.scale = attention.scale();
-  params.softcap = attention.softcap();
+  if (attention.has_softcap()) params.softcap = Softcap(attention.softcap(), in_float64);
   params.dropout = attention.training() ? static_cast<float>(attention.dropout()) : 0;
   return params;
 }
@@ -108,7 +114,7 @@ absl::StatusOr<AttentionOperands> AttentionOperands::Prepare(const Operation& op
   AttentionOperands self;
   ABSL_ASSIGN_OR_RETURN(self.sequences_,
                         AttentionSequences::Prepare(attention, needs.checks_sequences, builder));
-  self.attributes_ = AttributesOf(attention);
+  self.attributes_ = AttributesOf(attention, problem.in_float64);
   self.lse_ = Optional(attention.has_lse(), attention.lse());
   self.alibi_slopes_ = Optional(attention.has_alibi_slopes(), attention.alibi_slopes());
   self.sinks_ = Optional(attention.has_sinks(), attention.sinks());

@@ -136,6 +136,14 @@ def test_a_huge_finite_bias_hides_no_row(kernel, rng, bias):
     np.testing.assert_allclose(result.o, np.broadcast_to(mean, q.shape), atol=2e-4)
 
 
+@only_on(*GENERAL_KERNELS)
+def test_a_softcap_may_be_beyond_the_range_of_float32(kernel, rng):
+    q, k, v = qkv(rng, 3, 200)
+    q[:, 0] = 0
+    kernel.assert_matches(kernel.run(q, k, v, softcap=1e300), q, k, v)
+    kernel.assert_matches(kernel.run(q, k, v, softcap=1e-300), q, k, v, scale=0)
+
+
 def test_scores_that_keep_growing_are_rescaled(kernel, rng):
     q, k, v = qkv(rng, 32, 700)
     q[..., 0], k[..., 0] = 4, np.linspace(-60, 60, 700)[:, None]
