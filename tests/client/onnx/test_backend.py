@@ -139,6 +139,20 @@ def test_a_malformed_node_is_refused(prepare, node):
         prepare(f"(float[2, 3] x) => (float[] y) {{ y = {node} }}")
 
 
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ("ConstantOfShape(c)", "a negative size"),
+        ("Expand(x, c)", "a negative size"),
+        ("Tile(x, c)", "a negative size"),
+        ("Gather(x, c)", "index -3 is outside a dimension of 1"),
+    ],
+)
+def test_a_constant_out_of_range_is_refused(prepare, node, reason):
+    with pytest.raises(kw.Error, match=rf'graph.node\[0\] "y".*{reason}'):
+        prepare(f"(float[1] x) => (float[] y) <int64[1] c = {{-3}}> {{ y = {node} }}")
+
+
 def test_an_opset_from_the_future_is_refused(prepare):
     with pytest.raises(kw.Error, match="not in 99"):
         prepare(SCALE, opset=99)

@@ -10,7 +10,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from kernelwire import _dim, _dtypes
 from kernelwire._client import Client
-from kernelwire._dim import Dim, Size
+from kernelwire._dim import Dim
 from kernelwire._dtypes import Array
 from kernelwire._error import invalid
 from kernelwire._plan import BoundPlan, Plan
@@ -81,7 +81,9 @@ class PreparedModel(BackendRep):
         for name, array in arrays.items():
             dims = [size for size in declared[name] if isinstance(size, Dim)]
             is_settled = all(dim.maxima.keys() <= sizes.keys() for dim in dims)
-            if not is_settled or array.shape != tuple(_at(n, sizes) for n in declared[name]):
+            if not is_settled or array.shape != tuple(
+                _dim.evaluate(n, sizes) for n in declared[name]
+            ):
                 shapes = f"{list(array.shape)}; expected {list(declared[name])}"
                 raise invalid(f"input {name!r} is {shapes}, with {sizes}", "SHAPE_MISMATCH")
             for dim, maximum in (item for each in dims for item in each.maxima.items()):
@@ -104,9 +106,7 @@ class _Output:
     def array(self, computed: Mapping[int, Array], sizes: Mapping[str, int]) -> Array:
         elements: Any = computed[self._uid] if self.data is None else self.data.copy()
         if elements.dtype == object:
-            elements = [_at(size, sizes) for size in elements.flat]
-        return np.asarray(elements, self._dtype).reshape([_at(n, sizes) for n in self._shape])
-
-
-def _at(size: Size, sizes: Mapping[str, int]) -> int:
-    return size.evaluate(sizes) if isinstance(size, Dim) else size
+            elements = [_dim.evaluate(size, sizes) for size in elements.flat]
+        return np.asarray(elements, self._dtype).reshape(
+            [_dim.evaluate(n, sizes) for n in self._shape]
+        )

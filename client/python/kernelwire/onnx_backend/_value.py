@@ -129,6 +129,7 @@ class Value:
 
     def broadcast(self, shape: Sequence[Size]) -> Value:
         """Repeats it as an operation with a tensor of that shape would."""
+        require(all(_dim.bounds(size)[1] >= 0 for size in shape), f"{shape} has a negative size")
         shape = _sizes.broadcast(self.shape, shape)
         if shape == self.shape:
             return self
@@ -157,6 +158,8 @@ class Value:
         shape = _sizes.replaced(self.shape, axis, *indices.shape)
         if indices.data is not None and indices.data.size == 1:
             index = indices.data.item()
+            if isinstance(index, int) and isinstance(size, int):
+                require(-size <= index < size, f"index {index} is outside a dimension of {size}")
             begin = index + size if _dim.bounds(index)[1] < 0 else index
             if isinstance(index, int) or _dim.bounds(index)[0] >= 0:
                 self.target.assume_at_least(begin, 0)
