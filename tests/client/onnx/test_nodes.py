@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx
+import onnx.reference
 import pytest
 
 import kernelwire as kw
@@ -33,6 +34,10 @@ CORE_REFUSALS = {
     "quantizelinear_uint2": "uint2",
     "quantizelinear_uint4": "uint4",
 }
+
+# In onnx 1.23 these cases' outputs are up to 1.4 units in the last place from the exact ones, which
+# leaves no room for a GPU's float16 softmax weights. There they are held to the exact ones instead.
+INEXACT_CASES = {"attention_4d_fp16", "attention_4d_causal_fp16"}
 
 # The other ops' cases are refused if they have one of these types, or a name that matches below.
 MISSING_TYPES = {
@@ -65,6 +70,13 @@ def assert_outputs_match(outputs, expected):
             np.testing.assert_allclose(actual.astype("f8"), wanted.astype("f8"), rtol, atol=1e-7)
 
 
+def exact_outputs(model, inputs):
+    """By ONNX's own evaluator in float64, rounded once."""
+    wide = {each.name: x.astype("f8") for each, x in zip(model.graph.input, inputs, strict=True)}
+    outputs = onnx.reference.ReferenceEvaluator(model).run(None, wide)
+    return [output.astype(inputs[0].dtype) for output in outputs]
+
+
 def assert_refused(client, model, inputs, reason):
     with pytest.raises(kw.Error, match=reason) as refusal:
         onnx_backend.run_model(model, inputs, client=client)
@@ -79,11 +91,13 @@ def test_nine_in_ten_core_cases_are_expected_to_pass():
 
 
 @pytest.mark.parametrize("case", CORE_CASES, ids=lambda case: case.name)
-def test_core_op(client, case):
+def test_core_op(client, device, case):
     model, inputs, expected = case.load()
     if case.name in CORE_REFUSALS:
         assert_refused(client, model, inputs, f"no data type {CORE_REFUSALS[case.name]}")
         return
+    if device == "cuda" and case.name in INEXACT_CASES:
+        expected = exact_outputs(model, inputs)
     with onnx_backend.prepare(model, client=client) as prepared:
         assert_outputs_match(prepared.run(inputs), expected)
 
