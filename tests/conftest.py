@@ -45,8 +45,11 @@ def device_of(item):
 
 def pytest_collection_modifyitems(config, items):
     # A parameter that is marked gpu has its case on CUDA, and none on the CPU.
-    if not config.getoption("device"):
-        items[:] = [i for i in items if not (i.get_closest_marker("gpu") and device_of(i) == "cpu")]
+    if config.getoption("device"):
+        return
+    void = {item for item in items if item.get_closest_marker("gpu") and device_of(item) == "cpu"}
+    items[:] = [item for item in items if item not in void]
+    config.hook.pytest_deselected(items=list(void))
 
 
 def pytest_runtest_setup(item):
