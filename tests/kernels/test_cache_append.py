@@ -110,6 +110,9 @@ def test_what_is_not_used_is_not_checked(client, rng):
         ({"offsets": np.int32([0, -1])}, "offset -1 .* 0 to 5"),
         ({"offsets": np.int32([5, 5])}, "offset 5 .* 0 to 0"),
         ({"offsets": np.int64([0, 2**62])}, "offset 4611686018427387904"),
+        ({"offsets": np.int64([-(2**63), 2**63 - 1])}, "offset -9223372036854775808"),
+        ({"lengths": np.int64([-(2**63)])}, "length -9223372036854775808"),
+        ({"page_table": np.int32([[2**31 - 1]])}, "page number 2147483647"),
         ({"offsets": np.int32([0, 7]), "multiplier": 1}, "offset 7 .* 0 to 0"),
     ],
 )

@@ -70,7 +70,7 @@ def test_a_view_is_read_in_place(client, rng, view):
     check(client, x, *tables(rng, (3, 16), np.float32), None, False, lambda x: x[view])
 
 
-@pytest.mark.parametrize("position", [-1, 12, 2**40])
+@pytest.mark.parametrize("position", [-1, 12, 2**40, 2**63 - 1, -(2**63)])
 def test_a_bad_position_fails_the_call(client, rng, position):
     x = rng.standard_normal((2, 4, 16), np.float32)
     with pytest.raises(kw.Error, match=f"position {position} .* 0 to 11") as error:
