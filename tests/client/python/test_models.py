@@ -133,7 +133,8 @@ def test_sampling_follows_its_seed_and_settings(client, llama):
         return model.generate(PROMPTS, 8, sampling=Sampling(**settings), stop_tokens=[])
 
     assert draw(temperature=1, seed=1) == draw(temperature=1, seed=1) != draw(temperature=1, seed=2)
-    assert draw(temperature=5, top_k=1) == draw(temperature=5, top_p=1e-6) == draw()
+    greedy = model.generate(PROMPTS, 8, stop_tokens=[])
+    assert draw(top_k=1) == draw(top_p=1e-6) == draw(temperature=0) == greedy != draw(top_k=50)
 
 
 def test_equal_prompts_draw_apart_and_more_tokens_only_extend(client, llama):

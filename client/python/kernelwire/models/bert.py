@@ -36,7 +36,7 @@ class Bert(Network):
         tokens = self.input("tokens", [batch, seq], "int32")
         self.lengths = self.input("lengths", [batch], "int32")
         x = (
-            self.weight("embeddings.word_embeddings.weight")[tokens]
+            self.look_up("embeddings.word_embeddings", tokens)
             + self.weight("embeddings.token_type_embeddings.weight")[0]
             + self.weight("embeddings.position_embeddings.weight")[:seq]
         )

@@ -18,7 +18,7 @@ class Gpt2(Decoder):
         super().__init__(weights, capacity, phase, checkpoint.setting("n_positions"))
 
     def layers(self) -> kw.Tensor:
-        x = self.weight("wte.weight")[self.tokens] + self.weight("wpe.weight")[self.positions]
+        x = self.look_up("wte", self.tokens) + self.look_up("wpe", self.positions)
         for index in range(self.checkpoint.setting("n_layer")):
             layer = f"h.{index}"
             h = self.norm(x, f"{layer}.ln_1", self._epsilon)

@@ -36,9 +36,9 @@ _STEPS_AHEAD = 2
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """How the server draws each token. The default takes the likeliest."""
+    """How the server draws each token."""
 
-    temperature: float = 0.0
+    temperature: float = 1.0  # 0 takes the likeliest.
     top_k: int = 0  # 0 keeps all.
     top_p: float = 1.0
     seed: int = 0
@@ -100,9 +100,10 @@ class LanguageModel:
 
     def release(self) -> None:
         """Frees the weights and the cache."""
-        buffers = self._logits, *self._tokens, *self._starts
-        for part in (self._prefill, self._decode, self._weights, *buffers):
+        for part in (self._prefill, self._decode, self._weights):
             part.release()
+        for tensor in (self._logits, *self._tokens, *self._starts):
+            tensor.release()
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -125,8 +126,8 @@ class LanguageModel:
     ) -> list[list[int]]:
         """The new tokens of each prompt, up to and including one of `stop_tokens`.
 
-        Those default to the model's `end_tokens`. `on_token` is told each token as it arrives,
-        after its prompt's index.
+        Those default to the model's `end_tokens`. Without `sampling` it takes the likeliest tokens.
+        `on_token` is told each token as it arrives, after its prompt's index.
         """
         if max_new_tokens < 1:
             raise invalid(f"max_new_tokens is {max_new_tokens}; expected at least 1")
@@ -201,7 +202,7 @@ class LanguageModel:
         fixed = {
             "page_table": self._client.upload(_page_table(self._pages(prompts, steps))),
             "logits": self._logits[:batch],
-            **dataclasses.asdict(sampling or Sampling()),
+            **dataclasses.asdict(sampling or Sampling(temperature=0)),
         }
         tokens = [tensor[:batch] for tensor in self._tokens]
         starts = [tensor[:batch] for tensor in self._starts]

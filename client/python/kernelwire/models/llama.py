@@ -40,7 +40,7 @@ class Llama(Decoder):
         cos, sin = self.table("rope.cos", np.cos(angles)), self.table("rope.sin", np.sin(angles))
         k_begin, v_begin = self._heads, self._heads + self._kv_heads
 
-        x = self.weight("embed_tokens.weight")[self.tokens]
+        x = self.look_up("embed_tokens", self.tokens)
         for index, window in enumerate(self._windows):
             layer = f"layers.{index}"
             h = self._norm(x, f"{layer}.input_layernorm")

@@ -103,6 +103,10 @@ class Network(kw.Graph):
     def state(self, name: str, shape: Sequence[int]) -> kw.Tensor:
         return self._declare(name, shape, self.dtype, None)
 
+    def look_up(self, layer: str, indices: kw.Tensor) -> kw.Tensor:
+        """PyTorch's Embedding."""
+        return self.gather(self.weight(f"{layer}.weight"), indices, name=layer)
+
     def linear(self, x: kw.Tensor, *layers: str) -> kw.Tensor:
         """PyTorch's Linear. Several layers run as one, with their results side by side."""
         y = self.matmul(x, self.weight(*(f"{layer}.weight" for layer in layers)).T, name=layers[0])
