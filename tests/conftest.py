@@ -59,6 +59,8 @@ def pytest_runtest_setup(item):
             pytest.skip("runs on CUDA only")
         if not has_gpu():
             pytest.skip("no NVIDIA GPU")
+    if device == "cpu" and item.config.getoption("device") == "cuda":
+        pytest.skip("runs on the CPU device only")
     if item.get_closest_marker("large") and not item.config.getoption("large"):
         pytest.skip("needs --large")
 

@@ -49,14 +49,17 @@ class BlockLoader {
                           const int32_t& box_rows, Ring& ring)
       : params_(params), map_(map), box_rows_(box_rows), ring_(ring) {}
 
-  CUTE_DEVICE void LoadKeys(const KeyRun& run) {
+  // Loads params.k or params.v as it is, with whatever lies past the sequence.
+  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyRun& run) {
 #pragma unroll 1
     for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
-      const Coordinate from = Locate(params_.k, run, run.first_key + block * Tile::kRows);
+      const Coordinate from = Locate(cache, run, run.first_key + block * Tile::kRows);
       Copy(from, ring_.pipeline.Acquire(at_));
     }
   }
 
+  // Also clears the rows past the sequence. They may hold NaN, which a weight of 0 would not
+  // cancel.
   CUTE_DEVICE void LoadValues(const KeyRun& run) {
     // TMA itself fills in zeros at the end of the tensor.
     const bool ends_early = params_.page_table != nullptr || run.kv_len != params_.kv_rows;
@@ -69,7 +72,6 @@ class BlockLoader {
       Copy(from, is_tail ? &ring_.tail_loaded : full);
       if (!is_tail) continue;
 
-      // Rows past the sequence may hold NaN, which a weight of 0 would not cancel.
       Barrier::wait(&ring_.tail_loaded, tails_++ % 2);
       ring_.tiles[at_.stage].ClearRowsFrom(run.kv_len - key);
       if (Lane() == 0) Barrier::arrive(full);

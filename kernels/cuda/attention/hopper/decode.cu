@@ -23,12 +23,13 @@ CUTE_DEVICE void WidenBlocks(DataType type, const Shares<Config::kBlockKeys>& sh
   typename Config::WideRing::Cursor to_at;
   shares.ForEachSegment([&](const Segment& segment) {
     for (int block = 0; block < segment.run.blocks; ++block, to_at.Advance()) {
+      const int rows = segment.run.kv_len - segment.run.first_key - block * Config::kBlockKeys;
       auto& from = stored.Wait(from_at);
       uint64_t* full = wide.pipeline.Acquire(to_at);
       if (type == DataType::kFp8E4M3) {
-        WidenTile<DataType::kFp8E4M3, Config::kType>(from, wide.tiles[to_at.stage]);
+        WidenTile<DataType::kFp8E4M3, Config::kType>(from, rows, wide.tiles[to_at.stage]);
       } else {
-        WidenTile<DataType::kFp8E5M2, Config::kType>(from, wide.tiles[to_at.stage]);
+        WidenTile<DataType::kFp8E5M2, Config::kType>(from, rows, wide.tiles[to_at.stage]);
       }
       __syncwarp();
       if (Lane() == 0) Barrier::arrive(full);
@@ -82,7 +83,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     BlockLoader<typename Config::StoredRing, CacheHint::EVICT_FIRST> loader(
         arguments.params, map, arguments.cache.box_rows, shared.stored[job]);
     shares.ForEachSegment([&](const Segment& segment) {
-      job == kKeys ? loader.LoadKeys(segment.run) : loader.LoadValues(segment.run);
+      if (job == kValues && !Config::kFp8Cache) return loader.LoadValues(segment.run);
+      loader.Load(job == kKeys ? arguments.params.k : arguments.params.v, segment.run);
     });
   } else if (job == kFaults) {
     shares.ForEachSegment([&](const Segment& segment) { ReportFaults(arguments.check, segment); });

@@ -80,15 +80,14 @@ class OnlineSoftmax {
 
   template <int kColumns>
   CUTE_DEVICE void SubtractHugeReferences(Accumulator<kColumns>& scores, float scale) const {
+    const bool huge[2] = {IsHuge(0) && references_[0] != -INFINITY,
+                          IsHuge(1) && references_[1] != -INFINITY};
+    if (!__any_sync(~0U, huge[0] || huge[1])) return;
+    const float inverse = __fdividef(1, scale);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!IsHuge(half) || references_[half] == -INFINITY) continue;
-      const float inverse = __fdividef(1, scale);
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) {
-        if (scores.HalfOf(i) != half) continue;
-        scores[i] = (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
-      }
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int half = scores.HalfOf(i);
+      if (huge[half]) scores[i] = (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
     }
   }
 

@@ -37,7 +37,7 @@ class Producer {
       if (Lane() == 0) Barrier::arrive(announced);
       if (!tile.exists()) return;  // Announced, it tells the other warps to stop.
       tile_at_.Advance();
-      loader.LoadKeys(RunOf(tile));
+      loader.Load(params_.k, RunOf(tile));
     }
   }
 

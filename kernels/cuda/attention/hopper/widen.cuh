@@ -24,10 +24,13 @@ CUTE_DEVICE uint32_t WidenPair(uint32_t codes) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
+// Widens the first `rows` rows, and clears the others.
+//
 // Called by a whole warpgroup. The tensor cores see the result after any barrier that follows.
 // Neighbouring threads take the same unit of neighbouring rows, which are in different banks.
 template <DataType kFrom, DataType kTo, int kRows, int kColumns>
-CUTE_DEVICE void WidenTile(SharedTile<kRows, kColumns>& from, SharedTile<kRows, 2 * kColumns>& to) {
+CUTE_DEVICE void WidenTile(SharedTile<kRows, kColumns>& from, int rows,
+                           SharedTile<kRows, 2 * kColumns>& to) {
   constexpr int kUnitsAtOnce = kWarpgroupThreads / kRows;
   const int row = ThreadInWarpgroup() % kRows;
   const auto widen = [](uint32_t first, uint32_t second) {
@@ -37,7 +40,7 @@ CUTE_DEVICE void WidenTile(SharedTile<kRows, kColumns>& from, SharedTile<kRows, 
 #pragma unroll
   for (int first = 0; first < kColumns / 16; first += kUnitsAtOnce) {
     const int unit = first + ThreadInWarpgroup() / kRows;
-    const uint4 codes = from.At(row, unit);
+    const uint4 codes = row < rows ? from.At(row, unit) : uint4{};
     to.At(row, 2 * unit) = widen(codes.x, codes.y);
     to.At(row, 2 * unit + 1) = widen(codes.z, codes.w);
   }
