@@ -1,6 +1,6 @@
-// The decode kernel. It is bound by memory, so it spends nothing on overlapping arithmetic: one
-// warpgroup takes each block from scores to output, while two warps keep TMA busy. With an FP8
-// cache, two more warpgroups widen the blocks in between. docs/attention-kernels.md explains it.
+// The decode kernel. It is bound by memory, so one warpgroup takes every block from scores to
+// output, while two warps keep TMA busy. With an FP8 cache, two more warpgroups widen the blocks in
+// between. docs/attention-kernels.md explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const Shares<Config::kBlockKeys> shares(arguments.params, arguments.check);
   if (warp < kWarpgroupWarps) {
-    if constexpr (Config::kFp8Cache) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (Config::kFp8Cache) cutlass::arch::warpgroup_reg_alloc<248>();
     DecodeConsumer<Config> consumer(arguments, shared);
     return shares.ForEachSegment([&](const Segment& segment) { consumer.Attend(segment); });
   }

@@ -35,25 +35,52 @@ class DecodeConsumer {
     DecodeSoftmax softmax;
     Accumulator<kHeadDim> output;
     output.Clear();
-    const int end = segment.run.first_key + segment.run.blocks * kBlockKeys;
-    for (int key = segment.run.first_key; key < end; key += kBlockKeys) {
-      Accumulator<kBlockKeys> scores;
-      StartScores<kType>(scores, queries, keys_.Wait(key_at_));
-      AwaitProduct<0>(scores);
+    Accumulator<kBlockKeys> scores;
+    RegisterTile<kType, kBlockKeys> weights;
+    const auto weigh = [&](int block) {
       keys_.pipeline.Release(key_at_);
-
+      const int key = segment.run.first_key + block * kBlockKeys;
       if (key < plain_keys.begin || key + kBlockKeys > plain_keys.end) {
         if (!Folds(scale)) scores.Scale(scale, scale);
         HideKeys(params_, sequence, {upper.query, lower.query}, plain_keys, key, scores);
       }
-      const auto rescale = softmax.Update(scores, FoldedScale(scale));
-      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
-      RegisterTile<kType, kBlockKeys> weights;
-      weights.Round(scores);
-
-      StartOutput(output, weights, values_.Wait(value_at_));
+      return softmax.Update(scores, FoldedScale(scale));
+    };
+    const auto await_output = [&] {
       AwaitProduct<0>(output);
       values_.pipeline.Release(value_at_);
+    };
+
+    const auto start_scores = [&] { StartScores<kType>(scores, queries, keys_.Wait(key_at_)); };
+    const auto start_output = [&] { StartOutput(output, weights, values_.Wait(value_at_)); };
+    const auto prepare_output = [&](DecodeSoftmax::Rescale rescale) {
+      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
+      weights.Round(scores);
+    };
+
+    if constexpr (Config::kFp8Cache) {
+      // Blocks arrive twice as fast, so each one's scores start with the output of the one before.
+      start_scores();
+      AwaitProduct<0>(scores);
+      prepare_output(weigh(0));
+      for (int block = 1; block < segment.run.blocks; ++block) {
+        start_scores();
+        start_output();
+        AwaitProduct<1>(scores);
+        const auto rescale = weigh(block);
+        await_output();
+        prepare_output(rescale);
+      }
+      start_output();
+      await_output();
+    } else {
+      for (int block = 0; block < segment.run.blocks; ++block) {
+        start_scores();
+        AwaitProduct<0>(scores);
+        prepare_output(weigh(block));
+        start_output();
+        await_output();
+      }
     }
     destination.Write(softmax, output);
   }
