@@ -56,8 +56,8 @@ def main() -> None:
 
     passed = {
         "clang-format": run("clang-format --dry-run --Werror", cpp),
-        "buf format": run("buf format proto --diff --exit-code", protos),
-        "buf lint": run("buf lint proto", protos),
+        "buf format": run("buf format --diff --exit-code", protos),
+        "buf lint": run("buf lint", protos),
         "ruff format": run("ruff format --force-exclude --quiet --diff", python),
         "ruff check": run("ruff check --force-exclude --quiet", python),
         "shellcheck": run("shellcheck", [file for file in files if is_shell_script(file)]),

@@ -1,0 +1,17 @@
+version: v2
+modules:
+  - path: proto
+    lint:
+      use:
+        - STANDARD
+    breaking:
+      use:
+        - FILE
+  # Messages of gRPC's own packages, whose names are not ours to choose.
+  - path: server/rpc
+    lint:
+      use:
+        - BASIC
+      except:
+        - DIRECTORY_SAME_PACKAGE
+        - PACKAGE_DIRECTORY_MATCH
