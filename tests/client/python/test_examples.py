@@ -22,6 +22,11 @@ def test_the_python_page_runs(server, tmp_path, monkeypatch):
     run_page("python.md", server)
 
 
+def test_the_readme_runs(server, capsys):
+    run_page("../README.md", server)
+    assert "(1, 100, 4, 64)" in capsys.readouterr().out
+
+
 def test_the_models_page_runs(server, download):
     download("HuggingFaceTB/SmolLM2-135M-Instruct")
     download("sentence-transformers/all-MiniLM-L6-v2")
