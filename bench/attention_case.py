@@ -9,13 +9,14 @@ from compiled_graph import CompiledGraph, Tensors
 from timing import Report, Work, check, rand, rotation
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from reference.accuracy import FP8_RELATIVE_RMS_ERROR
+
 PEERS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "fa2": SDPBackend.FLASH_ATTENTION,
     "mem_efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 CHECKED_ROWS = 96
-FP8_RELATIVE_RMS_ERROR = 0.06
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,13 @@ import pytest
 
 import kernelwire as kw
 from reference import attention as reference
-from reference.accuracy import assert_accurate
+from reference.accuracy import FP8_RELATIVE_RMS_ERROR, assert_accurate
 
 HOPPER, PORTABLE = "flash_attn/hopper", "flash_attn/portable"
 DECODE = f"{HOPPER}/decode"
 MEM_EFFICIENT, MATH = "mem_efficient", "math"
 # These take every variant, and any number of queries.
 GENERAL_KERNELS = (HOPPER, PORTABLE, MEM_EFFICIENT, MATH)
-
-FP8_RELATIVE_RMS_ERROR = 0.06
 
 
 def case_on(kernel, *values):

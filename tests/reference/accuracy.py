@@ -13,6 +13,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+# What attention with FP8 queries is held to instead.
+FP8_RELATIVE_RMS_ERROR = 0.06
+
 
 @dataclasses.dataclass(frozen=True)
 class Accuracy:

@@ -1,15 +1,13 @@
 """What only the Hopper kernels do: split keys, many tiles per block, and products in FP8."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
 from attention_kernels import check_fp8
+from one_call import E4M3
 
 pytestmark = pytest.mark.gpu
-
-E4M3 = ml_dtypes.float8_e4m3fn
 
 
 @pytest.mark.parametrize("dtype", HALVES)
