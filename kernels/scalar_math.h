@@ -68,14 +68,22 @@ KW_HOST_DEVICE float Exp(float x) {
 #endif
 }
 
+#ifdef __CUDACC__
+// One instruction of the special-function unit. A subnormal result becomes 0.
+__device__ __forceinline__ float QuickExp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+#endif
+
 // For an argument that was itself rounded: a GPU's special-function unit then loses no more than
 // that rounding did.
 KW_HOST_DEVICE double QuickExp(double x) { return Exp(x); }
 
 KW_HOST_DEVICE float QuickExp(float x) {
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * std::numbers::log2e_v<float>));
-  return x;
+  return QuickExp2(x * std::numbers::log2e_v<float>);
 #else
   return Exp(x);
 #endif

@@ -8,6 +8,7 @@
 #include "kernels/cuda/attention/query_tile.cuh"
 #include "kernels/cuda/tensor_core.cuh"
 #include "kernels/half_pair.h"
+#include "kernels/scalar_math.h"
 
 namespace kernelwire::cuda {
 
@@ -57,7 +58,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < Scores::kRows; ++r) {
       const float max = fmaxf(max_[r], QuadMax(maxima[r]));
-      factors[r] = max == kHidden ? 1 : Exp2((max_[r] - max) * to_log2_);
+      factors[r] = max == kHidden ? 1 : QuickExp2((max_[r] - max) * to_log2_);
       max_[r] = max;
       sum_[r] *= factors[r];
     }
@@ -132,15 +133,10 @@ class OnlineSoftmax {
  private:
   static constexpr float kHidden = ScoreRules<>::kHidden;
 
-  __device__ __forceinline__ static float Exp2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
-
   // It subtracts before it multiplies: a fused multiply-add would leave a rounding error that, for
   // huge scores, overflows the weights.
   __device__ __forceinline__ float Weight(float score, int r) const {
-    return Exp2((score - (max_[r] == kHidden ? 0 : max_[r])) * to_log2_);
+    return QuickExp2((score - (max_[r] == kHidden ? 0 : max_[r])) * to_log2_);
   }
 
   __device__ __forceinline__ ScoreRules<> rules() const {

@@ -254,9 +254,7 @@ __device__ __forceinline__ float HalfGelu(float x) {
   const float log_tail =
       Polynomial(a, 3.38144931e-8F, -2.08275228e-6F, 5.50071321e-5F, -8.24580693e-4F,
                  7.89465866e-3F, -0.0522869678F, -0.460568406F, -1.15026538F, -1.00007329F);
-  float tail;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(log_tail));
-  return Max(x, 0.0F) - a * tail;
+  return Max(x, 0.0F) - a * QuickExp2(log_tail);
 }
 
 // Replaces `x`, the latest result, by that of `step`. `y` is scratch.

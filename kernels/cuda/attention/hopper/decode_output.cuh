@@ -155,7 +155,7 @@ class DecodeOutput {
           reference = fmaxf(reference, states[i].x);
         }
         const float origin = reference == -INFINITY ? 0 : reference;
-        const auto weight_of = [&](float score) { return Exp2(score - origin); };
+        const auto weight_of = [&](float score) { return QuickExp2(score - origin); };
         const float kept = weight_of(state.x);
         state = {reference, state.y * kept};
         sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};

@@ -4,16 +4,11 @@
 #include <numbers>
 
 #include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/scalar_math.h"
 
 namespace kernelwire::cuda::hopper {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
-
-CUTE_DEVICE float Exp2(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
 
 // The running softmax of a thread's two rows, fed a block of scores at a time.
 //
@@ -49,7 +44,7 @@ class OnlineSoftmax {
     for (int i = 0; i < scores.kSize; ++i) {
       const float origin = origins[scores.HalfOf(i)];
       scores[i] =
-          Exp2(kPrescaled ? (scores[i] - origin) * kLog2E : fmaf(scores[i], scale, -origin));
+          QuickExp2(kPrescaled ? (scores[i] - origin) * kLog2E : fmaf(scores[i], scale, -origin));
       sums_[scores.HalfOf(i)] += scores[i];
     }
     return rescale;
@@ -108,7 +103,7 @@ class OnlineSoftmax {
       // Each row decides for itself, so that its result does not depend on its neighbours.
       if (maximum - references_[half] > kSlack / kUnit) {
         if constexpr (kLift != 0) maximum -= kLift / kUnit;
-        rescale.factors[half] = Exp2((references_[half] - maximum) * kUnit);
+        rescale.factors[half] = QuickExp2((references_[half] - maximum) * kUnit);
         sums_[half] *= rescale.factors[half];
         references_[half] = maximum;
       }
