@@ -1,6 +1,7 @@
 """Holds a server of its own at ten times its capacity. docs/load-testing.md has the method."""
 
 import argparse
+import itertools
 import json
 import random
 import shlex
@@ -36,6 +37,10 @@ LEVEL_GROWTH = 1.05
 SLACK_BYTES = {"rss_bytes": 0, "memory_reserved_bytes": 32 << 20}
 MEMORY = {"rss_bytes": "RSS", "memory_reserved_bytes": "pool", "memory_used_bytes": "in use"}
 HELD = ("leases", "resident_bytes", "inflight_bytes", "queued_calls", "busy_streams")
+CALLS_RUN = "device_seconds_count"
+SAMPLED = (*MEMORY, *HELD, CALLS_RUN)
+
+Samples = list[dict[str, float]]
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Findings:
     lone_call_ms: float = 0
     peaks: list[float] = field(default_factory=list)  # Before the overload, and after it.
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict)  # A report's step for each.
-    samples: list[dict[str, float]] = field(default_factory=list)
+    samples: Samples = field(default_factory=list)
     killed: int = 0
     killed_at_work: int = 0
     faults: list[str] = field(default_factory=list)  # Of what must hold on any machine.
@@ -156,18 +161,34 @@ class Soak:
         if self._next_sample <= now < WARMUP_SECONDS + self._args.seconds:
             self._next_sample = now + min(self._args.seconds / 20, 1)
             gauges = self._rig.gauges()
-            self._found.samples.append({"seconds": now} | {n: gauges[n] for n in (*MEMORY, *HELD)})
+            self._found.samples.append({"seconds": now} | {n: gauges[n] for n in SAMPLED})
 
 
 def _is_at_work(client: Process) -> bool:
     return "step 1 of 1" in client.log()
 
 
-def maxima(samples: list[dict[str, float]], gauge: str, parts: int) -> list[float]:
-    """The gauge's highest value in each of so many parts of the overload, if all have samples."""
+def divide(samples: Samples, parts: int) -> list[Samples]:
+    """So many consecutive parts of the overload, or none unless all have samples."""
     edges = [len(samples) * part // parts for part in range(parts + 1)]
-    spans = [samples[edges[part] : edges[part + 1]] for part in range(parts)]
-    return [max(sample[gauge] for sample in span) for span in spans if all(spans)]
+    spans = [samples[start:end] for start, end in itertools.pairwise(edges)]
+    return spans if all(spans) else []
+
+
+def maxima(samples: Samples, gauge: str, parts: int) -> list[float]:
+    return [max(sample[gauge] for sample in span) for span in divide(samples, parts)]
+
+
+def print_pace(samples: Samples) -> None:
+    """Shows whether the server slows down as the overload goes on."""
+    spans = divide(samples, min(len(samples) // 2, 10) or 1)
+    rates = [
+        (span[-1][CALLS_RUN] - span[0][CALLS_RUN]) / (span[-1]["seconds"] - span[0]["seconds"])
+        for span in spans
+        if len(span) > 1
+    ]
+    print(f"\nCalls run in each of {len(rates)} parts, the doomed tenant's among them:")
+    print(f"  {'a second':12}" + "".join(f"{rate:8.1f}" for rate in rates))
 
 
 def judge_memory(found: Findings) -> None:
@@ -245,6 +266,7 @@ def main() -> int:
 
     if found.samples:
         judge_memory(found)
+        print_pace(found.samples)
     if found.tenants:
         judge_calls(found)
     if args.report:
