@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -108,11 +109,13 @@ async def _upload(
     step = await session.inline_bytes(min(data.size, _CHUNK_BYTES))
 
     def requests() -> Iterator[bytes]:
-        yield _with_chunk(target.SerializeToString(), data[:step])
+        # gRPC may still hold the last two. A buffer that it holds would be copied, not changed.
+        buffers = itertools.cycle([io.BytesIO() for _ in range(3)])
+        yield _with_chunk(next(buffers), target.SerializeToString(), data[:step])
         for start in range(step, data.size, max(step, 1)):
             if should_stop():
                 return
-            yield _with_chunk(b"", data[start : start + step])
+            yield _with_chunk(next(buffers), b"", data[start : start + step])
 
     async def attempt(timeout: float | None, metadata: Metadata) -> Any:
         method = transport.method("Upload", connection)
@@ -121,11 +124,21 @@ async def _upload(
     return await transport.run(attempt, Idempotence.NONE)
 
 
-def _with_chunk(request: bytes, chunk: Bytes) -> bytes:
-    """Appends the field to a serialized UploadRequest, in one copy where Protobuf makes four."""
-    header, size = bytearray([_CHUNK_TAG]), chunk.size
+def _with_chunk(buffer: io.BytesIO, request: bytes, chunk: Bytes) -> bytes:
+    """Appends the field to a serialized UploadRequest.
+
+    Protobuf would copy it four times while holding the GIL. This copies it once, without, into
+    memory that the result shares with `buffer`.
+    """
+    header, size = bytearray([*request, _CHUNK_TAG]), chunk.size
     while size > 0x7F:
         header.append(size & 0x7F | 0x80)
         size >>= 7
     header.append(size)
-    return b"".join((request, header, chunk.data))
+    buffer.seek(len(header) + chunk.size - 1)
+    buffer.write(b"\0")
+    buffer.truncate()
+    with buffer.getbuffer() as view:
+        view[: len(header)] = header
+        np.asarray(view)[len(header) :] = chunk
+    return buffer.getvalue()
