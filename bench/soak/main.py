@@ -38,7 +38,8 @@ SLACK_BYTES = {"rss_bytes": 0, "memory_reserved_bytes": 32 << 20}
 MEMORY = {"rss_bytes": "RSS", "memory_reserved_bytes": "pool", "memory_used_bytes": "in use"}
 HELD = ("leases", "resident_bytes", "inflight_bytes", "queued_calls", "busy_streams")
 CALLS_RUN = "device_seconds_count"
-SAMPLED = (*MEMORY, *HELD, CALLS_RUN)
+COUNTS = ("leases", "queued_calls", "replay_graphs")
+SAMPLED = (*MEMORY, *HELD, *COUNTS, CALLS_RUN)
 
 Samples = list[dict[str, float]]
 
@@ -188,7 +189,7 @@ def print_pace(samples: Samples) -> None:
         if len(span) > 1
     ]
     print(f"\nCalls run in each of {len(rates)} parts, the doomed tenant's among them:")
-    print(f"  {'a second':12}" + "".join(f"{rate:8.1f}" for rate in rates))
+    print(f"  {'a second':14}" + "".join(f"{rate:8.1f}" for rate in rates))
 
 
 def judge_memory(found: Findings) -> None:
@@ -196,9 +197,9 @@ def judge_memory(found: Findings) -> None:
     print(f"\nThe most in each of {parts} parts of the overload:")
     for gauge, label in MEMORY.items():
         row = "".join(f"{value / 2**20:8.1f}" for value in maxima(found.samples, gauge, parts))
-        print(f"  {label + ', MiB':12}{row}")
-    for gauge in ("leases", "queued_calls"):
-        print(f"  {gauge:12}" + "".join(f"{n:8.0f}" for n in maxima(found.samples, gauge, parts)))
+        print(f"  {label + ', MiB':14}{row}")
+    for gauge in COUNTS:
+        print(f"  {gauge:14}" + "".join(f"{n:8.0f}" for n in maxima(found.samples, gauge, parts)))
     for gauge, slack in SLACK_BYTES.items():
         quarters = maxima(found.samples, gauge, 4)
         if not quarters or quarters[3] > LEVEL_GROWTH * quarters[1] + slack:

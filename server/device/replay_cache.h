@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -50,6 +51,7 @@ class ReplayCache {
     int64_t hits = 0;
     int64_t evictions = 0;
   };
+  using Clock = std::chrono::steady_clock;
   enum class Way : uint8_t { kIssue, kRecord, kReplay };
   // Changes whenever an address may come to mean another of the device's allocations. A driver may
   // tie a recorded copy to the allocation, so older recordings are void.
@@ -58,8 +60,10 @@ class ReplayCache {
   // A recording takes one of `capacity` entries, and another for each so many launches.
   static constexpr int64_t kLaunchesPerEntry = 64;
 
-  ReplayCache(Lane& lane, int64_t capacity, Generation generation)
-      : lane_(lane), capacity_(capacity), generation_(std::move(generation)) {}
+  // A new recording replaces one that has not been used for `max_idle`, even while there is room.
+  // Otherwise those of tensors that are long gone would fill the cache, and the host's memory.
+  ReplayCache(Lane& lane, int64_t capacity, Clock::duration max_idle, Generation generation)
+      : lane_(lane), capacity_(capacity), max_idle_(max_idle), generation_(std::move(generation)) {}
 
   // What Run would do.
   Way WayOf(const ReplayKey& key) const;
@@ -77,6 +81,7 @@ class ReplayCache {
     std::unique_ptr<Recording> recording;  // Null if that failed.
     int64_t weight = 0;
     int64_t generation = 0;
+    Clock::time_point last_use = Clock::now();
   };
   using Entries = std::list<Entry>;
 
@@ -86,6 +91,7 @@ class ReplayCache {
 
   Lane& lane_;
   const int64_t capacity_;
+  const Clock::duration max_idle_;
   const Generation generation_;
 
   Entries entries_;  // Most recent first.

@@ -155,6 +155,13 @@ TEST_F(ReplayTest, TheLeastRecentlyUsedRecordingMakesRoom) {
   EXPECT_EQ(Replays().graphs(), 2);
 }
 
+TEST_F(ReplayTest, ANewRecordingReplacesAnIdleOneThoughThereIsRoom) {
+  options_.pool.max_replay_idle = {};
+  for (int i = 0; i < 3; ++i) RunUntilReplayed(Call(Zeros()));
+  EXPECT_EQ(Replays().captures(), 3);
+  EXPECT_EQ(Replays().graphs(), 1);
+}
+
 TEST_F(ReplayTest, ACycleThatIsTooLongForTheCacheRecordsNothing) {
   options_.pool.replay_cache_entries = 2;
   const std::vector<std::string> tensors = {Zeros(), Zeros(), Zeros()};
