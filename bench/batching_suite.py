@@ -1,5 +1,6 @@
 """Single MiniLM sentences from many clients at once, with batching on and off."""
 
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -24,10 +25,11 @@ CONFIG = {
     "max_position_embeddings": POSITIONS,
 }
 SENTENCES, MEDIAN_TOKENS, MAX_TOKENS = 251, 18, 128
-# Each client is a stream with one call in flight.
-THREADS, STREAMS_PER_THREAD = 8, 8
+# Each client is a stream. More threads would wait for each other in the client's gRPC.
+THREADS, STREAMS_PER_THREAD = 4, 16
 CLIENTS = THREADS * STREAMS_PER_THREAD
-CALLS = {"off": 40_000, "on": 150_000}
+CALLS = {"off": 40_000, "on": 200_000}
+IN_FLIGHT = 1, 4  # Calls of each client.
 MIN_COSINE = 0.9999
 
 Weights = dict[str, torch.Tensor]
@@ -125,22 +127,24 @@ def batching(report: Report) -> None:
     requests = list(map(_request, sentences))
 
     case = f"MiniLM, {CLIENTS} clients, {min(counts)} to {max(counts)} tokens"
+    clients = {"threads": THREADS, "streams": STREAMS_PER_THREAD, "low_latency": True}
     us_per_call = {}
     with tempfile.TemporaryDirectory() as folder:
         _save_model(weights, Path(folder, "minilm"))
-        for setting, calls in CALLS.items():
+        for (setting, calls), in_flight in itertools.product(CALLS.items(), IN_FLIGHT):
             with serve(f"--model_dir={folder}", f"--batching={int(setting == 'on')}") as server:
-                clients = {"threads": THREADS, "streams": STREAMS_PER_THREAD, "low_latency": True}
-                timed = time_calls(server, requests, calls=calls, **clients)
+                timed = time_calls(server, requests, calls=calls, in_flight=in_flight, **clients)
                 replay = server.client.server_info().replay
             _check(timed, expected)
-            us_per_call[setting] = 1e6 / timed.calls_per_second
+            us_per_call[setting, in_flight] = 1e6 / timed.calls_per_second
             report.row(
-                case,
+                f"{case}, {in_flight} in flight",
                 f"{OURS}, batching {setting}",
                 timed.median_us,
                 f"{timed.calls_per_second:.0f} calls/s",
                 f"p99 {timed.p99_us:.0f} us",
                 f"{replay.captures} captures, {replay.hits} replays",
             )
-    report.compare("throughput with batching over without", us_per_call["off"], us_per_call["on"])
+    for in_flight in IN_FLIGHT:
+        label = f"throughput with batching over without, {in_flight} in flight"
+        report.compare(label, us_per_call["off", in_flight], us_per_call["on", in_flight])
