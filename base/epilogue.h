@@ -4,7 +4,7 @@
 
 namespace kernelwire {
 
-enum class Activation : uint8_t { kNone, kRelu, kClamp, kGeluTanh, kSwish };
+enum class Activation : uint8_t { kNone, kRelu, kClamp, kGelu, kGeluTanh, kSwish };
 
 // What a matmul does to each sum before it rounds and stores it: the bias, then the activation.
 struct Epilogue {

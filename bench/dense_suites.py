@@ -1,5 +1,6 @@
 """The matmul and pointwise suites."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ PROJECTIONS = [
     ("down", 4096, 14336),
 ]
 CHECKED_ROWS = 32
+
+ENCODER_WIDTHS, ENCODER_ROWS = (384, 768, 1024), (32, 512, 4096)
 
 POINTWISE_SHAPE = 16384, 8192
 # A name, the inputs, and the same chain for us and for PyTorch.
@@ -91,6 +94,32 @@ def swiglu(report: Report) -> None:
     last, w = x[-CHECKED_ROWS:], sets[-1]["w"]
     check(case, plan.output[-CHECKED_ROWS:], _gate(last.double() @ w.double().T), _gate(last @ w.T))
     report.compare("swiglu against cublas and a fused pointwise kernel", theirs, ours)
+
+
+def _feed_forward(g: Any, x: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
+    return g.layer_norm(x + (g.gelu(x @ w1.T + b1) @ w2.T + b2))
+
+
+def _torch_feed_forward(x: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> torch.Tensor:
+    h = functional.gelu(functional.linear(x, w1, b1))
+    return functional.layer_norm(x + functional.linear(h, w2, b2), x.shape[-1:])
+
+
+def encoder(report: Report) -> None:
+    """A BERT layer's feed-forward half, with its residual and norm, against eager PyTorch."""
+    for width, rows in itertools.product(ENCODER_WIDTHS, ENCODER_ROWS):
+        inner = 4 * width
+        weights = {"w1": rand(inner, width) * width**-0.5, "w2": rand(width, inner) * inner**-0.5}
+        weights |= {"b1": rand(inner), "b2": rand(width)}
+        sets = [{"x": rand(rows, width), **weights} for _ in range(16)]
+        case, work = f"encoder m{rows} width{width}", Work(flops=4 * rows * width * inner)
+        plan = CompiledGraph(_feed_forward, sets[0])
+        theirs = report.time(case, "torch", _torch_feed_forward, sets, work)
+        ours = report.time(case, OURS, plan, sets, work)
+        last = {**weights, "x": sets[-1]["x"][-CHECKED_ROWS:]}
+        exact = _torch_feed_forward(**{name: tensor.double() for name, tensor in last.items()})
+        check(case, plan.output[-CHECKED_ROWS:], exact, _torch_feed_forward(**last))
+        report.compare(f"encoder with {rows} rows against eager PyTorch", theirs, ours)
 
 
 def pointwise(report: Report) -> None:

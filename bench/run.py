@@ -31,6 +31,7 @@ SUITES = {
     "portable": attention_suites.portable,
     "gemm": dense_suites.gemm,
     "swiglu": dense_suites.swiglu,
+    "encoder": dense_suites.encoder,
     "pointwise": dense_suites.pointwise,
     "compile": service_suites.compile_time,
     "step": step_suite.step,

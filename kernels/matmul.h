@@ -176,7 +176,9 @@ KW_HOST_DEVICE void Activate(const Epilogue& epilogue, Numbers& numbers) {
     const auto upper = ConvertNumber<Number>(epilogue.upper);
     for (Number& x : numbers) x = Min(Max(x, lower), upper);
   } else if constexpr (std::is_floating_point_v<Number>) {
-    if (epilogue.activation == Activation::kGeluTanh) {
+    if (epilogue.activation == Activation::kGelu) {
+      for (Number& x : numbers) x = Gelu(x);
+    } else if (epilogue.activation == Activation::kGeluTanh) {
       for (Number& x : numbers) x = GeluTanh(x);
     } else if (epilogue.activation == Activation::kSwish) {
       for (Number& x : numbers) x = Swish(x);

@@ -7,11 +7,12 @@ from one_call import BFLOAT16
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
 
-SKINNY, TILED, NORM = "skinny_matmul", "tiled_matmul", "skinny_norm"
+SKINNY, TILED, NORM = "skinny_matmul", "tiled_matmul", "row_norm"
 HALVES = [np.float16, BFLOAT16]
 ACTIVATIONS = {
     "relu": lambda g, x: g.relu(x),
     "clamp": lambda g, x: g.relu(x, lower=-0.5, upper=1),
+    "gelu": lambda g, x: g.gelu(x),
     "gelu_tanh": lambda g, x: g.gelu_tanh(x),
     "swish": lambda g, x: g.swish(x),
 }

@@ -10,7 +10,7 @@
 namespace kernelwire::cuda {
 
 // The threads of a block that share threadIdx.y, working on one thing together. Their number is a
-// power of two and at least a warp. A team of more than one warp has its block to itself.
+// power of two. A team of more than one warp has its block to itself.
 struct Team {
   __device__ int rank() const { return static_cast<int>(threadIdx.x); }
   __device__ int size() const { return static_cast<int>(blockDim.x); }
@@ -19,9 +19,9 @@ struct Team {
   // is commutative. Every member must call it.
   template <typename T, typename Merge>
   __device__ T Reduce(T value, Merge merge) const {
-    value = ReduceLanes(value, merge, kWarpSize);
+    value = ReduceLanes(value, merge, min(size(), kWarpSize));
     const int warps = size() / kWarpSize;
-    if (warps == 1) return value;
+    if (warps <= 1) return value;
 
     __shared__ T by_warp[kWarpSize];
     if (rank() % kWarpSize == 0) by_warp[rank() / kWarpSize] = value;
@@ -32,15 +32,21 @@ struct Team {
   }
 
  private:
+  // The members among this thread's warp.
+  __device__ uint32_t LaneMask() const {
+    if (size() >= kWarpSize) return ~0U;
+    return ((1U << size()) - 1) << threadIdx.y * size() % kWarpSize;
+  }
+
   // Within each group of `lanes` neighbours.
   template <typename T, typename Merge>
-  __device__ static T ReduceLanes(T value, Merge merge, int lanes) {
+  __device__ T ReduceLanes(T value, Merge merge, int lanes) const {
     static_assert(sizeof(T) % sizeof(uint32_t) == 0);
 #pragma unroll 1
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
       uint32_t words[sizeof(T) / sizeof(uint32_t)];
       std::memcpy(words, &value, sizeof(T));
-      for (uint32_t& word : words) word = __shfl_xor_sync(~0U, word, distance);
+      for (uint32_t& word : words) word = __shfl_xor_sync(LaneMask(), word, distance);
       T other;
       std::memcpy(&other, words, sizeof(T));
       value = merge(value, other);

@@ -11,6 +11,12 @@
 namespace kernelwire {
 namespace {
 
+// The exact GELU is no matmul's own epilogue, because cuBLASLt lacks it.
+std::optional<Epilogue> ActivationOf(const v1::Pointwise& node) {
+  if (node.mode() == v1::POINTWISE_MODE_GELU) return Epilogue{.activation = Activation::kGelu};
+  return EpilogueFor(&node, /*has_bias=*/false);
+}
+
 // A recursive descent from the operation's result towards its inputs.
 class Reader {
  public:
@@ -44,7 +50,7 @@ class Reader {
   std::optional<GatedSum> Activated(ValueId id) const {
     const v1::Pointwise* node = Producer(id);
     if (node == nullptr) return GatedSum{.gate = id};
-    if (const std::optional<Epilogue> activation = EpilogueFor(node, /*has_bias=*/false)) {
+    if (const std::optional<Epilogue> activation = ActivationOf(*node)) {
       const auto x = static_cast<ValueId>(node->inputs(0));
       if (Producer(x) == nullptr) return GatedSum{.gate = x, .activation = *activation};
     }

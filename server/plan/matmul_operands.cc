@@ -20,9 +20,10 @@ DataType SumTypeOf(const MatmulOperands& matmul, DataType compute, const Variant
 
   // Sums of narrower integers are exact in float64, which has a BLAS.
   const Activation activation = matmul.epilogue.activation;
+  const bool is_smooth = activation == Activation::kGelu || activation == Activation::kGeluTanh ||
+                         activation == Activation::kSwish;
   const bool stays_whole = std::ranges::none_of(terms, IsFloat) && !matmul.a.scale &&
-                           !matmul.b.scale && !matmul.c_scale &&
-                           activation != Activation::kGeluTanh && activation != Activation::kSwish;
+                           !matmul.b.scale && !matmul.c_scale && !is_smooth;
   const bool wants_integers = IsInteger(compute) || IsInteger(type_of(matmul.c));
   if (wide_factors && stays_whole && wants_integers) return DataType::kInt64;
 

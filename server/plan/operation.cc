@@ -35,6 +35,8 @@ std::string_view NameOf(Activation activation) {
       return "ReLU";
     case Activation::kClamp:
       return "clamp";
+    case Activation::kGelu:
+      return "exact GELU";
     case Activation::kGeluTanh:
       return "GELU";
     case Activation::kSwish:

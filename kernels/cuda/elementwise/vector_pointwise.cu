@@ -247,16 +247,6 @@ __device__ __forceinline__ void Keep(Place place, Slots slots, const Values& val
   }
 }
 
-// GELU to a fifth of float16's last place, in two thirds of the instructions: the polynomial is a
-// minimax fit of log2 of the normal distribution's tail.
-__device__ __forceinline__ float HalfGelu(float x) {
-  const float a = fminf(fabsf(x), 13.5F);
-  const float log_tail =
-      Polynomial(a, 3.38144931e-8F, -2.08275228e-6F, 5.50071321e-5F, -8.24580693e-4F,
-                 7.89465866e-3F, -0.0522869678F, -0.460568406F, -1.15026538F, -1.00007329F);
-  return Max(x, 0.0F) - a * QuickExp2(log_tail);
-}
-
 // Replaces `x`, the latest result, by that of `step`. `y` is scratch.
 __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x, Values& y) {
   uint32_t conditions = 0;

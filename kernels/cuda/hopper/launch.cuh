@@ -13,6 +13,11 @@ inline constexpr int kMaxSharedBytes = 227 * 1024;
 // kernels that are to overlap must agree. This is 100 KiB; a block that needs more gets more.
 inline constexpr int kSharedMemoryPercent = 43;
 
+// On a multiprocessor that gives blocks all it can. Each takes a KiB more than it asks for.
+constexpr int BlocksThatFit(int shared_bytes) {
+  return (kMaxSharedBytes + 1024) / (shared_bytes + 1024);
+}
+
 // Waits until the kernel before has ended and its writes are visible, which is at once unless the
 // launch was dependent. Until then a thread may touch no memory that an earlier kernel writes, and
 // write none that one reads. A kernel that can be dependent must call it in some thread, or the
@@ -29,8 +34,9 @@ __device__ __forceinline__ void AdmitNextKernel() {
 struct Grid {
   dim3 blocks;
   int threads = 0;
-  int shared_bytes = 0;         // Dynamic.
-  unsigned cluster_blocks = 1;  // Along x. It divides blocks.x.
+  int shared_bytes = 0;                       // Dynamic.
+  unsigned cluster_blocks = 1;                // Along x. It divides blocks.x.
+  int shared_percent = kSharedMemoryPercent;  // The same in every launch of a kernel.
 };
 
 // For a kernel whose blocks have Config::kThreads threads and a Config::Shared.
@@ -42,12 +48,12 @@ Grid GridOf(dim3 blocks, unsigned cluster_blocks = 1) {
 
 template <auto kKernel, typename... Arguments>
 cudaError_t LaunchKernel(const Grid& grid, const Launch& launch, const Arguments&... arguments) {
-  static const cudaError_t configured = [] {
+  static const cudaError_t configured = [&] {
     cudaFuncAttributes kernel;
     cudaError_t error = cudaFuncGetAttributes(&kernel, kKernel);
     if (error != cudaSuccess) return error;
     error = cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 kSharedMemoryPercent);
+                                 grid.shared_percent);
     if (error != cudaSuccess) return error;
     return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                 kMaxSharedBytes - static_cast<int>(kernel.sharedSizeBytes));

@@ -12,7 +12,7 @@ namespace kernelwire::cuda {
 namespace {
 
 constexpr int kMaxTeamSize = 1024;
-constexpr int kWarpTeamsPerBlock = 4;
+constexpr unsigned kBlockSizeOfSmallTeams = 4 * kWarpSize;
 
 template <typename Number, typename Op>
 __global__ void __launch_bounds__(kMaxTeamSize)
@@ -28,15 +28,16 @@ __global__ void __launch_bounds__(kMaxTeamSize)
 unsigned TeamSize(int64_t tasks, int64_t length) {
   constexpr int64_t kManyTasks = 1024;
   const int64_t threads = CeilDiv(length, kPackSize * (tasks < kManyTasks ? 1 : 4));
-  return std::bit_ceil(
-      static_cast<unsigned>(std::clamp<int64_t>(threads, kWarpSize, kMaxTeamSize)));
+  // Short rows share a warp, rather than leave most of its lanes idle.
+  const int64_t least = std::clamp<int64_t>(CeilDiv(length, kPackSize), 1, kWarpSize);
+  return std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(threads, least, kMaxTeamSize)));
 }
 
 template <typename Number, typename Op>
 cudaError_t LaunchAs(const Op& op, cudaStream_t stream) {
   const int64_t tasks = op.tasks();
   const unsigned team_size = TeamSize(tasks, op.length());
-  const dim3 block(team_size, team_size == kWarpSize ? kWarpTeamsPerBlock : 1);
+  const dim3 block(team_size, team_size <= kWarpSize ? kBlockSizeOfSmallTeams / team_size : 1);
   RowsKernel<Number><<<BlocksFor(tasks, block.y), block, 0, stream>>>(op, tasks);
   return cudaGetLastError();
 }

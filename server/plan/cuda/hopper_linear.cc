@@ -13,6 +13,7 @@
 #include "kernels/cuda/hopper/launch.h"
 #include "kernels/cuda/matmul/hopper/linear.h"
 #include "kernels/cuda/matmul/hopper/tiled.h"
+#include "kernels/cuda/matmul/hopper/tiled_shapes.h"
 #include "server/plan/cuda/hopper_launch.h"
 #include "server/plan/cuda/launch_status.h"
 #include "server/plan/cuda/linear_operands.h"
@@ -22,15 +23,19 @@
 namespace kernelwire::cuda {
 namespace {
 
-// The sums that one block of the tiled kernel works on. A cluster has two, one above the other.
-constexpr int64_t kTileRows = 128;
-constexpr int64_t kTileColumns = 256;
-constexpr int64_t kClusterTiles = 2;
+// See TiledPays.
+constexpr int64_t kShortDepth = 2048;
+constexpr int64_t kTinyDepth = 512;
+constexpr int64_t kLeastPlainColumns = 256;
+constexpr int64_t kMaxPlainElements = int64_t{1} << 22;
 
 // Few columns leave most multiprocessors without work, as the skinny kernel never splits the depth
 // between them. On a long depth that costs far more than the launches that it saves.
 constexpr int64_t kFewColumns = 512;
 constexpr int64_t kLongDepth = 65536;
+
+// The row norm starts a block for each row, which takes longer than a shorter row does.
+constexpr int64_t kLeastNormDepth = 256;
 
 // A refusal that is not worth a note.
 absl::Status NotExpected() { return Decline(""); }
@@ -122,33 +127,40 @@ absl::Status SupportsSkinny(const Operation& operation, const VariantBuilder& bu
   return CheckSkinnyNeighbours(operation.neighbours, a, builder);
 }
 
-// The tiled kernel is as fast as cuBLASLt while it keeps every multiprocessor busy, so it is chosen
-// where it also saves a pass over c.
-bool TiledPays(const Operation& operation, int64_t rows, const VariantBuilder& builder) {
+// The tiled kernel is as fast as cuBLASLt on a short depth, and on any while its large tiles keep
+// every multiprocessor busy. So it is chosen where it also saves a pass over c.
+bool TiledPays(const Operation& operation, const VariantBuilder& builder) {
+  const Value& a = builder.value(operation.node.matmul().a());
   const Value& c = builder.value(operation.node.matmul().c());
-  const int64_t columns = builder.Largest(c.dim(-1));
-  if (rows <= kTileRows || std::max(rows, columns) > hopper::kMaxTiledExtent) return false;
-
-  const bool is_gated = operation.neighbours.up.has_value();
-  const int64_t down = CeilDiv(rows, kTileRows);
-  const int64_t across = CeilDiv(columns, is_gated ? kTileColumns / 2 : kTileColumns);
-  const int64_t tiles = down * across;
-  // Blocks have nothing to do below an odd last row of tiles, and in a last round that is not full.
-  const int64_t idle =
-      RoundUp(RoundUp(down, kClusterTiles) * across, builder.device().processors) - tiles;
-  const Activation activation = operation.epilogue.activation;
-  if (is_gated || activation == Activation::kClamp || activation == Activation::kSwish) {
-    return idle <= tiles / 5;  // About where a gate measured even with cuBLASLt and a second pass.
+  const hopper::tiled::Product product{.rows = RowsOnHopper(operation, a, builder),
+                                       .columns = builder.Largest(c.dim(-1)),
+                                       .gated = operation.neighbours.up.has_value(),
+                                       .multiprocessors = builder.device().processors};
+  if (product.rows <= hopper::kMaxSkinnyRows ||
+      std::max(product.rows, product.columns) > hopper::kMaxTiledExtent) {
+    return false;
   }
-  // A residual saves only some percent, which a call with fewer rows could lose again.
-  return operation.neighbours.residual && RowCount(c).constant() && idle <= tiles / 20;
+  const int64_t depth = builder.Largest(a.dim(-1));
+  const Activation activation = operation.epilogue.activation;
+  if (product.gated || activation == Activation::kClamp || activation == Activation::kGelu ||
+      activation == Activation::kSwish) {
+    return depth <= kShortDepth || product.FillsLargeTiles();
+  }
+  if (operation.neighbours.residual) {
+    // On a long depth it saves only some percent, which a call with fewer rows could lose again.
+    return depth <= kShortDepth ||
+           (RowCount(c).constant() && product.FillsLargeTiles(/*tiles_per_idle_block=*/20));
+  }
+  // With no pass to save, it wins only where starting is most of the work.
+  return depth <= kTinyDepth && product.columns >= kLeastPlainColumns &&
+         product.rows * product.columns <= kMaxPlainElements;
 }
 
 absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& builder) {
   const Neighbours& neighbours = operation.neighbours;
   const Value& a = builder.value(operation.node.matmul().a());
   const Value& c = builder.value(operation.node.matmul().c());
-  if (!TiledPays(operation, RowsOnHopper(operation, a, builder), builder)) return NotExpected();
+  if (!TiledPays(operation, builder)) return NotExpected();
   if (neighbours.norm || neighbours.rotation || !neighbours.appends.empty()) {
     return Decline("it takes no norm, RoPE or cache append");
   }
@@ -186,7 +198,11 @@ absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
   const auto y = static_cast<ValueId>(is_rms ? node.rms_norm().y() : node.layer_norm().y());
   const int64_t rows = RowsOnHopper(operation, builder.value(x), builder);
   const std::optional<Neighbours::Norm> norm = AsRowNorm(node, builder.value(x));
-  if (!norm || rows == 0 || rows > hopper::kMaxSkinnyRows) return NotExpected();
+  if (!norm || rows == 0 || rows > hopper::kMaxNormRows) return NotExpected();
+  if (rows > hopper::kMaxSkinnyRows &&
+      builder.Largest(builder.value(x).dim(-1)) < kLeastNormDepth) {
+    return NotExpected();
+  }
   if (builder.value(y).type != builder.value(x).type ||
       !builder.value(y).HasAlignedRows(hopper::kRowAlignmentBytes)) {
     return Decline("y needs x's type, and rows that start on a multiple of 16 bytes");
@@ -216,8 +232,8 @@ constexpr std::array<Lowering, 4> kLowerings = {{
      .supports = SupportsTiled,
      .lower = LowerMatmul<hopper::LaunchTiledLinear>,
      .takes_neighbours = true},
-    {v1::Node::kRmsNorm, "skinny_norm", SupportsNorm, LowerNorm},
-    {v1::Node::kLayerNorm, "skinny_norm", SupportsNorm, LowerNorm},
+    {v1::Node::kRmsNorm, "row_norm", SupportsNorm, LowerNorm},
+    {v1::Node::kLayerNorm, "row_norm", SupportsNorm, LowerNorm},
 }};
 
 }  // namespace

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from linear_layers import NORM, SKINNY, compile_formula, normal, weights
+from linear_layers import NORM, SKINNY, TILED, compile_formula, normal, weights
 from one_call import BFLOAT16, INT4, assert_same_bits, random_codes
 
 DEPTH, PAGE_SIZE, PAGES_EACH = 160, 4, 3
@@ -121,7 +121,7 @@ def test_one_launch_takes_it_all(layers, rng, changes):
 
 def test_more_rows_run_the_same_graph_node_by_node(layers, rng):
     qkv = Qkv(batch=17)
-    kernels = ["rms_norm", "cublaslt", "rope", "copy", "cache_append", "cache_append"]
+    kernels = ["rms_norm", TILED, "rope", "copy", "cache_append", "cache_append"]
     layers.check_fusion(qkv, kernels, **qkv.inputs(rng))
 
 

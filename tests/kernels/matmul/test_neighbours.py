@@ -171,7 +171,7 @@ def gate_is_across_rows(g, x, w):
 
 def gate_has_no_epilogue(g, x, w):
     h = g.matmul(x, w.T)
-    return {"y": g.gelu(h[:, :64]) * h[:, 64:128]}
+    return {"y": g.sigmoid(h[:, :64]) * h[:, 64:128]}
 
 
 def factors_have_different_rows(g, x, w):

@@ -1,9 +1,9 @@
-"""Gates, clamps and Swish after matmuls that are large enough to fill a GPU."""
+"""Gates, activations and residuals after matmuls of more than 16 rows."""
 
 import numpy as np
 import pytest
 
-from linear_layers import ACTIVATIONS, HALVES, TILED, normal, weights
+from linear_layers import ACTIVATIONS, HALVES, NORM, TILED, normal, weights
 from one_call import BFLOAT16
 
 
@@ -19,6 +19,9 @@ def swiglu(g, x, w):
         pytest.param(BFLOAT16, 129, 8328, 72, marks=pytest.mark.sanitize),
         pytest.param(np.float16, 28161, 8, 8, marks=pytest.mark.sanitize),
         (np.float16, 1281, 1288, 520),
+        pytest.param(np.float16, 200, 48, 64, marks=pytest.mark.sanitize),
+        pytest.param(BFLOAT16, 1400, 1032, 72, marks=pytest.mark.sanitize),
+        (np.float16, 2400, 776, 40),
         pytest.param(BFLOAT16, 256, 8448, 64, marks=pytest.mark.gpu),
         pytest.param(BFLOAT16, 2687, 2040, 1096, marks=pytest.mark.gpu),
     ],
@@ -68,17 +71,57 @@ def test_clamp_and_swish_need_no_second_pass(layers, rng, dtype, activation, has
     layers.check_fusion(formula, [TILED], x=x, w=w, bias=normal(rng, dtype, columns), **optional)
 
 
-@pytest.mark.parametrize(("rows", "kernels"), [(8400, [TILED]), (8500, ["cublaslt", "pointwise"])])
-def test_a_residual_alone_is_fused_if_the_tiles_come_out_even(layers, rng, rows, kernels):
+# tests/server/plan/tiled_shapes_test.cc has the tiles that each gets.
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "depth"),
+    [
+        pytest.param(BFLOAT16, 17, 8, 8, marks=pytest.mark.sanitize),
+        pytest.param(np.float16, 65, 72, 520, marks=pytest.mark.sanitize),
+        pytest.param(BFLOAT16, 705, 776, 328, marks=pytest.mark.sanitize),
+        pytest.param(np.float16, 1400, 2056, 72, marks=pytest.mark.sanitize),
+        pytest.param(BFLOAT16, 2400, 1544, 24, marks=pytest.mark.sanitize),
+        pytest.param(np.float16, 2400, 1544, 456, marks=pytest.mark.gpu),
+        (BFLOAT16, 8400, 264, 24),
+    ],
+)
+def test_the_exact_gelu_and_a_residual_in_tiles_of_each_shape(
+    layers, rng, dtype, rows, columns, depth
+):
     def formula(g, x, w, bias, residual):
-        return {"y": residual + g.gelu_tanh(g.matmul(x, w.T) + bias)}
+        return {"y": residual + g.gelu(g.matmul(x, w.T) + bias)}
 
-    x, w = normal(rng, BFLOAT16, rows, 24), weights(rng, BFLOAT16, 264, 24)
-    others = {"bias": normal(rng, BFLOAT16, 264), "residual": normal(rng, BFLOAT16, rows, 264)}
-    layers.check(formula, kernels, x=x, w=w, **others)
+    x, w = normal(rng, dtype, rows, depth), weights(rng, dtype, columns, depth)
+    others = {"bias": normal(rng, dtype, columns), "residual": normal(rng, dtype, rows, columns)}
+    layers.check_fusion(formula, [TILED], x=x, w=w, **others)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_gate_of_too_few_tiles_stays_with_cublaslt(layers, rng, dtype):
-    x, w = normal(rng, dtype, 200, 64), weights(rng, dtype, 96, 64)
+@pytest.mark.parametrize(("rows", "width"), [(20, 256), (390, 384), (70, 520), (33, 1032)])
+def test_an_encoder_s_layers_follow_each_other(layers, rng, dtype, rows, width):
+    def formula(g, x, w, affine):
+        for layer in range(2):
+            h = g.gelu(g.matmul(x, w[layer, 0].T) + affine[2])
+            x = g.layer_norm(x + g.matmul(h, w[layer, 1].T), affine[0], affine[1])
+        return {"y": x}
+
+    w = weights(rng, dtype, 4 * width, width).reshape(2, 2, width, width)
+    inputs = {"x": normal(rng, dtype, rows, width), "affine": normal(rng, dtype, 3, width)}
+    layers.check_fusion(formula, 2 * [TILED, TILED, NORM], w=w, **inputs)
+
+
+@pytest.mark.sanitize
+def test_weights_that_the_kernel_before_writes_are_not_fetched_early(layers, rng):
+    def formula(g, x, w, other):
+        made = g.matmul(other, w.T)
+        return {"y": g.gelu(g.matmul(x, made.T) + made[0])}
+
+    x, other = normal(rng, np.float16, 40, 256), weights(rng, np.float16, 256, 512)
+    layers.check(
+        formula, [TILED, TILED], x=x, w=normal(rng, np.float16, 256, 512) / 16, other=other
+    )
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_long_depth_of_too_few_tiles_stays_with_cublaslt(layers, rng, dtype):
+    x, w = normal(rng, dtype, 200, 2056), weights(rng, dtype, 96, 2056)
     layers.check_fusion(swiglu, ["cublaslt", "pointwise"], x=x, w=w)

@@ -54,8 +54,8 @@ std::string PlanProduct(const std::vector<int64_t>& a, std::string_view a_fields
 
 std::string PlanLayer(std::string_view activation, std::string_view fields = "") {
   Sketch sketch;
-  const int64_t x = sketch.Input({8, 512, 64}, R"(dim_names: ["batch", "seq", ""])");
-  const int64_t product = sketch.Matmul(x, sketch.Input({64, 96}, "strides: [1, 64]"));
+  const int64_t x = sketch.Input({8, 512, 4096}, R"(dim_names: ["batch", "seq", ""])");
+  const int64_t product = sketch.Matmul(x, sketch.Input({4096, 96}, "strides: [1, 4096]"));
   const int64_t sum = sketch.Pointwise("ADD", {product, sketch.Input({96})});
   sketch.Output(sketch.Pointwise(activation, {sum}, fields));
   return PlanFor(sketch);

@@ -130,25 +130,25 @@ TEST_F(NeighboursTest, ADecodeLayerIsFourMatmulsAndAttention) {
 TEST_F(NeighboursTest, SeveralRowsAreNormalizedApart) {
   sketch_.Output(LlamaLayer(x_));
   const Summary plan = PlanAt(16);
-  EXPECT_THAT(plan.kernels, ElementsAre("skinny_norm", kSkinny, "flash_attn/hopper/decode", kSkinny,
-                                        "skinny_norm", kSkinny, kSkinny));
+  EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode", kSkinny,
+                                        "row_norm", kSkinny, kSkinny));
   EXPECT_THAT(plan.notes, Contains(HasSubstr("not fused: RMSNorm, since skinny_matmul declined")));
 }
 
 TEST_F(NeighboursTest, ManyRowsFuseOnlyTheGate) {
   sketch_.Output(LlamaLayer(x_));
   EXPECT_THAT(PlanAt(4096).kernels,
-              ElementsAre("rms_norm", "cublaslt", "rope", "cache_append", "cache_append",
-                          "flash_attn/hopper/decode", "cublaslt", kPointwise, "rms_norm", kTiled,
+              ElementsAre("row_norm", "cublaslt", "rope", "cache_append", "cache_append",
+                          "flash_attn/hopper/decode", "cublaslt", kPointwise, "row_norm", kTiled,
                           "cublaslt", kPointwise));
 }
 
 TEST_F(NeighboursTest, WithoutAKernelForThemNeighboursRunAsBefore) {
   sketch_.Output(SwiGlu(Norm(x_), 14336));
   const auto is_apart = ElementsAre("rms_norm", "cublaslt", kPointwise);
-  EXPECT_THAT(PlanAt(17).kernels, is_apart);
+  EXPECT_THAT(PlanAt(17).kernels, ElementsAre("row_norm", "cublaslt", kPointwise));
   EXPECT_THAT(PlanAt(17).notes, Contains("fused: 2 pointwise nodes"));
-  EXPECT_THAT(PlanAt(1, {.disabled_kernels = {"skinny_matmul", "skinny_norm"}}).kernels, is_apart);
+  EXPECT_THAT(PlanAt(1, {.disabled_kernels = {"skinny_matmul", "row_norm"}}).kernels, is_apart);
   gpu_.compute_capability = 80;
   EXPECT_THAT(PlanAt(1).kernels, is_apart);
   EXPECT_THAT(PlanAt(4096).kernels, is_apart);
@@ -157,7 +157,7 @@ TEST_F(NeighboursTest, WithoutAKernelForThemNeighboursRunAsBefore) {
 TEST_F(NeighboursTest, TheFlagTurnsFusionOff) {
   sketch_.Output(SwiGlu(Norm(x_), 14336));
   EXPECT_THAT(PlanAt(1, {.fuse = false}).kernels,
-              ElementsAre("skinny_norm", kSkinny, kPointwise, kPointwise));
+              ElementsAre("row_norm", kSkinny, kPointwise, kPointwise));
 }
 
 TEST_F(NeighboursTest, WhatIsNeverStoredTakesNoWorkspace) {
@@ -223,7 +223,7 @@ TEST_F(NeighboursTest, ANodeThatAsksForMorePrecisionStaysApart) {
 TEST_F(NeighboursTest, WeightsThatAreContiguousTheOtherWayStayWithBlas) {
   sketch_.Output(sketch_.Matmul(Norm(x_), sketch_.Input({kHidden, 64})));
   const Summary plan = PlanAt(1);
-  EXPECT_THAT(plan.kernels, ElementsAre("skinny_norm", "cublaslt"));
+  EXPECT_THAT(plan.kernels, ElementsAre("row_norm", "cublaslt"));
   EXPECT_THAT(plan.notes, Contains(HasSubstr("b needs contiguous columns")));
   EXPECT_THAT(plan.notes, Not(Contains(HasSubstr("not fused"))));
 }
@@ -238,10 +238,33 @@ TEST_F(NeighboursTest, AGateIsTiledOnlyIfFewBlocksIdle) {
 TEST_F(NeighboursTest, AnOddRowOfTilesTakesAsLongAsTwo) {
   // Both have a tile for each multiprocessor, but the second needs 72 clusters.
   for (const auto [rows, columns] : {std::pair{12 * 128, 11 * 256}, {11 * 128, 12 * 256}}) {
-    const int64_t product = Linear(sketch_.Input({rows, 64}), 64, columns);
+    const int64_t product = Linear(sketch_.Input({rows, kHidden}), kHidden, columns);
     sketch_.Output(sketch_.Pointwise("ADD", {product, sketch_.Input({rows, columns})}));
   }
   EXPECT_THAT(PlanAt(1).kernels, UnorderedElementsAre(kTiled, "cublaslt", kPointwise));
+}
+
+TEST_F(NeighboursTest, AShortDepthIsTiledWhereThatSavesAPass) {
+  const int64_t x = PerSequence({1, 2048});
+  sketch_.Output(sketch_.Pointwise("ADD", {x, Linear(x, 2048, 2048)}));
+  sketch_.Output(sketch_.Pointwise("GELU", {Linear(x, 2048, 64)}));
+  sketch_.Output(sketch_.Pointwise("GELU_TANH", {Linear(x, 2048, 64)}));
+  EXPECT_THAT(PlanAt(32).kernels, UnorderedElementsAre(kTiled, kTiled, "cublaslt"));
+  EXPECT_THAT(PlanAt(32).notes, Contains("fused: exact GELU"));
+  gpu_.compute_capability = 80;
+  EXPECT_THAT(PlanAt(32).notes, Not(Contains(HasSubstr("exact GELU"))));
+}
+
+TEST_F(NeighboursTest, ABareProductIsTiledOnlyIfItIsSmall) {
+  sketch_.Output(Linear(PerSequence({1, 512}), 512, 2048));
+  EXPECT_THAT(PlanAt(2048).kernels, ElementsAre(kTiled));
+  EXPECT_THAT(PlanAt(4096).kernels, ElementsAre("cublaslt"));
+}
+
+TEST_F(NeighboursTest, ManyShortRowsDoNotGetABlockEach) {
+  sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d y: $ }", PerSequence({1, 128}))));
+  EXPECT_THAT(PlanAt(16).kernels, ElementsAre("row_norm"));
+  EXPECT_THAT(PlanAt(17).kernels, ElementsAre("rms_norm"));
 }
 
 TEST_F(NeighboursTest, FewColumnsOfALongDepthStayWithBlas) {

@@ -1,6 +1,6 @@
-// The tiled kernel: persistent clusters of two blocks, which take different rows past the same
-// weights. In each block a producer warp feeds two consumer warpgroups through a ring in shared
-// memory. docs/matmul-kernels.md explains it.
+// The tiled kernel: persistent blocks, in each of which a producer warp feeds one or two consumer
+// warpgroups through a ring in shared memory. The largest work in clusters of two, which take
+// different rows past the same weights. docs/matmul-kernels.md explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -16,16 +16,19 @@ namespace kernelwire::cuda::hopper {
 namespace tiled {
 namespace {
 
-CUTE_DEVICE int BlockInCluster() { return blockIdx.x % kClusterBlocks; }
+template <typename Config>
+CUTE_DEVICE int BlockInCluster() {
+  return blockIdx.x % Config::kClusterBlocks;
+}
 
 // Visits this block's part of each of its cluster's tiles.
-template <typename Visit>
+template <typename Config, typename Visit>
 CUTE_DEVICE void ForEachTile(const Schedule& schedule, Visit visit) {
-  const int clusters = gridDim.x / kClusterBlocks;
+  const int clusters = gridDim.x / Config::kClusterBlocks;
 #pragma unroll 1
-  for (int tile = blockIdx.x / kClusterBlocks; tile < schedule.size(); tile += clusters) {
+  for (int tile = blockIdx.x / Config::kClusterBlocks; tile < schedule.size(); tile += clusters) {
     const Corner corner = schedule[tile];
-    visit(Corner{corner.row + BlockInCluster() * kBlockRows, corner.column});
+    visit(Corner{corner.row + BlockInCluster<Config>() * Config::kBlockRows, corner.column});
   }
 }
 
@@ -33,33 +36,68 @@ CUTE_DEVICE int PanelByte(Corner corner, int panel) {
   return corner.column * sizeof(uint16_t) + panel * kPanelBytes;
 }
 
+template <typename Config>
 class Producer {
+  using Stage = Config::Stage;
+
  public:
   CUTE_DEVICE Producer(const Arguments& arguments, Config::Shared& shared)
       : arguments_(arguments), shared_(shared) {}
 
   CUTE_DEVICE void Run() {
-    ForEachTile(arguments_.schedule, [&](Corner corner) {
+    if (arguments_.weights_are_constant) LoadWeightsAhead();
+    AwaitEarlierKernels();
+    AdmitNextKernel();
+    ForEachTile<Config>(arguments_.schedule, [&](Corner corner) {
       LoadOperands(corner);
       if (arguments_.has_residual) LoadResidual(corner);
     });
-    // The block must outlive the other's last arrivals at its barriers.
-    for (int i = 0; i < Config::kStages; ++i, at_.Advance()) shared_.pipeline.Acquire(at_);
+    if constexpr (Config::kClusterBlocks > 1) {
+      // The block must outlive the other's last arrivals at its barriers.
+      for (int i = 0; i < Config::kStages; ++i, at_.Advance()) shared_.pipeline.Acquire(at_);
+    }
   }
 
  private:
+  // Fills the ring with the first tile's weights, while the kernel before still runs.
+  CUTE_DEVICE void LoadWeightsAhead() {
+    const int column = arguments_.schedule[blockIdx.x / Config::kClusterBlocks].column;
+    panels_ahead_ = min(arguments_.depth_panels, Config::kStages);
+#pragma unroll 1
+    for (int panel = 0; panel < panels_ahead_; ++panel) {
+      uint64_t* full = shared_.pipeline.Acquire({.stage = panel});
+      if (Lane() == 0) LoadWeights(column, panel, shared_.stages[panel], full);
+    }
+  }
+
   CUTE_DEVICE void LoadOperands(Corner corner) {
-    const Half& half = arguments_.halves[BlockInCluster()];
 #pragma unroll 1
     for (int panel = 0; panel < arguments_.depth_panels; ++panel, at_.Advance()) {
       uint64_t* full = shared_.pipeline.Acquire(at_);
       if (Lane() != 0) continue;
-      const int byte = panel * kPanelBytes;
-      Barrier::arrive_and_expect_tx(full, sizeof(Stage));
-      shared_.stages[at_.stage].weights.Multicast(
-          half.weights, {.row = corner.column + half.first_column, .byte = byte},
-          BlockInCluster() * kHalfColumns, full, kClusterBlocks);
-      LoadRows(arguments_.a, {.row = corner.row, .byte = byte}, full);
+      if (panel >= panels_ahead_)
+        LoadWeights(corner.column, panel, shared_.stages[at_.stage], full);
+      LoadRows(arguments_.a, {.row = corner.row, .byte = panel * kPanelBytes}, full);
+    }
+    panels_ahead_ = 0;
+  }
+
+  // Also announces the stage's rows.
+  CUTE_DEVICE void LoadWeights(int column, int panel, Stage& stage, uint64_t* full) {
+    Barrier::arrive_and_expect_tx(full, sizeof(Stage));
+    const auto from = [&](int half) {
+      return Coordinate{.row = column + arguments_.halves[half].first_column,
+                        .byte = panel * kPanelBytes};
+    };
+    if constexpr (Config::kClusterBlocks > 1) {
+      const int half = BlockInCluster<Config>();
+      stage.weights.Multicast(arguments_.halves[half].weights, from(half),
+                              half * Config::kHalfColumns, full, Config::kClusterBlocks);
+    } else {
+      for (const int half : {0, 1}) {
+        stage.weights.Load(arguments_.halves[half].weights, from(half), half * Config::kHalfColumns,
+                           full);
+      }
     }
   }
 
@@ -84,16 +122,22 @@ class Producer {
   const Arguments& arguments_;
   Config::Shared& shared_;
   Config::Cursor at_;
+  int panels_ahead_ = 0;
 };
 
-template <DataType kType>
+template <DataType kType, typename Config>
 class Consumer {
+  using Stage = Config::Stage;
+  using Sums = Config::Sums;
+
  public:
   CUTE_DEVICE Consumer(const Arguments& arguments, Config::Shared& shared, int warp)
       : arguments_(arguments), shared_(shared), warp_(warp) {}
 
   CUTE_DEVICE void Run() {
-    ForEachTile(arguments_.schedule, [&](Corner corner) {
+    // Otherwise all that it does to global memory follows what the producer brings.
+    if (!arguments_.weights_are_constant) AwaitEarlierKernels();
+    ForEachTile<Config>(arguments_.schedule, [&](Corner corner) {
       Sums sums;
       StartFromBiases<kType>(arguments_, corner.column, sums);
       AddProducts(sums);
@@ -122,10 +166,11 @@ class Consumer {
   }
 
   CUTE_DEVICE void Finish(Corner corner, Sums& sums) {
-    constexpr int kHalfPanels = kHalfColumns / kPanelColumns;
+    constexpr int kPanels = Config::kSumColumns / kPanelColumns;
+    constexpr int kHalfPanels = kPanels / 2;
 #pragma unroll
-    for (int index = 0; index < 2 * kHalfPanels; ++index) {
-      if (index == kHalfPanels && arguments_.gated) return;
+    for (int index = 0; index < kPanels; ++index) {
+      if (Config::kCanGate && index == kHalfPanels && arguments_.gated) return;
       Panel panel = PanelOf(sums, index);
       Activate(arguments_, panel);
       if (index < kHalfPanels && arguments_.gated) {
@@ -137,7 +182,7 @@ class Consumer {
         __syncwarp();
         ReleaseStage();
       }
-      Send<kType>(panel, shared_.outboxes[warp_][index % 2], arguments_.c,
+      Send<kType>(panel, shared_.outboxes[warp_][outbox_ ^= 1], arguments_.c,
                   {.row = corner.row + warp_ * kWarpRows, .byte = PanelByte(corner, index)});
     }
   }
@@ -148,55 +193,67 @@ class Consumer {
     next_.Advance();
     return stage;
   }
-  CUTE_DEVICE void ReleaseStage() { shared_.pipeline.ReleaseToCluster(oldest_, kClusterBlocks); }
+  CUTE_DEVICE void ReleaseStage() {
+    if constexpr (Config::kClusterBlocks > 1) {
+      shared_.pipeline.ReleaseToCluster(oldest_, Config::kClusterBlocks);
+    } else {
+      shared_.pipeline.Release(oldest_);
+    }
+  }
   CUTE_DEVICE auto& OwnRows(Stage& stage) const { return stage.rows[warp_ / kWarpgroupWarps]; }
 
   const Arguments& arguments_;
   Config::Shared& shared_;
-  const int warp_;  // Among the consumers'.
+  const int warp_;
   Config::Cursor next_;
   Config::Cursor oldest_;
+  int outbox_ = 0;
 };
 
-template <DataType kType>
-__global__ void __launch_bounds__(Config::kThreads, 1)
+template <DataType kType, typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
     TiledLinear(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Config::Shared*>(memory);
   if (threadIdx.x == 0) {
-    shared.pipeline.Init(kClusterBlocks * kConsumerWarps);
+    shared.pipeline.Init(Config::kClusterBlocks * Config::kConsumerWarps);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
+    for (const Half& half : arguments.halves) cute::prefetch_tma_descriptor(&half.weights);
     cute::prefetch_tma_descriptor(&arguments.a);
-    cute::prefetch_tma_descriptor(&arguments.halves[BlockInCluster()].weights);
     cute::prefetch_tma_descriptor(&arguments.c);
+    if (arguments.has_residual) cute::prefetch_tma_descriptor(&arguments.residual);
   }
   __syncwarp();
-  cute::cluster_sync();
-  AwaitEarlierKernels();
-  AdmitNextKernel();
+  Config::kClusterBlocks > 1 ? cute::cluster_sync() : __syncthreads();
 
   const int warp = Uniform(threadIdx.x / 32);
-  if (warp < kWarpgroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    if (warp == 0) Producer(arguments, shared).Run();
+  if (warp < Config::kConsumerWarps) {
+    if constexpr (Config::kMovesRegisters)
+      cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
+    Consumer<kType, Config>(arguments, shared, warp).Run();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    Consumer<kType>(arguments, shared, warp - kWarpgroupWarps).Run();
+    if constexpr (Config::kMovesRegisters)
+      cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    if (warp == Config::kConsumerWarps) Producer<Config>(arguments, shared).Run();
   }
 }
 
+template <typename Config>
 cudaError_t Run(const Linear& linear, const Launch& launch) {
+  constexpr int kClusterBlocks = Config::kClusterBlocks;
+  constexpr int kHalfColumns = Config::kHalfColumns;
   const bool gated = linear.up.values != nullptr;
   const Weights& second = gated ? linear.up : linear.weights;
   const auto rows = static_cast<int32_t>(linear.rows);
   Arguments arguments{.halves = {{.bias = static_cast<const uint16_t*>(linear.weights.bias.data)},
                                  {.bias = static_cast<const uint16_t*>(second.bias.data),
                                   .first_column = gated ? 0 : kHalfColumns}},
-                      .schedule = {rows, linear.columns, kClusterBlocks * kBlockRows,
-                                   gated ? kHalfColumns : kSumColumns},
+                      .schedule = {rows, linear.columns, kClusterBlocks * Config::kBlockRows,
+                                   gated ? kHalfColumns : Config::kSumColumns},
                       .columns = linear.columns,
                       .depth_panels = static_cast<int32_t>(CeilDiv(linear.depth, kPanelColumns)),
+                      .weights_are_constant = linear.weights_are_constant,
                       .gated = gated,
                       .has_residual = linear.residual.data != nullptr,
                       .activation = linear.epilogue.activation,
@@ -222,18 +279,29 @@ cudaError_t Run(const Linear& linear, const Launch& launch) {
   describe(linear.c.data, linear.c.stride, rows, linear.columns, kWarpRows, arguments.c);
   if (error != cudaSuccess) return error;
 
-  const int clusters = arguments.schedule.Workers(launch.multiprocessors / kClusterBlocks);
-  const Grid grid = GridOf<Config>(clusters * kClusterBlocks, kClusterBlocks);
+  const int clusters = arguments.schedule.Workers(
+      launch.multiprocessors * Config::kBlocksPerMultiprocessor / kClusterBlocks);
+  Grid grid = GridOf<Config>(clusters * kClusterBlocks, kClusterBlocks);
+  grid.shared_percent = 100;
   return linear.a.type == DataType::kFloat16
-             ? LaunchKernel<TiledLinear<DataType::kFloat16>>(grid, launch, arguments)
-             : LaunchKernel<TiledLinear<DataType::kBFloat16>>(grid, launch, arguments);
+             ? LaunchKernel<TiledLinear<DataType::kFloat16, Config>>(grid, launch, arguments)
+             : LaunchKernel<TiledLinear<DataType::kBFloat16, Config>>(grid, launch, arguments);
 }
 
 }  // namespace
 }  // namespace tiled
 
 cudaError_t LaunchTiledLinear(const Linear& linear, const Launch& launch) {
-  return tiled::Run(linear, launch);
+  using tiled::Config, tiled::Run, tiled::kTiny, tiled::kSmall, tiled::kMedium, tiled::kLarge;
+  const tiled::Product product{.rows = linear.rows,
+                               .columns = linear.columns,
+                               .gated = linear.up.values != nullptr,
+                               .multiprocessors = launch.multiprocessors};
+  const tiled::Shape shape = product.BestShape();
+  if (shape == kTiny) return Run<Config<kTiny>>(linear, launch);
+  if (shape == kSmall) return Run<Config<kSmall>>(linear, launch);
+  if (shape == kMedium) return Run<Config<kMedium>>(linear, launch);
+  return Run<Config<kLarge>>(linear, launch);
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -5,48 +5,56 @@
 #include <cstdint>
 
 #include "base/epilogue.h"
+#include "kernels/cuda/hopper/launch.cuh"
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 #include "kernels/cuda/matmul/hopper/tiled_schedule.h"
+#include "kernels/cuda/matmul/hopper/tiled_shapes.h"
 
 namespace kernelwire::cuda::hopper::tiled {
 
-inline constexpr int kClusterBlocks = 2;
-inline constexpr int kConsumers = 2;  // Warpgroups of a block, with kWarpgroupRows rows each.
-inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
 inline constexpr int kWarpRows = kWarpgroupRows / kWarpgroupWarps;
-inline constexpr int kBlockRows = kConsumers * kWarpgroupRows;
-
-// The columns of a tile's sums come in two halves: neighbouring columns of the weights, or the same
-// columns of the weights and of `up`. Each block of a cluster fetches one half for both.
-inline constexpr int kHalfColumns = 128;
-inline constexpr int kSumColumns = 2 * kHalfColumns;
-using Sums = Accumulator<kSumColumns>;
-
 // The residual comes in, and c goes out, a panel at a time.
 inline constexpr int kPanelColumns = kPanelBytes / sizeof(uint16_t);
+using Outbox = SharedTile<kWarpRows, kPanelBytes>;
 
-// One panel of the depth. After a tile's last, `rows` brings the panels of its residual.
-struct Stage {
-  SharedTile<kWarpgroupRows, kPanelBytes> rows[kConsumers];
-  SharedTile<kSumColumns, kPanelBytes> weights;
-};
-
+template <Shape kShape>
 struct Config {
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kBlockRows = kShape.rows;
+  static constexpr int kConsumers = kBlockRows / kWarpgroupRows;  // Warpgroups.
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kClusterBlocks = kShape.cluster_blocks;
+  static constexpr int kStages = kShape.stages;
+
+  // The columns of a tile's sums come in two halves: neighbouring columns of the weights, or the
+  // same columns of the weights and of `up`. In a cluster, each block fetches one half for both.
+  static constexpr int kSumColumns = kShape.columns;
+  static constexpr int kHalfColumns = kSumColumns / 2;
+  static constexpr bool kCanGate = kHalfColumns >= kPanelColumns;
+  using Sums = Accumulator<kSumColumns>;
+
+  // The widest sums need the registers that the producer does without, and only a whole warpgroup
+  // can give those up.
+  static constexpr bool kMovesRegisters = kSumColumns > 128;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
+  static constexpr int kThreads =
+      kConsumers * kWarpgroupThreads + (kMovesRegisters ? kWarpgroupThreads : kWarpSize);
 
-  static constexpr int kStages = 4;
-  using Cursor = Pipeline<kStages>::Cursor;
-  using Outbox = SharedTile<kWarpRows, kPanelBytes>;
+  // One panel of the depth. After a tile's last, `rows` brings the panels of its residual.
+  struct Stage {
+    SharedTile<kWarpgroupRows, kPanelBytes> rows[kConsumers];
+    SharedTile<kSumColumns, kPanelBytes> weights;
+  };
+  using Cursor = typename Pipeline<kStages>::Cursor;
 
   struct Shared {
     Stage stages[kStages];
     Outbox outboxes[kConsumerWarps][2];
     Pipeline<kStages> pipeline;
   };
+  static constexpr int kBlocksPerMultiprocessor = BlocksThatFit(sizeof(Shared));
 };
 
 struct Half {
@@ -59,10 +67,11 @@ struct Arguments {
   CUtensorMap a;
   CUtensorMap residual;
   CUtensorMap c;
-  Half halves[kClusterBlocks];
+  Half halves[2];
   Schedule schedule;
   int32_t columns;
   int32_t depth_panels;
+  bool weights_are_constant;
   bool gated;
   bool has_residual;
   Activation activation;

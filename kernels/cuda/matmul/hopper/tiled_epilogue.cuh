@@ -15,7 +15,7 @@ namespace kernelwire::cuda::hopper::tiled {
 using Panel = Accumulator<kPanelColumns>;
 
 // The biases are what the sums start from, so that all their loads are in flight at once.
-template <DataType kType>
+template <DataType kType, typename Sums>
 CUTE_DEVICE void StartFromBiases(const Arguments& arguments, int tile_column, Sums& sums) {
   sums.Clear();
 #pragma unroll
@@ -36,6 +36,7 @@ CUTE_DEVICE void StartFromBiases(const Arguments& arguments, int tile_column, Su
   }
 }
 
+template <typename Sums>
 CUTE_DEVICE Panel PanelOf(Sums& sums, int index) {
   Panel panel;
 #pragma unroll
@@ -55,6 +56,8 @@ CUTE_DEVICE void Activate(const Arguments& arguments, Panel& panel) {
       return apply([](float x) { return Max(x, 0.0F); });
     case Activation::kClamp:
       return apply([&](float x) { return Min(Max(x, arguments.lower), arguments.upper); });
+    case Activation::kGelu:
+      return apply([](float x) { return HalfGelu(x); });
     case Activation::kGeluTanh:
       return apply([](float x) { return GeluTanh(x); });
     case Activation::kSwish:  // QuickExp's error is far below that of a 16-bit result.
@@ -83,7 +86,7 @@ CUTE_DEVICE void Add(Panel& panel, SharedTile<kWarpgroupRows, kPanelBytes>& term
 // Rounds a warp's rows of a panel and hands them to TMA, so that no warp waits for another or for
 // memory. Successive calls must alternate between two outboxes.
 template <DataType kType>
-CUTE_DEVICE void Send(Panel& panel, Config::Outbox& outbox, const CUtensorMap& c, Coordinate to) {
+CUTE_DEVICE void Send(Panel& panel, Outbox& outbox, const CUtensorMap& c, Coordinate to) {
   RegisterTile<kType, kPanelColumns> pairs;
   pairs.Round(panel);
   if (Lane() == 0) cute::tma_store_wait<1>();
