@@ -1,7 +1,7 @@
 #pragma once
 
 // The skeleton of every op that works row by row. An op is written once, for a team of threads
-// that share a row: one thread on the CPU, and a warp or a block on a GPU. A team has
+// that share a row: one thread on the CPU, and up to a block on a GPU. A team has
 //
 //   int rank() and int size();
 //   T Reduce(T value, merge), which merges every member's value and gives each the result.

@@ -150,7 +150,7 @@ KW_HOST_DEVICE float Gelu(float x) {
 #ifdef __CUDACC__
 // GELU to a fifth of float16's last place, in two thirds of the instructions: the polynomial is a
 // minimax fit of log2 of the normal distribution's tail.
-__device__ __forceinline__ float HalfGelu(float x) {
+__device__ __forceinline__ float GeluFor16Bits(float x) {
   const float a = fminf(fabsf(x), 13.5F);
   const float log_tail =
       Polynomial(a, 3.38144931e-8F, -2.08275228e-6F, 5.50071321e-5F, -8.24580693e-4F,

@@ -35,7 +35,8 @@ struct Team {
   // The members among this thread's warp.
   __device__ uint32_t LaneMask() const {
     if (size() >= kWarpSize) return ~0U;
-    return ((1U << size()) - 1) << threadIdx.y * size() % kWarpSize;
+    const unsigned first_lane = threadIdx.y * size() % kWarpSize;
+    return ((1U << size()) - 1) << first_lane;
   }
 
   // Within each group of `lanes` neighbours.

@@ -32,7 +32,7 @@ absl::Status ReplayCache::Run(const ReplayKey& key, int64_t launches,
     recording = Record(key, weight, make_work());
   } else if (const auto found = index_.find(key); found != index_.end()) {
     entries_.splice(entries_.begin(), entries_, found->second);
-    found->second->last_use = Clock::now();
+    found->second->last_use = clock_();
     recording = found->second->recording.get();
     if (recording != nullptr) hits_.fetch_add(1, std::memory_order_relaxed);
   } else {
@@ -63,12 +63,12 @@ void ReplayCache::NoteSighting(const ReplayKey& key, int64_t weight) {
 const Recording* ReplayCache::Record(const ReplayKey& key, int64_t weight, Lane::Work work) {
   if (const auto stale = index_.find(key); stale != index_.end()) Evict(stale->second);
   if (sightings_.erase(absl::HashOf(key)) > 0) sighted_weight_ -= weight;
-  if (!entries_.empty() && Clock::now() - entries_.back().last_use >= max_idle_) {
+  if (!entries_.empty() && clock_() - entries_.back().last_use >= kMaxIdle) {
     Evict(std::prev(entries_.end()));
   }
   while (!entries_.empty() && weight_ + weight > capacity_) Evict(std::prev(entries_.end()));
 
-  Entry& entry = entries_.emplace_front(Entry{key, nullptr, weight, generation_()});
+  Entry& entry = entries_.emplace_front(Entry{key, nullptr, weight, generation_(), clock_()});
   index_.emplace(key, entries_.begin());
   weight_ += weight;
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <memory>
 #include <utility>
@@ -51,7 +52,8 @@ class ReplayCache {
     int64_t hits = 0;
     int64_t evictions = 0;
   };
-  using Clock = std::chrono::steady_clock;
+  using Time = std::chrono::steady_clock::time_point;
+  using Clock = std::function<Time()>;
   enum class Way : uint8_t { kIssue, kRecord, kReplay };
   // Changes whenever an address may come to mean another of the device's allocations. A driver may
   // tie a recorded copy to the allocation, so older recordings are void.
@@ -59,11 +61,15 @@ class ReplayCache {
 
   // A recording takes one of `capacity` entries, and another for each so many launches.
   static constexpr int64_t kLaunchesPerEntry = 64;
-
-  // A new recording replaces one that has not been used for `max_idle`, even while there is room.
+  // A new recording replaces one that has not been used for this long, even while there is room.
   // Otherwise those of tensors that are long gone would fill the cache, and the host's memory.
-  ReplayCache(Lane& lane, int64_t capacity, Clock::duration max_idle, Generation generation)
-      : lane_(lane), capacity_(capacity), max_idle_(max_idle), generation_(std::move(generation)) {}
+  static constexpr std::chrono::seconds kMaxIdle{20};
+
+  ReplayCache(Lane& lane, int64_t capacity, Clock clock, Generation generation)
+      : lane_(lane),
+        capacity_(capacity),
+        clock_(std::move(clock)),
+        generation_(std::move(generation)) {}
 
   // What Run would do.
   Way WayOf(const ReplayKey& key) const;
@@ -81,7 +87,7 @@ class ReplayCache {
     std::unique_ptr<Recording> recording;  // Null if that failed.
     int64_t weight = 0;
     int64_t generation = 0;
-    Clock::time_point last_use = Clock::now();
+    Time last_use;
   };
   using Entries = std::list<Entry>;
 
@@ -91,7 +97,7 @@ class ReplayCache {
 
   Lane& lane_;
   const int64_t capacity_;
-  const Clock::duration max_idle_;
+  const Clock clock_;
   const Generation generation_;
 
   Entries entries_;  // Most recent first.

@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<StreamPool>> StreamPool::Create(Device& device,
     ABSL_ASSIGN_OR_RETURN(slot.lane, device.CreateLane());
     if (slot.lane->can_record() && options.replay_cache_entries > 0 && !options.exact_allocations) {
       slot.replays = std::make_unique<ReplayCache>(
-          *slot.lane, options.replay_cache_entries, options.max_replay_idle,
+          *slot.lane, options.replay_cache_entries, options.clock,
           [&pool = *pool] { return pool.memory_.generation() + pool.staging_.generation(); });
     }
     pool->Release(slot);

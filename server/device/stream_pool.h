@@ -30,9 +30,9 @@ class StreamPool {
     int slots = 8;
     int64_t max_memory_bytes = int64_t{1} << 30;
     int64_t max_staging_bytes = int64_t{8} << 30;
-    bool exact_allocations = false;            // Of device memory; see MemoryPool.
-    int64_t replay_cache_entries = 512;        // For each slot. 0 records nothing.
-    std::chrono::seconds max_replay_idle{20};  // See ReplayCache.
+    bool exact_allocations = false;      // Of device memory; see MemoryPool.
+    int64_t replay_cache_entries = 512;  // For each slot. 0 records nothing.
+    ReplayCache::Clock clock = std::chrono::steady_clock::now;
   };
   struct Stats {
     int slots = 0;

@@ -75,6 +75,13 @@ def test_a_large_mean_does_not_swamp_the_variance(client):
     assert_accurate(result.y, reference.layer_norm(x)[0], sum_length=512)
 
 
+@pytest.mark.parametrize("shape", [(3, 1000), (40, 768), (40, 1000), (40, 384)], ids=str)
+def test_a_constant_row_becomes_zeros_however_small_epsilon_is(client, shape):
+    x = np.broadcast_to(np.arange(5, 5 + shape[0], dtype=np.float16)[:, None], shape).copy()
+    result = call(client, lambda g, x: g.layer_norm(x, epsilon=1e-12), x, dtype=x.dtype)
+    np.testing.assert_array_equal(result.y, 0, err_msg=str(result))
+
+
 def test_a_norm_can_write_a_type_narrower_than_a_byte(client, rng):
     x = normal(rng, (5, 7), np.float32)
     result = call(client, lambda g, x: g.layer_norm(x, dtype=E2M1), x)

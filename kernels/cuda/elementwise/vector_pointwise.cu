@@ -271,7 +271,7 @@ __device__ __forceinline__ void Execute(const Step& step, Slots slots, Values& x
     for (float& value : x) value = fmaf(value, step.scale, step.shift);
   } else if (step.form == Step::Form::kHalfGelu) {
 #pragma unroll
-    for (float& value : x) value = HalfGelu(value);
+    for (float& value : x) value = GeluFor16Bits(value);
   } else if (step.form == Step::Form::kSelect) {
 #pragma unroll
     for (int e = 0; e < kElements; ++e) x[e] = (conditions & 1U << e) != 0 ? x[e] : y[e];

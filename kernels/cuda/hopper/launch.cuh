@@ -12,6 +12,8 @@ inline constexpr int kMaxSharedBytes = 227 * 1024;
 // A multiprocessor can divide its memory anew between L1 and blocks only while it is idle, so
 // kernels that are to overlap must agree. This is 100 KiB; a block that needs more gets more.
 inline constexpr int kSharedMemoryPercent = 43;
+// For a kernel that needs all of it to fit a second block.
+inline constexpr int kAllSharedMemoryPercent = 100;
 
 // On a multiprocessor that gives blocks all it can. Each takes a KiB more than it asks for.
 constexpr int BlocksThatFit(int shared_bytes) {

@@ -72,7 +72,9 @@ class LinearOperands::Reader {
     WeightValues weights = WeightsOf(operation);
     std::optional<ValueId> residual = neighbours.residual;
     // The residual of a single row looks like a bias. As one, it would hold up the weights.
+    // Only the skinny kernel can repeat a residual's row.
     if (weights.bias && !builder_.IsReadOnly(*weights.bias) && !residual && !neighbours.up &&
+        builder_.Largest(operands_.rows_) <= hopper::kMaxSkinnyRows &&
         operation.epilogue.activation == Activation::kNone) {
       residual = std::exchange(weights.bias, std::nullopt);
     }

@@ -1,5 +1,6 @@
 """The package's copy of the protos, and how it lays out bytes. None of this needs a server."""
 
+import io
 import itertools
 import math
 import shutil
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from kernelwire import _dtypes, _layout
+from kernelwire import _dtypes, _layout, _transfers
 
 PROTO_ROOT = Path(__file__).parents[3] / "proto"
 
@@ -72,3 +73,11 @@ def test_overlapping_strides_must_suit_the_array():
     assert _layout.to_storage(np.array([[1, 2], [1, 2]]), (0, 1)).tolist() == [1, 2]
     with pytest.raises(kw.Error, match="overlap"):
         _layout.to_storage(np.array([[1, 2], [3, 4]]), (0, 1))
+
+
+def test_an_upload_chunk_that_is_still_held_survives_the_reuse_of_its_buffer(rng):
+    buffer = io.BytesIO()
+    chunks = [rng.integers(0, 256, size, np.uint8) for size in (300, 300, 0, 5, 70_000, 127, 128)]
+    held = [_transfers._with_chunk(buffer, b"", chunk) for chunk in chunks]
+    for message, chunk in zip(held, chunks, strict=True):
+        assert kw.proto.UploadRequest.FromString(message).chunk == chunk.tobytes()

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+import kernelwire as kw
 from linear_layers import ACTIVATIONS, HALVES, NORM, TILED, normal, weights
 from one_call import BFLOAT16
+from reference.accuracy import assert_accurate
+from reference.layers import ArrayOps, widen
 
 
 def swiglu(g, x, w):
@@ -119,6 +122,35 @@ def test_weights_that_the_kernel_before_writes_are_not_fetched_early(layers, rng
     layers.check(
         formula, [TILED, TILED], x=x, w=normal(rng, np.float16, 256, 512) / 16, other=other
     )
+
+
+@pytest.mark.parametrize("rows", [17, 200])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_bias_that_the_graph_computes_reaches_every_row(layers, rng, rows, first):
+    def formula(g, x, w, halves):
+        return {"y": g.matmul(x, w.T) + (halves[0] + halves[1])[first : first + 256]}
+
+    x, w = normal(rng, np.float16, rows, 72), weights(rng, np.float16, 256, 72)
+    halves = normal(rng, np.float16, 2, 264)
+    layers.check_fusion(formula, ["pointwise", TILED], x=x, w=w, halves=halves)
+
+
+def test_each_call_of_one_plan_gets_tiles_for_its_own_rows(client, rng):
+    def formula(g, x, w, residual):
+        return residual + g.matmul(x, w.T)
+
+    g = kw.Graph(np.float16, compute=np.float32)
+    w = weights(rng, np.float16, 1544, 24)
+    sizes = g.dim("batch", 64), g.dim("seq", 64)
+    x, residual = g.input("x", [*sizes, 24]), g.input("residual", [*sizes, 1544])
+    g.output("y", formula(g, x, g.input_like("w", w), residual))
+    plan = client.compile(g)
+    for sizes in [(3, 5), (0, 9), (17, 17), (20, 20), (33, 33), (40, 55), (40, 60)]:
+        inputs = {"x": normal(rng, np.float16, *sizes, 24), "w": w}
+        inputs["residual"] = normal(rng, np.float16, *sizes, 1544)
+        exact = formula(ArrayOps(), **{name: widen(array) for name, array in inputs.items()})
+        baseline = formula(ArrayOps(), **inputs)
+        assert_accurate(plan(inputs)["y"], exact, baseline, sum_length=24, label=str(sizes))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

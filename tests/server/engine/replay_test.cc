@@ -1,5 +1,7 @@
 // The fake device's recordings keep the addresses that they were made with, as CUDA graphs do.
 
+#include <atomic>
+#include <memory>
 #include <string>
 #include <thread>
 #include <vector>
@@ -156,10 +158,17 @@ TEST_F(ReplayTest, TheLeastRecentlyUsedRecordingMakesRoom) {
 }
 
 TEST_F(ReplayTest, ANewRecordingReplacesAnIdleOneThoughThereIsRoom) {
-  options_.pool.max_replay_idle = {};
-  for (int i = 0; i < 3; ++i) RunUntilReplayed(Call(Zeros()));
-  EXPECT_EQ(Replays().captures(), 3);
-  EXPECT_EQ(Replays().graphs(), 1);
+  const auto now = std::make_shared<std::atomic<ReplayCache::Time>>();
+  options_.pool.clock = [now] { return now->load(); };
+  const v1::ExecuteRequest busy = Call(Zeros());
+  RunUntilReplayed(busy);
+  for (int i = 0; i < 3; ++i) {
+    *now = now->load() + ReplayCache::kMaxIdle;
+    Run(busy);
+    RunUntilReplayed(Call(Zeros()));
+  }
+  EXPECT_EQ(Replays().captures(), 4);
+  EXPECT_EQ(Replays().graphs(), 2);
 }
 
 TEST_F(ReplayTest, ACycleThatIsTooLongForTheCacheRecordsNothing) {

@@ -149,8 +149,9 @@ constexpr bool SkinnyTakesScales(DataType a_type, DataType weight_type, DataType
 // `weights` and `up` have scales of one type. A column's stride, and each table, is under 2 GiB.
 cudaError_t LaunchSkinnyLinear(const Linear& linear, const Launch& launch);
 
-// Writes norm(a) to `y`, which is typed and aligned like a. It reads only rows, depth, a and norm.
 inline constexpr int64_t kMaxNormRows = int64_t{1} << 30;
+
+// Writes norm(a) to `y`, which is typed and aligned like a. It reads only rows, depth, a and norm.
 cudaError_t LaunchRowNorm(const Linear& linear, const Rows& y, const Launch& launch);
 
 }  // namespace kernelwire::cuda::hopper

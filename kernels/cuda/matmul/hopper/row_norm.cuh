@@ -52,6 +52,13 @@ CUTE_DEVICE float SumOverBlock(float sum, float (&parts)[kWarps]) {
   return sum;
 }
 
+// Exact where that is a float, or a constant row would not be centered on 0.
+CUTE_DEVICE float Quotient(float sum, float count) {
+  const float reciprocal = QuickReciprocal(count);
+  const float guess = sum * reciprocal;
+  return isinf(guess) ? guess : fmaf(fmaf(-guess, count, sum), reciprocal, guess);
+}
+
 // Calls store(index, vector) for this thread's vectors of a row of norm(a). If the norm has a
 // scale, it comes from scale_of(index).
 template <DataType kType, int kThreads, typename ScaleOf, typename Store>
@@ -66,7 +73,7 @@ CUTE_DEVICE void NormalizeRow(const Linear& linear, int64_t row, ScaleOf scale_o
     ForEachVector<kThreads>(linear, [&](int index) {
       for (const float element : Vector(x[index]).elements) sum += term(element);
     });
-    return SumOverBlock(sum, parts[pass]) * QuickReciprocal(static_cast<float>(linear.depth));
+    return Quotient(SumOverBlock(sum, parts[pass]), static_cast<float>(linear.depth));
   };
 
   // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.

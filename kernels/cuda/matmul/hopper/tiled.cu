@@ -1,5 +1,5 @@
 // The tiled kernel: persistent blocks, in each of which a producer warp feeds one or two consumer
-// warpgroups through a ring in shared memory. The largest work in clusters of two, which take
+// warpgroups through a ring in shared memory. The largest run in clusters of two, which take
 // different rows past the same weights. docs/matmul-kernels.md explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -135,7 +135,7 @@ class Consumer {
       : arguments_(arguments), shared_(shared), warp_(warp) {}
 
   CUTE_DEVICE void Run() {
-    // Otherwise all that it does to global memory follows what the producer brings.
+    // It reads only the biases early: its stores follow what the producer brings after its wait.
     if (!arguments_.weights_are_constant) AwaitEarlierKernels();
     ForEachTile<Config>(arguments_.schedule, [&](Corner corner) {
       Sums sums;
@@ -282,7 +282,7 @@ cudaError_t Run(const Linear& linear, const Launch& launch) {
   const int clusters = arguments.schedule.Workers(
       launch.multiprocessors * Config::kBlocksPerMultiprocessor / kClusterBlocks);
   Grid grid = GridOf<Config>(clusters * kClusterBlocks, kClusterBlocks);
-  grid.shared_percent = 100;
+  grid.shared_percent = kAllSharedMemoryPercent;
   return linear.a.type == DataType::kFloat16
              ? LaunchKernel<TiledLinear<DataType::kFloat16, Config>>(grid, launch, arguments)
              : LaunchKernel<TiledLinear<DataType::kBFloat16, Config>>(grid, launch, arguments);

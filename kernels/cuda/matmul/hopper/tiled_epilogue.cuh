@@ -57,7 +57,7 @@ CUTE_DEVICE void Activate(const Arguments& arguments, Panel& panel) {
     case Activation::kClamp:
       return apply([&](float x) { return Min(Max(x, arguments.lower), arguments.upper); });
     case Activation::kGelu:
-      return apply([](float x) { return HalfGelu(x); });
+      return apply([](float x) { return GeluFor16Bits(x); });
     case Activation::kGeluTanh:
       return apply([](float x) { return GeluTanh(x); });
     case Activation::kSwish:  // QuickExp's error is far below that of a 16-bit result.
