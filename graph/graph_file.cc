@@ -53,12 +53,6 @@ absl::StatusOr<std::string> ReadBytes(const std::filesystem::path& path) {
   return bytes;
 }
 
-// "line:column".
-std::string PlaceOf(std::string_view text, size_t offset) {
-  const std::string_view before = text.substr(0, offset);
-  return absl::StrCat(std::ranges::count(before, '\n') + 1, ":", offset - before.rfind('\n'));
-}
-
 // The errors from here on follow the file's name and a colon.
 template <typename... Parts>
 absl::Status Broken(const Parts&... parts) {

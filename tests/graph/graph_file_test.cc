@@ -77,6 +77,17 @@ TEST_F(GraphFile, GivesThePlaceAndCauseOfAnError) {
   EXPECT_THAT(Read("\xFF\xFE{"), StatusIs(kInvalid, HasSubstr("UTF-16")));
 }
 
+TEST_F(GraphFile, PlacesTheJsonErrorsThatProtobufDoesNot) {
+  const auto says = [](std::string_view part) { return StatusIs(kInvalid, HasSubstr(part)); };
+  EXPECT_THAT(Read("{\n \"io_data_type\": \"HALF\"}"), says("2:18: unknown enum value"));
+  EXPECT_THAT(Read("{\n\"tensors\": ["), says("2:13: unexpected EOF"));
+  EXPECT_THAT(Read("{\"name\": \"}\\\"/\"}\n}"), says("2:1: there is more text"));
+  EXPECT_THAT(Read("{\n // Why.\n}"), says("2:2: JSON has no comments"));
+  EXPECT_THAT(Read("{'name': 1}"), says("1:2: JSON's strings take double quotes"));
+  EXPECT_THAT(Read("{“name”: 1}"), says("1:2: only strings may hold this character"));
+  EXPECT_THAT(Read("{\"name: 1\n}"), says("1:10: a string is not closed"));
+}
+
 TEST_F(GraphFile, RefusesAKeyThatStandsTwice) {
   for (const std::string_view text : {
            R"({"name": "a", "name": "b"})",
