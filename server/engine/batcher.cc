@@ -133,6 +133,7 @@ void Batcher::Finish(Queue& queue, Calls calls, const BatchLayout::Batch& batch,
     const std::chrono::nanoseconds head_start = call.admitted - calls.front().admitted;
     v1::Timings& timings = *response->mutable_timings() = reply.timings();
     timings.set_queue_ns(std::max<int64_t>(0, timings.queue_ns() - head_start.count()));
+    if (&call != &calls.front()) waits_.Record(std::chrono::nanoseconds(timings.queue_ns()));
     timings.set_batched_calls(static_cast<int32_t>(calls.size()));
     response->set_cache_hit(reply.cache_hit());
     call.done(std::move(*response++));

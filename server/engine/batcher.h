@@ -14,6 +14,7 @@
 #include "server/device/task_queue.h"
 #include "server/engine/batch_layout.h"
 #include "server/engine/caller.h"
+#include "server/engine/histogram.h"
 #include "server/plan/cost.h"
 
 namespace kernelwire {
@@ -40,11 +41,13 @@ class Batcher {
   // Runs a merged call, on the strength of its members' admission. Replies have timings.
   using Run = absl::AnyInvocable<void(const Caller&, Time admitted, v1::ExecuteRequest, Answer)>;
 
-  // `workers` merge the batches that are large.
-  Batcher(BatchLayout layout, int64_t max_launches, TaskQueue& workers, Run run)
+  // `workers` merge the batches that are large. A launch counts as one call that waited, the
+  // oldest, so the others are added to `waits`.
+  Batcher(BatchLayout layout, int64_t max_launches, TaskQueue& workers, Histogram& waits, Run run)
       : layout_(std::move(layout)),
         max_launches_(max_launches),
         workers_(workers),
+        waits_(waits),
         run_(std::move(run)) {}
 
   const BatchLayout& layout() const { return layout_; }
@@ -81,6 +84,7 @@ class Batcher {
   const BatchLayout layout_;
   const int64_t max_launches_;
   TaskQueue& workers_;
+  Histogram& waits_;
   Run run_;
 
   mutable absl::Mutex mutex_;  // Guards the queues' contents too.

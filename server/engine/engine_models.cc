@@ -71,7 +71,7 @@ absl::Status Engine::LoadModel(const std::string& name, const v1::SavedModel& sa
       ExecuteOwn(model, caller, admitted, std::move(request), std::move(done));
     };
     model->set_batcher(std::make_unique<Batcher>(*layout, options_.max_batch_launches,
-                                                 copy_threads_, std::move(run)));
+                                                 copy_threads_, call_times_.queue, std::move(run)));
   }
   ABSL_RETURN_IF_ERROR(WarmUp(*model));
 

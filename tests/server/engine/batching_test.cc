@@ -113,6 +113,19 @@ TEST_F(BatchingTest, ALoneCallStartsAtOnceAndThoseBehindItShareOneLaunch) {
   EXPECT_EQ(statistics.rows, 6);
 }
 
+TEST_F(BatchingTest, TheQueueMetricCountsTheWaitOfEveryMember) {
+  Load();
+  const auto waits = [&] {
+    Histogram::Totals totals;
+    engine().call_times().queue.AddTo(totals);
+    return totals.sum_ns;
+  };
+  const uint64_t before = waits();
+  for (int i = 0; i < 5; ++i) Send(Sentence({1}));
+  EXPECT_THAT(FinishAll(), ElementsAre(1, 4, 4, 4, 4));
+  EXPECT_EQ(waits() - before, engine().FindModel("m").value()->statistics().queue_time.count());
+}
+
 TEST_F(BatchingTest, NoCallWaitsWhileALaunchIsFree) {
   options_.max_batch_launches = 2;
   Load();
