@@ -203,8 +203,10 @@ inference::ModelMetadataResponse MetadataOf(const Model& model) {
 inference::ModelConfig ConfigOf(const Model& model) {
   const Graph& graph = model.graph();
   const std::optional<SymbolId> batch = model.batch_dim();
+  // The protocol's clients cannot give a shape to a tensor that has no other dimension.
   const auto starts_with_batch = [&](TensorId tensor) {
-    return graph.tensors()[tensor].dims.front().symbol() == batch;
+    const auto& dims = graph.tensors()[tensor].dims;
+    return dims.size() > 1 && dims.front().symbol() == batch;
   };
   const bool has_batch = batch && std::ranges::all_of(model.inputs(), starts_with_batch) &&
                          std::ranges::all_of(model.outputs(), starts_with_batch);

@@ -203,6 +203,7 @@ def test_state_is_never_shared_but_each_call_may_bring_its_own(client, serve, tm
 
     server = serve()
     assert "a saved model's weights are shared" in server.log()
+    assert "model own is served without batching: it updates" in server.log()
     served = server.connect()
     assert served.server_info().models == ["own"]
     own = served.upload(zeros)

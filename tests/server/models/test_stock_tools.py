@@ -151,8 +151,8 @@ def test_tritonclient_runs_minilm(triton, minilm, reference, model):
     got = run_triton_program(triton, "infer", minilm.address, model, output, input=calls)
 
     assert (got["ready"], got["server"]) == ([True] * 3, "kernelwire")
-    assert got["config"]["max_batch_size"] == 64
-    assert got["config"]["output"][0]["dims"] == (["-1", "384"] if is_onnx else ["384"])
+    assert got["config"].get("max_batch_size", 0) == (64 if is_onnx else 0)
+    assert got["config"]["output"][0]["dims"] == ["-1", "384"]
     assert int(got["statistics"]["inference_count"]) >= 2 * len(SENTENCES)
     for way in ("unary", "streamed"):
         for index, (_, states, embedding) in enumerate(reference):
@@ -168,9 +168,11 @@ def test_the_manuals_tritonclient_program_runs(triton, minilm, reference):
     assert_allclose(printed, reference[0][2][0, :3], rtol=0, atol=EMBEDDING_TOLERANCE)
 
 
-@pytest.mark.parametrize("flags", ["", "--async --streaming"])
-def test_perf_analyzer_measures_minilm(triton, minilm, tmp_path, flags):
-    command = shown("perf_analyzer", minilm).strip()
+@pytest.mark.parametrize(
+    ("start", "flags"), [("-i", ""), ("-i", "--async --streaming"), ("-m minilm", "")]
+)
+def test_perf_analyzer_measures_minilm(triton, minilm, tmp_path, start, flags):
+    command = shown(f"perf_analyzer {start}", minilm).strip()
     # By a count of calls and with any spread, so that a loaded machine only makes it slower.
     brief = "--measurement-mode=count_windows --measurement-request-count=8 -s 999 -f report.csv"
     printed = run("bash", "-c", f"{command} {flags} {brief}", env=triton, cwd=tmp_path)
