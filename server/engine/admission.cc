@@ -39,8 +39,8 @@ absl::StatusOr<std::shared_ptr<Admission::Ticket>> Admission::Admit(std::string_
   auto ticket = std::make_shared<Ticket>(*this);
   if (phase_ > (request.for_lease ? Phase::kDraining : Phase::kOpen)) return status();
   // Bytes come before calls, so that a request which can never fit is not told to try again.
-  ticket->bytes_ = bytes_.Overdraw(tenant, 0);
-  ABSL_RETURN_IF_ERROR(ticket->AddBytes(request.bytes));
+  ticket->bytes_ = bytes_.Overdraw(tenant, request.may_overdraw ? request.bytes : 0);
+  if (!request.may_overdraw) ABSL_RETURN_IF_ERROR(ticket->AddBytes(request.bytes));
   if (request.is_call) {
     ABSL_ASSIGN_OR_RETURN(ticket->calls_, ReserveCall(tenant));
   }

@@ -21,7 +21,8 @@ class Admission {
   struct Request {
     bool is_call = true;  // False for a part of a stream or of a call, which stands for it.
     int64_t bytes = 0;
-    bool for_lease = false;  // Whether it uses or adds to what a lease owns.
+    bool for_lease = false;     // Whether it uses or adds to what a lease owns.
+    bool may_overdraw = false;  // Whether its bytes count, but are never refused.
   };
 
   // One call's share. The engine is not idle for as long as a ticket exists, even a refunded one.

@@ -41,6 +41,7 @@ void Download::Next(Done<v1::DownloadResponse> done) {
   if (!tensor.ok()) return done(tensor.status());
 
   engine_.Submit(caller_, ReadJob(*std::move(tensor), offset_bytes, size_bytes, chunk_), size_bytes,
+                 /*is_first=*/next_.has_tensor(),
                  [this, done = std::move(done)](absl::Status status) mutable {
                    if (!status.ok()) return done(std::move(status));
                    next_.set_chunk(std::exchange(chunk_, {}));

@@ -228,9 +228,14 @@ void Engine::Allocate(const Caller& caller, v1::AllocateRequest request,
   CreateTensor(caller, request, "", std::move(zero));
 }
 
-void Engine::Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes,
+void Engine::Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes, bool is_first,
                     StatusDone done) {
-  if (!Admit(caller, {.is_call = false, .bytes = bytes, .for_lease = true}, done)) return;
+  constexpr int64_t kUsualPartBytes = int64_t{1} << 20;
+  const Admission::Request part = {.is_call = false,
+                                   .bytes = bytes,
+                                   .for_lease = true,
+                                   .may_overdraw = !is_first && bytes <= kUsualPartBytes};
+  if (!Admit(caller, part, done)) return;
   scheduler_.Submit(caller, std::move(job), {.bytes = static_cast<double>(bytes)}, std::move(done));
 }
 

@@ -87,8 +87,10 @@ class Engine {
   // A tensor that may hold anything and that no lease owns yet. Faults name `field_prefix` first.
   void CreateTensor(const Caller& caller, const v1::AllocateRequest& request,
                     std::string_view field_prefix, Done<Tensor> done);
-  // Admits a part of a transfer, whose message has `bytes`, and runs it.
-  void Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes, StatusDone done);
+  // Admits a part of a transfer, whose message has `bytes`, and runs it. A refusal would waste
+  // all the parts before, so overload stops only the first, and later ones of an unusual size.
+  void Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes, bool is_first,
+              StatusDone done);
   LeaseTable& leases() { return leases_; }
 
   // For the transport: it asks before it reads a call or opens a stream, and declares what it

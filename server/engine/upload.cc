@@ -99,10 +99,10 @@ void Upload::Write(absl::Cord chunk, StatusDone done) {
   }
   absl::StatusOr<Engine::Tensor> tensor = FindTensor();
   if (!tensor.ok()) return done(tensor.status());
-  has_written_ = true;
+  const bool is_first = !std::exchange(has_written_, true);
   const int64_t offset_bytes = std::exchange(offset_bytes_, offset_bytes_ + size_bytes);
   engine_.Submit(caller_, WriteJob(*std::move(tensor), offset_bytes, std::move(chunk)), size_bytes,
-                 std::move(done));
+                 is_first, std::move(done));
 }
 
 }  // namespace kernelwire

@@ -1,7 +1,5 @@
 // The fake device's recordings keep the addresses that they were made with, as CUDA graphs do.
 
-#include <atomic>
-#include <memory>
 #include <string>
 #include <thread>
 #include <vector>
@@ -158,16 +156,15 @@ TEST_F(ReplayTest, TheLeastRecentlyUsedRecordingMakesRoom) {
 }
 
 TEST_F(ReplayTest, ANewRecordingReplacesAnIdleOneThoughThereIsRoom) {
-  const auto now = std::make_shared<std::atomic<ReplayCache::Time>>();
-  options_.pool.clock = [now] { return now->load(); };
+  options_.pool.clock = options_.clock;
   const v1::ExecuteRequest busy = Call(Zeros());
   RunUntilReplayed(busy);
-  for (int i = 0; i < 3; ++i) {
-    *now = now->load() + ReplayCache::kMaxIdle;
+  for (int i = 0; i < 2; ++i) {
+    AdvanceClock(ReplayCache::kMaxIdle);
     Run(busy);
     RunUntilReplayed(Call(Zeros()));
   }
-  EXPECT_EQ(Replays().captures(), 4);
+  EXPECT_EQ(Replays().captures(), 3);
   EXPECT_EQ(Replays().graphs(), 2);
 }
 

@@ -91,6 +91,29 @@ TEST_F(EngineTest, UploadsToDisjointRegionsOverlapAndADownloadWaitsForBoth) {
   EXPECT_EQ(downloaded.get().value().chunk(), "abcdefgh");
 }
 
+TEST_F(EngineTest, OverloadRefusesANewUploadButNotOneThatIsUnderWay) {
+  const std::string tensor = Zeros();
+  v1::UploadRequest first;
+  first.mutable_region()->set_tensor_id(tensor);
+  first.set_chunk("abcd");
+  v1::UploadRequest second;
+  second.set_chunk("efgh");
+  std::vector<absl::StatusCode> codes;
+  const auto note = [&codes](const absl::Status& status) { codes.push_back(status.code()); };
+
+  Upload under_way(engine(), {});
+  under_way.Append(first, note);
+  device_.Finish();
+  const Quota::Share all = engine().admission().Hold("", options_.limits.max_inflight_bytes);
+  Upload late(engine(), {});
+  late.Append(first, note);
+  under_way.Append(second, note);
+  ASSERT_EQ(device_.running(), 1);
+  device_.Finish();
+  using enum absl::StatusCode;
+  EXPECT_EQ(codes, (std::vector{kOk, kResourceExhausted, kOk}));
+}
+
 TEST_F(EngineTest, ACancelledCallKeepsItsSlotUntilTheDeviceIsDoneAndAQueuedOneNeverRuns) {
   options_.pool.slots = 1;
   std::stop_source cancel;
