@@ -93,6 +93,18 @@ def test_the_manuals_cpp_example_builds_against_the_installed_package(server, tm
     assert run(tmp_path / "build/app") == "11"
 
 
+def test_the_client_only_build_asks_for_no_cuda(tmp_path):
+    options = [
+        "-GNinja",
+        "-DKERNELWIRE_CLIENT_ONLY=ON",
+        "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
+    ]
+    run("cmake", "-S", ROOT, "-B", tmp_path, *options, env=os.environ | {"CUDACXX": "/no/nvcc"})
+    commands = run("ninja", "-C", tmp_path, "-t", "commands")
+    assert "client/cpp/client.cc" in commands
+    assert not re.search(r"nvcc|cudart|\.cu\b", commands)
+
+
 def test_every_proto_file_names_its_go_and_java_packages():
     files = sorted((ROOT / "proto").rglob("*.proto"))
     assert files
