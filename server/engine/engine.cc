@@ -10,6 +10,7 @@
 #include "graph/data_type.h"
 #include "graph/descriptor_check.h"
 #include "graph/fault.h"
+#include "server/engine/download.h"
 #include "server/engine/transfers.h"
 
 namespace kernelwire {
@@ -230,11 +231,10 @@ void Engine::Allocate(const Caller& caller, v1::AllocateRequest request,
 
 void Engine::Submit(const Caller& caller, std::unique_ptr<Job> job, int64_t bytes, bool is_first,
                     StatusDone done) {
-  constexpr int64_t kUsualPartBytes = int64_t{1} << 20;
   const Admission::Request part = {.is_call = false,
                                    .bytes = bytes,
                                    .for_lease = true,
-                                   .may_overdraw = !is_first && bytes <= kUsualPartBytes};
+                                   .may_overdraw = !is_first && bytes <= Download::kChunkBytes};
   if (!Admit(caller, part, done)) return;
   scheduler_.Submit(caller, std::move(job), {.bytes = static_cast<double>(bytes)}, std::move(done));
 }
