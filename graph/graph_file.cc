@@ -17,12 +17,11 @@
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/wire_format_lite.h"
 #include "graph/json_message.h"
+#include "graph/text.h"
 #include "utf8_validity.h"
 
 namespace kernelwire {
 namespace {
-
-constexpr size_t kMaxFileBytes = size_t{256} << 20;
 
 // Keeps the first error: the later ones follow from it.
 class FirstError : public google::protobuf::io::ErrorCollector {
@@ -35,23 +34,6 @@ class FirstError : public google::protobuf::io::ErrorCollector {
  private:
   std::string text_;
 };
-
-// Reads to the end instead of asking for the size, so that pipes work.
-absl::StatusOr<std::string> ReadBytes(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string bytes;
-  std::array<char, 1 << 16> chunk = {};
-  while (file && bytes.size() <= kMaxFileBytes) {
-    file.read(chunk.data(), chunk.size());
-    bytes.append(chunk.data(), file.gcount());
-  }
-  if (bytes.size() > kMaxFileBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(path.string(), ": a graph file holds at most ", kMaxFileBytes >> 20, " MiB"));
-  }
-  if (!file.eof()) return absl::ErrnoToStatus(errno, path.string());
-  return bytes;
-}
 
 // The errors from here on follow the file's name and a colon.
 template <typename... Parts>
@@ -118,7 +100,7 @@ absl::StatusOr<v1::Graph> Parse(std::string_view bytes) {
 }  // namespace
 
 absl::StatusOr<v1::Graph> ReadGraphFile(const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadBytes(path));
+  ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadFileBytes(path));
   absl::StatusOr<v1::Graph> graph = Parse(bytes);
   if (!graph.ok()) return Broken(path.string(), ":", graph.status().message());
   return graph;

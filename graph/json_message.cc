@@ -1,6 +1,5 @@
 #include "graph/json_message.h"
 
-#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -8,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/json/json.h"
+#include "graph/text.h"
 
 namespace kernelwire {
 namespace {
@@ -50,11 +50,6 @@ size_t FindQuoted(std::string_view cause, std::string_view text) {
 }
 
 }  // namespace
-
-std::string PlaceOf(std::string_view text, size_t offset) {
-  const std::string_view before = text.substr(0, offset);
-  return absl::StrCat(std::ranges::count(before, '\n') + 1, ":", offset - before.rfind('\n'));
-}
 
 absl::Status ParseJsonMessage(std::string_view text, google::protobuf::Message& message,
                               UnknownFields unknown_fields) {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -11,9 +9,6 @@
 namespace kernelwire {
 
 enum class UnknownFields : uint8_t { kRefuse, kIgnore };
-
-// "line:column".
-std::string PlaceOf(std::string_view text, size_t offset);
 
 // Reads Protobuf JSON by the standard, as the Python client does: a key that stands twice is an
 // error, and does not replace the first. An error gives the line, the column and the cause.
