@@ -98,6 +98,12 @@ struct Argmax : OpOf<v1::Argmax> {
   static constexpr One<bool> kKeepDims{"keep_dims"};
 };
 
+struct Cumsum : OpOf<v1::Cumsum> {
+  static constexpr Operand kX{"x"}, kY{"y"};
+  static constexpr Optional<int32_t> kAxis{"axis"};
+  static constexpr One<bool> kExclusive{"exclusive"}, kReverse{"reverse"};
+};
+
 struct Reshape : OpOf<v1::Reshape> {
   static constexpr Operand kInput{"input"}, kOutput{"output"};
   static constexpr List<int64_t> kDims{"dims"};

@@ -25,6 +25,8 @@ OpRule RuleOf(const v1::Node& node) {
       return {ResolveReduce};
     case v1::Node::kArgmax:
       return {ResolveArgmax};
+    case v1::Node::kCumsum:
+      return {ResolveCumsum};
     case v1::Node::kReshape:
       return {.resolve = ResolveReshape, .is_view = true};
     case v1::Node::kTranspose:

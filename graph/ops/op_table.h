@@ -36,6 +36,7 @@ void ResolveAttention(NodeContext& node);
 void ResolveBroadcast(NodeContext& node);
 void ResolveCacheAppend(NodeContext& node);
 void ResolveConcatenate(NodeContext& node);
+void ResolveCumsum(NodeContext& node);
 void ResolveDequantize(NodeContext& node);
 void ResolveGather(NodeContext& node);
 void ResolveIota(NodeContext& node);

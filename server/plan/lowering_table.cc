@@ -24,11 +24,12 @@ std::vector<Lowering> Join(std::initializer_list<Lowerings> families) {
 Lowerings LoweringTable(DeviceKind kind) {
   static const absl::NoDestructor kCpu(
       Join({cpu::MatmulLowerings(), cpu::AttentionLowerings(), cpu::ElementwiseLowerings(),
-            cpu::RowwiseLowerings(), cpu::IndexingLowerings(), CopyLowerings()}));
+            cpu::RowwiseLowerings(), cpu::CumsumLowerings(), cpu::IndexingLowerings(),
+            CopyLowerings()}));
   static const absl::NoDestructor kCuda(
       Join({cuda::HopperLinearLowerings(), cuda::MatmulLowerings(), cuda::AttentionLowerings(),
-            cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::IndexingLowerings(),
-            CopyLowerings()}));
+            cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::CumsumLowerings(),
+            cuda::IndexingLowerings(), CopyLowerings()}));
   return kind == DeviceKind::kCuda ? *kCuda : *kCpu;
 }
 

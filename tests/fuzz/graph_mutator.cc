@@ -35,6 +35,7 @@ constexpr auto kNodes = std::to_array<std::string_view>({
     "softmax {x: $X y: $Y axis: $A}",
     "reduce {mode: REDUCE_MODE_SUM x: $X y: $Y axes: $A keep_dims: true}",
     "argmax {x: $X indices: $Y axis: $A}",
+    "cumsum {x: $X y: $Y axis: $A reverse: true}",
     "reshape {input: $X output: $Y dims: [0, -1]}",
     "reshape {input: $X output: $Y dims: [1, -1, 2]}",
     "transpose {input: $X output: $Y permutation: [$P]}",

@@ -190,6 +190,12 @@ Cases RowCases() {
       {"argmax {x: 1 indices: 90}", "[8]; = data_type: FLOAT32", "TYPE_MISMATCH indices"},
       {"argmax {x: 1 indices: 90}", "[4294967296]; = data_type: INT32", "INVALID_VALUE indices"},
 
+      {"cumsum {x: 1 y: 90}", "float32[n,8]; = data_type: FLOAT32", "float32 [n, 8]",
+       "cumsum {axis: 1}"},
+      {"cumsum {x: 1 y: 90 axis: 0 exclusive: true reverse: true}",
+       "int32[4,8]; = data_type: INT64", "int64 [4, 8]"},
+      {"cumsum {x: 1 y: 90 axis: 2}", "[4,8]", "INVALID_VALUE axis"},
+
       {"sample {logits: 1 tokens: 90 temperature: 2 top_k: 3 seed: 3}", "[n,50]; [n]; int64[1]",
        "int64 [n]"},
       {"sample {logits: 1 tokens: 90}", "[50]", "int64 [1]"},

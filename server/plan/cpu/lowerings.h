@@ -11,6 +11,7 @@ Lowerings AttentionLowerings();
 Lowerings ElementwiseLowerings();
 // Norms, softmax, reductions, argmax and sampling.
 Lowerings RowwiseLowerings();
+Lowerings CumsumLowerings();
 // Gather, RoPE and cache appends.
 Lowerings IndexingLowerings();
 

@@ -13,6 +13,7 @@ Lowerings AttentionLowerings();
 Lowerings ElementwiseLowerings();
 // Norms, softmax, reductions, argmax and sampling.
 Lowerings RowwiseLowerings();
+Lowerings CumsumLowerings();
 // Gather, RoPE and cache appends.
 Lowerings IndexingLowerings();
 

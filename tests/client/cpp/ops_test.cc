@@ -87,6 +87,7 @@ TEST_F(OpsTest, DeclareEveryFieldOfEveryOpWithItsType) {
   ExpectWholeMessage(Softmax::kX, Softmax::kY, Softmax::kAxis);
   ExpectWholeMessage(Reduce::kMode, Reduce::kX, Reduce::kY, Reduce::kAxes, Reduce::kKeepDims);
   ExpectWholeMessage(Argmax::kX, Argmax::kIndices, Argmax::kAxis, Argmax::kKeepDims);
+  ExpectWholeMessage(Cumsum::kX, Cumsum::kY, Cumsum::kAxis, Cumsum::kExclusive, Cumsum::kReverse);
   ExpectWholeMessage(Reshape::kInput, Reshape::kOutput, Reshape::kDims, Reshape::kDimNames);
   ExpectWholeMessage(Transpose::kInput, Transpose::kOutput, Transpose::kPermutation);
   ExpectWholeMessage(Slice::kInput, Slice::kOutput, Slice::kRanges);

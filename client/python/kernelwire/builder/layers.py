@@ -141,6 +141,21 @@ class LayerOps(GraphCore):
             0
         ]
 
+    def cumsum(
+        self,
+        x: Tensor,
+        axis: int = -1,
+        *,
+        exclusive: bool = False,
+        reverse: bool = False,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """Running sums along `axis`. Those of integers and booleans are int64 by default."""
+        fields = {"x": x, "axis": axis, "exclusive": exclusive, "reverse": reverse}
+        exact = exact_type(x)
+        result = self._like(x) if exact is None else (x.shape, INT64)
+        return self._add_node("cumsum", fields, {"y": result}, options, exact=exact)[0]
+
     def sample(
         self,
         logits: Tensor,
