@@ -1,37 +1,92 @@
 #include "tensor_files/files.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <memory>
+#include <new>
 #include <string>
 #include <string_view>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "tensor_files/errors.h"
 
 namespace kernelwire {
+namespace {
 
-absl::StatusOr<absl::Cord> MapFile(const std::filesystem::path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_NONBLOCK);  // A pipe must not hang it.
-  if (file < 0) return absl::ErrnoToStatus(errno, path.string());
-  const absl::Cleanup close_file = [file] { close(file); };
+struct OpenFile {
+  explicit OpenFile(const std::filesystem::path& path)
+      : path(path.string()),
+        descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {}  // It may be a pipe.
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile() {
+    if (descriptor >= 0) close(descriptor);
+  }
 
+  const std::string path;
+  const int descriptor;
+};
+
+bool HasChanged(const OpenFile& file, const struct stat& opened) {
+  struct stat now = {};
+  return fstat(file.descriptor, &now) != 0 || now.st_size != opened.st_size ||
+         now.st_mtim.tv_sec != opened.st_mtim.tv_sec ||
+         now.st_mtim.tv_nsec != opened.st_mtim.tv_nsec;
+}
+
+absl::StatusOr<absl::Cord> ReadAt(const OpenFile& file, const struct stat& opened, int64_t offset,
+                                  int64_t size) {
+  std::unique_ptr<char[]> buffer(new (std::nothrow) char[size]);
+  if (buffer == nullptr) return absl::ErrnoToStatus(ENOMEM, file.path);
+  int64_t done = 0;
+  while (done < size) {
+    const ssize_t count = pread(file.descriptor, &buffer[done], size - done, offset + done);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return absl::ErrnoToStatus(errno, file.path);
+    done += std::max<ssize_t>(count, 0);
+  }
+  if (done < size || HasChanged(file, opened)) {
+    return absl::DataLossError(absl::StrCat(file.path, " changed while it was being read"));
+  }
+  const std::string_view bytes(buffer.get(), size);
+  return absl::MakeCordFromExternal(bytes, [owner = std::move(buffer)] {});
+}
+
+}  // namespace
+
+absl::StatusOr<FileRange> FileRange::Open(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const OpenFile>(path);
   struct stat info = {};
-  if (fstat(file, &info) != 0) return absl::ErrnoToStatus(errno, path.string());
-  if (!S_ISREG(info.st_mode)) return Invalid(path.string(), ": not a regular file");
-  if (info.st_size == 0) return Invalid(path.string(), ": the file is empty");
-  const size_t size = info.st_size;
-  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
-  if (data == MAP_FAILED) return absl::ErrnoToStatus(errno, path.string());
-  return absl::MakeCordFromExternal(std::string_view(static_cast<const char*>(data), size),
-                                    [data, size] { munmap(data, size); });
+  if (file->descriptor < 0 || fstat(file->descriptor, &info) != 0) {
+    return absl::ErrnoToStatus(errno, file->path);
+  }
+  if (!S_ISREG(info.st_mode)) return Invalid(file->path, ": not a regular file");
+  if (info.st_size == 0) return Invalid(file->path, ": the file is empty");
+  const auto read = [file, info](int64_t offset, int64_t size) {
+    return ReadAt(*file, info, offset, size);
+  };
+  return FileRange(read, 0, info.st_size);
+}
+
+FileRange FileRange::InMemory(absl::Cord bytes) {
+  const int64_t size_bytes = std::ssize(bytes);
+  auto read = [bytes = std::move(bytes)](int64_t offset, int64_t size) {
+    return bytes.Subcord(offset, size);
+  };
+  return {std::move(read), 0, size_bytes};
+}
+
+FileRange FileRange::Slice(int64_t offset_bytes, int64_t size_bytes) const {
+  const int64_t skipped_bytes = std::min(offset_bytes, size_bytes_);
+  return {source_, offset_bytes_ + skipped_bytes,
+          std::min(size_bytes, size_bytes_ - skipped_bytes)};
 }
 
 absl::Status ReplaceFile(const std::filesystem::path& path, const absl::Cord& bytes) {

@@ -8,6 +8,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -62,7 +63,7 @@ absl::StatusOr<std::vector<int64_t>> ParseSizes(const Json& entry, const char* k
   return list->get<std::vector<int64_t>>();
 }
 
-absl::StatusOr<HostTensor> ParseTensor(const Json& entry, const absl::Cord& data) {
+absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, const FileRange& data) {
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string()) return Invalid("dtype should be a string");
   const std::string_view type_name = dtype->get_ref<const std::string&>();
@@ -76,40 +77,48 @@ absl::StatusOr<HostTensor> ParseTensor(const Json& entry, const absl::Cord& data
     return Invalid("data_offsets should be two numbers ", size, " apart, for ", known->type, " [",
                    absl::StrJoin(shape, ", "), "]");
   }
-  if (offsets[1] > std::ssize(data)) {
+  if (offsets[1] > data.size_bytes()) {
     return Invalid("its data ends ", offsets[1],
-                   " bytes after the header, but the file ends after ", data.size());
+                   " bytes after the header, but the file ends after ", data.size_bytes());
   }
-  return HostTensor{known->type, shape, data.Subcord(offsets[0], size)};
+  return StoredTensor{known->type, shape, data.Slice(offsets[0], size)};
 }
 
 }  // namespace
 
-absl::StatusOr<std::map<std::string, absl::StatusOr<HostTensor>>> ParseSafetensors(
-    absl::Cord file) {
-  const std::string_view bytes = file.Flatten();
-  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{') {
+absl::StatusOr<HostTensor> StoredTensor::Read() const {
+  ABSL_ASSIGN_OR_RETURN(absl::Cord content, bytes.Read());
+  return HostTensor{type, dims, std::move(content)};
+}
+
+absl::StatusOr<std::map<std::string, absl::StatusOr<StoredTensor>>> ParseSafetensors(
+    const FileRange& file) {
+  ABSL_ASSIGN_OR_RETURN(absl::Cord start, file.Slice(0, kLengthBytes + 1).Read());
+  if (start.size() <= kLengthBytes || start[kLengthBytes] != '{') {
     return Invalid("byte 8: a .safetensors file has a JSON header here");
   }
   uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), kLengthBytes);
-  if (length > std::min<uint64_t>(bytes.size() - kLengthBytes, kMaxHeaderBytes)) {
+  std::memcpy(&length, start.Flatten().data(), kLengthBytes);
+  const FileRange rest = file.Slice(kLengthBytes);
+  if (length > std::min<uint64_t>(rest.size_bytes(), kMaxHeaderBytes)) {
     return Invalid("byte 0: a header of ", length, " bytes is too long for this file of ",
-                   bytes.size());
+                   file.size_bytes());
   }
 
+  const auto header_bytes = static_cast<int64_t>(length);
+  ABSL_ASSIGN_OR_RETURN(absl::Cord text, rest.Slice(0, header_bytes).Read());
   Json header;
   try {  // The library tells where a fault is only by an exception.
-    header = Json::parse(bytes.substr(kLengthBytes, length));
+    header = Json::parse(text.Flatten());
   } catch (const Json::exception& error) {
     return Invalid("the header is not JSON: ", std::string_view(error.what()).substr(0, 200));
   }
 
-  const absl::Cord data = file.Subcord(kLengthBytes + length, bytes.size());
-  std::map<std::string, absl::StatusOr<HostTensor>> tensors;
+  const FileRange data = rest.Slice(header_bytes);
+  std::map<std::string, absl::StatusOr<StoredTensor>> tensors;
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
-    const absl::StatusOr<HostTensor> tensor = ParseTensor(entry, data);
+    const absl::StatusOr<StoredTensor> tensor = ParseTensor(entry, data);
     tensors.emplace(name, tensor.ok() ? tensor : About("tensor " + Quoted(name), tensor.status()));
   }
   return tensors;

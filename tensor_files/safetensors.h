@@ -2,19 +2,32 @@
 
 // The .safetensors format.
 
+#include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
 #include "graph/host_tensor.h"
+#include "tensor_files/files.h"
 
 namespace kernelwire {
 
-// The file is not trusted. A tensor that cannot be read, such as one of a type that we lack, holds
-// its error and does not keep the others from use.
-absl::StatusOr<std::map<std::string, absl::StatusOr<HostTensor>>> ParseSafetensors(absl::Cord file);
+// A tensor whose bytes are still in their file.
+struct StoredTensor {
+  absl::StatusOr<HostTensor> Read() const;
+
+  DataType type;
+  std::vector<int64_t> dims;
+  FileRange bytes;
+};
+
+// Reads only the header. The file is not trusted. A tensor that cannot be read, such as one of a
+// type that we lack, holds its error and does not keep the others from use.
+absl::StatusOr<std::map<std::string, absl::StatusOr<StoredTensor>>> ParseSafetensors(
+    const FileRange& file);
 
 // Whether the format has the type, and readers agree on its shape. SerializeSafetensors takes only
 // those.

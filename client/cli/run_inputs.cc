@@ -66,7 +66,7 @@ class InputReader {
 
   absl::Status ReadFile(std::string_view argument) {
     ABSL_ASSIGN_OR_RETURN(const NamedFile file, ParseNamedFile(signature_, settable_, argument));
-    ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, MapFile(file.path));
+    ABSL_ASSIGN_OR_RETURN(const FileRange bytes, FileRange::Open(file.path));
     const absl::Status status = ReadContent(file, bytes);
     return status.ok() ? status : About(file.path.string(), status);
   }
@@ -78,18 +78,20 @@ class InputReader {
     return FromProto(signature_.descriptor(input).data_type());
   }
 
-  absl::Status ReadContent(const NamedFile& file, const absl::Cord& bytes) {
-    if (bytes.StartsWith("PK\3\4")) {
+  absl::Status ReadContent(const NamedFile& file, const FileRange& bytes) {
+    ABSL_ASSIGN_OR_RETURN(const absl::Cord start, bytes.Slice(0, 64).Read());
+    if (start.StartsWith("PK\3\4")) {
       return Invalid("it is a zip archive, like .npz and .pt; save it as .npy or .safetensors");
     }
-    if (bytes.StartsWith("version https://git-lfs")) {
+    if (start.StartsWith("version https://git-lfs")) {
       return Invalid("it is a Git LFS pointer; fetch the file with `git lfs pull`");
     }
-    const bool is_npy = IsNpy(bytes) || file.path.extension() == ".npy";
+    const bool is_npy = IsNpy(start) || file.path.extension() == ".npy";
     return is_npy ? ReadNpy(file, bytes) : ReadSafetensors(file, bytes);
   }
 
-  absl::Status ReadNpy(const NamedFile& file, const absl::Cord& bytes) {
+  absl::Status ReadNpy(const NamedFile& file, const FileRange& range) {
+    ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, range.Read());
     ABSL_ASSIGN_OR_RETURN(HostTensor tensor, ParseNpy(bytes));
     const std::optional<TensorId> input =
         file.tensor ? file.tensor : FindAmong(signature_, settable_, file.path.stem().string());
@@ -98,7 +100,7 @@ class InputReader {
     return Add(*input, std::move(tensor));
   }
 
-  absl::Status ReadSafetensors(const NamedFile& file, const absl::Cord& bytes) {
+  absl::Status ReadSafetensors(const NamedFile& file, const FileRange& bytes) {
     ABSL_ASSIGN_OR_RETURN(const auto tensors, ParseSafetensors(bytes));
     const std::vector<TensorId> wanted = file.tensor ? std::vector{*file.tensor} : settable_;
     const size_t count_before = inputs_.size();
@@ -107,7 +109,8 @@ class InputReader {
       const auto found =
           takes_sole_tensor ? tensors.begin() : tensors.find(NameOf(signature_, input));
       if (found == tensors.end()) continue;
-      ABSL_ASSIGN_OR_RETURN(HostTensor tensor, found->second);
+      ABSL_RETURN_IF_ERROR(found->second.status());
+      ABSL_ASSIGN_OR_RETURN(HostTensor tensor, found->second->Read());
       ABSL_RETURN_IF_ERROR(Add(input, std::move(tensor)));
     }
     if (inputs_.size() > count_before) return absl::OkStatus();

@@ -139,7 +139,7 @@ class Engine {
   absl::StatusOr<std::shared_ptr<ResidentTensor>> Reserve(std::string_view tenant,
                                                           ResidentTensor tensor);
 
-  absl::StatusOr<Tensor> UploadWeight(ResidentTensor described, const absl::Cord& bytes);
+  absl::StatusOr<Tensor> UploadWeight(ResidentTensor described, ReadChunk read);
   absl::Status WarmUp(Model& model);
   absl::StatusOr<v1::CompileResponse> DescribeModel(const v1::CompileRequest& request) const;
   // For a batch or a warm-up: a call that the engine made itself, which needs no admission.

@@ -55,8 +55,8 @@ absl::Status Engine::LoadModel(const std::string& name, const v1::SavedModel& sa
   ABSL_ASSIGN_OR_RETURN(Compiled compiled, compiler_.Compile(/*tenant=*/"", saved.graph()));
   const std::optional<SymbolId> batch_dim =
       FindSymbol(*compiled.named.graph, saved.graph().batch_dim_name());
-  const auto upload = [this](ResidentTensor tensor, const absl::Cord& bytes) {
-    return UploadWeight(std::move(tensor), bytes);
+  const auto upload = [this](ResidentTensor tensor, ReadChunk read) {
+    return UploadWeight(std::move(tensor), read);
   };
   ABSL_ASSIGN_OR_RETURN(auto bound, BindWeights(std::move(compiled.named), saved, entries, upload));
   auto model = std::make_unique<Model>(name, bound, batch_dim);
@@ -81,13 +81,13 @@ absl::Status Engine::LoadModel(const std::string& name, const v1::SavedModel& sa
   return absl::OkStatus();
 }
 
-absl::StatusOr<Engine::Tensor> Engine::UploadWeight(ResidentTensor described,
-                                                    const absl::Cord& bytes) {
+absl::StatusOr<Engine::Tensor> Engine::UploadWeight(ResidentTensor described, ReadChunk read) {
   ABSL_ASSIGN_OR_RETURN(described.buffer, pool_->Allocate(described.size_bytes()));
   Tensor tensor = std::make_shared<const ResidentTensor>(std::move(described));
   const int64_t chunk_bytes = std::min(kWeightChunkBytes, options_.pool.max_staging_bytes);
   for (int64_t offset = 0; offset < tensor->size_bytes(); offset += chunk_bytes) {
-    absl::Cord chunk = bytes.Subcord(offset, std::min(chunk_bytes, tensor->size_bytes() - offset));
+    ABSL_ASSIGN_OR_RETURN(absl::Cord chunk,
+                          read(std::min(chunk_bytes, tensor->size_bytes() - offset)));
     ABSL_RETURN_IF_ERROR(Await(*this, [&](StatusDone done) {
       scheduler_.Submit({}, WriteJob(tensor, offset, std::move(chunk)), {}, std::move(done));
     }));

@@ -101,19 +101,23 @@ absl::StatusOr<bool> RunNpy(std::string_view input) {
 
 absl::StatusOr<bool> RunSafetensors(std::string_view input) {
   const std::vector<char> bytes(input.begin(), input.end());
-  const auto tensors =
-      ParseSafetensors(absl::MakeCordFromExternal({bytes.data(), bytes.size()}, [] {}));
+  const auto tensors = ParseSafetensors(
+      FileRange::InMemory(absl::MakeCordFromExternal({bytes.data(), bytes.size()}, [] {})));
   if (absl::IsInvalidArgument(tensors.status())) return false;
   ABSL_RETURN_IF_ERROR(tensors.status());
   bool accepted = false;
-  for (const auto& [name, tensor] : *tensors) {
-    if (absl::IsInvalidArgument(tensor.status())) continue;
-    ABSL_RETURN_IF_ERROR(tensor.status());
-    ABSL_RETURN_IF_ERROR(CheckUsable(*tensor));
+  for (const auto& [name, stored] : *tensors) {
+    if (absl::IsInvalidArgument(stored.status())) continue;
+    ABSL_RETURN_IF_ERROR(stored.status());
+    ABSL_ASSIGN_OR_RETURN(const HostTensor tensor, stored->Read());
+    ABSL_RETURN_IF_ERROR(CheckUsable(tensor));
     accepted = true;
-    if (!SafetensorsHas(tensor->type)) continue;
-    ABSL_ASSIGN_OR_RETURN(auto again, ParseSafetensors(SerializeSafetensors({{name, *tensor}})));
-    if (again[name] != tensor) {
+    if (!SafetensorsHas(tensor.type)) continue;
+    const FileRange written = FileRange::InMemory(SerializeSafetensors({{name, tensor}}));
+    ABSL_ASSIGN_OR_RETURN(auto again, ParseSafetensors(written));
+    ABSL_RETURN_IF_ERROR(again[name].status());
+    ABSL_ASSIGN_OR_RETURN(const HostTensor read, again[name]->Read());
+    if (read != tensor) {
       return absl::InternalError("it changes when it is written and read again");
     }
   }

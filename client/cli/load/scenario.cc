@@ -60,7 +60,8 @@ absl::StatusOr<Ingredient> ParseLine(std::vector<std::string> words,
 }
 
 absl::StatusOr<std::vector<Ingredient>> ReadFile(const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, MapFile(path));
+  ABSL_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path));
+  ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, file.Read());
   const std::string text = absl::StrCat(std::string(bytes), "\n");
   std::vector<Ingredient> lines;
   std::vector<std::string> words;

@@ -48,7 +48,8 @@ class BatchingTest : public EngineTest {
     });
     const HostTensor table =
         HostTensor::FromNumbers(DataType::kFloat32, {8}, {0, 10, 20, 30, 40, 50, 60, 70});
-    ABSL_ASSERT_OK(loader.LoadModel("m", ParseText<v1::SavedModel>(kModel), {{"table", table}}));
+    const StoredTensor entry{table.type, table.dims, FileRange::InMemory(table.bytes)};
+    ABSL_ASSERT_OK(loader.LoadModel("m", ParseText<v1::SavedModel>(kModel), {{"table", entry}}));
   }
 
   static v1::ExecuteRequest Sentence(const std::vector<double>& tokens, double length = 1) {

@@ -1,0 +1,23 @@
+#pragma once
+
+// The folder of one saved model, which model.proto defines.
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "kernelwire/v1/model.pb.h"
+#include "server/engine/weights.h"
+
+namespace kernelwire {
+
+struct ModelFolder {
+  v1::SavedModel saved;
+  WeightEntries entries;  // Their file stays open, and is read as its pieces go to the device.
+};
+
+bool HoldsModel(const std::filesystem::path& folder);
+
+// While a save replaces the model, this gives all of the old one or all of the new one.
+absl::StatusOr<ModelFolder> OpenModelFolder(const std::filesystem::path& folder);
+
+}  // namespace kernelwire
