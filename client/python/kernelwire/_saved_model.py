@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import hashlib
 import json
 import math
 import os
-import secrets
-import shutil
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, TypedDict
 
 import grpc
 from google.protobuf import json_format
 
-from kernelwire import _dim, _dtypes, _layout, proto
+from kernelwire import _dim, _dtypes, _layout, _model_folder, proto
 from kernelwire._dtypes import Array
 from kernelwire._error import Error, invalid
 from kernelwire._layout import Ints
 from kernelwire._port import Port
 from kernelwire._resident import Resident, download
 
-FORMAT_VERSION = 1
-MODEL_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+FORMAT_VERSION = 2
 
 Folder: TypeAlias = str | os.PathLike[str]
 
@@ -101,13 +98,10 @@ async def save(
     entries = _add_weights(model, weights)
     _check_names(model)
     _add_batching(model, options)
-    text = json_format.MessageToJson(model, preserving_proto_field_name=True, sort_keys=True)
     try:
-        with _replacing(Path(folder).resolve()) as partial:
-            with _durable_file(partial / WEIGHTS_FILE) as file:
-                await _write_safetensors(file, entries)
-            with _durable_file(partial / MODEL_FILE) as file:
-                file.write(f"{text}\n".encode())
+        with _model_folder.replacing(Path(folder).resolve()) as (model_file, weights_file):
+            model.entry_sha256.update(await _write_safetensors(weights_file, entries))
+            model_file.write(_to_json(model))
     except OSError as error:
         message = f"cannot save a model in {os.fspath(folder)}: {error.strerror}"
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, message) from error
@@ -167,7 +161,7 @@ def _check_names(model: proto.SavedModel) -> None:
     weights = {weight.uid for weight in model.weights}
     caches = {n.cache_append.output for n in model.graph.nodes if n.HasField("cache_append")}
     for tensor in model.graph.tensors:
-        is_supplied = tensor.uid in weights | caches or tensor.HasField("value")
+        is_supplied = tensor.uid in weights or tensor.uid in caches or tensor.HasField("value")
         if not (tensor.name or tensor.is_virtual or is_supplied):
             raise invalid(f"the tensor with uid {tensor.uid} needs a name, for calls to use it by")
 
@@ -205,8 +199,8 @@ def _add_batching(model: proto.SavedModel, options: BatchOptions) -> None:
             raise invalid(f"pad_values: {name!r} is {dtype}, which cannot hold {value}")
 
 
-async def _write_safetensors(file: BinaryIO, entries: Sequence[_Entry]) -> None:
-    """Unlike the format's own library, this holds only one weight at a time."""
+async def _write_safetensors(file: BinaryIO, entries: Sequence[_Entry]) -> dict[str, str]:
+    """Returns their checksums. Unlike the format's library, it holds one weight at a time."""
     entries = sorted(entries, key=lambda entry: -entry.value.dtype.itemsize)  # Aligns them all.
     header, offset_bytes = {}, 0
     for entry in entries:
@@ -215,47 +209,19 @@ async def _write_safetensors(file: BinaryIO, entries: Sequence[_Entry]) -> None:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for entry in entries:
-        file.write(await entry.read())
+    return {entry.name: _write_entry(file, await entry.read()) for entry in entries}
 
 
-@contextlib.contextmanager
-def _durable_file(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def _write_entry(file: BinaryIO, data: memoryview) -> str:
+    file.write(data)
+    return hashlib.sha256(data).hexdigest()
 
 
-def _check_replaceable(folder: Path) -> None:
-    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if names == {MODEL_FILE, WEIGHTS_FILE}:
-        with contextlib.suppress(ValueError, TypeError):
-            if {"format_version", "graph"} <= set(json.loads((folder / MODEL_FILE).read_bytes())):
-                return
-    if names:
-        message = f"{folder} holds files that are not a saved model's; choose another folder"
-        raise Error(grpc.StatusCode.ALREADY_EXISTS, message)
+def _to_json(model: proto.SavedModel) -> bytes:
+    """Fills in the checksum, which covers the text around it."""
+    fields = json_format.MessageToDict(model, preserving_proto_field_name=True)
 
+    def text(sha256: str) -> bytes:
+        return f"{json.dumps({**fields, 'sha256': sha256}, indent=2, sort_keys=True)}\n".encode()
 
-@contextlib.contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """Gives a folder that takes the place of `folder` once it is complete.
-
-    Its name starts with a dot, so a server passes over one that a killed process left behind.
-    """
-    _check_replaceable(folder)
-    stem = f".{folder.name}.{secrets.token_hex(4)}"
-    partial, old = folder.with_name(f"{stem}.partial"), folder.with_name(f"{stem}.old")
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        _check_replaceable(folder)
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(partial, ignore_errors=True)
+    return text(hashlib.sha256(text("").translate(None, b" \t\r\n")).hexdigest())

@@ -1,6 +1,8 @@
 """What `save` writes, and what it leaves alone."""
 
+import hashlib
 import json
+import stat
 from pathlib import Path
 
 import grpc
@@ -28,9 +30,49 @@ def test_the_weights_are_plain_safetensors_however_they_were_given(client, tmp_p
     weights = safetensors.numpy.load_file(tmp_path / "passed" / "weights.safetensors")
     assert list(weights) == ["table"]
     assert_array_equal(weights["table"], TABLE, strict=True)
-    assert json.loads((tmp_path / "passed" / "model.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "passed" / "model.json").read_text())["format_version"] == 2
     assert contents(tmp_path / "passed") == contents(tmp_path / "resident")
     assert contents(tmp_path / "passed") == contents(tmp_path / "bound")
+
+
+def test_the_checksums_are_those_that_the_format_defines(client, tmp_path):
+    save_embedder(client, tmp_path)
+    text = (tmp_path / "model.json").read_text()
+    model = json.loads(text)
+    assert model["entry_sha256"] == {"table": hashlib.sha256(TABLE.tobytes()).hexdigest()}
+    covered = "".join(text.replace(model["sha256"], "").split())
+    assert model["sha256"] == hashlib.sha256(covered.encode()).hexdigest()
+
+
+def test_saving_over_a_model_keeps_its_modes_and_the_link_to_it(client, tmp_path):
+    folder, link = tmp_path / "private", tmp_path / "link"
+    link.symlink_to(folder)
+    save_embedder(client, link)
+    modes = {folder: 0o2700, folder / "model.json": 0o440, folder / "weights.safetensors": 0o600}
+    for path, mode in modes.items():
+        path.chmod(mode)
+    client.compile(embedder()).save(link, {"table": -TABLE})
+    assert {path: stat.S_IMODE(path.stat().st_mode) for path in modes} == modes
+    assert link.is_symlink()
+    assert_array_equal(safetensors.numpy.load_file(link / "weights.safetensors")["table"], -TABLE)
+
+
+def test_saving_over_links_to_a_model_leaves_that_model_alone(client, tmp_path):
+    save_embedder(client, tmp_path / "original")
+    before = contents(tmp_path / "original")
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "copy/model.json").hardlink_to(tmp_path / "original/model.json")
+    (tmp_path / "copy/weights.safetensors").symlink_to(tmp_path / "original/weights.safetensors")
+    client.compile(embedder()).save(tmp_path / "copy", {"table": -TABLE})
+    assert contents(tmp_path / "original") == before != contents(tmp_path / "copy")
+
+
+def test_a_folder_that_only_looks_like_a_killed_save_is_kept(client, tmp_path):
+    notes = tmp_path / ".model.0123abcd.partial" / "notes.txt"
+    notes.parent.mkdir()
+    notes.write_text("mine")
+    save_embedder(client, tmp_path / "model")
+    assert list(notes.parent.iterdir()) == [notes]
 
 
 def test_a_saved_model_or_an_empty_folder_is_replaced(client, tmp_path):
@@ -82,16 +124,17 @@ def test_a_failed_download_keeps_the_old_model(client, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_failed_rename_puts_the_old_model_back(client, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["weights.safetensors", "model.json"])
+def test_a_failed_rename_keeps_the_old_model(client, tmp_path, monkeypatch, name):
     save_embedder(client, tmp_path / "model")
-    before, rename = contents(tmp_path), Path.rename
+    before, rename = contents(tmp_path), Path.replace
 
     def fail_for_the_new_one(source, target):
-        if source.suffix == ".partial":
+        if source.name == name:
             raise OSError(28, "No space left on device")
         return rename(source, target)
 
-    monkeypatch.setattr(Path, "rename", fail_for_the_new_one)
+    monkeypatch.setattr(Path, "replace", fail_for_the_new_one)
     with pytest.raises(kw.Error, match="No space left"):
         client.compile(embedder()).save(tmp_path / "model", {"table": -TABLE})
     assert contents(tmp_path) == before
