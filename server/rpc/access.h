@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "grpcpp/grpcpp.h"
+#include "server/rpc/tls_files.h"
 #include "server/rpc/token_file.h"
 
 namespace kernelwire {
@@ -25,7 +26,7 @@ class Access {
   // An error names the flag whose file is at fault.
   static absl::StatusOr<Access> Create(const Options& options);
 
-  const std::shared_ptr<grpc::ServerCredentials>& credentials() const { return credentials_; }
+  const std::shared_ptr<grpc::ServerCredentials>& credentials() const { return tls_.credentials; }
 
   // The tenant that the request's token names, or without a token, its client's certificate.
   // A server that authenticates nobody has one tenant, whose name is empty.
@@ -34,7 +35,7 @@ class Access {
  private:
   Access() = default;
 
-  std::shared_ptr<grpc::ServerCredentials> credentials_;
+  TlsFiles tls_;
   bool has_client_certificates_ = false;
   std::unique_ptr<TokenFile> tokens_;  // May be null.
 };

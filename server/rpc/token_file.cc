@@ -3,26 +3,22 @@
 #include <openssl/sha.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdint>
-#include <filesystem>
-#include <fstream>
 #include <vector>
 
 #include "absl/log/log.h"
 #include "absl/memory/memory.h"
-#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "absl/synchronization/notification.h"
+#include "server/rpc/file_watcher.h"
 
 namespace kernelwire {
 namespace {
 
-constexpr absl::Duration kReadPeriod = absl::Seconds(1);
 constexpr size_t kMaxLineBytes = 4096;  // gRPC takes 8 KiB of metadata.
 constexpr size_t kMaxTenantBytes = 256;
 constexpr size_t kMinTokenBytes = 16;
@@ -35,11 +31,13 @@ std::string Digest(std::string_view token) {
   return digest;
 }
 
-// Returns what is wrong with the words of a line, or nothing.
-std::string Complaint(const std::vector<std::string_view>& words) {
+// Returns what is wrong with a line, or nothing.
+std::string Complaint(std::string_view line, const std::vector<std::string_view>& words) {
+  if (line.size() > kMaxLineBytes)
+    return absl::StrCat("it is longer than ", kMaxLineBytes, " bytes");
   for (const std::string_view word : words) {
     if (!std::ranges::all_of(word, absl::ascii_isgraph)) {
-      return "a character is not printable ASCII";
+      return "a character is not printable ASCII; if the file is UTF-16, save it as UTF-8";
     }
   }
   if (words.size() != 2) {
@@ -59,17 +57,17 @@ std::string Complaint(const std::vector<std::string_view>& words) {
 
 absl::StatusOr<std::unique_ptr<TokenFile>> TokenFile::Open(std::string path) {
   auto file = absl::WrapUnique(new TokenFile(std::move(path)));
-  ABSL_ASSIGN_OR_RETURN(Grants grants, file->Read());
-  if (grants.empty()) {
+  const FileContents contents = ReadFiles({file->path_});
+  Parsed parsed = file->Parse(contents[0]);
+  if (!parsed.faults.empty()) return absl::InvalidArgumentError(parsed.faults.front());
+  if (parsed.grants.empty()) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "--token_file=%s holds no token; expected lines of TENANT TOKEN", file->path_));
   }
-  file->Replace(std::move(grants));
-  // A pipe can be read only once.
-  if (std::error_code ignored; std::filesystem::is_regular_file(file->path_, ignored)) {
-    file->follower_ =
-        std::jthread([&file = *file](const std::stop_token& stop) { file.Follow(stop); });
-  }
+  file->Replace(std::move(parsed.grants));
+  file->watcher_ =
+      WatchFiles({file->path_}, contents,
+                 [&file = *file](const FileContents& changed) { file.Reload(changed[0]); });
   return file;
 }
 
@@ -81,38 +79,36 @@ std::optional<Identity> TokenFile::Find(std::string_view token) const {
   return Identity{found->second.tenant, found->second.revocation.get_token()};
 }
 
-absl::StatusOr<TokenFile::Grants> TokenFile::Read() const {
-  std::ifstream file(path_, std::ios::binary);
-  std::string buffer(kMaxLineBytes + 1, '\0');
-  int number = 1;
-  const auto refuse = [&](std::string_view complaint) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("--token_file=%s, line %d: %s", path_, number, complaint));
-  };
+// The file is not decoded as a whole, since one stray byte would then lock every tenant out.
+TokenFile::Parsed TokenFile::Parse(const absl::StatusOr<std::string>& content) const {
+  if (!content.ok()) return {.faults = {absl::StrCat("--token_file=", content.status().message())}};
 
-  Grants grants;
-  for (; file.getline(buffer.data(), std::ssize(buffer)); ++number) {
-    const std::string_view line(buffer.data(), file.gcount() - (file.eof() ? 0 : 1));
+  Parsed parsed;
+  std::vector<std::string> ambiguous;
+  const std::string text = absl::StrReplaceAll(*content, {{"\r\n", "\n"}, {"\r", "\n"}});
+  int number = 0;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
     const std::vector<std::string_view> words = absl::StrSplit(
-        absl::StripPrefix(line, kByteOrderMark), absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
+        absl::StripPrefix(line, kByteOrderMark), absl::ByAnyChar(" \t"), absl::SkipEmpty());
     if (words.empty() || words[0].starts_with('#')) continue;
-    if (const std::string complaint = Complaint(words); !complaint.empty()) {
-      return refuse(complaint);
+    std::string complaint = Complaint(line, words);
+    if (complaint.empty()) {
+      const auto [grant, is_new] =
+          parsed.grants.try_emplace(Digest(words[1]), Grant{.tenant = std::string(words[0])});
+      if (is_new) continue;
+      if (grant->second.tenant != words[0]) ambiguous.push_back(grant->first);
+      complaint = "the token is on an earlier line too";
     }
-    if (!grants.try_emplace(Digest(words[1]), Grant{.tenant = std::string(words[0])}).second) {
-      return refuse("the token is on an earlier line too");
-    }
+    parsed.faults.push_back(
+        absl::StrFormat("--token_file=%s, line %d: %s", path_, number, complaint));
   }
-  if (file.eof()) return grants;
-  if (!file.is_open() || file.bad()) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("--token_file=", path_));
-  }
-  return refuse(absl::StrCat("it is longer than ", kMaxLineBytes, " bytes"));
+  for (const std::string& digest : ambiguous) parsed.grants.erase(digest);
+  return parsed;
 }
 
-bool TokenFile::Replace(Grants grants) {
+void TokenFile::Replace(Grants grants) {
   std::vector<std::stop_source> revocations;
-  bool changed = false;
   {
     const absl::MutexLock lock(mutex_);
     for (const auto& [digest, old] : grants_) {
@@ -123,27 +119,20 @@ bool TokenFile::Replace(Grants grants) {
         revocations.push_back(old.revocation);
       }
     }
-    changed = !revocations.empty() || grants.size() != grants_.size();
     grants_.swap(grants);
   }
   for (const std::stop_source& revocation : revocations) revocation.request_stop();
-  return changed;
 }
 
-void TokenFile::Follow(const std::stop_token& stop) {
-  absl::Notification stopped;
-  const std::stop_callback on_stop(stop, [&stopped] { stopped.Notify(); });
-  absl::Status last;
-  while (!stopped.WaitForNotificationWithTimeout(kReadPeriod)) {
-    absl::StatusOr<Grants> grants = Read();
-    if (!grants.ok() && grants.status() != last) {
-      LOG(ERROR) << grants.status().message() << "; the tokens from before stay in force";
-    }
-    last = grants.status();
-    if (!grants.ok()) continue;
-    const size_t count = grants->size();
-    if (Replace(*std::move(grants))) LOG(INFO) << "--token_file changed; tokens now: " << count;
+void TokenFile::Reload(const absl::StatusOr<std::string>& content) {
+  Parsed parsed = Parse(content);
+  const size_t count = parsed.grants.size();
+  Replace(std::move(parsed.grants));
+  if (!parsed.faults.empty()) {
+    LOG(ERROR) << parsed.faults.front()
+               << "; only sound lines are in force; faults in all: " << parsed.faults.size();
   }
+  LOG(INFO) << "--token_file changed; tokens now: " << count;
 }
 
 }  // namespace kernelwire

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
@@ -22,12 +23,13 @@ struct Identity {
   std::stop_token revoked;
 };
 
-// The bearer tokens in a file of "TENANT TOKEN" lines. It follows changes to the file, and keeps
-// the tokens that it has while the file is broken. Thread-safe.
+// The bearer tokens in a file of "TENANT TOKEN" lines. It follows changes to the file: a token
+// is valid only while a sound line holds it, whatever is wrong with the others. Thread-safe.
 //
 // No error or log line repeats anything from the file, whose columns may be the wrong way round.
 class TokenFile {
  public:
+  // Refuses a file with any fault, or without a token.
   static absl::StatusOr<std::unique_ptr<TokenFile>> Open(std::string path);
 
   std::optional<Identity> Find(std::string_view token) const;
@@ -40,17 +42,22 @@ class TokenFile {
   // By the SHA-256 of each token, so the time that a look-up takes says nothing about the tokens.
   using Grants = absl::flat_hash_map<std::string, Grant>;
 
+  struct Parsed {
+    Grants grants;
+    std::vector<std::string> faults;
+  };
+
   explicit TokenFile(std::string path) : path_(std::move(path)) {}
 
-  absl::StatusOr<Grants> Read() const;
-  // Revokes what `grants` lacks, and returns whether they are news.
-  bool Replace(Grants grants);
-  void Follow(const std::stop_token& stop);
+  Parsed Parse(const absl::StatusOr<std::string>& content) const;
+  // Revokes what `grants` lacks.
+  void Replace(Grants grants);
+  void Reload(const absl::StatusOr<std::string>& content);
 
   const std::string path_;
   mutable absl::Mutex mutex_;
   Grants grants_ ABSL_GUARDED_BY(mutex_);
-  std::jthread follower_;
+  std::jthread watcher_;
 };
 
 }  // namespace kernelwire

@@ -115,7 +115,8 @@ def test_a_token_names_its_tenant_and_nothing_like_it_passes(start_server, token
 
 def test_a_token_file_may_be_written_as_people_write_them(start_server, tmp_path):
     (tmp_path / "tokens").write_bytes(
-        f"\ufeff# Für später\r\n\r\n  a\t{TOKEN}1 \r\na {TOKEN}2\nspiffe://x/b   {TOKEN}3".encode()
+        f"\ufeff# Für später\r  a\t{TOKEN}1 \r\n\r\na {TOKEN}2\rspiffe://x/b   {TOKEN}3\n".encode()
+        + "# Für früher".encode("latin-1")
     )
     with grpc.insecure_channel(start_server(f"--token_file={tmp_path}/tokens").address) as channel:
         assert [tenant(channel, bearer(TOKEN + end)) for end in "123"] == ["a", "a", "spiffe://x/b"]
@@ -143,6 +144,12 @@ def test_a_broken_token_file_is_explained_and_never_echoed(tmp_path, content, co
     assert TOKEN not in stderr
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_token_file_in_utf_16_is_named_as_such(tmp_path, encoding):
+    (tmp_path / "tokens").write_text(f"# Ours\r\na {TOKEN}\r\n", encoding)
+    assert "UTF-16" in refusal(f"--token_file={tmp_path}/tokens")
+
+
 def test_an_unreadable_token_file_is_explained(tmp_path):
     assert "No such file" in refusal(f"--token_file={tmp_path}/absent")
     assert "Is a directory" in refusal(f"--token_file={tmp_path}")
@@ -164,7 +171,7 @@ def test_tokens_rotate_without_a_restart(start_server, tokens):
         assert outcome(channel, tokens.metadata("alice")) == UNAUTHENTICATED
         assert outcome(channel, bearer(TOKEN)) == OK
 
-        replace(tokens.file, b"half a line\n")
+        replace(tokens.file, b"half a line\n" + tokens.file.read_bytes())
         wait_until(lambda: "line 1: expected two words" in server.log())
         assert outcome(channel, bearer(TOKEN)) == OK
         requests["bob"].put(b"")
@@ -175,6 +182,39 @@ def test_tokens_rotate_without_a_restart(start_server, tokens):
         assert outcome(channel, bearer(TOKEN)) == UNAUTHENTICATED
         for pending in requests.values():
             pending.put(None)
+
+
+@pytest.mark.parametrize(
+    "typo",
+    [
+        "carol",
+        "alice {alice} revoked",
+        "alice\xa0{alice}",
+        "alice {alice}\nbob {alice}",
+        "x" * 5000,
+    ],
+    ids=range(5),
+)
+def test_a_typo_neither_keeps_a_revoked_token_nor_locks_out_the_others(start_server, tokens, typo):
+    server = start_server(*tokens.flags)
+    text = f"{typo.format(alice=tokens['alice'])}\nbob {tokens['bob']}\ndave {TOKEN}\n"
+    replace(tokens.file, text.encode("latin-1"))
+    wait_until(lambda: "only sound lines" in server.log())
+    with grpc.insecure_channel(server.address) as channel:
+        assert outcome(channel, tokens.metadata("alice")) == UNAUTHENTICATED
+        assert tenant(channel, tokens.metadata("bob")) == "bob"
+        assert tenant(channel, bearer(TOKEN)) == "dave"
+    assert tokens["alice"] not in server.log()
+
+
+def test_no_token_is_valid_while_the_file_is_missing(start_server, tokens):
+    server, content = start_server(*tokens.flags), tokens.file.read_bytes()
+    tokens.file.unlink()
+    wait_until(lambda: "No such file" in server.log())
+    with grpc.insecure_channel(server.address) as channel:
+        assert outcome(channel, tokens.metadata("alice")) == UNAUTHENTICATED
+        replace(tokens.file, content)
+        wait_until(lambda: outcome(channel, tokens.metadata("alice")) == OK)
 
 
 def test_tls_takes_only_tls(start_server, certificates, tokens):
@@ -228,6 +268,41 @@ def test_the_servers_certificate_rotates_without_a_restart(start_server, certifi
     assert not is_trusted()
     replace(both, b"".join(part.read_bytes() for part in certificates.server))
     wait_until(is_trusted)
+
+
+def test_tls_files_that_cannot_be_used_leave_the_last_good_ones_in_use(
+    start_server, certificates, tmp_path
+):
+    files = {flag: tmp_path / flag for flag in ("tls_cert", "tls_key", "tls_client_ca")}
+    for path, source in zip(files.values(), [*certificates.server, certificates.ca], strict=True):
+        shutil.copy(source, path)
+    server = start_server(*(f"--{flag}={path}" for flag, path in files.items()))
+
+    def admits(pair):
+        with certificates.channel(server.address, pair) as channel:
+            return outcome(channel) == OK
+
+    renewed, alice = certificates.authority.issue_for_loopback(), certificates.clients["alice"]
+    mistakes = [
+        ("tls_cert", renewed.cert.read_bytes()),  # Its key is still to come.
+        ("tls_cert", certificates.server.cert.read_bytes() + certificates.ca.read_bytes()[:200]),
+        ("tls_key", b""),
+        ("tls_client_ca", b"typo"),
+    ]
+    for count, (flag, content) in enumerate(mistakes, 1):
+        replace(files[flag], content)
+        wait_until(lambda count=count: server.log().count("the last good files") == count)
+        assert admits(alice)
+
+    other = Authority(tmp_path)
+    replace(files["tls_client_ca"], other.cert.read_bytes())
+    bob = other.issue("/CN=bob")
+    wait_until(lambda: admits(bob))
+    assert not admits(alice)
+    replace(files["tls_cert"], renewed.cert.read_bytes())
+    replace(files["tls_key"], renewed.key.read_bytes())
+    wait_until(lambda: f"use the new {files['tls_cert']}" in server.log())
+    assert admits(bob)
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
