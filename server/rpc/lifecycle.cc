@@ -1,6 +1,7 @@
 #include "server/rpc/lifecycle.h"
 
 #include <poll.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -29,8 +30,13 @@ void KeepHouseWhile(Engine& engine, absl::FunctionRef<bool()> condition,
 const std::atomic<bool>& CatchStopSignals() {
   static constinit std::atomic<bool> stopping = false;
   struct sigaction action{};
-  action.sa_handler = [](int /*signal*/) { stopping = true; };
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  action.sa_handler = [](int number) {
+    if (!stopping.exchange(true)) return;
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+    _exit(128 + number);  // As a container's PID 1, the process is immune to the default action.
+  };
+  action.sa_flags = SA_NODEFER | SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);
   sigaction(SIGINT, &action, nullptr);
   return stopping;

@@ -14,7 +14,7 @@ struct ShutdownTimes {
   std::chrono::seconds drain;        // After that, for admitted calls to finish.
 };
 
-// A flag that SIGTERM and SIGINT set from now on. The same signal again ends the process at once.
+// A flag that SIGTERM and SIGINT set from now on. A second signal ends the process at once.
 const std::atomic<bool>& CatchStopSignals();
 
 // Keeps the engine's house until `stopping` is set or the device is lost, and then winds it down,

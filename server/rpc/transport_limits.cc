@@ -18,6 +18,8 @@ constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kSpareStreams = 1024;
 // A peer that vanished without a word is found this soon, and what its calls held is freed.
 constexpr int kKeepaliveMs = 60'000;
+// Clients ping to find a frozen server. By default gRPC drops those that do so within five minutes.
+constexpr int kMinClientPingPeriodMs = 1000;
 
 // Each of these takes a fraction of a millisecond to parse.
 constexpr int64_t kMaxUnscreenedBytes = int64_t{16} << 10;
@@ -59,6 +61,9 @@ void ApplyLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_PENDING_REQUESTS, streams);
   builder.AddChannelArgument(GRPC_ARG_SERVER_MAX_PENDING_REQUESTS_HARD_LIMIT, AsInt(2L * streams));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kMinClientPingPeriodMs);
 }
 
 bool NeedsScreening(const grpc::ByteBuffer& request, const Limits& limits) {

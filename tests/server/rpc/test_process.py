@@ -4,7 +4,9 @@ import json
 import queue
 import shutil
 import signal
+import socket
 import subprocess
+import time
 
 import grpc
 import numpy as np
@@ -14,7 +16,8 @@ from numpy.testing import assert_allclose
 import kernelwire as kw
 import manual
 from kernelwire import proto
-from server.rpc.wire import floats, inline, subtract
+from server.rpc.wire import floats, inline, subtract, wait_until
+from servers import Server
 
 SERVICE = "kernelwire.v1.KernelService"
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
@@ -125,6 +128,48 @@ def test_a_signal_drains_the_server_and_it_exits_cleanly(request, start_server, 
     calls.put(None)
     assert caught.value.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
     assert server.process.wait() == 0
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("is_pid_1", [False, True])
+def test_a_second_signal_ends_the_server_at_once(device, tmp_path, is_pid_1, second):
+    wrapper = ["unshare", "--map-root-user", "--pid", "--kill-child"] if is_pid_1 else []
+    if is_pid_1 and (not shutil.which("unshare") or run(*wrapper, "true").returncode != 0):
+        pytest.skip("this user cannot make a PID namespace")
+    server = Server(device, ["--lease_grace_seconds=999"], wrapper, tmp_path / "log")
+    try:
+        server.connect().rpc.OpenLease(proto.OpenLeaseRequest(ttl_ms=600_000))
+        server._signal(signal.SIGTERM)
+        wait_until(lambda: "open leases" in server.log())
+        server._signal(second)
+        assert server.process.wait() == (128 + second if is_pid_1 else -second)
+    finally:
+        server.process.kill()
+        server.stop()
+
+
+@pytest.mark.cpu
+def test_a_client_may_ping_also_with_no_call_open(server):
+    def send(kind, flags=0, payload=b""):
+        peer.sendall(len(payload).to_bytes(3, "big") + bytes([kind, flags]) + bytes(4) + payload)
+
+    settings, ping, go_away, ack = 4, 6, 7, 1
+    host, _, port = server.address.rpartition(":")
+    with socket.create_connection((host, int(port))) as peer, peer.makefile("rb") as frames:
+        peer.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        send(settings)
+        for _ in range(6):  # gRPC bears two that come too soon.
+            send(ping, payload=bytes(8))
+            kind = flags = None
+            while (kind, flags) != (ping, ack):
+                header = frames.read(9)
+                kind, flags = header[3:5]
+                payload = frames.read(int.from_bytes(header[:3], "big"))
+                assert kind != go_away
+                if kind in (settings, ping) and flags != ack:
+                    send(kind, ack, payload if kind == ping else b"")
+            time.sleep(1.2)
 
 
 def test_it_works_with_grpcs_default_transport_too(start_server, monkeypatch):
