@@ -19,8 +19,11 @@ using Input = inference::ModelInferRequest::InferInputTensor;
 using Parameters = google::protobuf::Map<std::string, inference::InferParameter>;
 
 constexpr std::string_view kPlatform = "kernelwire";
-// Triton's clients send it with every call. It is about models that answer more than once.
-constexpr std::string_view kIdleParameter = "triton_enable_empty_final_response";
+// Stock clients send these, and none of them changes a result. The first is about models that
+// answer more than once, and the others say how the protocol's HTTP form would frame the tensors.
+constexpr auto kIdleParameters =
+    std::to_array<std::string_view>({"triton_enable_empty_final_response", "binary_data",
+                                     "binary_data_output", "binary_data_size"});
 // An id is kept until its call ends, and no limit on memory counts it.
 constexpr size_t kMaxIdBytes = 1024;
 
@@ -59,7 +62,7 @@ absl::Status RefuseField(Reason reason, const std::string& field, const Parts&..
 
 absl::Status CheckParameters(const Parameters& parameters, std::string_view prefix) {
   for (const auto& [name, value] : parameters) {
-    if (name == kIdleParameter) continue;
+    if (std::ranges::count(kIdleParameters, name) > 0) continue;
     return RefuseField(Reason::kUnsupported, absl::StrCat(prefix, "parameters"), "has ",
                        Quoted(name), ", which this server does not support");
   }

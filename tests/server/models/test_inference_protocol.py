@@ -158,6 +158,18 @@ def test_every_type_goes_raw_and_as_typed_contents(stub, name):
         assert_array_equal(y, x, strict=True)
 
 
+def test_parameters_about_the_http_form_are_accepted_as_kserves_client_sends_them(stub):
+    yes = {"bool_param": True}
+    x = np.float32([[1, 2], [3, 4]])
+    call = {
+        **copying("FP32", parameters={"binary_data_size": {"int64_param": x.nbytes}}),
+        "raw_input_contents": [x.tobytes()],
+        "outputs": [{"name": "y", "parameters": {"binary_data": yes}}],
+        "parameters": {"binary_data_output": yes},
+    }
+    assert_array_equal(outputs_of(stub.ModelInfer(call))["y"], x)
+
+
 def copying(name, **fields):
     return {
         "model_name": name,
