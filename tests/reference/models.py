@@ -28,10 +28,16 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def save_random(folder: Path, model_type: str, shard_size: str = "1GB", **settings: Any) -> None:
-    """Saves a small model in which every parameter matters: no bias is 0, and no scale is 1."""
+def save_random(
+    folder: Path, model_type: str, shard_size: str = "1GB", task: str = "", **settings: Any
+) -> None:
+    """Saves a small model in which every parameter matters: no bias is 0, and no scale is 1.
+
+    `task` gives it another head than its usual one: "SequenceClassification".
+    """
     config = transformers.AutoConfig.for_model(model_type, **{**TINY, **settings})
     kind = transformers.AutoModel if model_type == "bert" else transformers.AutoModelForCausalLM
+    kind = getattr(transformers, f"AutoModelFor{task}") if task else kind
     torch.manual_seed(0)
     model = kind.from_config(config).requires_grad_(False)
     for parameter in model.parameters():
@@ -67,12 +73,23 @@ def hidden_states(folder: Path, sequences: Sequence[Sequence[int]], dtype: str) 
     return _run(kind, folder, sequences, dtype, lambda output: output.last_hidden_state[0])
 
 
-def greedy(folder: Path, prompts: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+def greedy(
+    folder: Path, prompts: Sequence[Sequence[int]], count: int, **settings: Any
+) -> list[list[int]]:
     """So many tokens after each prompt, in float32, whether or not one of them ends the text."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.generation_config.eos_token_id = None
-    width = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    generated = model.generate(tokens, attention_mask=mask, max_new_tokens=count, do_sample=False)
-    return list(generated[:, width:].tolist())
+
+    # One at a time, since a repetition penalty would count padding as text.
+    def continuation(prompt: Sequence[int]) -> list[int]:
+        tokens = torch.tensor([prompt])
+        options = {"attention_mask": torch.ones_like(tokens), "do_sample": False, **settings}
+        return list(
+            model.generate(tokens, max_new_tokens=count, **options)[0, len(prompt) :].tolist()
+        )
+
+    return list(map(continuation, prompts))
+
+
+def tokenizer(folder: Path) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder)

@@ -54,3 +54,18 @@ def start_proxy(request):
         return proxy
 
     return start
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """What transformers computes. Imported late, because PyTorch takes seconds to load."""
+    from reference import models
+
+    return models
+
+
+@pytest.fixture
+def llama(reference, tmp_path):
+    """The folder of a small random Llama."""
+    reference.save_random(tmp_path / "llama", "llama")
+    return tmp_path / "llama"

@@ -1,7 +1,8 @@
 """Runs Hugging Face checkpoints on a server. Needs `pip install kernelwire[models]`."""
 
-from kernelwire.models.bert import Encoder
 from kernelwire.models.checkpoint import Checkpoint
-from kernelwire.models.language_model import LanguageModel, Sampling
+from kernelwire.models.encoder import Encoder
+from kernelwire.models.generation import Sampling
+from kernelwire.models.language_model import LanguageModel
 
 __all__ = ["Checkpoint", "Encoder", "LanguageModel", "Sampling"]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import kernelwire as kw
-from kernelwire.models.checkpoint import require
 from kernelwire.models.network import Network, Weights
 
 # "prefill" gives each sequence any number of new tokens, and "decode" gives each one.
@@ -22,23 +21,42 @@ class Capacity:
     page_size: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Which of a model's graphs to build."""
+
+    phase: Phase
+    capacity: Capacity
+    repetition_penalty: float
+
+
 class Decoder(Network, abc.ABC):
     """One step of generation. A subclass supplies the layers."""
 
-    def __init__(
-        self, weights: Weights, capacity: Capacity, phase: Phase, max_positions: int
-    ) -> None:
+    EMBEDDING: ClassVar[str]  # The layer that holds a row for each token.
+    TIED_BY_DEFAULT: ClassVar[bool]
+
+    def __init__(self, weights: Weights, step: Step, *, width: int, max_positions: int) -> None:
         super().__init__(weights)
-        require("is_causal", self.checkpoint.config.get("is_causal", True), [True])
+        self.config.require_default("is_causal", True)
+        self.width, self.vocabulary = width, self.config.integer("vocab_size")
+        capacity = step.capacity
         self._capacity = capacity
         self.max_length = min(max_positions, capacity.pages * capacity.page_size)
         batch = self.dim("batch", capacity.max_batch)
         pages = self.dim("pages", -(-self.max_length // capacity.page_size))
 
+        self._embedding, self._head = self.EMBEDDING, "lm_head"
+        if self.config.flag("tie_word_embeddings", self.TIED_BY_DEFAULT):
+            shape = (self.vocabulary, width)
+            self._embedding, self._head = self.checkpoint.tensors.tie(
+                self._embedding, self._head, shape
+            )
+
         # Each sequence's pages of the cache, and its length before this call.
         self._page_table = self.input("page_table", [batch, pages], "int32")
         self._starts = self.input("starts", [batch], "int32")
-        if phase == "decode":
+        if step.phase == "decode":
             self.tokens = self.input("tokens", [batch], "int32")
             self.positions = self._starts
             self._offsets = None
@@ -54,31 +72,45 @@ class Decoder(Network, abc.ABC):
             self._lengths = self._starts + (ends - begins)
             last_states = self.layers()[self.maximum(ends - 1, 0)]
 
-        logits = self.head(last_states)
+        logits = self.linear(
+            self.final_norm(last_states),
+            self._head,
+            outputs=[self.vocabulary],
+            bias=False,
+            may_pack=False,
+        )
+        scores = self.output("logits", logits)
+        seen = None
+        if step.repetition_penalty != 1:
+            # Whether each token of the vocabulary is in the sequence.
+            seen = self.input("seen", [batch, self.vocabulary], "bool")
+            scores = self._penalize(scores, seen, step.repetition_penalty)
         sampled = self.sample(
-            self.output("logits", logits),
+            scores,
             temperature=self.scalar("temperature", 0.0, "float32"),
             top_k=self.scalar("top_k", 0),
             top_p=self.scalar("top_p", 1.0, "float32"),
-            seed=self.scalar("seed", 0, "int64"),
+            seed=self.input("seeds", [batch], "int64"),
             offset=self.scalar("draw", 0, "int64"),
         )
         self.output("sampled", sampled)
-        # These two stay on the server, as the inputs of the next decode step.
+        # These stay on the server, as the inputs of the next decode step.
         self.output("next_tokens", sampled)
         self.output("next_starts", self._lengths)
+        if seen is not None:
+            drawn = self.iota(self.vocabulary) == sampled[:, None]
+            self.output("next_seen", seen | drawn)
 
     @abc.abstractmethod
     def layers(self) -> kw.Tensor:
         """The hidden state of every token: [tokens, hidden]."""
 
     @abc.abstractmethod
-    def head(self, x: kw.Tensor) -> kw.Tensor:
-        """From hidden states to logits."""
+    def final_norm(self, x: kw.Tensor) -> kw.Tensor:
+        """What comes between the layers and the output head."""
 
-    def unembed(self, x: kw.Tensor, embedding: str, tied_by_default: bool) -> kw.Tensor:
-        tied = self.checkpoint.config.get("tie_word_embeddings", tied_by_default)
-        return self.linear(x, embedding if tied else "lm_head", may_pack=False)
+    def embed_tokens(self) -> kw.Tensor:
+        return self.look_up(self._embedding, self.tokens, [self.vocabulary, self.width])
 
     def attend(
         self,
@@ -110,6 +142,11 @@ class Decoder(Network, abc.ABC):
             name=f"attention.{layer}",
         )
         return attended.reshape(0, -1)
+
+    def _penalize(self, logits: kw.Tensor, seen: kw.Tensor, penalty: float) -> kw.Tensor:
+        x = logits.astype("float32")
+        lowered = self.select(x < 0, x * penalty, x / penalty)
+        return self.select(seen, lowered, x, dtype="float32")
 
     def _by_sequence(self, x: kw.Tensor) -> kw.Tensor:
         """Splits [tokens, heads, head_dim]. A fixed length of 1 gets the fastest kernels."""

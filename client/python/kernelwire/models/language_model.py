@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 import kernelwire as kw
 from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._error import invalid
-from kernelwire.models.checkpoint import Checkpoint, Source, require
-from kernelwire.models.decoder import Capacity, Decoder, Phase
+from kernelwire.models.arguments import Prompt, to_integer, to_token_ids
+from kernelwire.models.checkpoint import Checkpoint, Source
+from kernelwire.models.decoder import Capacity, Decoder, Step
+from kernelwire.models.errors import unsupported
+from kernelwire.models.generation import GenerationConfig, Sampling, sequence_seeds
 from kernelwire.models.gpt2 import Gpt2
 from kernelwire.models.llama import Llama
-from kernelwire.models.network import Weights, to_token_ids
+from kernelwire.models.network import Weights
 from kernelwire.models.quantization import Quantization
+from kernelwire.models.tokenizer import encode_prompt, single_token
 
-# Text, or token ids.
-Prompt: TypeAlias = str | Sequence[int]
-
-_DECODERS: dict[str, Callable[[Weights, Capacity, Phase], Decoder]] = {
+_DECODERS: dict[str, Callable[[Weights, Step], Decoder]] = {
     "gpt2": Gpt2,
     "llama": Llama,
     "mistral": Llama,
@@ -33,16 +33,9 @@ _DECODERS: dict[str, Callable[[Weights, Capacity, Phase], Decoder]] = {
 }
 # Steps sent ahead of the one whose tokens are awaited, so that the server never waits for us.
 _STEPS_AHEAD = 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Sampling:
-    """How the server draws each token."""
-
-    temperature: float = 1.0  # 0 takes the likeliest.
-    top_k: int = 0  # 0 keeps all.
-    top_p: float = 1.0
-    seed: int = 0
+_GREEDY = Sampling(temperature=0, seed=0)
+# The endings of `architectures` whose head scores something other than the next token.
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
 class LanguageModel:
@@ -61,10 +54,12 @@ class LanguageModel:
         page_size: The tokens in a page of the cache.
         max_batch: The most sequences in one call.
         max_tokens: The most tokens in one call. Longer prompts take several.
+        generation_config: Settings that replace those of generation_config.json. None unsets one.
         progress: Shows bars while weights download and upload.
 
     Attributes:
         max_length: The most tokens in a sequence, by the model's context and the cache's size.
+        end_tokens: The ids at which the checkpoint says to stop.
         prefill_plan: Reads prompts. It is here for its `explain`, as is `decode_plan`.
     """
 
@@ -79,68 +74,82 @@ class LanguageModel:
         page_size: int = 64,
         max_batch: int = 32,
         max_tokens: int = 2048,
+        generation_config: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> None:
-        if min(cache_tokens, page_size, max_batch) < 1 or max_tokens < max_batch:
-            raise invalid("sizes must be positive, and max_tokens at least max_batch")
+        page_size = to_integer("page_size", page_size, 1)
+        pages = -(-to_integer("cache_tokens", cache_tokens, 1) // page_size)
+        max_batch = to_integer("max_batch", max_batch, 1)
+        max_tokens = to_integer("max_tokens", max_tokens)
+        if max_tokens < max_batch:
+            raise invalid(f"max_tokens is {max_tokens}; expected at least max_batch, {max_batch}")
         self.checkpoint = Checkpoint(source, progress)
-        require("model_type", self.checkpoint.config.get("model_type"), _DECODERS)
+        config = self.checkpoint.config
+        decoder = _DECODERS[config.choice("model_type", _DECODERS)]
+        for name in config.array("architectures"):
+            if str(name).endswith(_OTHER_TASKS):
+                message = f"{config.place}: architectures has {name}, whose head generates no text"
+                raise unsupported("architectures", message)
+        self._generation = GenerationConfig(self.checkpoint, generation_config or {})
+        self.end_tokens = self._generation.end_tokens
         self._client = client
         self._lock = threading.Lock()
-        self._capacity = Capacity(max_batch, max_tokens, -(-cache_tokens // page_size), page_size)
+        self._capacity = Capacity(max_batch, max_tokens, pages, page_size)
         self._weights = Weights.of(client, self.checkpoint, dtype, quantize)
         self.dtype = self._weights.dtype
-        decoder = _DECODERS[self.checkpoint.config["model_type"]]
-        prefill = decoder(self._weights, self._capacity, "prefill")
-        self.max_length = prefill.max_length
+        penalty = self._generation.repetition_penalty
+        prefill = decoder(self._weights, Step("prefill", self._capacity, penalty))
+        self.max_length, self._vocabulary = prefill.max_length, prefill.vocabulary
         self._prefill = prefill.bind()
-        self._decode = decoder(self._weights, self._capacity, "decode").bind()
+        self._decode = decoder(self._weights, Step("decode", self._capacity, penalty)).bind()
         self.prefill_plan, self.decode_plan = self._prefill.plan, self._decode.plan
-        vocabulary = self.checkpoint.setting("vocab_size")
-        self._logits = client.allocate([max_batch, vocabulary], self.dtype)
-        # A step reads one of each pair, and writes the other for the next step.
-        self._tokens = [client.allocate([max_batch], "int32") for _ in range(2)]
-        self._starts = [client.allocate([max_batch], "int32") for _ in range(2)]
+        self._logits = client.allocate([max_batch, self._vocabulary], self.dtype)
+        # What a step hands to the next. It reads one of each pair, and writes the other.
+        carried = {"tokens": ([max_batch], "int32"), "starts": ([max_batch], "int32")}
+        if penalty != 1:
+            carried["seen"] = [max_batch, self._vocabulary], "bool"
+        self._carried = [
+            {name: client.allocate(*layout) for name, layout in carried.items()} for _ in range(2)
+        ]
 
     def release(self) -> None:
         """Frees the weights and the cache."""
         for part in (self._prefill, self._decode, self._weights):
             part.release()
-        for tensor in (self._logits, *self._tokens, *self._starts):
+        for tensor in (self._logits, *self._carried[0].values(), *self._carried[1].values()):
             tensor.release()
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer`."""
         return self.checkpoint.tokenizer()
-
-    @functools.cached_property
-    def end_tokens(self) -> list[int]:
-        config = {**self.checkpoint.config, **self.checkpoint.read_json("generation_config.json")}
-        tokens = config.get("eos_token_id")
-        return [tokens] if isinstance(tokens, int) else list(tokens or [])
 
     def generate(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Iterable[Prompt],
         max_new_tokens: int = 64,
         *,
         sampling: Sampling | None = None,
-        stop_tokens: Collection[int] | None = None,
+        stop_tokens: Iterable[int | str] | int | str | None = None,
         on_token: Callable[[int, int], object] | None = None,
     ) -> list[list[int]]:
         """The new tokens of each prompt, up to and including one of `stop_tokens`.
 
-        Those default to the model's `end_tokens`. Without `sampling` it takes the likeliest tokens.
-        `on_token` is told each token as it arrives, after its prompt's index.
+        Those are ids or the texts of single tokens, and default to the model's `end_tokens`.
+        Without `sampling` it takes the likeliest tokens. `on_token` is told each token as it
+        arrives, after its prompt's index.
         """
-        if max_new_tokens < 1:
-            raise invalid(f"max_new_tokens is {max_new_tokens}; expected at least 1")
-        stops = set(self.end_tokens if stop_tokens is None else stop_tokens)
-        results: list[list[int]] = [[] for _ in prompts]
-        for first, batch in self._batches(prompts, max_new_tokens):
-            running = list(range(len(batch)))
+        steps = to_integer("max_new_tokens", max_new_tokens, 1)
+        stops = set(self.end_tokens) if stop_tokens is None else self._stop_ids(stop_tokens)
+        sampling = sampling or _GREEDY
+        scalars = self._generation.scalars(sampling)
+        sequences = self._sequences(prompts, steps)
+        seeds = sequence_seeds(sampling.seed, sequences)
+        results: list[list[int]] = [[] for _ in sequences]
+        for rows in self._batches(sequences, steps):
+            first, running = rows.start, list(range(rows.stop - rows.start))
             with self._turn() as stream:
-                for tokens in self._run(stream, batch, max_new_tokens, sampling, first):
+                for tokens in self._run(stream, sequences[rows], steps, seeds[rows], scalars):
                     for row in running:
                         results[first + row].append(tokens[row])
                         if on_token is not None:
@@ -150,18 +159,19 @@ class LanguageModel:
                         break
         return results
 
-    def logits(self, prompts: Sequence[Prompt], *, greedy_tokens: int = 0) -> Array:
+    def logits(self, prompts: Iterable[Prompt], *, greedy_tokens: int = 0) -> Array:
         """The scores of the next token, [prompts, vocabulary].
 
-        Each prompt is first continued with `greedy_tokens` of the likeliest tokens.
+        Each prompt is first continued with `greedy_tokens` of the tokens that `generate` gives.
         """
-        if greedy_tokens < 0:
-            raise invalid(f"greedy_tokens is {greedy_tokens}; expected at least 0")
-        scores = np.empty((len(prompts), self._logits.shape[1]), self.dtype)
-        for first, batch in self._batches(prompts, greedy_tokens + 1):
+        steps = to_integer("greedy_tokens", greedy_tokens, 0) + 1
+        sequences = self._sequences(prompts, steps)
+        scores = np.empty((len(sequences), self._vocabulary), self.dtype)
+        seeds, scalars = np.zeros(len(sequences), np.int64), self._generation.scalars(_GREEDY)
+        for rows in self._batches(sequences, steps):
             with self._turn() as stream:
-                list(self._run(stream, batch, greedy_tokens + 1, None, first))
-                scores[first : first + len(batch)] = self._logits[: len(batch)].numpy()
+                list(self._run(stream, sequences[rows], steps, seeds[rows], scalars))
+                scores[rows] = self._logits[: rows.stop - rows.start].numpy()
         return scores
 
     @contextlib.contextmanager
@@ -170,11 +180,20 @@ class LanguageModel:
         with self._lock, contextlib.closing(self._client.stream()) as stream:
             yield stream
 
-    def _batches(
-        self, prompts: Sequence[Prompt], new_tokens: int
-    ) -> Iterator[tuple[int, list[Array]]]:
-        """Groups prompts that fit the cache together. Gives each group's first index too."""
-        sequences = to_token_ids(prompts, lambda text: self.tokenizer.encode(text).ids)
+    def _stop_ids(self, stop_tokens: Any) -> set[int]:
+        is_one = isinstance(stop_tokens, str | bytes) or not np.iterable(stop_tokens)
+        return set(map(self._stop_id, [stop_tokens] if is_one else stop_tokens))
+
+    def _stop_id(self, token: Any) -> int:
+        if isinstance(token, str):
+            token = single_token(self.tokenizer, token, "one of stop_tokens")
+        token_id = to_integer("one of stop_tokens", token, 0)
+        if token_id >= self._vocabulary:
+            raise invalid(f"stop_tokens has {token_id}; the model has {self._vocabulary} tokens")
+        return token_id
+
+    def _sequences(self, prompts: Iterable[Prompt], new_tokens: int) -> list[Array]:
+        sequences = to_token_ids(prompts, lambda text: encode_prompt(self.tokenizer, text))
         for index, sequence in enumerate(sequences):
             # The last new token is never read, so it needs no room.
             if len(sequence) + new_tokens - 1 > self.max_length:
@@ -182,12 +201,16 @@ class LanguageModel:
                     f"sequence {index} has {len(sequence)} tokens, and is to get {new_tokens} more;"
                     f" the model's context and cache_tokens leave room for {self.max_length + 1}"
                 )
+        return sequences
+
+    def _batches(self, sequences: list[Array], new_tokens: int) -> Iterator[slice]:
+        """Groups sequences that fit the cache together."""
         pages = self._pages(sequences, new_tokens)
         first = 0
         while first < len(sequences):
             fitting = np.cumsum(pages[first:][: self._capacity.max_batch]) <= self._capacity.pages
             count = int(fitting.sum())
-            yield first, sequences[first : first + count]
+            yield slice(first, first + count)
             first += count
 
     def _pages(self, prompts: list[Array], new_tokens: int) -> list[int]:
@@ -198,37 +221,42 @@ class LanguageModel:
         stream: kw.Stream,
         prompts: list[Array],
         steps: int,
-        sampling: Sampling | None,
-        first_prompt: int,
+        seeds: Array,
+        scalars: Mapping[str, float],
     ) -> Iterator[list[int]]:
         """Yields each step's tokens."""
         batch = len(prompts)
         fixed = {
             "page_table": self._client.upload(_page_table(self._pages(prompts, steps))),
             "logits": self._logits[:batch],
-            **dataclasses.asdict(sampling or Sampling(temperature=0)),
+            "seeds": self._client.upload(seeds),
+            **scalars,
         }
-        tokens = [tensor[:batch] for tensor in self._tokens]
-        starts = [tensor[:batch] for tensor in self._starts]
+        carried = [{name: each[:batch] for name, each in side.items()} for side in self._carried]
 
         def shared(step: int) -> dict[str, Any]:
-            written = {"next_tokens": tokens[step % 2], "next_starts": starts[step % 2]}
-            # Rows are numbered within a batch, so the draw tells the batches apart.
-            return {**fixed, **written, "draw": first_prompt * self.max_length + step}
+            written = {f"next_{name}": each for name, each in carried[step % 2].items()}
+            return {**fixed, **written, "draw": step}
 
+        prefill = shared(0)
+        if "seen" in carried[0]:
+            prefill["seen"] = self._client.upload(_seen_tokens(prompts, self._vocabulary))
         *leading, final = _prefill_calls(prompts, self._capacity.max_tokens)
         for inputs in leading:
-            stream.submit(self._prefill, shared(0) | inputs).result()
-        pending = deque([stream.submit(self._prefill, shared(0) | final)])
+            stream.submit(self._prefill, prefill | inputs).result()
+        pending = deque([stream.submit(self._prefill, prefill | final)])
         for step in range(1, steps):
-            read = {"tokens": tokens[(step - 1) % 2], "starts": starts[(step - 1) % 2]}
-            pending.append(
-                stream.submit(self._decode, shared(step) | read, depends_on_previous=True)
-            )
+            inputs = shared(step) | carried[(step - 1) % 2]
+            pending.append(stream.submit(self._decode, inputs, depends_on_previous=True))
             if len(pending) > _STEPS_AHEAD:
                 yield pending.popleft().result()["sampled"].tolist()
         for future in pending:
             yield future.result()["sampled"].tolist()
+
+
+def _seen_tokens(prompts: list[Array], vocabulary: int) -> Array:
+    """Whether each token is in each prompt. The server refuses ids outside the vocabulary."""
+    return np.stack([np.isin(np.arange(vocabulary), prompt) for prompt in prompts])
 
 
 def _page_table(pages: list[int]) -> Array:

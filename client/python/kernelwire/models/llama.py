@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 import kernelwire as kw
 from kernelwire._dtypes import Array
-from kernelwire._error import invalid
-from kernelwire.models.checkpoint import Checkpoint, require
-from kernelwire.models.decoder import Capacity, Decoder, Phase
+from kernelwire.models.config import Config
+from kernelwire.models.decoder import Decoder, Step
+from kernelwire.models.errors import require
 from kernelwire.models.network import Weights, activation_mode
 
-# The kinds of RoPE, and the parameters that each must be given.
+# The kinds of RoPE, and the parameters that each takes.
 _ROPE_PARAMETERS = {
     "default": [],
     "linear": ["factor"],
@@ -24,86 +21,113 @@ _COMMON_ROPE_PARAMETERS = ["type", "rope_type", "rope_theta", "partial_rotary_fa
 
 
 class Llama(Decoder):
-    def __init__(self, weights: Weights, capacity: Capacity, phase: Phase) -> None:
-        checkpoint, config = weights.checkpoint, weights.checkpoint.config
-        self._heads = checkpoint.setting("num_attention_heads")
-        self._kv_heads = config.get("num_key_value_heads") or self._heads
-        self._head_dim = config.get("head_dim") or checkpoint.setting("hidden_size") // self._heads
-        self._epsilon = config.get("rms_norm_eps", 1e-6)
-        self._activation = activation_mode(checkpoint, "hidden_act", "silu")
+    EMBEDDING = "embed_tokens"
+    TIED_BY_DEFAULT = False
+    HARMLESS_TENSORS = (r"(.*\.)?rotary_emb\.inv_freq",)  # Computed from the config.
+
+    def __init__(self, weights: Weights, step: Step) -> None:
+        config = weights.checkpoint.config
+        width = config.integer("hidden_size")
+        self._heads = config.integer("num_attention_heads")
+        self._kv_heads = config.integer("num_key_value_heads", self._heads)
+        self._head_dim = config.integer("head_dim", width // self._heads)
+        self._epsilon = config.number("rms_norm_eps", 1e-6, may_be_0=True)
+        self._activation = activation_mode(config, "hidden_act", "silu")
+        is_llama = config["model_type"] == "llama"
+        self._output_bias = is_llama and config.flag("attention_bias")
+        self._qkv_bias = self._output_bias or config["model_type"] == "qwen2"
+        self._mlp_bias = is_llama and config.flag("mlp_bias")
         self._frequencies = _rope_frequencies(config, self._head_dim)
-        self._windows = _windows(checkpoint)
-        super().__init__(weights, capacity, phase, checkpoint.setting("max_position_embeddings"))
+        self._windows = _windows(config)
+        max_positions = config.integer("max_position_embeddings")
+        super().__init__(weights, step, width=width, max_positions=max_positions)
+        # transformers gives a Llama no window, yet its cache keeps only this many keys.
+        if is_llama and config.integer("sliding_window", self.max_length) < self.max_length:
+            config.require_default("sliding_window")
 
     def layers(self) -> kw.Tensor:
         angles = np.outer(np.arange(self.max_length, dtype=np.float32), self._frequencies)
         cos, sin = self.table("rope.cos", np.cos(angles)), self.table("rope.sin", np.sin(angles))
         k_begin, v_begin = self._heads, self._heads + self._kv_heads
+        qkv_widths = [n * self._head_dim for n in (self._heads, self._kv_heads, self._kv_heads)]
 
-        x = self.look_up("embed_tokens", self.tokens)
+        x = self.embed_tokens()
         for index, window in enumerate(self._windows):
             layer = f"layers.{index}"
             h = self._norm(x, f"{layer}.input_layernorm")
-            qkv = self.linear(h, *(f"{layer}.self_attn.{each}_proj" for each in "qkv"))
+            projections = (f"{layer}.self_attn.{each}_proj" for each in "qkv")
+            qkv = self.linear(h, *projections, outputs=qkv_widths, bias=self._qkv_bias)
             qkv = qkv.reshape(0, -1, self._head_dim)
             qk = self.rope(qkv[:, :v_begin], cos, sin, self.positions)
             h = self.attend(index, qk[:, :k_begin], qk[:, k_begin:], qkv[:, v_begin:], None, window)
-            x = x + self.linear(h, f"{layer}.self_attn.o_proj")
+            x = x + self._project(h, f"{layer}.self_attn.o_proj", self._output_bias)
 
             h = self._norm(x, f"{layer}.post_attention_layernorm")
-            h = self.linear(h, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
+            projections = (f"{layer}.mlp.{each}_proj" for each in ("gate", "up"))
+            h = self.linear(h, *projections, bias=self._mlp_bias)
             half = h.shape[-1] // 2
             h = self.pointwise(self._activation, h[:, :half]) * h[:, half:]
-            x = x + self.linear(h, f"{layer}.mlp.down_proj")
+            x = x + self._project(h, f"{layer}.mlp.down_proj", self._mlp_bias)
         return x
 
-    def head(self, x: kw.Tensor) -> kw.Tensor:
-        return self.unembed(self._norm(x, "norm"), "embed_tokens", tied_by_default=False)
+    def final_norm(self, x: kw.Tensor) -> kw.Tensor:
+        return self._norm(x, "norm")
 
     def _norm(self, x: kw.Tensor, layer: str) -> kw.Tensor:
-        return self.rms_norm(x, self.weight(f"{layer}.weight"), epsilon=self._epsilon, name=layer)
+        scale = self.weight(f"{layer}.weight", [self.width])
+        return self.rms_norm(x, scale, epsilon=self._epsilon, name=layer)
+
+    def _project(self, x: kw.Tensor, layer: str, bias: bool) -> kw.Tensor:
+        """Back to the model's width."""
+        return self.linear(x, layer, outputs=[self.width], bias=bias)
 
 
-def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> Array:
+def _rope_frequencies(config: Config, head_dim: int) -> Array:
     """The angle that each pair turns by per position, in float32 as the models were trained."""
-    setting = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    given = config.get(setting) or {}
-    kind = given.get("rope_type", given.get("type", "default"))
-    require(f"{setting}.rope_type", kind, _ROPE_PARAMETERS)
-    for name in given:
-        require(f"a key of {setting}", name, _COMMON_ROPE_PARAMETERS + _ROPE_PARAMETERS[kind])
-    rope = {**config, **given}
-    if missing := [name for name in _ROPE_PARAMETERS[kind] if rope.get(name) is None]:
-        raise invalid(f"{setting} lacks {', '.join(missing)}", "ATTRIBUTE_NOT_SET")
-    require("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, [1])
-    require("rope_interleaved", rope.get("rope_interleaved", False), [False])
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = rope.choice("rope_type", _ROPE_PARAMETERS, rope.text("type", "default"))
+    for name in rope:
+        require("a key", name, _COMMON_ROPE_PARAMETERS + _ROPE_PARAMETERS[kind], rope.place)
+    for settings in (config, rope):
+        settings.require_default("partial_rotary_factor", 1)
+    config.require_default("rope_interleaved", False)
 
-    frequencies = rope.get("rope_theta", 10000.0) ** -(np.arange(0, head_dim, 2) / head_dim)
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000))
+    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     if kind == "linear":
-        frequencies /= rope["factor"]
+        frequencies /= rope.number("factor")
     elif kind == "llama3":
+        original = "original_max_position_embeddings"
+        context = rope.integer(original, config.integer("max_position_embeddings"))
         # Pairs that turn often within the original context keep their speed; slow ones are
         # stretched by `factor`; those between are blended.
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        frequencies *= kept + (1 - kept) / rope["factor"]
+        turns = frequencies * config.integer(original, context) / (2 * np.pi)
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high < low:
+            raise rope.mistake("high_freq_factor", "at least low_freq_factor")
+        kept = np.interp(turns, [low, high], [0, 1])
+        frequencies *= kept + (1 - kept) / rope.number("factor")
     return np.asarray(frequencies, np.float32)
 
 
-def _windows(checkpoint: Checkpoint) -> list[int | None]:
+def _windows(config: Config) -> list[int | None]:
     """How many keys a query sees in each layer, its own included. None is all."""
-    config, count = checkpoint.config, checkpoint.setting("num_hidden_layers")
+    count, kinds = config.integer("num_hidden_layers"), config.array("layer_types")
     full, sliding = "full_attention", "sliding_attention"
+    config.require_default("attention_chunk_size")
     if config["model_type"] == "mistral":
         first_sliding = 0
-    elif config["model_type"] == "qwen2" and config.get("use_sliding_window"):
-        first_sliding = config.get("max_window_layers", 28)
+    elif config["model_type"] == "qwen2" and config.flag("use_sliding_window"):
+        first_sliding = config.integer("max_window_layers", 28, minimum=0)
     else:
-        for kind in config.get("layer_types") or []:
-            require("layer_types", kind, [full])
+        for kind in kinds:
+            require("layer_types", kind, [full], config.place)
         return [None] * count
-    kinds = config.get("layer_types") or ([full] * first_sliding + [sliding] * count)[:count]
-    require("the length of layer_types", len(kinds), [count])
+    kinds = kinds or ([full] * first_sliding + [sliding] * count)[:count]
+    require("the length of layer_types", len(kinds), [count], config.place)
     for kind in kinds:
-        require("layer_types", kind, [full, sliding])
-    return [config.get("sliding_window", 4096) if kind == sliding else None for kind in kinds]
+        require("layer_types", kind, [full, sliding], config.place)
+    # Null turns the window off, whereas leaving it out gives the default.
+    is_off = config.get("sliding_window", ...) is None
+    window = None if is_off else config.integer("sliding_window", 4096)
+    return [window if kind == sliding else None for kind in kinds]

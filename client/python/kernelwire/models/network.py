@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tqdm
@@ -15,7 +14,9 @@ import tqdm
 import kernelwire as kw
 from kernelwire._dtypes import Array, DType, DTypeLike, as_dtype, size_bytes
 from kernelwire._error import invalid
-from kernelwire.models.checkpoint import Checkpoint, require
+from kernelwire.models.checkpoint import Checkpoint
+from kernelwire.models.config import Config
+from kernelwire.models.errors import require
 from kernelwire.models.quantization import FORMATS, PackedFormat, Quantization
 
 # From the names in config.json to pointwise modes.
@@ -29,28 +30,16 @@ _ACTIVATIONS = {
 }
 
 
-def activation_mode(checkpoint: Checkpoint, setting: str, default: str) -> str:
-    name = checkpoint.config.get(setting, default)
-    require(setting, name, _ACTIVATIONS)
-    return _ACTIVATIONS[name]
+def activation_mode(config: Config, setting: str, default: str) -> str:
+    return _ACTIVATIONS[config.choice(setting, _ACTIVATIONS, default)]
 
 
-def to_token_ids(
-    sequences: Sequence[str | Sequence[int]], encode: Callable[[str], Sequence[int]]
-) -> list[Array]:
-    """Of each text or list of ids. The server checks them against the vocabulary."""
-    if isinstance(sequences, str):
-        raise invalid("got one string; expected a list of them")
-    results = []
-    for index, sequence in enumerate(sequences):
-        ids = np.asarray(encode(sequence) if isinstance(sequence, str) else sequence)
-        if ids.size == 0:
-            raise invalid(f"sequence {index} has no tokens")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu" or (ids.astype(np.int32) != ids).any():
-            found = reprlib.repr(sequence)
-            raise invalid(f"sequence {index} is {found}; expected text or a list of token ids")
-        results.append(ids.astype(np.int32))
-    return results
+def head_size(config: Config, width_setting: str, heads_setting: str) -> int:
+    """For a model whose heads share its width out among them."""
+    size, remainder = divmod(config.integer(width_setting), config.integer(heads_setting))
+    if remainder:
+        raise config.mistake(heads_setting, f"a divisor of {width_setting}")
+    return size
 
 
 @dataclasses.dataclass
@@ -89,17 +78,19 @@ class Weights:
 class Network(kw.Graph):
     """Declares each weight where the formula uses it. `bind` then uploads them."""
 
+    # Patterns of the tensors that a checkpoint may hold and that have no bearing on the result.
+    HARMLESS_TENSORS: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights.dtype, name=weights.checkpoint.name)
-        self.checkpoint = weights.checkpoint
+        self.checkpoint, self.config = weights.checkpoint, weights.checkpoint.config
         self._weights = weights
         # A tensor without a loader starts as zeros.
         self._declared: dict[str, tuple[kw.Tensor, Callable[[], Array] | None]] = {}
 
-    def weight(self, *names: str) -> kw.Tensor:
-        """A weight of the checkpoint, or several stacked along their first dimension."""
-        shape = self._stacked_shape(names)
-        return self._declare("+".join(names), shape, self.dtype, lambda: self._read(names))
+    def weight(self, name: str, shape: Sequence[int | None]) -> kw.Tensor:
+        """A weight of the checkpoint, which must have this shape. None stands for any size."""
+        return self._stack([name], self.checkpoint.tensors.claim(name, shape))
 
     def table(self, name: str, values: Array) -> kw.Tensor:
         return self._declare(name, values.shape, values.dtype, lambda: values)
@@ -107,21 +98,35 @@ class Network(kw.Graph):
     def state(self, name: str, shape: Sequence[int]) -> kw.Tensor:
         return self._declare(name, shape, self.dtype, None)
 
-    def look_up(self, layer: str, indices: kw.Tensor) -> kw.Tensor:
+    def look_up(self, layer: str, indices: kw.Tensor, shape: Sequence[int]) -> kw.Tensor:
         """PyTorch's Embedding."""
-        return self.gather(self.weight(f"{layer}.weight"), indices, name=layer)
+        return self.gather(self.weight(f"{layer}.weight", shape), indices, name=layer)
 
     def linear(
-        self, x: kw.Tensor, *layers: str, transposed: bool = False, may_pack: bool = True
+        self,
+        x: kw.Tensor,
+        *layers: str,
+        outputs: Sequence[int] | None = None,
+        bias: bool = True,
+        transposed: bool = False,
+        may_pack: bool = True,
     ) -> kw.Tensor:
         """PyTorch's Linear. Several layers run as one, with their results side by side.
 
+        `outputs` is the width of each layer's result. Without it, all have that of the first.
         The fastest kernels read weights as [out, in]. Those that the checkpoint holds `transposed`
         are turned as they upload.
         """
+        tensors, inputs = self.checkpoint.tensors, _width(x)
         names = [f"{layer}.weight" for layer in layers]
-        name, shape = "+".join(names), self._stacked_shape(names)
-        outputs, inputs = reversed(shape) if transposed else shape
+
+        def claim(name: str, size: int | None) -> int:
+            if transposed:
+                return tensors.claim(name, [inputs, size])[1]
+            return tensors.claim(name, [size, inputs])[0]
+
+        sizes = outputs or [claim(names[0], None)] * len(names)
+        name, shape = "+".join(names), [sum(map(claim, names, sizes)), inputs]
 
         def read() -> Array:
             stacked = self._read(names)
@@ -129,29 +134,32 @@ class Network(kw.Graph):
 
         packed = self._weights.packed_format
         if packed is None or not may_pack:
-            w, scale = self._declare(name, [outputs, inputs], self.dtype, read), None
+            w, scale = self._declare(name, shape, self.dtype, read), None
         else:
             scales = functools.cache(lambda: packed.scales(read()))
-            w = self._declare(
-                name, [outputs, inputs], packed.dtype, lambda: packed.values(read(), scales())
-            )
+            w = self._declare(name, shape, packed.dtype, lambda: packed.values(read(), scales()))
             scale = self._declare(
                 f"{name}.scale",
-                [outputs, packed.groups(inputs)],
+                [shape[0], packed.groups(inputs)],
                 packed.scale_dtype(self.dtype),
                 scales,
             ).T
         y = self.matmul(x, w.T, b_scale=scale, name=layers[0])
+        if not bias:
+            return y
         biases = [f"{layer}.bias" for layer in layers]
-        return y + self.weight(*biases) if any(name in self.checkpoint for name in biases) else y
+        for each, size in zip(biases, sizes, strict=True):
+            tensors.claim(each, [size])
+        return y + self._stack(biases, shape[:1])
 
     def norm(self, x: kw.Tensor, layer: str, epsilon: float) -> kw.Tensor:
         """PyTorch's LayerNorm."""
-        scale, bias = self.weight(f"{layer}.weight"), self.weight(f"{layer}.bias")
+        scale, bias = (self.weight(f"{layer}.{part}", [_width(x)]) for part in ("weight", "bias"))
         return self.layer_norm(x, scale, bias, epsilon=epsilon, name=layer)
 
     def bind(self) -> kw.BoundPlan:
         """Compiles the graph, uploads the weights that are not yet resident, and binds them all."""
+        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
         client, resident = self._weights.client, self._weights.resident
         plan = client.compile(self)
         missing = {name: entry for name, entry in self._declared.items() if name not in resident}
@@ -168,12 +176,18 @@ class Network(kw.Graph):
                     bar.update(_size_bytes(tensor))
         return plan.bind({name: resident[name] for name in self._declared})
 
-    def _stacked_shape(self, names: Sequence[str]) -> list[int]:
-        shapes = [self.checkpoint.shape(name) for name in names]
-        return [sum(each[0] for each in shapes), *shapes[0][1:]]
+    def _stack(self, names: Sequence[str], shape: Sequence[int]) -> kw.Tensor:
+        return self._declare("+".join(names), shape, self.dtype, lambda: self._read(names))
 
     def _read(self, names: Sequence[str]) -> Array:
-        return np.concatenate([self.checkpoint.read(name).astype(self.dtype) for name in names])
+        """Stacks weights along their first dimension."""
+        try:
+            with np.errstate(over="raise"):
+                return np.concatenate([self.checkpoint.read(n).astype(self.dtype) for n in names])
+        except FloatingPointError:
+            subject = f"{self.checkpoint.name}: {' or '.join(names)}"
+            advice = 'pass dtype="bfloat16" or a wider one'
+            raise invalid(f"{subject} has a value too large for {self.dtype}; {advice}") from None
 
     def _declare(
         self, name: str, shape: Sequence[int], dtype: Any, load: Callable[[], Array] | None
@@ -181,6 +195,12 @@ class Network(kw.Graph):
         if name not in self._declared:
             self._declared[name] = self.input(name, shape, dtype), load
         return self._declared[name][0]
+
+
+def _width(x: kw.Tensor) -> int:
+    width = x.shape[-1]
+    assert isinstance(width, int)
+    return width
 
 
 def _size_bytes(tensor: kw.Tensor) -> int:
