@@ -2,12 +2,22 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import socketserver
 import struct
 import threading
+from pathlib import Path
 
-from deploy.deployment import free_port, is_listening, manifest, pod_spec, replaced, running
+from deploy.deployment import (
+    free_port,
+    is_listening,
+    manifest,
+    pod_spec,
+    replaced,
+    require,
+    running,
+)
 from server.rpc.wire import wait_until
 from servers import Server
 
@@ -90,9 +100,10 @@ class Cluster(contextlib.ExitStack):
     def delete(self, replica):
         del self.dns.pods[replica.address.partition(":")[0]]
 
-    def start_proxy(self):
-        """Returns its address."""
-        port = free_port()
+    def start_proxy(self, changes=()):
+        """Returns its address. `changes` maps parts of its configuration to what replaces them."""
+        require("nginx")
+        port, inner_port = free_port(), free_port()
         config = replaced(
             manifest("ConfigMap", "kernelwire-proxy")["data"]["proxy.conf"],
             {
@@ -100,9 +111,15 @@ class Cluster(contextlib.ExitStack):
                 ":50051": f":{self._port}",
                 "listen 8443": f"listen 127.0.0.1:{port}",
                 "/etc/kernelwire": self._folder,
+                "127.0.0.1:8444": f"127.0.0.1:{inner_port}",
                 "/run/nginx": self._folder,
+                **dict(changes),
             },
         )
+        # The image has this module built in.
+        module = Path(shutil.which("nginx")).parents[1] / "lib/nginx/modules/ngx_stream_module.so"
+        if module.exists():
+            config = f"load_module {module};\n{config}"
         if os.geteuid() == 0:  # Its workers would become a user who may not exist.
             config += "user root;\n"
         (self._folder / "proxy.conf").write_text(config)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import queue
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -199,6 +200,30 @@ def test_a_route_cannot_lead_anywhere_else(cluster, connect):
         with pytest.raises(BlockingIOError):
             bystander.accept()
     assert cluster.dns.questions == {f"kernelwire-ready.{DOMAIN}", f"kernelwire-all.{DOMAIN}"}
+
+
+def test_a_silent_client_is_dropped_and_one_that_pings_may_idle(cluster, certificates, tokens):
+    address = cluster.start_proxy({"proxy_timeout 3m": "proxy_timeout 8s"})
+    trust = grpc.ssl_channel_credentials(certificates.ca.read_bytes())
+    requests = [queue.SimpleQueue(), queue.SimpleQueue()]
+
+    def open_stream(pending, *options):
+        options = [("grpc.ssl_target_name_override", NAME), ("grpc.http2.bdp_probe", 0), *options]
+        channel = cluster.enter_context(grpc.secure_channel(address, trust, options))
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        wait_until(lambda: check.future(b"").code() == grpc.StatusCode.OK)
+        start = channel.stream_stream("/kernelwire.v1.KernelService/ExecuteStream")
+        stream = start(iter(pending.get, None), metadata=tokens.metadata("alice"))
+        cluster.callback(pending.put, None)
+        pending.put(b"")
+        assert next(stream)
+        return stream
+
+    pings = ("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)
+    pinging, silent = open_stream(requests[0], *pings), open_stream(requests[1])
+    assert silent.code() == grpc.StatusCode.UNAVAILABLE
+    requests[0].put(b"")
+    assert next(pinging)
 
 
 def test_tokens_errors_streams_and_large_tensors_pass_through(connect, tokens, rng):
