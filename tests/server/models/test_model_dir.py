@@ -1,5 +1,7 @@
 """Saved models on a server, through kernelwire's own service."""
 
+import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -28,6 +30,29 @@ from server.rpc.wire import refused
 # Written by the first release. It must load for ever, so never regenerate it.
 VERSION_1 = Path(__file__).with_name("version_1")
 INPUTS = {"tokens": np.int32([[1, 7, 0], [4, 4, 2]]), "lengths": np.int32([3, 1])}
+
+
+def signed(model):
+    """The bytes of a model.json with these fields and the right checksum."""
+    covered = "".join(json.dumps({**model, "sha256": ""}).split())
+    return json.dumps({**model, "sha256": hashlib.sha256(covered.encode()).hexdigest()}).encode()
+
+
+@contextlib.contextmanager
+def loading(model_dir):
+    """A server whose fake device holds the first piece of the first weight, and its orders."""
+    command = ["fake-device-server", "--listen=127.0.0.1:0", f"--model_dir={model_dir}"]
+    reader, writer = os.pipe()
+    pipes = {"stdin": reader, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with os.fdopen(reader, "rb"), os.fdopen(writer, "wb", buffering=0) as orders:
+        orders.write(b"hold\nstarted 0\n")  # Before the server starts, or they could come too late.
+        with subprocess.Popen(command, bufsize=0, **pipes) as server:
+            try:
+                assert server.stdout.readline() == b"device: hold\n"
+                assert server.stdout.readline() == b"device: started 0\n"
+                yield server, orders
+            finally:
+                server.kill()
 
 
 def assert_embeds(client, model):
@@ -103,14 +128,18 @@ def test_a_large_weight_with_a_named_dimension_arrives_whole(client, serve, tmp_
 def test_broken_folders_are_named_and_the_others_serve(client, serve, tmp_path):
     good = tmp_path / "good"
     save_embedder(client, good)
-    model = json.loads((good / "model.json").read_text())
+    text = (good / "model.json").read_text()
+    model = json.loads(text)
     weights, weight = (good / "weights.safetensors").read_bytes(), model["weights"][0]
 
     def changed(**fields):
-        return "model.json", json.dumps({**model, **fields}).encode()
+        return "model.json", signed({**model, **fields})
 
     cases = {
-        "newer": (changed(format_version=2, graph="a new idea"), "is 2, and this server reads 1"),
+        "newer": (
+            changed(format_version=3, graph="a new idea"),
+            "is 3, and this server reads 1 to 2",
+        ),
         "unversioned": (changed(format_version=0), "format_version is 0"),
         "typo": (changed(weihgts=[]), "weihgts"),
         "not_json": (("model.json", b'{"format_version": 1, "gra'), "model.json"),
@@ -118,6 +147,12 @@ def test_broken_folders_are_named_and_the_others_serve(client, serve, tmp_path):
         "no_model": (("model.json", None), "No such file"),
         "no_weights": (("weights.safetensors", None), "No such file"),
         "cut_short": (("weights.safetensors", weights[:-1]), "the file ends"),
+        "zeroed_tail": (("weights.safetensors", weights[:-4] + bytes(4)), "match its checksum"),
+        "no_checksum": (changed(entry_sha256={}), "entry_sha256 lacks"),
+        "other_op": (("model.json", text.replace("MODE_LT", "MODE_LE").encode()), "its checksum"),
+        "unsigned": (("model.json", text.replace(model["sha256"], "").encode()), "its checksum"),
+        "downgraded": (("model.json", text.replace('n": 2', 'n": 1').encode()), "its checksum"),
+        "utf_16": (("model.json", text.encode("utf-16")), "UTF-16"),
         "other_type": (("weights.safetensors", weights.replace(b"F32", b"I32")), "int32"),
         "other_dims": (("weights.safetensors", weights.replace(b"[8,3]", b"[3,8]")), "[3, 8]"),
         "no_entry": (changed(weights=[{**weight, "entry": "absent"}]), "absent"),
@@ -145,6 +180,44 @@ def test_broken_folders_are_named_and_the_others_serve(client, serve, tmp_path):
         assert cause in line
 
 
+def test_a_description_may_be_saved_as_editors_save_it(client, serve, tmp_path):
+    forms = {"bom": "\ufeff{", "crlf": "\r\n", "cr": "\r", "tabs": "\n\t"}
+    for name, form in forms.items():
+        save_embedder(client, tmp_path / name)
+        text = (file := tmp_path / name / "model.json").read_text()
+        file.write_bytes((form + text[1:] if name == "bom" else text.replace("\n", form)).encode())
+    served = serve().connect()
+    for name in forms:
+        assert_embeds(served, name)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("change", ["truncated", "overwritten", "saved over"])
+def test_weights_that_change_during_a_load_are_refused_or_loaded_whole(client, tmp_path, change):
+    g, w = kw.Graph(), np.zeros(3 << 20, np.float32)  # Several pieces.
+    g.output("y", g.input_like("w", w)[:1] + 1)
+    plan, file = client.compile(g), tmp_path / "a" / "weights.safetensors"
+    plan.save(tmp_path / "a", {"w": w})
+    (tmp_path / "b").symlink_to(VERSION_1)
+    os.utime(file, (0, 0))
+
+    with loading(tmp_path) as (server, orders):
+        if change == "truncated":
+            os.truncate(file, 1000)
+        elif change == "overwritten":
+            with file.open("r+b") as opened:
+                opened.seek(-1, os.SEEK_END)
+                opened.write(b"x")
+        else:
+            plan.save(tmp_path / "a", {"w": w + 1})
+        orders.write(b"flow\n")
+        assert any(line.startswith(b"listening on") for line in server.stdout)
+        server.terminate()
+        log = server.communicate()[1]
+    assert server.returncode == 0
+    assert (b"model a is served" if change == "saved over" else b"changed while") in log
+
+
 def test_a_model_too_large_for_the_device_leaves_room_for_the_next(client, serve, tmp_path):
     g, weight = kw.Graph(), np.zeros(3 << 20, np.float32)
     g.output("y", g.input_like("a", weight)[:1] + g.input_like("b", weight)[:1])
@@ -157,29 +230,26 @@ def test_a_model_too_large_for_the_device_leaves_room_for_the_next(client, serve
 
 
 @pytest.mark.cpu
-def test_a_missing_model_dir_stops_the_server(tmp_path, device):
-    command = ["kernelwire-server", "--listen=127.0.0.1:0", f"--model_dir={tmp_path}/absent"]
+@pytest.mark.parametrize("name", ["absent", "empty", "broken"])
+def test_a_model_dir_in_which_nothing_loads_stops_the_server(tmp_path, device, name):
+    (tmp_path / "empty").mkdir()
+    shutil.copytree(VERSION_1, tmp_path / "broken/model")
+    (tmp_path / "broken/model/weights.safetensors").unlink()
+    command = ["kernelwire-server", "--listen=127.0.0.1:0", f"--model_dir={tmp_path / name}"]
     result = subprocess.run(
         [*command, f"--device={device}"], capture_output=True, text=True, check=False
     )
     assert (result.returncode, result.stdout) == (1, "")
-    assert f"{tmp_path}/absent" in result.stderr
+    assert str(tmp_path / name) in result.stderr
 
 
 def test_sigterm_does_not_wait_for_the_remaining_models(tmp_path):
     (tmp_path / "first").symlink_to(VERSION_1)
     (tmp_path / "second").mkdir()  # It is broken, so the log would name it.
-    command = ["fake-device-server", "--listen=127.0.0.1:0", f"--model_dir={tmp_path}"]
-    reader, writer = os.pipe()
-    pipes = {"stdin": reader, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with os.fdopen(reader, "rb"), os.fdopen(writer, "wb", buffering=0) as orders:
-        orders.write(b"hold\nstarted 0\n")  # Before the server starts, or they could come too late.
-        with subprocess.Popen(command, bufsize=0, **pipes) as server:
-            assert server.stdout.readline() == b"device: hold\n"
-            assert server.stdout.readline() == b"device: started 0\n"
-            server.send_signal(signal.SIGTERM)
-            orders.write(b"flow\n")
-            out, log = server.communicate()
+    with loading(tmp_path) as (server, orders):
+        server.send_signal(signal.SIGTERM)
+        orders.write(b"flow\n")
+        out, log = server.communicate()
     assert (server.returncode, out) == (0, b"device: flow\n")
     assert b"model second" not in log
 
@@ -199,7 +269,7 @@ def test_state_is_never_shared_but_each_call_may_bring_its_own(client, serve, tm
     file = tmp_path / "shared" / "model.json"
     model = json.loads(file.read_text())
     model["weights"][1]["uid"] = cache.uid
-    file.write_text(json.dumps(model))
+    file.write_bytes(signed(model))
 
     server = serve()
     assert "a saved model's weights are shared" in server.log()
