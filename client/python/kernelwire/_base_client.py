@@ -10,12 +10,13 @@ import grpc
 
 from kernelwire import _runner
 from kernelwire._cache import LruCache
-from kernelwire._dtypes import DTypeLike
-from kernelwire._endpoint import Endpoint, Metadata, StrPath, Tls
+from kernelwire._dtypes import DTypeLike, to_python
+from kernelwire._endpoint import Endpoint, Metadata
 from kernelwire._explanation import Explanation
 from kernelwire._runner import GraphRunner
 from kernelwire._session import Session
 from kernelwire._single_op import SingleOp
+from kernelwire._tls import StrPath, Tls
 from kernelwire._transport import Transport
 from kernelwire.builder import Graph, files
 
@@ -89,8 +90,8 @@ class BaseClient:
             allow_plaintext_token=allow_plaintext_token,
             metadata=metadata,
         )
-        transport = self._transport_type(endpoint, timeout, retry_timeout)
-        self._session = Session(transport, lease_ttl, upload_connections)
+        transport = self._transport_type(endpoint, to_python(timeout), to_python(retry_timeout))
+        self._session = Session(transport, to_python(lease_ttl), to_python(upload_connections))
         self._single_op_runners: LruCache[GraphRunner] = LruCache(_MAX_SINGLE_OP_PLANS)
 
     async def _compile(self, graph: GraphLike) -> GraphRunner:

@@ -1,7 +1,13 @@
-"""The transport that waits in place, on threads and gRPC's synchronous API."""
+"""The transport that waits in place, on threads and gRPC's synchronous API.
+
+Ctrl-C may strike the main thread anywhere. So that thread only makes unary RPCs and waits in ways
+that leave nothing held, and all else runs on other threads or with signals held back.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import queue
 import threading
 import time
@@ -10,23 +16,38 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kernelwire import proto
+from kernelwire import _fork, proto
 from kernelwire._endpoint import Metadata
 from kernelwire._error import from_rpc_error
-from kernelwire._transport import Join, Transport
+from kernelwire._signals import GuardedLocks, HeldSignals
+from kernelwire._task import Event
+from kernelwire._transport import Transport
 
 _T = TypeVar("_T")
+
+# A signal that reaches another thread does not wake the main one, which has to look for it.
+_SIGNAL_POLL_SECONDS = 0.2
 
 
 def block(coroutine: Coroutine[Any, Any, _T]) -> _T:
     """Runs a coroutine that awaits only a BlockingTransport, and so is never suspended."""
     try:
+        _fork.refuse_if_forked()
         coroutine.send(None)
     except StopIteration as end:
         result: _T = end.value
         return result
-    coroutine.close()
+    finally:
+        coroutine.close()
     raise TypeError("an object of kernelwire.aio was given to the blocking client")
+
+
+def block_to_free(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Like `block`, for closing and releasing, which a forked child leaves to its parent."""
+    if _fork.has_inherited_grpc:
+        coroutine.close()
+    else:
+        block(coroutine)
 
 
 class Replies:
@@ -76,18 +97,44 @@ class _Lock:
         self._lock.release()
 
 
-class _Mailbox:
+class BlockingEvent:
+    """Unlike `threading.Event`, it is left intact by a wait that is interrupted at any point."""
+
     def __init__(self) -> None:
-        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._is_set = False
+        self._waiters: set[queue.SimpleQueue[None]] = set()
 
-    def put(self, item: Any) -> None:
-        self._items.put(item)
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters.copy():
+            waiter.put(None)
 
-    async def get(self, timeout: float | None = None) -> Any:
+    def is_set(self) -> bool:
+        return self._is_set
+
+    async def wait(self, timeout: float | None = None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiters.add(waiter)
         try:
-            return self._items.get(timeout=timeout)
-        except queue.Empty:
-            raise TimeoutError from None
+            while not self._is_set and (left := deadline - time.monotonic()) > 0:
+                with contextlib.suppress(queue.Empty):
+                    waiter.get(timeout=min(left, _SIGNAL_POLL_SECONDS))
+        finally:
+            self._waiters.discard(waiter)
+        return self._is_set
+
+
+class _Doorbell:
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def ring(self) -> None:
+        self._rings.put(None)
+
+    async def wait(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._rings.get(timeout=timeout)
 
 
 class BlockingTransport(Transport):
@@ -99,7 +146,8 @@ class BlockingTransport(Transport):
         self, method: Any, request: Any, timeout: float | None, metadata: Metadata
     ) -> Any:
         try:
-            return method(request, timeout=timeout, metadata=metadata)
+            with GuardedLocks():
+                return method(request, timeout=timeout, metadata=metadata)
         except grpc.RpcError as error:
             raise from_rpc_error(error) from None
 
@@ -111,25 +159,34 @@ class BlockingTransport(Transport):
         for reply in Replies(rpc):
             await take(reply)
 
-    async def close(self) -> None:
-        self.closed = True
-        for channel in list(self._channels.values()):
-            channel.close()
-
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def spawn(self, name: str, work: Coroutine[Any, Any, None]) -> Join:
-        thread = threading.Thread(target=block, args=(work,), name=name, daemon=True)
-        thread.start()
-
-        async def join() -> None:
-            thread.join()
-
-        return join
+    def as_blocking(self) -> Transport:
+        return self
 
     def new_lock(self) -> _Lock:
         return _Lock()
 
-    def new_mailbox(self) -> _Mailbox:
-        return _Mailbox()
+    def new_event(self) -> BlockingEvent:
+        return BlockingEvent()
+
+    def new_doorbell(self) -> _Doorbell:
+        return _Doorbell()
+
+    def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None:
+        def run() -> None:
+            try:
+                block(work)
+            finally:
+                ended.set()
+
+        with HeldSignals():
+            threading.Thread(target=run, name=name, daemon=True).start()
+
+    async def _offload(self, function: Callable[[], _T]) -> _T:
+        return function()
+
+    async def _close_channel(self, channel: Any) -> None:
+        with HeldSignals():
+            channel.close()

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from kernelwire import _resident, proto
 from kernelwire._dtypes import Array
 from kernelwire._error import Error
+from kernelwire._order import Access
 from kernelwire._port import Port
 from kernelwire._resident import Resident
-from kernelwire._retry import Idempotence
 from kernelwire._session import Handle
-from kernelwire._transport import Transport
 
 
 class Outputs(dict[Any, Array]):
@@ -30,24 +29,17 @@ class Variant:
     graph: proto.Graph
     id: str = ""  # Empty until the server has told it.
 
-    async def send(
-        self,
-        transport: Transport,
-        name: str,
-        request: Any,
-        idempotence: Idempotence,
-        timeout: float | None = None,
-    ) -> Any:
+    async def send(self, request: Any, call: Callable[[], Awaitable[Any]]) -> Any:
         """Makes a call with the graph's id, or with the graph if the server does not know that."""
         if self.id:
             request.graph_id = self.id
             try:
-                return await transport.call(name, request, idempotence, timeout)
+                return await call()
             except Error as error:
                 if error.reason != "GRAPH_NOT_FOUND":
                     raise
         request.graph.CopyFrom(self.graph)
-        return await transport.call(name, request, idempotence, timeout)
+        return await call()
 
 
 @dataclasses.dataclass
@@ -57,6 +49,7 @@ class Call:
     # These must outlive the call: what it runs on, and all on the server that the request names.
     runner: object
     handles: list[Handle]
+    accesses: list[Access]  # To what is not temporary.
     # What was made for this call alone.
     temporaries: list[Resident]
     large_outputs: dict[Port, Resident]
@@ -81,3 +74,9 @@ class Call:
         for tensor in self.temporaries:
             await tensor._handle.release()
         return outputs
+
+    def end(self) -> None:
+        """Lets go of all that is on the server, which a traceback would otherwise keep there."""
+        for tensor in self.temporaries:
+            tensor._handle.release_later()
+        self.runner, self.handles = None, []

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from kernelwire import _resident, _runner, _single_op, proto
 from kernelwire._base_client import BaseClient, GraphLike, MatmulOptions
-from kernelwire._blocking import BlockingTransport, Stub, block
+from kernelwire._blocking import BlockingTransport, Stub, block, block_to_free
 from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._explanation import Explanation
-from kernelwire._pipeline import open_pipeline
 from kernelwire._plan import Model, Plan
 from kernelwire._resident import ResidentTensor
 from kernelwire._stream import Stream
@@ -33,7 +32,7 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Frees the client's resident tensors and bound plans."""
-        block(self._session.close())
+        block_to_free(self._session.close())
 
     def __enter__(self) -> Client:
         return self
@@ -71,7 +70,8 @@ class Client(BaseClient):
         return Model(block(_runner.find_model(self._session, name)))
 
     def stream(self) -> Stream:
-        return Stream(block(open_pipeline(self._session)))
+        block(self._session.lease.id())
+        return Stream(self._session)
 
     def matmul(
         self,

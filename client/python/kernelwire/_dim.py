@@ -26,6 +26,9 @@ class Dim:
     Arithmetic in which the names cancel gives a plain int.
     """
 
+    # Makes `numpy_integer * dim` come here.
+    __array_ufunc__ = None
+
     def __init__(self, name: str, maximum: int) -> None:
         if not _NAME.fullmatch(name):
             raise invalid(f"dimension name {name!r} must be made of letters, digits and _")
@@ -43,7 +46,7 @@ class Dim:
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         return sum(
-            coefficient * math.prod(sizes[name] for name, _ in product)
+            coefficient * math.prod(operator.index(sizes[name]) for name, _ in product)
             for product, coefficient in self._terms.items()
         )
 
@@ -64,13 +67,13 @@ class Dim:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return self + -_as_size(other)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return divide(self, other)
+        return divide(self, _as_size(other))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Dim) and self._terms == other._terms
@@ -93,6 +96,10 @@ Size: TypeAlias = int | Dim
 # A string is written with the graph's names: "batch", "batch*seq+1".
 SizeLike: TypeAlias = int | Dim | str
 Shape: TypeAlias = tuple[Size, ...]
+
+
+def _as_size(size: Size) -> Size:
+    return size if isinstance(size, Dim) else operator.index(size)
 
 
 def _terms_of(size: Size) -> _Terms:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 import sys
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelwire import proto
-from kernelwire._error import invalid
+from kernelwire._error import Error, invalid
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -87,7 +88,7 @@ def can_hold(dtype: DType, number: float) -> bool:
     if is_integer(dtype):
         values = 1 << bits(dtype)
         least = 0 if dtype.kind == "u" else -values // 2
-        return number.is_integer() and least <= number < least + values
+        return float(number).is_integer() and least <= int(number) < least + values
     return True
 
 
@@ -108,40 +109,76 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     """Views an array or a CPU PyTorch tensor as a NumPy array with at least one dimension.
 
     Python numbers and lists have no type of their own. They take `dtype`, or else the 32-bit one.
+    So does a NumPy scalar, and an array of integers where `dtype` is for integers and holds them.
     """
-    if type(value) is np.ndarray and value.ndim and value.dtype in TO_WIRE:
+    if type(value) is np.ndarray and value.ndim and dtype is not None and value.dtype == dtype:
         return value
+    if is_scalar(value) and (dtype is not None or not has_wire_type(value)):
+        value = value.item()
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.device.type != "cpu" or value.layout != torch.strided:
             found = f"{value.layout} on {value.device}"
             raise invalid(f"a PyTorch tensor is {found}; expected torch.strided on the CPU")
-        dtype = as_dtype(value.dtype)
+        own_type = as_dtype(value.dtype)
         same_size = getattr(torch, f"int{8 * value.element_size()}")
-        value = value.detach().resolve_neg().view(same_size).numpy().view(dtype)
-    elif isinstance(value, (bool, int, float, list, tuple)) and not isinstance(value, np.generic):
+        value = value.detach().resolve_neg().view(same_size).numpy().view(own_type)
+    elif isinstance(value, (int, float, list, tuple, range)) and not isinstance(value, np.generic):
         value = _from_python(value, dtype)
     array: Array = np.atleast_1d(value)
     if array.dtype.kind in "OSU":
         raise invalid(f"expected an array of numbers, not {reprlib.repr(value)}")
+    if (
+        dtype is not None
+        and array.dtype != dtype
+        and array.dtype.kind in "iu"
+        and is_integer(dtype)
+    ):
+        return _convert_integers(array, dtype)
     return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether it is one number of NumPy's or PyTorch's: a scalar, or an array of no dimensions."""
+    return getattr(value, "ndim", None) == 0 and hasattr(value, "item")
+
+
+def has_wire_type(value: Any) -> bool:
+    try:
+        as_dtype(value.dtype)
+    except Error:
+        return False
+    return True
+
+
+def _convert_integers(exact: Array, dtype: DType) -> Array:
+    if exact.size and not (can_hold(dtype, exact.min()) and can_hold(dtype, exact.max())):
+        raise invalid(f"{dtype} cannot hold {np.array2string(exact, threshold=8)}")
+    return exact.astype(dtype)
 
 
 def _from_python(value: Any, dtype: DType | None) -> Array:
     try:
         exact = np.array(value)
         if dtype is None:
-            dtype = {"i": INT32, "f": FLOAT32}.get(exact.dtype.kind, exact.dtype)
+            dtype = {"i": INT32, "u": INT32, "f": FLOAT32}.get(exact.dtype.kind, exact.dtype)
         converted = exact.astype(dtype)
     except (OverflowError, TypeError, ValueError) as error:
         raise invalid(f"cannot make an array of a {type(value).__name__}: {error}") from None
-    if is_integer(dtype) and not np.array_equal(converted.astype(exact.dtype), exact):
-        raise invalid(f"{dtype} cannot hold {np.array2string(exact, threshold=8)}")
+    if is_integer(dtype):
+        # An int64 takes the bits of a number from 2^63 to 2^64, as a seed may be.
+        restored = converted.astype(exact.dtype if dtype == INT64 else INT64)
+        if not np.array_equal(restored, exact):
+            raise invalid(f"{dtype} cannot hold {np.array2string(exact, threshold=8)}")
     return converted
 
 
 def to_python(value: Any) -> Any:
-    """Makes numbers or lists of what NumPy or PyTorch hold, and leaves all else as it is."""
+    """Makes numbers or lists of what NumPy or PyTorch hold, at any depth, and leaves all else."""
+    if isinstance(value, (list, tuple)):
+        return list(map(to_python, value))
+    if isinstance(value, Mapping):
+        return {key: to_python(each) for key, each in value.items()}
     return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
@@ -171,6 +208,15 @@ def unpack(data: NDArray[np.uint8], dtype: DType, count: int) -> Array:
     for index in range(group):
         codes[:, index] = (words >> np.uint32(index * width)) & np.uint32(2**width - 1)
     return codes.reshape(-1)[:count].view(dtype)
+
+
+def to_number(value: Any) -> Any:
+    """Makes a NumPy scalar of an array of no dimensions, or a Python one if it cannot be sent."""
+    if not is_scalar(value):
+        return value
+    fields = proto.Scalar.DESCRIPTOR.fields_by_name
+    keeps_type = has_wire_type(value) and as_dtype(value.dtype).name in fields
+    return as_array(value)[0] if keeps_type else value.item()
 
 
 def to_scalar(value: Any, dtype: DType) -> proto.Scalar:

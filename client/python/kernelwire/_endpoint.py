@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import ipaddress
 import os
 import re
@@ -12,11 +11,13 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from kernelwire import _fork
 from kernelwire._error import invalid
+from kernelwire._tls import StrPath, Tls, make_credentials
 
-StrPath: TypeAlias = str | os.PathLike[str]
 Metadata: TypeAlias = Sequence[tuple[str, str]]
 
+_SILENCE_MS = 14_000
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     # The server sets the limit on messages.
     "grpc.max_send_message_length": -1,
@@ -25,24 +26,15 @@ _CHANNEL_OPTIONS: dict[str, int | str] = {
     # gRPC's own pauses between attempts to connect grow to two minutes.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
+    # A server that is frozen or cut off is found out by pings, which a busy one still answers.
+    # Servers accept one every 5 seconds.
+    "grpc.keepalive_time_ms": 6000,
+    "grpc.keepalive_timeout_ms": _SILENCE_MS,
+    "grpc.http2.ping_timeout_ms": _SILENCE_MS,
+    "grpc.http2.max_pings_without_data": 0,  # No limit.
+    # Despite its name, this is how long an attempt to connect may take.
+    "grpc.min_reconnect_backoff_ms": 10_000,
 }
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Tls:
-    """Settings for TLS. The files are PEM.
-
-    Attributes:
-        ca_file: The authorities that may sign the server's certificate. None means gRPC's default.
-        cert_file: The client's own certificate chain, for mutual TLS.
-        key_file: Its key.
-        server_name: The name in the server's certificate, if that is not the target's host.
-    """
-
-    ca_file: StrPath | None = None
-    cert_file: StrPath | None = None
-    key_file: StrPath | None = None
-    server_name: str | None = None
 
 
 class Endpoint:
@@ -65,7 +57,7 @@ class Endpoint:
         if tls is not None:
             if credentials is not None:
                 raise invalid("give tls or credentials, not both")
-            self._credentials = _tls_credentials(tls)
+            self._credentials = make_credentials(tls)
             if tls.server_name:
                 self._options["grpc.ssl_target_name_override"] = tls.server_name
         is_loopback = _is_loopback(target)
@@ -79,12 +71,19 @@ class Endpoint:
                 raise invalid(f"the token would travel to {target} unencrypted: {remedy}")
             self.metadata += (("authorization", f"Bearer {token}"),)
 
+    @property
+    def uses_tls(self) -> bool:
+        return self._credentials is not None
+
     def open_channel(self, api: Any) -> Any:
         """`api` is the module grpc or grpc.aio. Each channel has a socket of its own."""
         options = list(self._options.items())
         if self._credentials is None:
-            return api.insecure_channel(self._target, options)
-        return api.secure_channel(self._target, self._credentials, options)
+            channel = api.insecure_channel(self._target, options)
+        else:
+            channel = api.secure_channel(self._target, self._credentials, options)
+        _fork.note_channel(channel)
+        return channel
 
 
 def _is_loopback(target: str) -> bool:
@@ -98,30 +97,13 @@ def _is_loopback(target: str) -> bool:
         return False
 
 
-def _read(what: str, path: StrPath) -> bytes:
+def _read_token_file(path: StrPath) -> str:
     try:
-        return Path(path).read_bytes()
+        return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise invalid(f"cannot read the {what} {path}: {error.strerror}") from None
-
-
-def _read_pem(what: str, path: StrPath | None) -> bytes | None:
-    if path is None:
-        return None
-    pem = _read(what, path)
-    if b"-----BEGIN " not in pem:
-        raise invalid(f"the {what} {path} is not PEM")
-    return pem
-
-
-def _tls_credentials(tls: Tls) -> grpc.ChannelCredentials:
-    if (tls.cert_file is None) != (tls.key_file is None):
-        raise invalid("mutual TLS needs both a certificate file and a key file")
-    return grpc.ssl_channel_credentials(
-        root_certificates=_read_pem("CA file", tls.ca_file),
-        private_key=_read_pem("key file", tls.key_file),
-        certificate_chain=_read_pem("certificate file", tls.cert_file),
-    )
+        raise invalid(f"cannot read the token file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise invalid(f"the token file {path} is not UTF-8; save it as UTF-8") from None
 
 
 def _find_token(token: str | None, token_file: StrPath | None) -> str | None:
@@ -130,11 +112,12 @@ def _find_token(token: str | None, token_file: StrPath | None) -> str | None:
         if token:
             raise invalid("give a token or a token file, not both")
         source = f"the token file {token_file}"
-        token = _read("token file", token_file).decode(errors="replace")
+        token = _read_token_file(token_file)
     elif not token:
         source = "KERNELWIRE_TOKEN"
         if not (token := os.environ.get(source)):
             return None
     if not re.fullmatch(r"[!-~]+", token.strip()):
-        raise invalid(f"{source} must be one word of printable ASCII")
+        hint = "" if token_file is None else ", saved as UTF-8"
+        raise invalid(f"{source} must be one word of printable ASCII{hint}")
     return token.strip()

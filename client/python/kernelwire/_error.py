@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ import grpc
 from kernelwire import proto
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+# gRPC has only these words for a call that it found no connection for.
+_NO_CONNECTION = re.compile(
+    "failed to connect to all addresses|errors resolving|DNS resolution failed|empty address list"
+)
 
 
 class Fault(NamedTuple):
@@ -56,6 +61,15 @@ def invalid(message: str, reason: str = "INVALID_VALUE") -> Error:
     return Error(grpc.StatusCode.INVALID_ARGUMENT, message, [Fault(reason, "", message)])
 
 
+def client_closed() -> Error:
+    return Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed")
+
+
+def is_failure_to_connect(code: grpc.StatusCode, message: str) -> bool:
+    """Whether the call never left the client."""
+    return code == grpc.StatusCode.UNAVAILABLE and bool(_NO_CONNECTION.match(message))
+
+
 def enum_value(prefix: str, name: str) -> int:
     """The wire number of a lower-case name: ("REDUCE_MODE", "sum") gives REDUCE_MODE_SUM."""
     if number := getattr(proto, f"{prefix}_{name}".upper(), 0):
@@ -83,6 +97,7 @@ def from_rpc_error(error: grpc.RpcError) -> Error:
         faults = [Fault(info.reason, "", message)]
     # Without the server's word, as after a deadline or a lost connection, it may have begun.
     run_began = info.metadata.get("run_began") != "false"
+    run_began &= not is_failure_to_connect(error.code(), message)
     pushback_ms = trailers.get("grpc-retry-pushback-ms")
     retry_after = None if pushback_ms is None else int(pushback_ms) / 1000
     return Error(error.code(), message, faults, run_began, retry_after)

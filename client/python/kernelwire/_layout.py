@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kernelwire._dtypes import Array
+from kernelwire._dtypes import Array, to_python
 from kernelwire._error import invalid
 
 Ints: TypeAlias = tuple[int, ...]
@@ -99,7 +99,9 @@ def reshaped_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None
 
 def expand_index(index: Any, rank: int) -> list[Any]:
     """Spells out an index: one entry per dimension, and a None for each new one."""
-    entries = list(index) if isinstance(index, tuple) else [index]
+    entries = to_python(index if isinstance(index, tuple) else [index])
+    if any(isinstance(entry, (bool, list)) for entry in entries):
+        raise invalid(f"cannot index with {index}; expected integers, slices, ... and None")
     ellipses = [place for place, entry in enumerate(entries) if entry is ...]
     missing = rank - sum(entry is not None and entry is not ... for entry in entries)
     if missing < 0 or len(ellipses) > 1:
@@ -110,6 +112,5 @@ def expand_index(index: Any, rank: int) -> list[Any]:
 
 def spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Lets a method take f(2, 3) as well as f([2, 3]), as NumPy's do."""
-    if len(arguments) == 1 and isinstance(arguments[0], (list, tuple, np.ndarray)):
-        return tuple(arguments[0])
-    return arguments
+    values = to_python(arguments)
+    return tuple(values[0] if len(values) == 1 and isinstance(values[0], (list, range)) else values)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import math
+import multiprocessing.util
+import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import grpc
 
-from kernelwire import proto
-from kernelwire._error import Error, Fault
+from kernelwire import _fork, proto
+from kernelwire._blocking import block
+from kernelwire._error import Error, Fault, client_closed
 from kernelwire._retry import Idempotence, is_outage
-from kernelwire._transport import Join, Mailbox, Transport
+from kernelwire._task import Abandoned, Doorbell, Task
+from kernelwire._transport import Transport
 
 _T = TypeVar("_T")
 
@@ -28,57 +34,50 @@ _LOST = (
 
 
 class Lease:
-    """Opens on first use, and again if the server has lost it. Renews itself in the background."""
+    """Opens on first use, and again if the server has lost it.
+
+    A keeper in the background renews it and releases its garbage. Where the keeper lives on an
+    event loop, a thread stands by for the times when that loop is blocked or has ended.
+    """
 
     def __init__(self, transport: Transport, ttl_seconds: float | None) -> None:
         self._transport = transport
+        self._blocking_transport = transport.as_blocking()
         self._requested_ttl_ms = max(1, round(ttl_seconds * 1000)) if ttl_seconds else 0
-        self._lock = transport.new_lock()  # Held while the id changes.
+        # Only work in the background takes these two, so no interruption can leave them held.
+        self._opening = transport.new_lock()
+        self._releasing = transport.new_lock()
+        self._id_lock = threading.Lock()
         self._id = ""
         self._ttl_seconds = 0.0
         self._renewed_at = 0.0
-        self._join_keeper: Join | None = None
-        # Finalizers write to these two, which therefore take no lock that they could be holding.
-        self._stop: Mailbox | None = None
+        self._keeper: Task[None] | None = None
+        # Finalizers write to the rest, which therefore take no lock that they could be holding.
+        self._keeper_bell: Doorbell | None = None
+        self._standby_bell = self._blocking_transport.new_doorbell()
         self._garbage: deque[proto.ReleaseRequest] = deque()
+        self._is_closing = False
 
     async def id(self) -> str:
-        async with self._lock:
-            if not self._id:
-                request = proto.OpenLeaseRequest(ttl_ms=self._requested_ttl_ms)
-                # A lease whose reply is lost holds nothing, and expires.
-                reply = await self._transport.call("OpenLease", request, Idempotence.STATELESS)
-                self._ttl_seconds, self._renewed_at = reply.ttl_ms / 1000, time.monotonic()
-                self._transport.set_route(reply.route)
-                self._id = reply.lease_id
-            if self._stop is None:
-                self._stop = self._transport.new_mailbox()
-                self._join_keeper = self._transport.spawn("kw-lease", self._keep(self._stop))
-            return self._id
+        return self._id or await self._transport.spawn("kw-open", self._open()).result()
 
-    async def create(self, make: Callable[[str], Awaitable[_T]]) -> _T:
-        """Awaits make(lease id).
+    async def create(self, make: Callable[[str, Abandoned], Awaitable[_T]]) -> _T:
+        """Awaits make(lease id, abandoned), whose result owns what it made on the server.
 
-        If the lease turns out to be lost, so is all that the first attempt may have made, and a
-        second one follows under a new lease.
+        That runs in the background. So a reply still finds its owner, and is then garbage, when the
+        caller has been interrupted or cancelled or has run out of time.
         """
-        await self.collect_garbage()
-        lease_id = await self.id()
+        abandoned = Abandoned()
         try:
-            return await make(lease_id)
-        except Error as error:
-            if error.code == grpc.StatusCode.NOT_FOUND or (is_outage(error) and error.run_began):
-                # After its time to live, the lease is known to be gone without an answer.
-                timeout = min(self._ttl_seconds, self._transport.timeout or math.inf)
-                await self._renew(Idempotence.READ_ONLY, timeout)
-            if self._id == lease_id:
-                raise
-        return await make(await self.id())
+            task = self._transport.spawn("kw-create", self._create(make, abandoned))
+            return await task.result(self._transport.timeout)
+        finally:
+            abandoned.set()
 
     async def raise_if_lost(self, error: Error, lease_ids: Iterable[str]) -> None:
         """The server cannot tell why it does not know an id. Says so if it went with its lease."""
         if error.reason in ("RESIDENT_TENSOR_NOT_FOUND", "BOUND_PLAN_NOT_FOUND"):
-            await self._renew(Idempotence.NONE, _HOUSEKEEPING_TIMEOUT_SECONDS)
+            await self._renew(Idempotence.HOUSEKEEPING, _HOUSEKEEPING_TIMEOUT_SECONDS)
             if any(lease_id != self._id for lease_id in lease_ids):
                 fault = Fault("LEASE_NOT_FOUND", error.faults[0].field, _LOST)
                 raise Error(grpc.StatusCode.NOT_FOUND, _LOST, [fault]) from None
@@ -86,7 +85,7 @@ class Lease:
     async def release(self, request: proto.ReleaseRequest) -> None:
         """What the server no longer has counts as released."""
         try:
-            await self._housekeep("Release", request)
+            await _housekeep(self._transport, "Release", request)
         except Error as error:
             if error.code != grpc.StatusCode.NOT_FOUND:
                 raise
@@ -94,30 +93,100 @@ class Lease:
     def release_later(self, request: proto.ReleaseRequest) -> None:
         """Safe to call from a finalizer."""
         self._garbage.append(request)
+        if self._keeper_bell is not None:
+            self._keeper_bell.ring()
 
-    async def collect_garbage(self) -> None:
-        """Leaves for the next time what the server cannot take now."""
-        with contextlib.suppress(Error, IndexError):  # Another thread may take the last.
-            while self._garbage:
-                request = self._garbage.popleft()
-                try:
-                    await self.release(request)
-                except BaseException:
-                    self._garbage.append(request)
-                    raise
+    async def collect_garbage(self, timeout: float | None = None) -> None:
+        """Returns once the garbage has made room. What the server cannot take now is left."""
+        if self._garbage:
+            task = self._transport.spawn("kw-release", self._release_garbage())
+            await task.ended.wait(self._transport.timeout if timeout is None else timeout)
 
     def close_later(self) -> None:
         """Safe to call from a finalizer."""
-        if self._stop is not None:
-            self._stop.put(None)
+        self._stop_keeper()
+        self._standby_bell.ring()
 
     async def close(self) -> None:
-        self.close_later()
-        if self._join_keeper is not None:
-            await self._join_keeper()
+        self._stop_keeper()
+        if self._keeper is not None:
+            await self._keeper.ended.wait()
+        await self._end(self._transport)  # The keeper has not, if its task was cancelled.
+        self._standby_bell.ring()
 
-    async def _housekeep(self, name: str, request: Any) -> None:
-        await self._transport.call(name, request, Idempotence.NONE, _HOUSEKEEPING_TIMEOUT_SECONDS)
+    def close_at_exit(self) -> None:
+        """Counts on no other thread, and on no event loop."""
+        self._is_closing = True
+        if not _fork.has_inherited_grpc:  # Otherwise the lease is the parent's.
+            block(self._end(self._blocking_transport))
+
+    async def _open(self) -> str:
+        async with self._opening:
+            if self._is_closing:
+                raise client_closed()
+            if lease_id := self._id:
+                return lease_id
+            request = proto.OpenLeaseRequest(ttl_ms=self._requested_ttl_ms)
+            # A lease whose reply is lost holds nothing, and expires.
+            reply = await self._transport.call("OpenLease", request, Idempotence.STATELESS)
+            self._ttl_seconds, self._renewed_at = reply.ttl_ms / 1000, time.monotonic()
+            if self._keeper is None:
+                self._start_keeper()
+            with self._id_lock:
+                self._set_route(reply.route)
+                self._id = reply.lease_id
+            return str(reply.lease_id)
+
+    def _start_keeper(self) -> None:
+        _kept.add(self)
+        if multiprocessing.parent_process() is not None:  # Such a process may skip `atexit`.
+            multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+        self._keeper_bell = self._transport.new_doorbell()
+        self._keeper = self._transport.spawn("kw-lease", self._keep(self._keeper_bell))
+        if self._blocking_transport is not self._transport:
+            self._blocking_transport.spawn("kw-lease-standby", self._stand_by())
+
+    def _stop_keeper(self) -> None:
+        self._is_closing = True
+        if self._keeper_bell is not None:
+            self._keeper_bell.ring()
+
+    def _set_route(self, route: str) -> None:
+        self._transport.set_route(route)
+        self._blocking_transport.set_route(route)
+
+    async def _create(
+        self, make: Callable[[str, Abandoned], Awaitable[_T]], abandoned: Abandoned
+    ) -> _T:
+        await self._release_garbage()
+        lease_id = await self._open()
+        try:
+            return await make(lease_id, abandoned)
+        except Error as error:
+            if error.code == grpc.StatusCode.NOT_FOUND or (is_outage(error) and error.run_began):
+                # After its time to live, the lease is known to be gone without an answer.
+                timeout = min(self._ttl_seconds, self._transport.timeout or math.inf)
+                await self._renew(Idempotence.READ_ONLY, timeout)
+            if self._id == lease_id:
+                raise
+        # The lease is lost, and with it all that the first attempt may have made.
+        return await make(await self._open(), abandoned)
+
+    async def _release_garbage(self) -> None:
+        for _ in range(len(self._garbage)):
+            if not await self._release_oldest():
+                break
+
+    async def _release_oldest(self) -> bool:
+        """Whether it could. The request stays in the garbage meanwhile, for others to wait on."""
+        async with self._releasing:
+            try:
+                if self._garbage:
+                    await self.release(self._garbage[0])
+                    self._garbage.popleft()
+            except Error:
+                return False
+            return True
 
     async def _renew(self, idempotence: Idempotence, timeout: float) -> bool:
         """Whether it was renewed. Drops the lease if it is gone, or must have expired."""
@@ -129,26 +198,59 @@ class Lease:
         except Error as error:
             has_expired = time.monotonic() > self._renewed_at + self._ttl_seconds
             if error.code == grpc.StatusCode.NOT_FOUND or has_expired:
-                async with self._lock:
+                with self._id_lock:
                     if self._id == lease_id:
                         self._id = ""
-                        self._transport.set_route("")
+                        self._set_route("")
             return False
         self._renewed_at = time.monotonic()
         return True
 
-    async def _keep(self, stop: Mailbox) -> None:
-        per_ttl = _RENEWALS_PER_TTL
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await stop.get(self._ttl_seconds / per_ttl)
-                break
-            timeout = min(self._ttl_seconds / _RENEWALS_PER_TTL, _HOUSEKEEPING_TIMEOUT_SECONDS)
-            if await self._renew(Idempotence.NONE, timeout):  # This loop is its retry.
-                per_ttl = _RENEWALS_PER_TTL
-                await self.collect_garbage()
+    async def _keep(self, bell: Doorbell) -> None:
+        due = time.monotonic() + self._ttl_seconds / _RENEWALS_PER_TTL
+        can_release = True
+        while not self._is_closing:
+            if (left := due - time.monotonic()) <= 0:
+                timeout = min(self._ttl_seconds / _RENEWALS_PER_TTL, _HOUSEKEEPING_TIMEOUT_SECONDS)
+                can_release = await self._renew(Idempotence.HOUSEKEEPING, timeout)
+                per_ttl = _RENEWALS_PER_TTL if can_release else _RENEWALS_PER_TTL_AFTER_A_FAILURE
+                due = time.monotonic() + self._ttl_seconds / per_ttl
+            elif self._garbage and can_release:
+                can_release = await self._release_oldest()
             else:
-                per_ttl = _RENEWALS_PER_TTL_AFTER_A_FAILURE
-        if self._id:
+                await bell.wait(left)
+        await self._end(self._transport)
+
+    async def _stand_by(self) -> None:
+        transport = self._blocking_transport
+        while True:
+            await self._standby_bell.wait(self._ttl_seconds / _RENEWALS_PER_TTL_AFTER_A_FAILURE)
+            if self._is_closing:
+                break
+            if self._id and time.monotonic() > self._renewed_at + self._ttl_seconds / 2:
+                with contextlib.suppress(Error):  # The keeper judges whether the lease is lost.
+                    request = proto.RenewLeaseRequest(lease_id=self._id)
+                    await _housekeep(transport, "RenewLease", request)
+                    self._renewed_at = time.monotonic()
+        await self._end(transport)
+        await transport.close()
+
+    async def _end(self, transport: Transport) -> None:
+        if lease_id := self._id:
+            request = proto.CloseLeaseRequest(lease_id=lease_id)
             with contextlib.suppress(Error):  # If this fails, the lease expires.
-                await self._housekeep("CloseLease", proto.CloseLeaseRequest(lease_id=self._id))
+                await _housekeep(transport, "CloseLease", request)
+            self._id = ""
+
+
+async def _housekeep(transport: Transport, name: str, request: Any) -> None:
+    await transport.call(name, request, Idempotence.HOUSEKEEPING, _HOUSEKEEPING_TIMEOUT_SECONDS)
+
+
+_kept: weakref.WeakSet[Lease] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for lease in list(_kept):
+        lease.close_at_exit()

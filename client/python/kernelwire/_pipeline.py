@@ -12,11 +12,13 @@ from typing import Protocol
 
 import grpc
 
-from kernelwire import proto
-from kernelwire._call import Call, Outputs, Variant
+from kernelwire import _order, proto
+from kernelwire._call import Call, Outputs
 from kernelwire._error import Error, from_stream_error
 from kernelwire._retry import Idempotence, Retry
 from kernelwire._session import Session
+from kernelwire._signals import HeldSignals
+from kernelwire._task import Event
 
 
 class Future(Protocol):
@@ -33,70 +35,87 @@ class _Pending:
     request: proto.ExecuteStreamRequest
     future: Future
     retry: Retry
+    ended: Event
 
     def settle(self, outcome: Outputs | Exception) -> None:
-        if self.future.done():  # Its owner cancelled it.
-            return
-        if isinstance(outcome, Exception):
-            self.future.set_exception(outcome)
-        else:
-            self.future.set_result(outcome)
+        self.call.end()
+        if not self.future.done():  # Its owner may have cancelled it.
+            if isinstance(outcome, Exception):
+                self.future.set_exception(outcome)
+            else:
+                self.future.set_result(outcome)
+        self.ended.set()
 
 
 class Pipeline:
-    """Thread-safe. Nothing is awaited under its lock."""
+    """Thread-safe. Nothing is awaited under its lock.
+
+    Replies are matched to calls by position. Requests are sent from the very queue that they are
+    matched against, so the two cannot get out of step, wherever a submission is interrupted.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._key = object()  # Stands for it in `_order`, which must not keep it alive.
         self._lock = threading.Lock()
-        self._outbox = session.transport.new_mailbox()
+        self._sender_bell = session.transport.new_doorbell()
         self._pending: deque[_Pending] = deque()
+        self._sent_count = 0  # Of the pending calls.
         self._pause_end = 0.0  # The server has asked for no call before this.
         self._previous_failed = False
         self._refusal: Error | None = None  # What further calls get.
         self._ending = Error(
             grpc.StatusCode.UNAVAILABLE, "the server ended the stream", run_began=True
         )
-        # Repeating a call could break the order. So graphs go inline until one call on them has
-        # succeeded, after which the server keeps them for as long as the stream lasts.
-        self._pinned: weakref.WeakSet[Variant] = weakref.WeakSet()
         self._rpc = session.transport.open_stream("ExecuteStream", self._next_request)
-        self._join_reader = session.transport.spawn("kw-stream", self._read())
+        self._reader = session.transport.spawn("kw-stream", self._read())
 
-    def submit(self, call: Call, depends_on_previous: bool, future: Future) -> None:
+    async def submit(self, call: Call, depends_on_previous: bool, future: Future) -> None:
+        transport = self._session.transport
+        await _order.wait(call.accesses, transport.timeout, self._key)
         request = proto.ExecuteStreamRequest(
-            call=call.request, depends_on_previous=depends_on_previous
+            call=call.request, depends_on_previous=bool(depends_on_previous)
         )
-        retry = Retry(Idempotence.NONE, self._session.transport.retry_timeout, math.inf)
-        with self._lock:
+        if call.variant is not None:
+            # The server may forget an id at any time, and repeating a call would break the order.
+            request.call.graph.CopyFrom(call.variant.graph)
+        retry = Retry(Idempotence.NONE, transport.retry_timeout, math.inf)
+        pending = _Pending(call, request, future, retry, transport.new_event())
+        with HeldSignals(), self._lock:
             if self._refusal is not None:
                 raise Error(self._refusal.code, self._refusal.message, self._refusal.faults)
-            if call.variant is not None:
-                if call.variant in self._pinned:
-                    request.call.graph_id = call.variant.id
-                else:
-                    request.call.graph.CopyFrom(call.variant.graph)
-            self._pending.append(_Pending(call, request, future, retry))
-            self._outbox.put(request)
+            self._sender_bell.ring()
+            self._pending.append(pending)
+            _order.record(self._key, call.accesses, pending.ended)
+
+    def close_later(self) -> None:
+        """Ends the RPC after the calls that were submitted. Safe to call from a finalizer."""
+        closed = Error(grpc.StatusCode.FAILED_PRECONDITION, "the stream is closed")
+        self._refusal = self._refusal or closed
+        self._sender_bell.ring()
 
     async def close(self) -> None:
-        with self._lock:
-            closed = Error(grpc.StatusCode.FAILED_PRECONDITION, "the stream is closed")
-            self._refusal = self._refusal or closed
-            if not self._pending:  # Otherwise one of them may yet have to be sent again.
-                self._outbox.put(None)
-        await self._join_reader()
+        self.close_later()
+        await self._reader.ended.wait()
 
     async def cancel(self) -> None:
         self._ending = Error(grpc.StatusCode.CANCELLED, "the stream was cancelled", run_began=True)
-        self._rpc.cancel()
+        with HeldSignals():
+            self._rpc.cancel()
         await self.close()
 
     async def _next_request(self) -> proto.ExecuteStreamRequest | None:
-        request = await self._outbox.get()
-        if request is not None and (pause := self._pause_end - time.monotonic()) > 0:
-            await self._session.transport.sleep(pause)
-        return request
+        while True:
+            await self._sender_bell.wait()
+            if (pause := self._pause_end - time.monotonic()) > 0:
+                await self._session.transport.sleep(pause)
+            with self._lock:
+                if self._sent_count < len(self._pending):
+                    self._sent_count += 1
+                    return self._pending[self._sent_count - 1].request
+                # While a call is pending, it may yet have to be sent again.
+                if self._refusal is not None and not self._pending:
+                    return None
 
     async def _read(self) -> None:
         try:
@@ -104,11 +123,14 @@ class Pipeline:
         except Error as error:
             self._ending = error
         finally:
+            ending = self._ending
             with self._lock:
-                self._refusal = self._refusal or self._ending
-                self._outbox.put(None)
-            while self._pending:
-                self._pending.popleft().settle(self._ending)
+                self._refusal = self._refusal or ending
+                unanswered, self._pending = self._pending, deque()
+            self._sender_bell.ring()
+            unsent = Error(ending.code, ending.message, ending.faults, run_began=False)
+            for place, pending in enumerate(unanswered):
+                pending.settle(ending if place < self._sent_count else unsent)
 
     async def _take(self, reply: proto.ExecuteStreamResponse) -> None:
         oldest = self._pending[0]
@@ -124,14 +146,10 @@ class Pipeline:
             outcome = failure
         with self._lock:
             self._pending.popleft()
+            self._sent_count -= 1
             self._previous_failed = error is not None
-            if (variant := oldest.call.variant) is not None:
-                if error is None:
-                    self._pinned.add(variant)
-                elif error.reason == "GRAPH_NOT_FOUND":
-                    self._pinned.discard(variant)
             if self._refusal is not None and not self._pending:
-                self._outbox.put(None)
+                self._sender_bell.ring()
         oldest.settle(outcome)
 
     def _send_again(self, refused: _Pending, error: Error) -> bool:
@@ -141,13 +159,19 @@ class Pipeline:
         self._pause_end = time.monotonic() + pause
         with self._lock:
             is_doomed = refused.request.depends_on_previous and self._previous_failed
-            if is_doomed or len(self._pending) > 1:
+            if is_doomed or self._sent_count > 1:
                 return False
             refused.request.depends_on_previous = False  # It would depend on its own refusal.
-            self._outbox.put(refused.request)
+            self._sent_count = 0
+            self._sender_bell.ring()
         return True
 
 
-async def open_pipeline(session: Session) -> Pipeline:
-    await session.lease.id()  # It routes the stream to the replica where later tensors will be.
-    return Pipeline(session)
+class PipelineOwner:
+    """What the streams of both clients have in common. A dropped one closes by itself."""
+
+    def __init__(self, session: Session) -> None:
+        """The session's lease is open, and routes the stream to where later tensors will be."""
+        with HeldSignals():
+            self._pipeline = Pipeline(session)
+            weakref.finalize(self, self._pipeline.close_later)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kernelwire import proto
-from kernelwire._blocking import block
+from kernelwire._blocking import block, block_to_free
 from kernelwire._call import Outputs
 from kernelwire._explanation import Explanation
 from kernelwire._runner import BoundRunner, GraphRunner, ModelRunner, Runner, Values, merged
@@ -87,7 +87,7 @@ class BoundPlan(Runnable[BoundRunner]):
 
     def release(self) -> None:
         """Frees the bound plan, and the arrays that `bind` uploaded."""
-        block(self._runner.release())
+        block_to_free(self._runner.release())
 
     def __enter__(self) -> BoundPlan:
         return self

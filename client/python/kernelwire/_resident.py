@@ -8,13 +8,13 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelwire import _dtypes, _layout, _transfers, proto
-from kernelwire._blocking import block
+from kernelwire import _dtypes, _layout, _order, _transfers, proto
+from kernelwire._blocking import block, block_to_free
 from kernelwire._dtypes import Array, DType, DTypeLike
 from kernelwire._error import Error, invalid
 from kernelwire._layout import Ints
-from kernelwire._retry import Idempotence
 from kernelwire._session import Handle, Session
+from kernelwire._task import Abandoned
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,7 +45,8 @@ class Resident:
     ) -> Self:
         """Any view of the storage, from `offset` past this view's start. The server checks it."""
         shape = tuple(map(operator.index, shape))
-        strides = _layout.packed_strides(shape) if strides is None else tuple(map(int, strides))
+        strides = _layout.packed_strides(shape) if strides is None else strides
+        strides, offset = tuple(map(operator.index, strides)), operator.index(offset)
         if len(strides) != len(shape) or min((*shape, *strides, self.offset + offset)) < 0:
             raise invalid(f"no view has shape {shape}, strides {strides} and offset {offset}")
         return dataclasses.replace(
@@ -94,8 +95,8 @@ class Resident:
 class ResidentTensor(Resident):
     """A tensor on the server's device, or a view of one. Strides and offset count elements.
 
-    Views share their tensor's storage. It is freed by `release` on any of them, soon after the last
-    of them is garbage collected, or when the client closes.
+    Views share their tensor's storage. It is freed by `release` on any of them, when the last of
+    them is garbage collected, or when the client closes or the program ends.
     """
 
     def numpy(self) -> Array:
@@ -114,7 +115,7 @@ class ResidentTensor(Resident):
 
     def release(self) -> None:
         """Frees the storage. Releasing it again, or after its client closed, does nothing."""
-        block(self._handle.release())
+        block_to_free(self._handle.release())
 
     def __enter__(self) -> ResidentTensor:
         return self
@@ -129,9 +130,9 @@ _R = TypeVar("_R", bound=Resident)
 async def allocate(kind: type[_R], session: Session, shape: Sequence[int], dtype: DTypeLike) -> _R:
     dims, element = [operator.index(size) for size in shape] or [1], _dtypes.as_dtype(dtype)
 
-    async def make(lease_id: str) -> _R:
+    async def make(lease_id: str, abandoned: Abandoned) -> _R:
         request = _request(lease_id, dims, element)
-        reply = await session.transport.call("Allocate", request, Idempotence.NONE)
+        reply = await session.transport.call_to_the_end("Allocate", lambda: request, abandoned)
         return _adopt(kind, session, lease_id, reply.tensor)
 
     return await session.lease.create(make)
@@ -142,9 +143,9 @@ async def upload(kind: type[_R], session: Session, values: Any) -> _R:
     array = await _as_array(values)
     data = _dtypes.pack(array)
 
-    async def make(lease_id: str) -> _R:
+    async def make(lease_id: str, abandoned: Abandoned) -> _R:
         request = _request(lease_id, array.shape, array.dtype)
-        reply = await _transfers.upload_new(session, request, data)
+        reply = await _transfers.upload_new(session, request, data, abandoned)
         return _adopt(kind, session, lease_id, reply.tensor)
 
     if _transfers.stripe_count(session, data.size) == 1:
@@ -163,6 +164,7 @@ async def upload(kind: type[_R], session: Session, values: Any) -> _R:
 async def download(tensor: Resident) -> Array:
     skipped = tensor.offset % _dtypes.group_size(tensor.dtype)
     count = skipped + _layout.span(tensor.shape, tensor.strides)
+    await _order.wait([_order.reading(tensor.id)], tensor._session.transport.timeout)
     try:
         data = await _transfers.download(
             tensor._session,

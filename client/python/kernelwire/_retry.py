@@ -22,6 +22,7 @@ class Idempotence(enum.Enum):
     """What follows if a call runs twice. One that the server refused may always be repeated."""
 
     NONE = enum.auto()  # It makes or changes something.
+    HOUSEKEEPING = enum.auto()  # Nothing, but it is not worth waiting out an outage for.
     READ_ONLY = enum.auto()  # Nothing, but only the lease's replica can answer it.
     STATELESS = enum.auto()  # Nothing, and any replica can answer it.
 
@@ -46,7 +47,7 @@ class Retry:
         """The seconds until the next attempt, or None if there is to be none."""
         if error.retry_after is None:
             is_safe = not error.run_began or self._idempotence is not Idempotence.NONE
-            if not (is_outage(error) and is_safe):
+            if not (is_outage(error) and is_safe) or self._idempotence is Idempotence.HOUSEKEEPING:
                 return None
         elif error.retry_after < 0:  # By gRPC's convention, that forbids a retry.
             return None

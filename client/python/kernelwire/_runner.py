@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import abc
 import copy
+import functools
+import secrets
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from kernelwire import _dim, _dtypes, _saved_model, proto
+from kernelwire import _dim, _dtypes, _order, _saved_model, proto
 from kernelwire._cache import LruCache
 from kernelwire._call import Call, Outputs, Variant
 from kernelwire._dtypes import Array
 from kernelwire._error import Error, invalid
 from kernelwire._explanation import Explanation
-from kernelwire._port import Port, Relayout, lower_maxima
+from kernelwire._order import Access
+from kernelwire._port import FRESH_SEED_PREFIX, Port, Relayout, lower_maxima
 from kernelwire._resident import Resident
 from kernelwire._retry import Idempotence
 from kernelwire._saved_model import BatchOptions, Folder
 from kernelwire._session import Handle, Session
+from kernelwire._task import Abandoned
 
 # By tensor name or uid: arrays, resident tensors, and numbers for run-time scalars.
 Values: TypeAlias = Mapping[Any, Any]
@@ -44,7 +48,7 @@ async def find_model(session: Session, name: str) -> ModelRunner:
 
 
 async def _compile(session: Session, **fields: Any) -> proto.CompileResponse:
-    request = proto.CompileRequest(**fields)
+    request = proto.CompileRequest(**_dtypes.to_python(fields))
     return await session.transport.call("Compile", request, Idempotence.STATELESS)
 
 
@@ -54,10 +58,14 @@ class Runner(abc.ABC):
     def __init__(self, session: Session, compiled: proto.CompileResponse) -> None:
         self.session = session
         self.compiled = compiled
-        self.inputs = list(map(Port, compiled.inputs))
+        inputs = list(map(Port, compiled.inputs))
+        self._seeds = [p for p in inputs if p.descriptor.name.startswith(FRESH_SEED_PREFIX)]
+        self.inputs = [port for port in inputs if port not in self._seeds]
         self.outputs = list(map(Port, compiled.outputs))
         self.ports = {key: p for p in self.inputs + self.outputs for key in (p.key, p.uid)}
         self.fixed: dict[Port, Resident] = {}
+        # Those whose tensors a call may write. Without the graph, that could be any.
+        self.written_uids = {port.uid for port in self.ports.values()}
         self._max_output_bytes = sum(port.max_bytes for port in self.outputs)
 
     async def run(
@@ -67,35 +75,52 @@ class Runner(abc.ABC):
         timeout: float | None = None,
         return_timings: bool = False,
     ) -> Outputs:
+        transport, lease = self.session.transport, self.session.lease
+        timeout = transport.timeout if timeout is None else float(timeout)
+        await lease.collect_garbage(timeout)  # The call may need its room.
         call = await self.prepare(values, dim_sizes, return_timings)
-        transport, request = self.session.transport, call.request
         idempotence = Idempotence.NONE if call.handles else Idempotence.STATELESS
+        send = functools.partial(transport.call, "Execute", call.request, idempotence, timeout)
         try:
-            if call.variant is None:
-                reply = await transport.call("Execute", request, idempotence, timeout)
-            else:
-                reply = await call.variant.send(transport, "Execute", request, idempotence, timeout)
+            await _order.wait(call.accesses, timeout)
+            reply = await (call.variant.send(call.request, send) if call.variant else send())
+            return await call.finish(reply)
         except Error as error:
-            await self.session.lease.raise_if_lost(error, call.lease_ids)
+            await lease.raise_if_lost(error, call.lease_ids)
             raise
-        return await call.finish(reply)
+        finally:
+            call.end()
 
     async def prepare(
         self, values: Values, dim_sizes: Mapping[str, int] | None, return_timings: bool
     ) -> Call:
         tied = self._tie(values)
+        accesses = self.accesses_of(tied)
+        sizes = _dtypes.to_python(dim_sizes) if dim_sizes else {}
         large_outputs: dict[Port, Resident] = {}
         temporaries: dict[Port, Resident] = {}
         if not self._surely_fits_inline(tied):
-            large_outputs = await self._allocate_large_outputs(tied, dim_sizes or {})
+            large_outputs = await self._allocate_large_outputs(tied, sizes)
             temporaries = {**await self._upload_large_inputs(tied), **large_outputs}
             tied.update(temporaries)
-        request = proto.ExecuteRequest(dim_sizes=dim_sizes, return_timings=return_timings)
+        request = proto.ExecuteRequest(dim_sizes=sizes, return_timings=bool(return_timings))
         relayouts = _add_bindings(request.bindings, tied)
+        for port in self._seeds:
+            request.bindings.add(uid=port.uid).scalar.int64 = secrets.randbits(63)
         handles = [value._handle for value in tied.values() if isinstance(value, Resident)]
-        call = Call(request, self.ports, self, handles, list(temporaries.values()), large_outputs)
+        call = Call(
+            request, self.ports, self, handles, accesses, list(temporaries.values()), large_outputs
+        )
         await self._choose_plan(call, relayouts)
         return call
+
+    def accesses_of(self, tied: _Tied) -> list[Access]:
+        reads: list[str] = []
+        writes: list[str] = []
+        for port, value in tied.items():
+            if isinstance(value, Resident):
+                (writes if port.uid in self.written_uids else reads).append(value.id)
+        return [Access(frozenset(reads), frozenset(writes))] if reads or writes else []
 
     @abc.abstractmethod
     async def _choose_plan(self, call: Call, relayouts: _Relayouts) -> None: ...
@@ -180,6 +205,9 @@ class GraphRunner(Runner):
         self.graph = copy.deepcopy(graph)
         self._declared = Variant(self.graph, compiled.graph_id)
         self._siblings: LruCache[Variant] = LruCache(_MAX_LAYOUTS)
+        caches = {node.cache_append.cache for node in graph.nodes if node.HasField("cache_append")}
+        if caches <= self.written_uids:  # Otherwise one is a view, which could be of any input.
+            self.written_uids = caches | {port.uid for port in self.outputs}
 
     async def explain(self, dim_sizes: Mapping[str, int]) -> Explanation:
         compiled = await _compile(self.session, graph=self.graph, dim_sizes=dim_sizes)
@@ -200,16 +228,17 @@ class GraphRunner(Runner):
             raise invalid(f"{outputs[0]!r} is an output, so it cannot be a weight")
         views = [port.view(value) for port, value in tied.items() if isinstance(value, Resident)]
         graph = self._variant(frozenset(relayout for _, relayout in views if relayout)).graph
-        await _saved_model.save(folder, graph, tied, options)
+        await _saved_model.save(folder, graph, tied, _dtypes.to_python(options))
 
     async def fix(self, fixed: Mapping[Port, Resident], others: _Relayouts) -> tuple[str, Handle]:
         """Makes a bound plan on the server, for calls whose own tensors need `others`."""
         request = proto.BindRequest()
         variant = self._variant(_add_bindings(request.bindings, fixed) | others)
 
-        async def make(lease_id: str) -> tuple[str, Handle]:
+        async def make(lease_id: str, abandoned: Abandoned) -> tuple[str, Handle]:
             request.lease_id = lease_id
-            reply = await variant.send(self.session.transport, "Bind", request, Idempotence.NONE)
+            call = self.session.transport.call_to_the_end
+            reply = await variant.send(request, lambda: call("Bind", lambda: request, abandoned))
             release = proto.ReleaseRequest(bound_plan_ids=[reply.bound_plan_id])
             return reply.bound_plan_id, Handle(self.session, lease_id, release)
 
@@ -252,6 +281,8 @@ class BoundRunner(Runner):
         super().__init__(unbound.session, unbound.compiled)
         self.fixed = {self.ports[port.uid]: tensor for port, tensor in fixed.items()}
         self.id, self._handle = bound
+        self.written_uids = unbound.written_uids
+        self._accesses = [_order.reading(self.id), *self.accesses_of(self.fixed)]
         self._unbound = unbound
         self._uploads = uploads
         self._siblings: LruCache[tuple[str, Handle]] = LruCache(_MAX_LAYOUTS)
@@ -271,6 +302,7 @@ class BoundRunner(Runner):
             )
         call.request.bound_plan_id = bound_id
         call.handles.append(handle)
+        call.accesses += self._accesses
 
 
 class ModelRunner(Runner):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from kernelwire import proto
+from kernelwire import _fork, _order, proto
 from kernelwire._lease import Lease
 from kernelwire._retry import Idempotence
 from kernelwire._transport import Transport
@@ -22,11 +22,12 @@ class Session:
         self.upload_connections = upload_connections
         self.known_inline_bytes = _SMALL_BYTES
         self._knows_limit = False
-        weakref.finalize(self, self.lease.close_later)
+        weakref.finalize(self, self.lease.close_later).atexit = False  # type: ignore[misc]
 
     async def close(self) -> None:
-        await self.lease.close()
-        await self.transport.close()
+        if not _fork.has_inherited_grpc:
+            await self.lease.close()
+            await self.transport.close()
 
     async def server_info(self) -> proto.GetServerInfoResponse:
         await self.lease.collect_garbage()
@@ -51,9 +52,14 @@ class Handle:
         self._session = session
         self._request = request
         self._finalizer = weakref.finalize(self, session.lease.release_later, request)
+        # At exit, closing the lease frees it.
+        self._finalizer.atexit = False  # type: ignore[misc]
 
     async def release(self) -> None:
-        if self._finalizer.alive and not self._session.transport.closed:
+        transport = self._session.transport
+        if self._finalizer.alive and not transport.closed and not _fork.has_inherited_grpc:
+            ids = (*self._request.tensor_ids, *self._request.bound_plan_ids)
+            await _order.wait([_order.writing(*ids)], transport.timeout)
             await self._session.lease.release(self._request)
             self._finalizer.detach()
 

@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from kernelwire import _dtypes, _layout
-from kernelwire._dtypes import FLOAT32, Array, DType
+from kernelwire._dtypes import FLOAT32, FLOAT64, INT32, Array, DType
 from kernelwire._error import invalid
 from kernelwire._port import alignment_of
 from kernelwire._resident import Resident
@@ -24,6 +26,7 @@ _MATMUL_EXTRAS = {"a_scale": FLOAT32, "b_scale": FLOAT32, "c_scale": FLOAT32, "b
 _ATTENTION_EXTRAS = {
     **{option: dtype for option, _, dtype in OPTIONAL_INPUTS},
     **dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"]),
+    "page_table": INT32,
 }
 _EXTRAS: dict[str, DType | None] = {**_MATMUL_EXTRAS, **_ATTENTION_EXTRAS}
 
@@ -71,7 +74,7 @@ def _split(
     if unknown := arguments.keys() - operand_names - attribute_names:
         raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
     op = SingleOp({}, {}, make_graph)
-    arrays = [arguments[name] for name in _DATA if hasattr(arguments.get(name), "dtype")]
+    arrays = [arguments[name] for name in _DATA if getattr(arguments.get(name), "ndim", 0)]
     types = (_dtypes.as_dtype(array.dtype) for array in arrays)
     float_type = next(filter(_dtypes.is_wide_float, types), None)
     for name, value in sorted(arguments.items()):
@@ -84,8 +87,17 @@ def _split(
         elif isinstance(value, Resident):
             op.operands[name] = value
         else:
-            op.operands[name] = _dtypes.as_array(value, _EXTRAS.get(name, float_type))
+            op.operands[name] = _as_operand(name, value, float_type)
     return op
+
+
+def _as_operand(name: str, value: Any, float_type: DType | None) -> Array:
+    dtype = _EXTRAS.get(name, float_type)
+    is_factor = name in _EXTRAS and dtype == FLOAT32 and isinstance(value, np.ndarray)
+    # Whatever NumPy made of a list of scales, slopes or sinks is taken as that list is.
+    if is_factor and (value.dtype == FLOAT64 or value.dtype.kind in "iu"):
+        value = value.tolist()
+    return _dtypes.as_array(value, dtype)
 
 
 def _signature(value: Array | Resident) -> tuple[Hashable, ...]:

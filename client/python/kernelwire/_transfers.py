@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelwire import proto
+from kernelwire import _order, proto
 from kernelwire._endpoint import Metadata
 from kernelwire._error import Error
 from kernelwire._retry import Idempotence
 from kernelwire._session import Session
+from kernelwire._signals import HeldSignals
+from kernelwire._task import Abandoned
+from kernelwire._transport import raise_if_set
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -31,44 +34,60 @@ def stripe_count(session: Session, size_bytes: int) -> int:
 
 
 async def upload_new(
-    session: Session, tensor: proto.AllocateRequest, data: Bytes
+    session: Session, tensor: proto.AllocateRequest, data: Bytes, abandoned: Abandoned
 ) -> proto.UploadResponse:
     """Makes a tensor, over one connection."""
-    return await _upload(session, proto.UploadRequest(create=tensor), data)
+    return await _upload(session, proto.UploadRequest(create=tensor), data, abandoned)
 
 
 async def upload_region(session: Session, tensor_id: str, offset_bytes: int, data: Bytes) -> None:
-    """Overwrites a part of a tensor, over `stripe_count` connections."""
+    """Overwrites a part of a tensor, over `stripe_count` connections.
 
-    def target(start: int) -> proto.UploadRequest:
+    If the caller leaves early, no more chunks are sent. Those that are on their way still land, and
+    the thread's next use of the tensor waits for that.
+    """
+    transport, accesses, abandoned = session.transport, [_order.writing(tensor_id)], Abandoned()
+    await _order.wait(accesses, transport.timeout)
+    try:
+        with HeldSignals():
+            work = _upload_stripes(session, tensor_id, offset_bytes, data, abandoned)
+            task = transport.spawn("kw-write", work)
+            _order.record(task.ended, accesses, task.ended)
+        await task.result(transport.timeout)
+    finally:
+        abandoned.set()
+
+
+async def _upload_stripes(
+    session: Session, tensor_id: str, offset_bytes: int, data: Bytes, abandoned: Abandoned
+) -> None:
+    async def upload(connection: int, start: int, end: int) -> None:
         region = {"tensor_id": tensor_id, "offset_bytes": offset_bytes + start}
-        return proto.UploadRequest(region=region)
+        target = proto.UploadRequest(region=region)
+        await _upload(session, target, data[start:end], abandoned, connection)
 
     count = stripe_count(session, data.size)
     if count == 1:
-        await _upload(session, target(0), data)
+        await upload(0, 0, data.size)
         return
 
-    failures: list[BaseException] = []
+    failures: list[Exception] = []
 
     async def upload_stripe(connection: int, start: int, end: int) -> None:
         try:
-            await _upload(session, target(start), data[start:end], connection, failures.__len__)
-        except BaseException as failure:  # noqa: BLE001 - it is raised below.
+            await upload(connection, start, end)
+        except Exception as failure:  # noqa: BLE001 - it is raised below.
             failures.append(failure)
+            abandoned.set()  # That stops the other stripes.
 
     chunks = -(-data.size // _CHUNK_BYTES)
     edges = [chunks * index // count * _CHUNK_BYTES for index in range(count + 1)]
-    joins = [
+    stripes = [
         session.transport.spawn("kw-upload", upload_stripe(connection, start, end))
         for connection, (start, end) in enumerate(itertools.pairwise(edges), 1)
     ]
-    try:
-        for join in joins:
-            await join()
-    except BaseException as interruption:
-        failures.append(interruption)  # That stops the stripes.
-        raise
+    for stripe in stripes:
+        await stripe.result()
     if failures:
         if isinstance(failures[0], Error):
             failures[0].run_began = True  # The other stripes may have been written.
@@ -76,7 +95,7 @@ async def upload_region(session: Session, tensor_id: str, offset_bytes: int, dat
 
 
 async def download(session: Session, tensor_id: str, offset_bytes: int, size_bytes: int) -> Bytes:
-    transport = session.transport
+    transport, abandoned = session.transport, Abandoned()
     request = proto.DownloadRequest(
         tensor_id=tensor_id, offset_bytes=offset_bytes, size_bytes=size_bytes
     )
@@ -87,25 +106,33 @@ async def download(session: Session, tensor_id: str, offset_bytes: int, size_byt
 
         async def take(reply: proto.DownloadResponse) -> None:
             nonlocal filled
+            raise_if_set(abandoned)
             chunk = np.frombuffer(reply.chunk, np.uint8)
             data[filled : filled + chunk.size] = chunk
             filled += chunk.size
 
+        raise_if_set(abandoned)
         rpc = transport.method("Download")(request, timeout=timeout, metadata=metadata)
-        await transport.read_all(rpc, take)
+        try:
+            await transport.read_all(rpc, take)
+        finally:
+            rpc.cancel()
         return data[:filled]
 
-    return await transport.run(attempt, Idempotence.READ_ONLY)
+    try:  # gRPC's iterator over the replies does not survive Ctrl-C.
+        task = transport.spawn("kw-download", transport.run(attempt, Idempotence.READ_ONLY))
+        return await task.result()
+    finally:
+        abandoned.set()
 
 
 async def _upload(
     session: Session,
     target: proto.UploadRequest,
     data: Bytes,
+    abandoned: Abandoned,
     connection: int = 0,
-    should_stop: Callable[[], object] = bool,
 ) -> proto.UploadResponse:
-    transport = session.transport
     step = await session.inline_bytes(min(data.size, _CHUNK_BYTES))
 
     def requests() -> Iterator[bytes]:
@@ -113,15 +140,11 @@ async def _upload(
         buffers = itertools.cycle([io.BytesIO() for _ in range(3)])
         yield _with_chunk(next(buffers), target.SerializeToString(), data[:step])
         for start in range(step, data.size, max(step, 1)):
-            if should_stop():
+            if abandoned.is_set():
                 return
             yield _with_chunk(next(buffers), b"", data[start : start + step])
 
-    async def attempt(timeout: float | None, metadata: Metadata) -> Any:
-        method = transport.method("Upload", connection)
-        return await transport.invoke(method, requests(), timeout, metadata)
-
-    return await transport.run(attempt, Idempotence.NONE)
+    return await session.transport.call_to_the_end("Upload", requests, abandoned, connection)
 
 
 def _with_chunk(buffer: io.BytesIO, request: bytes, chunk: Bytes) -> bytes:

@@ -11,32 +11,20 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import grpc
 
-from kernelwire import proto
+from kernelwire import _fork, _tls, proto
 from kernelwire._endpoint import Endpoint, Metadata
-from kernelwire._error import Error
+from kernelwire._error import Error, Fault, client_closed, is_failure_to_connect
 from kernelwire._retry import Idempotence, Retry
+from kernelwire._task import Abandoned, Doorbell, Event, Task
 
 _T = TypeVar("_T")
 
-# Waits for the end of what `spawn` started.
-Join: TypeAlias = Callable[[], Awaitable[object]]
-
 # Until a server has answered, a failure most likely means a wrong address or certificate.
 _FIRST_CONTACT_PATIENCE_SECONDS = 0.25
-
-
-class Mailbox(Protocol):
-    """An unbounded queue."""
-
-    def put(self, item: Any) -> None:
-        """Safe to call from a finalizer."""
-
-    async def get(self, timeout: float | None = None) -> Any:
-        """Raises TimeoutError."""
 
 
 class Transport(abc.ABC):
@@ -61,7 +49,8 @@ class Transport(abc.ABC):
     def method(self, name: str, connection: int = 0) -> Any:
         """gRPC's callable for an RPC. A request may be a message or its bytes."""
         if self.closed:
-            raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed")
+            raise client_closed()
+        _fork.refuse_if_forked()
         if (name, connection) not in self._methods:
             if connection not in self._channels:
                 self._channels.setdefault(connection, self._endpoint.open_channel(self._api))
@@ -85,6 +74,21 @@ class Transport(abc.ABC):
             timeout,
         )
 
+    async def call_to_the_end(
+        self, name: str, make_request: Callable[[], Any], abandoned: Abandoned, connection: int = 0
+    ) -> Any:
+        """Makes an RPC that is not cut short, for work in the background.
+
+        Only the server's reply says what an RPC has made, and that it will write nothing more. So
+        this one has no deadline, which is for whoever waits for the work to keep.
+        """
+
+        async def attempt(_: float | None, metadata: Metadata) -> Any:
+            raise_if_set(abandoned)
+            return await self.invoke(self.method(name, connection), make_request(), None, metadata)
+
+        return await self.run(attempt, Idempotence.NONE)
+
     async def run(
         self,
         attempt: Callable[[float | None, Metadata], Awaitable[_T]],
@@ -99,6 +103,8 @@ class Transport(abc.ABC):
             try:
                 result = await attempt(left, metadata)
             except Error as error:
+                if mistake := await self._tls_mistake(error):
+                    raise mistake from None
                 retry = retry or Retry(idempotence, self._patience(), deadline)
                 if (pause := retry.pause_after(error)) is None:
                     raise
@@ -109,6 +115,24 @@ class Transport(abc.ABC):
             left = None if left is None else deadline - time.monotonic()
             if idempotence is Idempotence.STATELESS:
                 metadata = self._endpoint.metadata  # The lease's replica may be the failing one.
+
+    def spawn(self, name: str, work: Coroutine[Any, Any, _T]) -> Task[_T]:
+        """Runs it in the background."""
+        task: Task[_T] = Task(self.new_event())
+        self._start(name, task.wrap(work), task.ended)
+        return task
+
+    async def close(self) -> None:
+        self.closed = True
+        for channel in list(self._channels.values()):
+            await self._close_channel(channel)
+
+    async def _tls_mistake(self, error: Error) -> Error | None:
+        if not is_failure_to_connect(error.code, error.message):
+            return None
+        if (mistake := _tls.named_mistake(error)) or self._has_been_answered:
+            return mistake
+        return await self._offload(lambda: _tls.probe_for_mistake(error, self._endpoint.uses_tls))
 
     def _patience(self) -> float:
         limit = math.inf if self._has_been_answered else _FIRST_CONTACT_PATIENCE_SECONDS
@@ -129,20 +153,36 @@ class Transport(abc.ABC):
         """Hands over each reply of an RPC that streams them."""
 
     @abc.abstractmethod
-    async def close(self) -> None: ...
-
-    @abc.abstractmethod
     async def sleep(self, seconds: float) -> None: ...
 
     @abc.abstractmethod
-    def spawn(self, name: str, work: Coroutine[Any, Any, None]) -> Join:
-        """Runs it in the background."""
+    def as_blocking(self) -> Transport:
+        """A transport to the same server that needs no event loop."""
 
     @abc.abstractmethod
     def new_lock(self) -> AbstractAsyncContextManager[Any]: ...
 
     @abc.abstractmethod
-    def new_mailbox(self) -> Mailbox: ...
+    def new_event(self) -> Event: ...
+
+    @abc.abstractmethod
+    def new_doorbell(self) -> Doorbell: ...
+
+    @abc.abstractmethod
+    def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None: ...
+
+    @abc.abstractmethod
+    async def _offload(self, function: Callable[[], _T]) -> _T:
+        """Calls a function that blocks."""
+
+    @abc.abstractmethod
+    async def _close_channel(self, channel: Any) -> None: ...
+
+
+def raise_if_set(abandoned: Abandoned) -> None:
+    if abandoned.is_set():
+        message = "the caller has left"
+        raise Error(grpc.StatusCode.CANCELLED, message, [Fault("ABANDONED", "", message)])
 
 
 def _serialize(request: Any) -> Any:

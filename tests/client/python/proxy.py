@@ -9,6 +9,7 @@ import grpc
 from kernelwire import proto
 
 NO_LIMIT = [("grpc.max_receive_message_length", -1)]
+ANY_PINGS = [("grpc.http2.min_ping_interval_without_data_ms", 5000)]
 
 
 class Proxy(grpc.GenericRpcHandler):
@@ -23,7 +24,9 @@ class Proxy(grpc.GenericRpcHandler):
         self._servers = [(s, grpc.insecure_channel(s.address, NO_LIMIT)) for s in servers]
         self._channels_by_route = {}
         self._failures = collections.defaultdict(collections.deque)
-        self._server = grpc.server(ThreadPoolExecutor(16), [self], options=NO_LIMIT)
+        self._holds = {}
+        self._reply_holds = {}
+        self._server = grpc.server(ThreadPoolExecutor(16), [self], options=NO_LIMIT + ANY_PINGS)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
@@ -35,6 +38,13 @@ class Proxy(grpc.GenericRpcHandler):
     def fail_next(self, method, code, retry_after_ms=None):
         """On a stream, this fails the next call in its place."""
         self._failures[method].append((grpc.StatusCode[code], retry_after_ms))
+
+    def hold(self, method, event):
+        """Until the event is set, requests are taken but not passed on, as on a slow network."""
+        self._holds[method] = event
+
+    def hold_replies(self, method, event):
+        self._reply_holds[method] = event
 
     def count(self, method):
         return sum(name == method for name, _ in self.calls)
@@ -68,8 +78,14 @@ class Proxy(grpc.GenericRpcHandler):
             if retry_after_ms is not None:
                 context.set_trailing_metadata([("grpc-retry-pushback-ms", str(retry_after_ms))])
             context.abort(code, "on cue")
+        if held := self._holds.get(method):
+            requests = iter(list(requests))
+            held.wait()
         try:
-            yield from upstream(requests)
+            for reply in upstream(requests):
+                if held := self._reply_holds.get(method):
+                    held.wait()
+                yield reply
         except grpc.RpcError as error:
             context.set_trailing_metadata(error.trailing_metadata())
             context.abort(error.code(), error.details())
@@ -77,6 +93,8 @@ class Proxy(grpc.GenericRpcHandler):
     def _answer(self, channel, serialized):
         request = proto.ExecuteStreamRequest.FromString(serialized)
         self.streamed.append(request)
+        if held := self._holds.get("ExecuteStream"):
+            held.wait()
         reply = proto.ExecuteStreamResponse()
         if failure := self._next_failure("ExecuteStream"):
             reply.error.CopyFrom(proto.Error(code=failure[0].value[0], retry_after_ms=failure[1]))

@@ -41,7 +41,7 @@ def every_op(g):
     yield from (g.rms_norm(x), g.softmax(x, 1), g.argmax(x, 2), g.sample(x, temperature=0.5))
     yield from (g.reduce("sum", ids, 0), g.reduce("mean", x), g.reduce("max", x, 3, keep_dims=True))
     yield from (g.broadcast(w, [batch, 16, 6]), g.iota("seq+1"), g.concatenate([x, x], 1))
-    yield g.rope(x, table, table, ids)
+    yield from (g.rope(x, table, table, ids), g.cumsum(ids), g.cumsum(x > 0))
     yield g.dequantize(g.quantize(x, 0.5), 0.5)
     cache = g.cache_append(g.input("cache", [batch, 32, 4, 16]), x, 0)
     o, lse, weights = g.attention(x, cache, cache, return_lse=True, return_softmax=True)
@@ -111,6 +111,65 @@ def test_integers_divide_and_take_roots_as_in_numpy(client):
     assert [outputs[f"y{index}"].tolist() for index in range(5)] == expected
 
 
+def results_of(client, g, results, **inputs):
+    for index, result in enumerate(results):
+        g.output(f"y{index}", result)
+    outputs = client.compile(g)(inputs)
+    return [outputs[f"y{index}"].tolist() for index in range(len(results))]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_counts_and_sums_of_integers_are_exact_in_any_graph(client, dtype):
+    g = kw.Graph(dtype)
+    flags, ids = g.input("flags", [1, 70_001], "bool"), g.input("ids", [2], "int32")
+    results = [g.reduce("sum", flags), g.cumsum(flags)[0, -1], (flags @ flags.T)[0]]
+    results += [g.reduce("sum", ids), g.reduce("prod", ids)]
+    found = results_of(client, g, results, flags=np.ones((1, 70_001), bool), ids=[2**31 - 1, 3])
+    assert found == [[70_001]] * 3 + [[2**31 + 2], [3 * (2**31 - 1)]]
+
+
+def test_integers_are_not_squeezed_into_the_graphs_16_bits(client):
+    g = kw.Graph("float16")
+    x, half = g.input("x", [2], "int32"), g.input("half", [1])
+    results = [g.reduce("mean", x), x * 0.5, abs(x) ** 1, g.relu(x), g.relu(x, upper=0.5)]
+    results += [g.floor(x), g.concatenate([half, g.input("wide", [1], "float32")])]
+    results += [g.concatenate([x, g.input("long", [1], "int64")])]
+    found = results_of(client, g, results, x=[200_003, -1], half=[1], wide=[70_001], long=[2**40])
+    assert found == [
+        [100_001],
+        [100_001.5, -0.5],
+        [200_003, 1],
+        [200_003, 0],
+        [0.5, 0],
+        [200_003, -1],
+        [1, 70_001],
+        [200_003, -1, 2**40],
+    ]
+
+
+def test_arithmetic_on_scalars_alone_is_wide_and_decides_no_type(client):
+    g = kw.Graph("float16")
+    a, x = g.scalar("a", 512.0), g.input("x", [1])
+    y = x * (a * a)
+    assert y.dtype == np.float16
+    assert results_of(client, g, [y, a / 4], x=[2**-10]) == [[256], [128]]
+
+
+def test_sampling_without_a_seed_draws_anew_in_every_call(client, tmp_path):
+    g = kw.Graph()
+    logits = g.input("logits", [16, 1000])
+    for name, seed in [("first", None), ("second", None), ("seeded", 7)]:
+        g.output(name, g.sample(logits, temperature=1, seed=seed))
+    g.save(tmp_path / "graph.json")
+    plan, values = client.compile(tmp_path / "graph.json"), {"logits": np.zeros((16, 1000), "f4")}
+    assert [key for key in plan.inputs if isinstance(key, str)] == ["logits"]
+    with client.stream() as stream:
+        calls = [plan(values), plan.bind(values)(), stream.submit(plan, values).result()]
+    assert all(call.cache_hit for call in calls)
+    assert len({call[name].tobytes() for call in calls for name in ("first", "second")}) == 6
+    assert len({call["seeded"].tobytes() for call in calls}) == 1
+
+
 @pytest.mark.parametrize("suffix", [".json", ".txtpb", ".binpb"])
 def test_a_saved_graph_is_the_same_graph(client, tmp_path, suffix):
     g = kw.Graph()
@@ -140,6 +199,40 @@ def test_a_graph_file_is_read_by_its_content(tmp_path):
         kw.Graph.load(path)
     with pytest.raises(kw.Error, match=r"NOT_FOUND: .*absent\.json: No such file"):
         kw.Graph.load(tmp_path / "absent.json")
+
+
+@pytest.fixture(params=[".json", ".txtpb"])
+def text_file(request, tmp_path):
+    """The path and the text of a file that holds a graph with a name beyond ASCII."""
+    g = kw.Graph(name="größe")
+    g.output("y", -g.input("x", [4]))
+    path = tmp_path / f"graph{request.param}"
+    g.save(path)
+    comment = "# Größe\n" if request.param == ".txtpb" else ""
+    return path, comment + path.read_text("utf-8").replace("\\u00f6", "ö"), g.proto
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=repr)
+def test_line_ends_and_a_byte_order_mark_change_no_graph(text_file, encoding, line_end):
+    path, text, expected = text_file
+    path.write_bytes(text.replace("\n", line_end).encode(encoding))
+    assert kw.Graph.load(path).proto == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_another_encoding_is_named_as_the_cause(text_file, encoding):
+    path, text, _ = text_file
+    path.write_bytes(text.encode(encoding))
+    with pytest.raises(kw.Error, match=r"not UTF-8.*save it as UTF-8"):
+        kw.Graph.load(path)
+
+
+@pytest.mark.parametrize("content", [b"", b"\n", b"# tensors {}", b"{}", b"[]", b"\xf8\x07\x01"])
+def test_no_file_gives_an_empty_graph(tmp_path, content):
+    (tmp_path / "graph").write_bytes(content)
+    with pytest.raises(kw.Error, match="is not a graph file"):
+        kw.Graph.load(tmp_path / "graph")
 
 
 def test_a_refused_attribute_leaves_the_graph_as_it_was():

@@ -41,6 +41,8 @@ def test_only_a_stateless_call_is_repeated_when_its_server_is_killed(start_serve
         freeze(server.process)
         stateless, writing = pool.submit(plan, x=X), pool.submit(plan, x=X, y=y)
         wait_until(writing.running)
+        with pytest.raises(kw.Error, match="DEADLINE_EXCEEDED"):  # The other two leave meanwhile.
+            plan.run({"x": X}, timeout=1)
         kill(server)
         assert writing.exception().code == grpc.StatusCode.UNAVAILABLE
         assert writing.exception().run_began
@@ -79,6 +81,64 @@ def test_an_upload_waits_for_a_server_that_is_down_and_opens_a_new_lease(start_s
         start_server(f"--listen={server.address}")
         assert (uploaded.result().numpy() == X).all()
         assert client.lease_id != lost
+
+
+def test_a_call_that_never_left_the_client_has_not_begun(start_server):
+    server = start_server()
+    with kw.Client(server.address, retry_timeout=0) as client:
+        plan, y = client.compile(negation()), client.allocate([4], "float32")
+        kill(server)
+        with pytest.raises(kw.Error):  # This one may still find the old connection.
+            client.server_info()
+        for call in (lambda: plan(x=X, y=y), lambda: y.write(X)):
+            with pytest.raises(kw.Error, match="UNAVAILABLE") as failure:
+                call()
+            assert not failure.value.run_began
+
+
+def test_a_frozen_server_is_found_out_and_a_slow_call_is_not_cut(start_server, start_proxy):
+    frozen, slow, answer = start_server(), start_proxy(start_server()), threading.Event()
+    with (
+        kw.Client(frozen.address, retry_timeout=0) as client,
+        kw.Client(slow.address, retry_timeout=0) as patient,
+        ThreadPoolExecutor() as pool,
+    ):
+        plan, stream, slow_plan = (
+            client.compile(negation()),
+            client.stream(),
+            patient.compile(negation()),
+        )
+        slow.hold("Execute", answer)
+        slow_call = pool.submit(slow_plan, x=X)
+        wait_until(lambda: slow.count("Execute"))
+        freeze(frozen.process)
+        try:
+            calls = [pool.submit(plan, x=X), stream.submit(plan, {"x": X})]
+            assert [call.exception(60).code.name for call in calls] == ["UNAVAILABLE"] * 2
+        finally:
+            answer.set()
+            kill(frozen)
+        assert (slow_call.result()["y"] == -X).all()
+
+
+def test_a_stream_outlives_the_servers_memory_of_its_graphs(start_server):
+    client = start_server("--plan_cache_bytes=1", "--max_bound_plan_bytes=1").connect()
+    plans = []
+    for digit in range(40):
+        g = kw.Graph("int64")
+        g.output("y", g.input("x", [1]) * 3 + digit)
+        plans.append(client.compile(g))
+    cells, expected = [client.allocate([1], "int64") for _ in range(2)], 0
+    with client.stream() as stream:
+        for _ in range(2):
+            futures = [
+                stream.submit(plan, {"x": cells[digit % 2], "y": cells[1 - digit % 2]})
+                for digit, plan in enumerate(plans)
+            ]
+            for digit, future in enumerate(futures):
+                future.result()
+                expected = (expected * 3 + digit) % 2**64
+    assert cells[0].numpy().view(np.uint64).item() == expected
 
 
 def test_a_server_that_never_answered_is_not_waited_for(start_server):
@@ -196,6 +256,7 @@ def test_a_stream_never_repeats_a_call_out_of_order(proxy, proxied, monkeypatch)
     proxy.fail_next("ExecuteStream", "RESOURCE_EXHAUSTED", 1)
     with proxied.stream() as stream:
         refused, later = (stream.submit(plan, {"x": X}) for _ in range(2))
+        wait_until(lambda: stream._pipeline._sent_count == 2)
         both_sent.set()
     assert refused.exception().retry_after == 0.001
     assert (later.result()["y"] == -X).all()

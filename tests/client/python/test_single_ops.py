@@ -44,6 +44,18 @@ def test_options_may_be_numpy_values_and_keep_every_digit(client):
         assert weight == pytest.approx(1 / (1 + np.exp(-scale)), abs=1e-14)
 
 
+def test_dropout_without_a_seed_drops_anew_in_every_call(client, rng, monkeypatch):
+    q = rng.standard_normal((1, 16, 2, 8), np.float32)
+
+    def attend(**options):
+        return client.attention(q, q, q, dropout=0.5, training=True, **options).tobytes()
+
+    first, seeded = attend(), attend(seed=1)
+    monkeypatch.setattr(client, "_compile", lambda _: pytest.fail("it compiled again"))
+    assert len({first, attend(), attend()}) == 3
+    assert attend(seed=1) == seeded
+
+
 def test_a_repeated_call_is_one_rpc(client, monkeypatch):
     x = np.ones((2, 2), np.float32)
     client.matmul(x, x)

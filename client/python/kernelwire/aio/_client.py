@@ -9,7 +9,6 @@ from kernelwire import _resident, _runner, _single_op, proto
 from kernelwire._base_client import BaseClient, GraphLike, MatmulOptions
 from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._explanation import Explanation
-from kernelwire._pipeline import open_pipeline
 from kernelwire.aio._plan import Model, Plan
 from kernelwire.aio._resident import ResidentTensor
 from kernelwire.aio._stream import Stream
@@ -22,10 +21,7 @@ if TYPE_CHECKING:
 
 
 class Client(BaseClient):
-    """Like `kernelwire.Client`, for the tasks of one event loop, which also renews its lease.
-
-    Cancelling a task cancels its RPC.
-    """
+    """Like `kernelwire.Client`, for the tasks of one event loop."""
 
     _transport_type = AsyncioTransport
 
@@ -54,7 +50,8 @@ class Client(BaseClient):
         return Model(await _runner.find_model(self._session, name))
 
     async def stream(self) -> Stream:
-        return Stream(await open_pipeline(self._session))
+        await self._session.lease.id()
+        return Stream(self._session)
 
     async def matmul(
         self,

@@ -6,16 +6,13 @@ import asyncio
 from collections.abc import Mapping
 
 from kernelwire._call import Outputs
-from kernelwire._pipeline import Pipeline
+from kernelwire._pipeline import PipelineOwner
 from kernelwire._runner import Runner, Values
 from kernelwire.aio._plan import Runnable
 
 
-class Stream:
+class Stream(PipelineOwner):
     """Like `kernelwire.Stream`."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
 
     async def submit(
         self,
@@ -29,7 +26,7 @@ class Stream:
         """Returns once the call has its place. Cancelling the future does not stop the call."""
         call = await plan._runner.prepare(values or {}, dim_sizes, return_timings)
         future: asyncio.Future[Outputs] = asyncio.get_running_loop().create_future()
-        self._pipeline.submit(call, depends_on_previous, future)
+        await self._pipeline.submit(call, depends_on_previous, future)
         return future
 
     async def close(self) -> None:

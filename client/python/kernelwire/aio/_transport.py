@@ -5,29 +5,49 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc.aio
 
+from kernelwire import _fork
+from kernelwire._blocking import BlockingTransport
 from kernelwire._endpoint import Endpoint, Metadata
 from kernelwire._error import Error, from_rpc_error
-from kernelwire._transport import Join, Transport
+from kernelwire._task import Event
+from kernelwire._transport import Transport
+
+_T = TypeVar("_T")
 
 
-class _Mailbox:
+class _Event:
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
+    async def wait(self, timeout: float | None = None) -> bool:
+        _fork.refuse_if_forked()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._event.wait(), timeout)
+        return self._event.is_set()
+
+
+class _Doorbell:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._items: asyncio.Queue[Any] = asyncio.Queue()
+        self._rings: asyncio.Queue[None] = asyncio.Queue()
 
-    def put(self, item: Any) -> None:
+    def ring(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
-            self._loop.call_soon_threadsafe(self._items.put_nowait, item)
+            self._loop.call_soon_threadsafe(self._rings.put_nowait, None)
 
-    async def get(self, timeout: float | None = None) -> Any:
-        try:
-            return await asyncio.wait_for(self._items.get(), timeout)
-        except asyncio.TimeoutError:
-            raise TimeoutError from None
+    async def wait(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._rings.get(), timeout)
 
 
 class AsyncioTransport(Transport):
@@ -57,25 +77,32 @@ class AsyncioTransport(Transport):
             async for reply in rpc:
                 await take(reply)
 
-    async def close(self) -> None:
-        self.closed = True
-        for channel in self._channels.values():
-            await channel.close()
-
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    def spawn(self, name: str, work: Coroutine[Any, Any, None]) -> Join:
-        task = asyncio.create_task(work, name=name)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return lambda: asyncio.wait([task])
+    def as_blocking(self) -> Transport:
+        return BlockingTransport(self._endpoint, self.timeout, self.retry_timeout)
 
     def new_lock(self) -> asyncio.Lock:
         return asyncio.Lock()
 
-    def new_mailbox(self) -> _Mailbox:
-        return _Mailbox()
+    def new_event(self) -> _Event:
+        return _Event()
+
+    def new_doorbell(self) -> _Doorbell:
+        return _Doorbell()
+
+    def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None:
+        task = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: ended.set())
+
+    async def _offload(self, function: Callable[[], _T]) -> _T:
+        return await asyncio.to_thread(function)
+
+    async def _close_channel(self, channel: Any) -> None:
+        await channel.close()
 
     @contextlib.contextmanager
     def _own_errors(self) -> Iterator[None]:

@@ -56,7 +56,7 @@ class AttentionOptions(TypedDict, total=False):
     v_scale: Any
     dropout: float  # It applies only when `training` is set.
     training: bool
-    seed: Any  # With dropout_offset, it decides which weights drop. Each defaults to 0.
+    seed: Any  # With dropout_offset, it decides which weights drop. The default is a fresh one.
     dropout_offset: Any
     return_lse: bool
     return_softmax: bool
@@ -82,6 +82,8 @@ class AttentionOps(GraphCore):
             k.ragged(rest["kv_ragged_offsets"])
             v.ragged(rest.pop("kv_ragged_offsets"))
         fields: dict[str, Any] = {"q": q, "k": k, "v": v, **_take_attributes(rest)}
+        if fields["training"] and fields["dropout"] and "seed" not in rest:
+            rest["seed"] = self._fresh_seed()
         for option, field, dtype in OPTIONAL_INPUTS:
             fields[field] = self._optional(rest.pop(option, None), dtype)
 

@@ -13,7 +13,7 @@ from kernelwire import _dim, _dtypes, _layout, proto
 from kernelwire._dim import Dim, Shape, Size, SizeLike
 from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, DTypeLike, Number
 from kernelwire._error import invalid
-from kernelwire._port import DEFAULT_ALIGNMENT, alignment_of
+from kernelwire._port import DEFAULT_ALIGNMENT, FRESH_SEED_PREFIX, alignment_of
 from kernelwire._resident import Resident
 from kernelwire.builder import files
 from kernelwire.builder.tensor import Tensor
@@ -68,7 +68,7 @@ class GraphCore:
             io_data_type=_dtypes.TO_WIRE[self.dtype],
             intermediate_data_type=_dtypes.TO_WIRE[self._intermediate],
             compute_data_type=_dtypes.TO_WIRE[_dtypes.as_dtype(compute)],
-            allow_tf32=allow_tf32,
+            allow_tf32=bool(allow_tf32),
             batch_dim_name=batch_dim,
         )
         self._maxima: dict[str, int] = {}
@@ -115,8 +115,8 @@ class GraphCore:
             sizes,
             None if dtype is None else _dtypes.as_dtype(dtype),
             name=name,
-            strides=strides,
-            alignment=alignment,
+            strides=_dtypes.to_python(strides),
+            alignment=_dtypes.to_python(alignment),
             **shape_fields(sizes),
         )
 
@@ -169,7 +169,8 @@ class GraphCore:
         descriptor.data_type = _dtypes.TO_WIRE[dtype]
         if strides is not None:
             del descriptor.dims[:], descriptor.dim_names[:]
-            descriptor.MergeFrom(proto.Tensor(strides=strides, **shape_fields(tensor.shape)))
+            layout = {"strides": _dtypes.to_python(strides), **shape_fields(tensor.shape)}
+            descriptor.MergeFrom(proto.Tensor(**layout))
         if alignment is not None:
             descriptor.alignment = alignment
         return tensor
@@ -190,6 +191,7 @@ class GraphCore:
     def _number_type(self, value: Number, dtype: DTypeLike) -> DType:
         if dtype is not None:
             return _dtypes.as_dtype(dtype)
+        value = _dtypes.to_number(value)
         if isinstance(value, np.generic):
             return _dtypes.as_dtype(value.dtype)
         if isinstance(value, bool):
@@ -202,7 +204,7 @@ class GraphCore:
         """Turns a number into a constant, of `dtype` if that is given."""
         if isinstance(value, Tensor):
             return value
-        if not isinstance(value, (int, float, np.generic)):
+        if not isinstance(value, (int, float)) and not _dtypes.is_scalar(value):
             raise invalid(
                 f"an operand is a {type(value).__name__}; expected a number or a tensor of the "
                 "graph. Declare data with Graph.input, and pass it to the plan"
@@ -212,6 +214,10 @@ class GraphCore:
     def _optional(self, value: Operand | None, dtype: DType | None = None) -> Tensor | None:
         return None if value is None else self._operand(value, dtype)
 
+    def _fresh_seed(self) -> Tensor:
+        """A seed that the client draws anew for every call."""
+        return self.scalar(f"{FRESH_SEED_PREFIX}{self._last_uid + 1}", 0, INT64)
+
     def _float_type(self, *operands: Tensor) -> DType | None:
         """The type of a float result: the graph's, unless an operand has one of its own."""
         types = {t.dtype for t in operands if _dtypes.is_wide_float(t.dtype) and not t._is_scalar}
@@ -220,6 +226,15 @@ class GraphCore:
         if len(types) == 1:
             return types.pop()
         return FLOAT64 if FLOAT64 in types else FLOAT32
+
+    def _wide_float_type(self, *operands: Tensor) -> DType | None:
+        """Like `_float_type`, but wide enough for operands that are only integers and numbers."""
+        dtype = self._float_type(*operands)
+        data = [tensor for tensor in operands if not tensor._is_scalar]
+        is_narrow = min(self.dtype.itemsize, self._intermediate.itemsize) < FLOAT32.itemsize
+        if dtype is None and is_narrow and is_counted(*data):
+            return self._number_type(0.0, None)
+        return dtype
 
     def _check_owner(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or cast("GraphCore", tensor.graph) is not self:
@@ -332,6 +347,11 @@ def integer_type(*operands: Tensor) -> DType | None:
     if len(types) == 1:
         return types.pop()
     return INT64 if INT64 in types else INT32
+
+
+def is_counted(*operands: Tensor) -> bool:
+    """Whether they are all integers or bools."""
+    return all(tensor.dtype == BOOL or _dtypes.is_integer(tensor.dtype) for tensor in operands)
 
 
 def exact_type(*operands: Tensor) -> DType | None:

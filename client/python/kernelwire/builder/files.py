@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -12,12 +14,14 @@ import grpc
 from google.protobuf import json_format, message, text_format
 
 from kernelwire import proto
+from kernelwire._dtypes import to_python
 from kernelwire._error import Error, invalid
 
 _TEXT_SUFFIXES = (".txtpb", ".textproto", ".pbtxt", ".txt")
 _BINARY_SUFFIXES = (".binpb", ".pb", ".bin")
 # Text has none of these, and every tensor with a uid puts 0x08 into the binary format.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f\x7f]")
+_NOT_UTF8 = "it is not UTF-8 (UTF-16, perhaps); save it as UTF-8"
 
 
 def read(path: str | os.PathLike[str]) -> proto.Graph:
@@ -29,15 +33,30 @@ def read(path: str | os.PathLike[str]) -> proto.Graph:
         code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.INVALID_ARGUMENT
         raise Error(code, f"cannot read the graph file {path}: {error.strerror}") from error
     try:
-        if _CONTROL_BYTE.search(data):
-            return proto.Graph.FromString(data)
-        text = data.decode("utf-8-sig")
-        if text.lstrip().startswith(("//", "/*")):
-            raise invalid(f"{path}: JSON has no comments; remove this one, or use the text format")
-        parse = json_format.Parse if text.lstrip().startswith("{") else text_format.Parse
-        return parse(text, proto.Graph())
-    except (message.DecodeError, json_format.Error, text_format.Error, UnicodeError) as error:
+        graph = _parse_binary(data) if _CONTROL_BYTE.search(data) else _parse_text(data)
+    except (ValueError, RecursionError, json_format.Error, text_format.Error) as error:
         raise invalid(f"{path} is not a graph file: {error}") from None
+    if not graph.tensors and not graph.nodes:
+        raise invalid(f"{path} is not a graph file: it has no tensors and no nodes")
+    return graph
+
+
+def _parse_binary(data: bytes) -> proto.Graph:
+    with contextlib.suppress(message.DecodeError):
+        if (graph := proto.Graph.FromString(data)).tensors:
+            return graph
+    raise ValueError(f"as binary it is broken or cut short, and as text {_NOT_UTF8}")
+
+
+def _parse_text(data: bytes) -> proto.Graph:
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeError as error:
+        raise ValueError(f"{_NOT_UTF8} ({error})") from None
+    if text.lstrip().startswith(("//", "/*")):
+        raise ValueError("JSON has no comments; remove this one, or use the text format")
+    parse = json_format.Parse if text.lstrip().startswith(("{", "[")) else text_format.Parse
+    return parse(text, proto.Graph())
 
 
 def write(graph: proto.Graph, path: str | os.PathLike[str]) -> None:
@@ -53,6 +72,6 @@ def write(graph: proto.Graph, path: str | os.PathLike[str]) -> None:
 
 def from_dict(fields: Mapping[str, Any]) -> proto.Graph:
     try:
-        return json_format.ParseDict(dict(fields), proto.Graph())
+        return json_format.ParseDict(to_python(fields), proto.Graph())
     except json_format.Error as error:
         raise invalid(f"not a graph: {error}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kernelwire import _dtypes
+from kernelwire import _dtypes, _layout
 from kernelwire._dim import Size
 from kernelwire._dtypes import FLOAT32, FLOAT64, INT32, INT64
 from kernelwire._error import enum_value
@@ -16,6 +16,7 @@ from kernelwire.builder.core import (
     Result,
     broadcast_shapes,
     exact_type,
+    is_counted,
 )
 from kernelwire.builder.tensor import Tensor
 from kernelwire.builder.views import from_front
@@ -46,7 +47,7 @@ class LayerOps(GraphCore):
         """(a * a_scale) @ ((b - b_zero_point) * b_scale) / c_scale, over the last two dimensions.
 
         Scales stretch over their tensor: [1] is one per tensor, [m, 1] one per row and [k / 32, n]
-        one per block of 32. Integers without scales give int32.
+        one per block of 32. Integers and bools without scales give int32.
         """
         a, b = self._operand(a), self._operand(b)
         fields = {
@@ -58,7 +59,7 @@ class LayerOps(GraphCore):
             "c_scale": self._optional(c_scale, FLOAT32),
         }
         is_scaled = any(scale is not None for scale in (a_scale, b_scale, c_scale))
-        exact = None if is_scaled else exact_type(a, b)
+        exact = (exact_type(a, b) or INT32) if is_counted(a, b) and not is_scaled else None
         shape = [*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1]]
         result = shape, self._float_type(a, b) if exact is None else exact
         return self._add_node("matmul", fields, {"c": result}, options, exact=exact)[0]
@@ -120,12 +121,17 @@ class LayerOps(GraphCore):
         keep_dims: bool = False,
         **options: Unpack[NodeOptions],
     ) -> Tensor:
-        """The "sum", "mean", "min", "max" or "prod" over `axes`, which default to all."""
-        axes = [axes] if isinstance(axes, int) else list(axes or [])
+        """The "sum", "mean", "min", "max" or "prod" over `axes`, which default to all.
+
+        Of integers and bools, a sum or a product is int64, and a mean is at least float32.
+        """
+        axes = [] if axes is None else _layout.spread((axes,))
         number = enum_value("REDUCE_MODE", mode)
         fields = {"mode": number, "x": x, "axes": axes, "keep_dims": keep_dims}
         exact = None if mode == "mean" else exact_type(x)
-        dtype = self._float_type(x) if exact is None else exact
+        if mode in ("sum", "prod") and is_counted(x):
+            exact = INT64
+        dtype = self._wide_float_type(x) if exact is None else exact
         if mode in ("min", "max") and not _dtypes.is_wide_float(x.dtype):
             dtype = x.dtype
         result = _reduced(x, axes or range(x.ndim), keep_dims), dtype
@@ -152,7 +158,7 @@ class LayerOps(GraphCore):
     ) -> Tensor:
         """Running sums along `axis`. Those of integers and booleans are int64 by default."""
         fields = {"x": x, "axis": axis, "exclusive": exclusive, "reverse": reverse}
-        exact = exact_type(x)
+        exact = INT64 if is_counted(x) else None
         result = self._like(x) if exact is None else (x.shape, INT64)
         return self._add_node("cumsum", fields, {"y": result}, options, exact=exact)[0]
 
@@ -169,8 +175,11 @@ class LayerOps(GraphCore):
     ) -> Tensor:
         """Draws an int32 token from each row; the likeliest if there is no temperature.
 
-        Each setting holds one value or one per row. Advance `offset` with every draw.
+        Each setting holds one value or one per row. Without a seed, every call gets a fresh one.
+        With a seed, advance `offset` with every draw.
         """
+        if seed is None and temperature is not None:
+            seed = self._fresh_seed()
         fields = {
             "logits": logits,
             "temperature": self._optional(temperature, FLOAT32),

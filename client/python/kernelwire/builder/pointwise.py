@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 _PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or", "xor"})
 # The modes that take integers to integers. The others make floats of them.
 _EXACT = frozenset({"identity", "neg", "abs", "add", "sub", "mul", "div", "min", "max", "select"})
+# So do these, unless an attribute has a fraction.
+_WHOLE = frozenset({"floor", "ceil", "round", "relu"})
+
+
+def _keeps_integers(mode: str, attributes: dict[str, Any]) -> bool:
+    numbers = (float(value) for value in attributes.values() if value is not None)
+    return mode in _EXACT or (mode in _WHOLE and all(map(float.is_integer, numbers)))
 
 
 class _Function(Protocol):
@@ -54,23 +61,34 @@ class PointwiseOps(GraphCore):
         dtype: DType | None
         if mode in _PREDICATES or (mode in _EXACT and all(t.dtype == BOOL for t in values)):
             dtype = BOOL
-        elif mode not in _EXACT or (dtype := integer_type(*values)) is None:
-            dtype = self._float_type(*values)
-        return self._add_node(
+        elif not _keeps_integers(mode, fields) or (dtype := integer_type(*values)) is None:
+            # A choice between two numbers, or a mask times one, stays in the graph's type.
+            data = [t for t in tensors if not t._is_scalar]
+            is_mask = bool(data) and all(t.dtype == BOOL for t in data)
+            dtype = self._float_type(*values) if is_mask else self._wide_float_type(*values)
+        (result,) = self._add_node(
             "pointwise",
             {**fields, "inputs": tensors},
             {"output": (broadcast_shapes(*(tensor.shape for tensor in tensors)), dtype)},
             NodeOptions(**options),  # type: ignore[typeddict-item]
-        )[0]
+        )
+        if all(t._is_scalar for t in tensors) and options.get("dtype") is None:
+            result._is_scalar = True
+            result._follows_graph = self._float_type() is None and _dtypes.is_wide_float(
+                result.dtype
+            )
+        return result
 
     def _promote_numbers(self, values: tuple[Operand, ...]) -> list[Tensor]:
-        """Gives Python numbers a type that suits the tensors beside them."""
+        """Gives numbers a type that suits the tensors beside them."""
         types = {value.dtype for value in values if isinstance(value, Tensor)} - {BOOL}
+        has_only_integers = all(map(_dtypes.is_integer, types))
 
         def constant_type(value: Operand) -> DType | None:
-            if type(value) not in (int, float) or not types:
+            number = _dtypes.to_python(value)
+            if type(number) not in (int, float) or not types:
                 return None
-            if type(value) is int and all(map(_dtypes.is_integer, types)):
+            if type(number) is int and has_only_integers:
                 return None
             return FLOAT64 if FLOAT64 in (*types, self.dtype) else FLOAT32
 

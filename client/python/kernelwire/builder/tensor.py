@@ -42,6 +42,8 @@ class Tensor:
         self.dtype = dtype
         # Whether it has the intermediate type for want of another.
         self._follows_graph = follows_graph
+        # Whether it is a by-value scalar, or made of those alone. It then decides no result's type.
+        self._is_scalar = descriptor.is_runtime_value or descriptor.HasField("value")
         # The batch, as a shape, if the tensor is ragged.
         self._ragged_batch: Shape = ()
 
@@ -52,10 +54,6 @@ class Tensor:
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def _is_scalar(self) -> bool:
-        return bool(self.descriptor.is_runtime_value or self.descriptor.HasField("value"))
 
     def __repr__(self) -> str:
         return f"Tensor({self.descriptor.name or self.uid!r}, {self.dtype}, {list(self.shape)})"

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelwire import _dim, _layout, proto
 from kernelwire._dim import Dim, Size, SizeLike
-from kernelwire._dtypes import INT32
+from kernelwire._dtypes import INT32, to_python
 from kernelwire._error import invalid
-from kernelwire.builder.core import GraphCore, NodeOptions, shape_fields
+from kernelwire.builder.core import GraphCore, NodeOptions, integer_type, is_counted, shape_fields
 from kernelwire.builder.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def from_front(axis: int, rank: int) -> int:
+    axis = to_python(axis)
     return axis + rank if -rank <= axis < 0 else axis
 
 
@@ -89,7 +91,7 @@ class ViewOps(GraphCore):
             if isinstance(begin, int) and not 0 <= begin < _dim.maximum_of(size):
                 raise IndexError(f"index {entry} is outside a dimension of {size}")
             return begin, begin + 1, 1
-        step = 1 if entry.step is None else entry.step
+        step = 1 if entry.step is None else operator.index(entry.step)
         if step < 1:
             raise invalid(f"a slice's step is {step}; expected a positive one")
         return clamped(entry.start, 0), clamped(entry.stop, size), step
@@ -103,11 +105,15 @@ class ViewOps(GraphCore):
     def concatenate(
         self, tensors: Sequence[Tensor], axis: int = 0, **options: Unpack[NodeOptions]
     ) -> Tensor:
-        first = tensors[0]
+        """Tensors of different types are joined in one that suits them all."""
+        first, axis = tensors[0], to_python(axis)
         total = sum((tensor.shape[axis % tensor.ndim] for tensor in tensors), start=0)
         shape = replace_axis(first.shape, axis, [total])
         fields = {"inputs": list(tensors), "axis": axis}
-        return self._add_move("concatenate", fields, first, shape, options)
+        if all(tensor.dtype == first.dtype for tensor in tensors):
+            return self._add_move("concatenate", fields, first, shape, options)
+        dtype = integer_type(*tensors) if is_counted(*tensors) else self._float_type(*tensors)
+        return self._add_node("concatenate", fields, {"output": (shape, dtype)}, options)[0]
 
     def gather(
         self,
