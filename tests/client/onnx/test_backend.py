@@ -10,6 +10,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import onnx_backend
+from kernelwire.onnx_backend._table import CONVERTERS
 
 FIRST, LAST = -(2**63), 2**63 - 1
 SCALE = "(float[n, 2] x) => (float[n, 2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }"
@@ -282,6 +283,21 @@ def test_dimensions_that_must_agree_are_tied(prepare):
         model.run([floats(2), floats(1), floats(4)])
 
 
+def test_tying_many_dimensions_converts_each_node_a_few_times(prepare, monkeypatch):
+    layers, conversions = 40, []
+    convert = CONVERTERS["Add"][1]
+    monkeypatch.setitem(CONVERTERS["Add"], 1, lambda *a: conversions.append(1) or convert(*a))
+    inputs = ", ".join(f"float[?, ?] w{i}" for i in range(layers))
+    nodes = " ".join(
+        f"s{i} = Shape(w{i}) e{i} = Expand(x{i}, s{i}) x{i + 1} = Add(e{i}, w{i})"
+        for i in range(layers)
+    )
+    model = prepare(f"(float[?, ?] x0, {inputs}) => (float[] x{layers}) {{ {nodes} }}")
+    assert layers <= len(conversions) <= 2 * layers
+    (y,) = model.run([floats(2, 3)] * (layers + 1))
+    np.testing.assert_array_equal(y, floats(2, 3) * (layers + 1))
+
+
 def test_a_branch_on_shapes_is_inlined(prepare):
     model = prepare("""(float[n, 1] x) => (float[] y, float[] x) <int64[1] one = {1}> {
         last = Shape<start = 1>(x)
@@ -324,3 +340,28 @@ def test_an_index_out_of_range_fails_the_call(prepare):
     with pytest.raises(kw.Error, match='"y"') as failure:
         model.run([floats(3, 2), np.array([[2], [0], [0]])])
     assert failure.value.code == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_numpy_scalars_and_python_numbers_stand_for_each_other(client, prepare):
+    text = """(float[n] x, float k, int64 axis) => (float[] y) {
+        m = Mul(x, k)
+        y = CumSum(m, axis)
+    }"""
+    options = {"client": client, "max_dims": {"n": np.int64(4)}}
+    for k, axis in [(np.float32(2), np.int64(0)), (np.array(2, "f"), np.array(0)), (2, -1)]:
+        (y,) = onnx_backend.run_model(parse(text), [floats(4), k, axis], **options)
+        np.testing.assert_array_equal(y, np.float32([0, 2, 6, 12]), strict=True)
+    with pytest.raises(kw.Error, match=r"is 2\.5; expected an integer"):
+        prepare(SCALE, max_dims={"n": 2.5})
+
+
+def test_a_weight_that_nodes_share_is_uploaded_once(start_server):
+    def resident_bytes(layers):
+        nodes = " ".join(f"x{i + 1} = Gemm<transB = 1>(x{i}, w)" for i in range(layers))
+        model = parse(f"(float[n, 64] x0) => (float[] x{layers}) {{ {nodes} }}")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(floats(64, 64), "w"))
+        with onnx_backend.prepare(model, client=client):
+            return client.server_info().memory.resident_bytes
+
+    with start_server().connect() as client:
+        assert resident_bytes(8) == resident_bytes(1) > 0

@@ -27,6 +27,14 @@ def _divide_numbers(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b if _dtypes.is_integer(a.dtype) else a / b
 
 
+def _raise_numbers(base: Array, exponent: Array) -> Any:
+    if not (_dtypes.is_integer(base.dtype) and _dtypes.is_integer(exponent.dtype)):
+        return np.float_power(base, exponent)
+    # A negative power truncates to 0, except that of 1 or -1.
+    power = np.power(base, np.where(exponent < 0, exponent % 2, exponent).astype(base.dtype))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)
+
+
 def _is_less(a: Size, b: Size) -> bool:
     low, high = _dim.bounds(a - b)
     if low < 0 <= high:
@@ -59,7 +67,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide_numbers,
-    "pow": np.float_power,
+    "pow": _raise_numbers,
     "neg": np.negative,
     "abs": np.abs,
     "min": np.minimum,
@@ -102,8 +110,17 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def apply(mode: str, *operands: Any, dtype: DType | None = None, **attributes: float) -> Value:
-    """Applies a pointwise mode to values, and to numbers or sizes beside them."""
+def apply(
+    mode: str,
+    *operands: Any,
+    dtype: DType | None = None,
+    compute: DType | None = None,
+    **attributes: float,
+) -> Value:
+    """Applies a pointwise mode to values, and to numbers or sizes beside them.
+
+    The result is rounded once, to `dtype`, which defaults to the type of the first value.
+    """
     conditions = 1 if mode == "select" else 0
     model = next(each for each in operands[conditions:] if isinstance(each, Value))
     number_type = working_type(model.dtype)
@@ -116,8 +133,6 @@ def apply(mode: str, *operands: Any, dtype: DType | None = None, **attributes: f
         with np.errstate(all="ignore"):
             if (folded := _fold(mode, arrays, dtype)) is not None:
                 return model.constant(folded, dtype)
-    # The graph's float32 would round large integers.
-    compute = FLOAT64 if mode == "pow" and _dtypes.is_integer(dtype) else None
     tensors = [value.tensor for value in values]
     options = {"dtype": supported(dtype), "compute": compute, **attributes}
     return model.like(model.graph.pointwise(mode, *tensors, **options), shape)
@@ -128,6 +143,11 @@ def working_type(dtype: DType) -> DType:
     return FLOAT32 if _dtypes.is_wide_float(dtype) and dtype.itemsize == 2 else dtype
 
 
+def headroom_type(dtype: DType) -> DType:
+    """A float type in which sums and squares of `dtype` stay in range, unless that is float64."""
+    return FLOAT32 if dtype == np.float16 else FLOAT64
+
+
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
 
@@ -135,10 +155,26 @@ def cast(x: Value, dtype: DType) -> Value:
 def _fold(mode: str, arrays: list[Array], dtype: DType) -> Any:
     """The result's elements, or None if it takes the graph to compute them."""
     if all(array.dtype != object for array in arrays):
-        return _ON_NUMBERS[mode](*arrays) if mode in _ON_NUMBERS else None
+        if mode not in _ON_NUMBERS or (mode == "cast" and _rounds_twice(arrays[0], dtype)):
+            return None
+        return _ON_NUMBERS[mode](*map(_widened, arrays))
     if mode not in _ON_SIZES or dtype not in ((BOOL,) if mode in _PREDICATES else (INT32, INT64)):
         return None
     try:
         return np.frompyfunc(_ON_SIZES[mode], len(arrays), 1)(*arrays)
     except _UndecidedError:
         return None
+
+
+def _widened(array: Array) -> Array:
+    """NumPy computes in its operands' type, which may be narrower than the result's."""
+    if array.dtype == BOOL or array.dtype not in _dtypes.TO_WIRE:
+        return array
+    return array.astype(INT64 if _dtypes.is_integer(array.dtype) else FLOAT64)
+
+
+def _rounds_twice(array: Array, dtype: DType) -> bool:
+    """ml_dtypes converts to its floats through float32."""
+    if np.issubdtype(dtype, np.number) or dtype == BOOL or array.itemsize < 4:
+        return False
+    return not np.array_equal(array.astype(FLOAT32), array, equal_nan=True)

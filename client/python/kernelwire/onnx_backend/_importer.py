@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 import onnx
-import onnx.inliner
 
-from kernelwire._dim import Shape, Size
-from kernelwire._dtypes import Array
-from kernelwire._error import Error, Fault
+from kernelwire._dim import Shape
+from kernelwire._error import Error, Fault, invalid
 from kernelwire.onnx_backend import _ops, _table  # noqa: F401 (_ops fills the table)
 from kernelwire.onnx_backend._inputs import SymbolicDims, fed_inputs
 from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require, supported
@@ -24,19 +23,18 @@ def import_model(
     model: onnx.ModelProto,
     max_dims: Mapping[str, int],
     allow_tf32: bool,
-    samples: Mapping[str, Array],
+    samples: Mapping[str, Any],
 ) -> Importer:
     """Converts the whole model, or raises one error that lists all that stands in the way."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
+    opset = _opset_of(model)
     dims = SymbolicDims(fed_inputs(model.graph), max_dims)
     # A model names its dimensions without saying how they relate, as in total = past + new. Each
-    # relation that a node reveals removes a name, and the conversion starts over.
+    # relation that a node reveals removes a name. That pass goes on only to find more relations,
+    # and the conversion then starts over.
     while True:
-        importer = Importer(Target(allow_tf32), opset)
-        importer.convert(model.graph, dims, samples)
-        if not any(dims.tie(*sizes) for sizes in importer.unequal_sizes):
+        importer = Importer(Target(allow_tf32), opset, dims)
+        importer.convert(model.graph, samples)
+        if not importer.has_tied_dims:
             break
     if importer.faults:
         lines = "".join(f"\n  {fault.message}" for fault in importer.faults)
@@ -45,31 +43,39 @@ def import_model(
     return importer
 
 
+def _opset_of(model: onnx.ModelProto) -> int:
+    versions = [each.version for each in model.opset_import if each.domain in _table.DOMAINS]
+    # A file lists its opsets after its graph, so one that was cut there still parses.
+    if not versions and model.ir_version >= 3:
+        raise invalid("the ONNX model imports no opset of ai.onnx; it may be truncated")
+    return max(versions, default=1)
+
+
 class Importer:
-    def __init__(self, target: Target, opset: int) -> None:
+    def __init__(self, target: Target, opset: int, dims: SymbolicDims) -> None:
         self.target = target
         self.inputs: dict[str, Value] = {}
         self.outputs: list[tuple[str, Value]] = []
         self.faults: list[Fault] = []
-        self.unequal_sizes: list[tuple[Size, Size]] = []
+        # Once true, the graph uses names that are gone, and must be thrown away.
+        self.has_tied_dims = False
+        self._dims = dims
         self._opset = opset
         # By name. None for one that a refused node would have given.
         self._values: dict[str, Value | None] = {}
 
-    def convert(
-        self, graph: onnx.GraphProto, dims: SymbolicDims, samples: Mapping[str, Array]
-    ) -> None:
+    def convert(self, graph: onnx.GraphProto, samples: Mapping[str, Any]) -> None:
         for each in fed_inputs(graph):
             self._values[each.name] = None
             with self._blaming("graph.input", f'input "{each.name}"'):
-                self._add_input(each, dims.shape_of(each), samples.get(each.name))
+                self._add_input(each, self._dims.shape_of(each), samples.get(each.name))
         self._convert_nodes(graph, "graph")
         for each in graph.output:
             with self._blaming("graph.output", f'output "{each.name}"'):
                 if value := self._value(each.name):
                     self._add_output(each.name, value)
 
-    def _add_input(self, info: onnx.ValueInfoProto, shape: Shape, sample: Array | None) -> None:
+    def _add_input(self, info: onnx.ValueInfoProto, shape: Shape, sample: Any) -> None:
         dtype = supported(dtype_of(info.type.tensor_type.elem_type))
         if 0 in shape:
             value = Value.empty(self.target, shape, dtype)
@@ -95,20 +101,33 @@ class Importer:
             label = node.name or next(filter(None, node.output))
             self._values.update(dict.fromkeys(node.output))
             with self._blaming(field, f'{field} "{label}" ({node.op_type})'):
-                results = self._convert_node(node, field, label)
+                results = self._convert_tying_dims(node, field, label)
                 self._values.update(zip(node.output, results, strict=False))
+
+    def _convert_tying_dims(
+        self, node: onnx.NodeProto, field: str, label: str
+    ) -> Sequence[Value | None]:
+        while True:
+            try:
+                return self._convert_node(node, field, label)
+            except UnequalSizesError as error:  # noqa: PERF203 (Each try follows a tie.)
+                if not self._dims.tie(*error.sizes):
+                    raise
+                self.has_tied_dims = True
 
     def _convert_node(self, node: onnx.NodeProto, field: str, label: str) -> Sequence[Value | None]:
         converter, attributes = _table.look_up(node, self._opset)
         inputs = {name: self._value(name) for name in node.input if name}
         if None in inputs.values():
             return []
+        operands = [inputs.get(name) for name in node.input]
+        _table.check_types(node.op_type, self._opset, operands)
         nodes = self.target.graph.proto.nodes
         first_added = len(nodes)
         context = _table.Node(
             self.target, node.op_type, self._opset, node.output, lambda g: self._inline(g, field)
         )
-        result = converter(context, *map(inputs.get, node.input), **attributes)
+        result = converter(context, *operands, **attributes)
         results = [result] if isinstance(result, Value) else result
         require(not any(node.output[len(results) :]), f"it gives only {len(results)} outputs")
         for added in nodes[first_added:]:
@@ -121,15 +140,14 @@ class Importer:
 
     def _value(self, name: str) -> Value | None:
         require(name in self._values, f'no earlier node, input or dense initializer gives "{name}"')
-        return self._values[name]
+        value = self._values[name]
+        return value.stand_in(self._dims.resolve) if value and self.has_tied_dims else value
 
     @contextmanager
     def _blaming(self, field: str, subject: str) -> Iterator[None]:
         try:
             yield
         except (RefusalError, Error) as error:
-            if isinstance(error, UnequalSizesError):
-                self.unequal_sizes.append(error.sizes)
             reason = error.message if isinstance(error, Error) else error
             self.faults.append(Fault("ONNX_UNSUPPORTED", field, f"{subject}: {reason}"))
 

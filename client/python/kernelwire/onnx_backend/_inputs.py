@@ -8,10 +8,11 @@ from typing import Any
 
 import onnx
 
-from kernelwire import _dim
+from kernelwire import _dim, _dtypes
 from kernelwire._dim import Dim, Shape, Size
 from kernelwire._error import invalid
 from kernelwire.onnx_backend._refusal import require
+from kernelwire.onnx_backend._sizes import substituted
 
 # Generous, because a call's memory follows its own sizes and not the maxima.
 DEFAULT_MAX_DIM = 8192
@@ -42,24 +43,30 @@ class SymbolicDims:
         symbols = dict.fromkeys(s for each in inputs for s in _dims(each) if isinstance(s, str))
         if unknown := max_dims.keys() - symbols.keys():
             raise invalid(f"max_dims has {sorted(unknown)}; the model has {list(symbols)}")
-        self._sizes: dict[str, Size] = {}
+        self._names: dict[str, str] = {}  # By the model's symbol.
+        self._sizes: dict[str, Size] = {}  # By name, in terms of the free names.
         self._free: dict[str, Dim] = {}
         self._bounded: set[Size] = set()
         for symbol in symbols:
             name = re.sub(r"\W+|^(?=\d)", "_", symbol, flags=re.ASCII)
             while name in self._free:
                 name += "_"
-            maximum = max_dims.get(symbol, DEFAULT_MAX_DIM)
-            if maximum < 1:
-                raise invalid(f"max_dims[{symbol!r}] is {maximum}; expected at least 1")
-            self._sizes[symbol] = self._free[name] = Dim(name, maximum)
+            maximum = _dtypes.to_python(max_dims.get(symbol, DEFAULT_MAX_DIM))
+            if not isinstance(maximum, int) or maximum < 1:
+                raise invalid(f"max_dims[{symbol!r}] is {maximum!r}; expected an integer from 1")
+            self._names[symbol] = name
+            self._sizes[name] = self._free[name] = Dim(name, maximum)
             if symbol in max_dims:
                 self._bounded.add(self._free[name])
 
     def shape_of(self, value: onnx.ValueInfoProto) -> Shape:
         require(value.type.HasField("tensor_type"), "it is not a tensor")
         require(value.type.tensor_type.HasField("shape"), "its rank is not declared")
-        return tuple(self._sizes[dim] if isinstance(dim, str) else dim for dim in _dims(value))
+        return tuple(self._sizes[self._names[d]] if isinstance(d, str) else d for d in _dims(value))
+
+    def resolve(self, size: Size) -> Size:
+        """Writes a size in the names that are still free."""
+        return substituted(size, self._sizes) if isinstance(size, Dim) else size
 
     def tie(self, a: Size, b: Size) -> bool:
         """Makes two sizes equal by defining a name through the others, if one can be."""
@@ -77,9 +84,8 @@ class SymbolicDims:
 
     def _define(self, name: str, size: Size) -> None:
         del self._free[name]
-        sizes: dict[str, Any] = {**self._free, name: size}
-        for symbol, old in self._sizes.items():
-            self._sizes[symbol] = old.evaluate(sizes) if isinstance(old, Dim) else old
+        self._sizes[name] = size
+        self._sizes = {each: self.resolve(old) for each, old in self._sizes.items()}
 
 
 def _can_define(name: str, size: Size) -> bool:

@@ -15,6 +15,7 @@ from kernelwire._port import Port
 from kernelwire.builder import Graph, Tensor
 from kernelwire.onnx_backend._backend import Model, load
 from kernelwire.onnx_backend._importer import Importer, import_model
+from kernelwire.onnx_backend._sizes import substituted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,7 +61,7 @@ def _compute_size(graph: Graph, size: Dim, scalar: Tensor) -> None:
     for name, maximum in size.maxima.items():
         dim = Dim(name, maximum)
         names[name] = graph.iota(dim + 1, dtype=INT64)[dim:]
-    value: Any = size.evaluate(names)
+    value = substituted(size, names)
     scalar.descriptor.is_runtime_value, scalar.descriptor.is_virtual = False, True
     identity = {"mode": proto.POINTWISE_MODE_IDENTITY, "inputs": [value.uid], "output": scalar.uid}
     graph.proto.nodes.add(pointwise=identity, compute_data_type=proto.DATA_TYPE_INT64)

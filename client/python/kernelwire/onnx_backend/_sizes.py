@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from kernelwire._dim import Dim, Shape, Size
 from kernelwire.onnx_backend._refusal import RefusalError, require
@@ -61,3 +63,11 @@ def axes_in(axes: Sequence[int], rank: int) -> list[int]:
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def substituted(size: Dim, values: Mapping[str, Any]) -> Any:
+    """Evaluates a size on whatever can be added and multiplied, such as other sizes or tensors."""
+    return sum(
+        coefficient * math.prod(values[name] for name, _ in product)
+        for product, coefficient in size._terms.items()
+    )

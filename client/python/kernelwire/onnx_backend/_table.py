@@ -15,12 +15,16 @@ from typing import Any, TypeAlias, TypeVar
 
 import onnx
 
+from kernelwire import _dtypes
+from kernelwire._dtypes import DType
 from kernelwire.onnx_backend._refusal import RefusalError, require
 from kernelwire.onnx_backend._target import Target
 from kernelwire.onnx_backend._value import Value
 
 # The converters know every change to their ops up to this opset.
 LATEST_OPSET = 28
+# The two names of the standard ops' domain.
+DOMAINS = "", "ai.onnx"
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]
 _C = TypeVar("_C", bound=Converter)
@@ -56,7 +60,7 @@ def converts(*ops: str, since: int = 1) -> Callable[[_C], _C]:
 
 def look_up(node: onnx.NodeProto, opset: int) -> tuple[Converter, dict[str, Any]]:
     """The node's converter and attributes. Refuses what shows without knowing its inputs."""
-    require(node.domain in ("", "ai.onnx"), f"ops of domain {node.domain!r} are not supported")
+    require(node.domain in DOMAINS, f"ops of domain {node.domain!r} are not supported")
     require(node.op_type in CONVERTERS, "this op is not supported")
     entries = CONVERTERS[node.op_type]
     require(opset >= min(entries), f"it is supported from opset {min(entries)}, not in {opset}")
@@ -68,11 +72,28 @@ def look_up(node: onnx.NodeProto, opset: int) -> tuple[Converter, dict[str, Any]
             f"it is supported up to opset {LATEST_OPSET}, not in {opset}",
         )
     converter = entries[max(since for since in entries if since <= opset)]
+    require(not any(each.ref_attr_name for each in node.attribute), "an attribute has no value")
     attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     unknown = sorted(attributes.keys() - inspect.getfullargspec(converter).kwonlyargs)
     require(not unknown, f"attribute {', '.join(unknown)} is not supported in opset {opset}")
     _check_against_schema(node, opset)
     return converter, attributes
+
+
+def check_types(op: str, opset: int, inputs: Sequence[Value | None]) -> None:
+    """Refuses inputs that ONNX gives one type but that differ, and indices that are no integers."""
+    formals = onnx.defs.get_schema(op, opset).inputs
+    types: dict[str, DType] = {}
+    for index, value in enumerate(inputs):
+        if value is None:
+            continue
+        formal = formals[min(index, len(formals) - 1)]  # The last may be variadic.
+        dtype = types.setdefault(formal.type_str, value.dtype)
+        require(
+            value.dtype == dtype, f"its inputs are {dtype} and {value.dtype}; expected one type"
+        )
+        if formal.types <= {"tensor(int32)", "tensor(int64)"}:
+            require(_dtypes.is_integer(dtype), f"{formal.name} is {dtype}; expected integers")
 
 
 def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:

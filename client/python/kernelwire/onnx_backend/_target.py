@@ -23,6 +23,8 @@ class Target:
         self.size_scalars: dict[Dim, Tensor] = {}
         # What must not be negative in a call, for the folded shapes to be right.
         self.assumptions: set[Dim] = set()
+        # By address, shape, strides and type. `weights` keeps each address in use.
+        self._weight_tensors: dict[tuple[object, ...], Tensor] = {}
 
     def assume_at_least(self, size: Size, least: Size) -> None:
         """Makes each call check what its sizes alone can settle."""
@@ -42,9 +44,13 @@ class Target:
         if data.size == 1 and dtype in _BY_VALUE_TYPES:
             constant = self.graph.constant(data.item(), dtype)
             return constant.reshape(data.shape) if data.ndim > 1 else constant
-        tensor = self.graph.input_like("", data.astype(supported(dtype), copy=False))
-        self.weights[tensor.uid] = np.atleast_1d(data)
-        return tensor
+        # Nodes that share a weight each make their own view of it, such as its transpose.
+        view = data.ctypes.data, data.shape, data.strides, dtype
+        if view not in self._weight_tensors:
+            tensor = self.graph.input_like("", data.astype(supported(dtype), copy=False))
+            self.weights[tensor.uid] = np.atleast_1d(data)
+            self._weight_tensors[view] = tensor
+        return self._weight_tensors[view]
 
     def _size_tensor(self, size: Any) -> Tensor:
         if not isinstance(size, Dim):

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from kernelwire import _dim
+from kernelwire import _dim, _dtypes
 from kernelwire._dim import Dim, Shape, Size
 from kernelwire._dtypes import INT64, Array, DType
 from kernelwire.builder import Graph, Tensor
 from kernelwire.onnx_backend import _sizes
-from kernelwire.onnx_backend._refusal import RefusalError, require
+from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require
 from kernelwire.onnx_backend._target import Target
 
 # Folding is for shapes and scalars. Arithmetic on anything larger is left to the server.
@@ -31,7 +32,7 @@ class Value:
     # The elements, if they are known. An array of objects holds named sizes and ints.
     data: Array | None = None
     # What an input holds in the only call that there will be, for a node that has to know.
-    sample: Array | None = None
+    sample: Any = None
     _tensor: Tensor | None = None
 
     @staticmethod
@@ -47,13 +48,19 @@ class Value:
         is_loaded = tensor.data_location != onnx.TensorProto.EXTERNAL
         require(is_loaded, "its external data is not loaded; pass the model's path")
         require(tensor.data_type != onnx.TensorProto.STRING, "kernelwire has no strings")
-        return Value.known(target, onnx.numpy_helper.to_array(tensor))
+        dtype = dtype_of(tensor.data_type)
+        require(min(tensor.dims, default=0) >= 0, f"its shape is {list(tensor.dims)}")
+        try:
+            return Value.known(target, onnx.numpy_helper.to_array(tensor))
+        except ValueError as error:
+            raise RefusalError(f"its data is not {dtype} {list(tensor.dims)}: {error}") from None
 
     @staticmethod
     def empty(target: Target, shape: Shape, dtype: DType) -> Value:
         """A graph has no fixed size of 0, so this can be concatenated, but never be a tensor."""
-        data = np.empty([1 if isinstance(size, Dim) else size for size in shape], dtype)
-        return Value(target, shape, dtype, data)
+        sizes = [1 if isinstance(size, Dim) else size for size in shape]
+        require(math.prod(filter(None, sizes)) <= 2**56, f"{list(shape)} is too large")
+        return Value(target, shape, dtype, np.empty(sizes, dtype))
 
     @staticmethod
     def computed(target: Target, tensor: Tensor, shape: Sequence[Size]) -> Value:
@@ -88,9 +95,24 @@ class Value:
         """A known value of this one's type, unless another is given."""
         return Value.known(self.target, elements, self.dtype if dtype is None else dtype)
 
+    def stand_in(self, resolve: Callable[[Size], Size]) -> Value:
+        """A value with its sizes rewritten. Only shapes can be worked out from it."""
+        if self.data is not None and self.data.dtype == object:
+            return self.constant(np.frompyfunc(resolve, 1, 1)(self.data))
+        shape = tuple(map(resolve, self.shape))
+        if shape == self.shape:
+            return self
+        if 0 in shape:
+            return Value.empty(self.target, shape, self.dtype)
+        tensor = self.graph.input("", shape, self.dtype)
+        return dataclasses.replace(self, shape=shape, _tensor=tensor)
+
     def elements(self, what: str) -> list[Any]:
         """The numbers and named sizes in it, which a shape is about to depend on."""
-        data = self.sample if self.data is None else self.data
+        data = self.data
+        if data is None and self.sample is not None:
+            data = _dtypes.as_array(self.sample, self.dtype)
+            require(data.dtype == self.dtype, f"{what} is {data.dtype}; expected {self.dtype}")
         if data is None:
             raise RefusalError(f"{what} must follow from constants and shapes, not from input data")
         return list(data.reshape(-1).tolist())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kernelwire import _dim, _dtypes
 from kernelwire._dim import Size
-from kernelwire._dtypes import BOOL, FLOAT32, INT64
+from kernelwire._dtypes import BOOL, INT64, DType
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast, working_type
 from kernelwire.onnx_backend._ops.layers import compute_type, product
@@ -41,6 +41,7 @@ def attention(
     softmax_precision: int | None = None,
 ) -> list[Value | None]:
     require(_SCALED <= qk_matmul_output_mode <= _SOFTMAX, "qk_matmul_output_mode is unknown")
+    require(softcap >= 0, f"softcap is {softcap}")
     require((past_key is None) == (past_value is None), "it has only one of past key and value")
     require(not (past_key and kv_lens), "it has both a past and nonpad_kv_seqlen")
     q = _split_heads(query, q_num_heads)
@@ -58,7 +59,7 @@ def attention(
     for a, b in [(q.shape[0], k.shape[0]), *zip(k.shape[:3], v.shape[:3], strict=True)]:
         _sizes.common(a, b)
     scores_shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
-    mask = mask and _fit_mask(node, mask, scores_shape)
+    mask = mask and _fit_mask(node, mask, scores_shape, working_type(q.dtype))
 
     right = 0 if is_causal else right_window_size
     is_banded = max(left_window_size, right) >= 0
@@ -92,10 +93,10 @@ def attention(
     return [y, *present, cast(scores, q.dtype)]
 
 
-def _fit_mask(node: Node, mask: Value, scores_shape: Sequence[Size]) -> Value:
+def _fit_mask(node: Node, mask: Value, scores_shape: Sequence[Size], scores_type: DType) -> Value:
     mask = mask.reshape(_sizes.padded(mask.shape, 4))
     if _dtypes.is_integer(mask.dtype):
-        mask = cast(mask, FLOAT32)
+        mask = cast(mask, scores_type)
     missing = scores_shape[3] - mask.shape[3]
     if node.opset >= 24 and isinstance(mask.shape[3], int) and _dim.bounds(missing)[1] > 0:
         node.target.assume_at_least(missing, 0)

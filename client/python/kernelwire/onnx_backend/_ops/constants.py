@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import onnx
 
-from kernelwire import _dim
+from kernelwire import _dim, _dtypes
 from kernelwire._dim import Dim
-from kernelwire._dtypes import FLOAT32, INT64
+from kernelwire._dtypes import FLOAT32, FLOAT64, INT64
 from kernelwire.onnx_backend import _sizes
-from kernelwire.onnx_backend._arithmetic import apply, cast, working_type
-from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require
+from kernelwire.onnx_backend._arithmetic import apply, cast
+from kernelwire.onnx_backend._refusal import RefusalError, require
 from kernelwire.onnx_backend._table import Node, converts
 from kernelwire.onnx_backend._value import Value
 
@@ -51,7 +52,14 @@ def constant_of_shape(node: Node, shape: Value, *, value: onnx.TensorProto | Non
 
 
 @converts("Range")
-def range_of(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def range_of(
+    node: Node,
+    start: Value,
+    limit: Value,
+    delta: Value,
+    *,
+    stash_type: int = 1,  # noqa: ARG001 (It is a lower bound, and floats are computed in float64.)
+) -> Value:
     step = _sizes.static(delta.element("delta"), "delta")
     require(step != 0, "delta is 0")
     first = start.element("start")
@@ -60,9 +68,11 @@ def range_of(node: Node, start: Value, limit: Value, delta: Value, *, stash_type
         count = _dim.divide(extent, step)
         node.target.assume_at_least(count, 0)
     else:
+        require(math.isfinite(extent / step), "its bounds are not finite")
         count = max(int(-(-extent // step)), 0)
-    is_half = working_type(start.dtype) != start.dtype
-    result = cast(Value.iota(node.target, count), dtype_of(stash_type) if is_half else start.dtype)
+    result = cast(
+        Value.iota(node.target, count), INT64 if _dtypes.is_integer(start.dtype) else FLOAT64
+    )
     result = result if step == 1 else apply("mul", result, step)
     return cast(result if first == 0 else apply("add", result, first), start.dtype)
 
@@ -76,6 +86,6 @@ def branch(
     else_branch: onnx.GraphProto | None = None,
 ) -> Sequence[Value | None]:
     taken = then_branch if condition.element("the condition") else else_branch
-    if taken is None:
+    if not isinstance(taken, onnx.GraphProto):
         raise RefusalError("a branch is missing")
     return node.inline(taken)

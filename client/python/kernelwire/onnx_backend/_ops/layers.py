@@ -51,11 +51,18 @@ def gemm(
     require(a.rank == b.rank == 2, f"its operands have ranks {a.rank} and {b.rank}, not 2")
     is_whole = float(alpha).is_integer() and float(beta).is_integer()
     require(is_whole or not _dtypes.is_integer(a.dtype), "integers need a whole alpha and beta")
-    y = product(a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b, a.dtype)
-    y = y if alpha == 1 else apply("mul", y, alpha)
-    if c is None or beta == 0:
+    a, b = a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b
+    if beta == 0:
+        c = None
+    # Only the last step rounds to the operands' type. A bias still fuses into the matmul.
+    wide = working_type(a.dtype)
+    y = product(a, b, a.dtype if alpha == 1 and c is None else wide)
+    if alpha != 1:
+        y = apply("mul", y, alpha, dtype=a.dtype if c is None else wide)
+    if c is None:
         return y
-    return apply("add", y, c if beta == 1 else apply("mul", c, beta))
+    require(_sizes.broadcast(y.shape, c.shape) == y.shape, f"C is larger than {list(y.shape)}")
+    return apply("add", y, c if beta == 1 else apply("mul", c, beta, dtype=wide), dtype=a.dtype)
 
 
 @converts("LayerNormalization")
@@ -72,7 +79,8 @@ def layer_norm(
     axis = _sizes.axis_in(axis, x.rank)
     is_fused = _is_per_row(x, axis, scale) and (bias is None or _is_per_row(x, axis, bias))
     weights = [_as_row(x, axis, each) for each in (scale, bias) if each and is_fused]
-    options: dict[str, Any] = {"epsilon": epsilon, "axis": axis, "dtype": x.dtype}
+    options: dict[str, Any] = {"epsilon": epsilon, "axis": axis}
+    options["dtype"] = x.dtype if is_fused else working_type(x.dtype)
     options["compute"] = compute_type(stash_type)
     if node.wants(1) or node.wants(2):
         tensor, *statistics = x.graph.layer_norm_with_stats(x.tensor, *weights, **options)
@@ -81,7 +89,7 @@ def layer_norm(
     y = x.like(tensor)
     if not is_fused:
         y = apply("mul", y, scale)
-        y = y if bias is None else apply("add", y, bias)
+        y = cast(y if bias is None else apply("add", y, bias), x.dtype)
     return [y, *(cast(x.like(each, each.shape), dtype_of(stash_type)) for each in statistics)]
 
 
@@ -91,13 +99,12 @@ def rms_norm(
 ) -> Value:
     axis = _sizes.axis_in(axis, x.rank)
     weight = _as_row(x, axis, scale) if _is_per_row(x, axis, scale) else None
+    dtype = working_type(scale.dtype) if weight is None else scale.dtype
     compute = compute_type(stash_type)
     y = x.like(
-        x.graph.rms_norm(
-            x.tensor, weight, epsilon=epsilon, axis=axis, dtype=scale.dtype, compute=compute
-        )
+        x.graph.rms_norm(x.tensor, weight, epsilon=epsilon, axis=axis, dtype=dtype, compute=compute)
     )
-    return apply("mul", y, scale) if weight is None else y
+    return apply("mul", y, scale, dtype=scale.dtype) if weight is None else y
 
 
 def _is_per_row(x: Value, axis: int, weight: Value) -> bool:

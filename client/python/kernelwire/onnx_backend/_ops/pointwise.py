@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 from kernelwire import _dtypes
-from kernelwire._dtypes import BOOL, FLOAT32
-from kernelwire.onnx_backend._arithmetic import apply, cast
+from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from kernelwire.onnx_backend._arithmetic import apply, cast, headroom_type, working_type
 from kernelwire.onnx_backend._refusal import dtype_of, require, supported
 from kernelwire.onnx_backend._table import Node, converts
 from kernelwire.onnx_backend._value import Value
 
 _UNARY = ["Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Not", "Reciprocal", "Round"]
 _UNARY += ["Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh"]
-_BINARY = {op: op.lower() for op in ("Add", "And", "Div", "Mul", "Or", "Pow", "Sub", "Xor")}
+_BINARY = {op: op.lower() for op in ("Add", "And", "Div", "Mul", "Or", "Sub", "Xor")}
 _BINARY |= {
     "Equal": "eq",
     "Greater": "gt",
@@ -22,7 +23,6 @@ _BINARY |= {
     "Less": "lt",
     "LessOrEqual": "le",
 }
-_VARIADIC = {"Max": "max", "Mean": "add", "Min": "min", "Sum": "add"}
 _FP8_TYPES = _dtypes.as_dtype("fp8_e4m3"), _dtypes.as_dtype("fp8_e5m2")
 
 
@@ -36,10 +36,48 @@ def binary(node: Node, a: Value, b: Value) -> Value:
     return apply(_BINARY[node.op], a, b)
 
 
-@converts(*_VARIADIC)
-def variadic(node: Node, first: Value, *others: Value) -> Value:
-    result = functools.reduce(functools.partial(apply, _VARIADIC[node.op]), others, first)
-    return apply("div", result, 1 + len(others)) if node.op == "Mean" else result
+@converts("Pow")
+def power(_: Node, base: Value, exponent: Value) -> Value:
+    if not _dtypes.is_integer(base.dtype):
+        return apply("pow", base, exponent, compute=FLOAT64 if _exceeds_float32(exponent) else None)
+    if _dtypes.is_integer(exponent.dtype):
+        return apply("pow", base, exponent)
+    # Whole powers are computed in integers, as float64 holds only 53 of their bits.
+    is_whole = apply("eq", exponent, apply("floor", exponent))
+    exact = apply("pow", base, cast(exponent, INT64))
+    return apply("select", is_whole, exact, apply("pow", base, exponent, compute=FLOAT64))
+
+
+def _exceeds_float32(x: Value) -> bool:
+    """Whether it may hold an integer that float32 would round, and so turn from odd to even."""
+    if not _dtypes.is_integer(x.dtype):
+        return False
+    return (
+        x.data is None or x.data.dtype == object or bool((x.data.astype(FLOAT32) != x.data).any())
+    )
+
+
+@converts("Max", "Min")
+def extreme(node: Node, first: Value, *others: Value) -> Value:
+    return functools.reduce(functools.partial(apply, node.op.lower()), others, first)
+
+
+@converts("Sum")
+def sum_of(_: Node, first: Value, *others: Value) -> Value:
+    if not others:
+        return first
+    partial_sum = _total([first, *others[:-1]], working_type(first.dtype))
+    return apply("add", partial_sum, others[-1], dtype=first.dtype)
+
+
+@converts("Mean")
+def mean_of(_: Node, first: Value, *others: Value) -> Value:
+    total = _total([first, *others], headroom_type(first.dtype))
+    return apply("div", total, 1 + len(others), dtype=first.dtype)
+
+
+def _total(terms: Sequence[Value], dtype: DType) -> Value:
+    return functools.reduce(functools.partial(apply, "add", dtype=dtype), terms)
 
 
 @converts("Where")
@@ -108,12 +146,18 @@ def swish(_: Node, x: Value, *, alpha: float = 1.0) -> Value:
 
 @converts("HardSigmoid")
 def hard_sigmoid(_: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return apply("relu", apply("add", apply("mul", x, alpha), beta), relu_upper_clip=1)
+    return _ramp(x, alpha, beta, x.dtype)
 
 
 @converts("HardSwish")
-def hard_swish(node: Node, x: Value) -> Value:
-    return apply("mul", x, hard_sigmoid(node, x, alpha=1 / 6))
+def hard_swish(_: Node, x: Value) -> Value:
+    return apply("mul", x, _ramp(x, 1 / 6, 0.5, working_type(x.dtype)))
+
+
+def _ramp(x: Value, slope: float, intercept: float, dtype: DType) -> Value:
+    """slope * x + intercept, clamped to [0, 1]."""
+    line = apply("add", apply("mul", x, slope, dtype=working_type(x.dtype)), intercept)
+    return apply("relu", line, dtype=dtype, relu_upper_clip=1)
 
 
 @converts("Clip", since=11)
@@ -126,7 +170,8 @@ def clip(_: Node, x: Value, low: Value | None = None, high: Value | None = None)
 def clip_by_attributes(
     node: Node, x: Value, *, min: float | None = None, max: float | None = None
 ) -> Value:
-    return clip(node, x, *(None if bound is None else x.constant(bound) for bound in (min, max)))
+    bounds = (None if bound is None else x.constant(bound, FLOAT32) for bound in (min, max))
+    return clip(node, x, *bounds)
 
 
 @converts("Cast", since=6)
@@ -142,7 +187,8 @@ def cast_like(
     _: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: bytes = b"up"
 ) -> Value:
     is_e8m0 = like.dtype == _dtypes.as_dtype("fp8_e8m0")
-    require(not is_e8m0, f"rounding {round_mode.decode()} to {like.dtype} is not supported")
+    rounding = round_mode.decode(errors="replace")
+    require(not is_e8m0, f"rounding {rounding} to {like.dtype} is not supported")
     if saturate and like.dtype in _FP8_TYPES:
         return x.like(x.graph.quantize(x.tensor, 1.0, dtype=like.dtype))
     return cast(x, supported(like.dtype))

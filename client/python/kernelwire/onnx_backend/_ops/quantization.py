@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kernelwire import _dim, _dtypes
-from kernelwire._dtypes import FLOAT32, INT32
+from kernelwire._dtypes import FLOAT64, INT32
 from kernelwire.builder import Tensor
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast
@@ -64,7 +64,7 @@ def _scaling(
     else:
         layout = {"axis": _sizes.axis_in(axis, x.rank), "block_size": block_size}
     if _dtypes.is_integer(scale.dtype):
-        scale = cast(scale, FLOAT32)
+        scale = cast(scale, FLOAT64)
     zero_point = zero_point and zero_point.reshape(scale.shape)
     return (x.tensor, scale.tensor, tensor_or_none(zero_point)), layout
 
@@ -72,8 +72,9 @@ def _scaling(
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node, x: Value) -> list[Value]:
     low, high = (apply(m, x.like(x.graph.reduce(m, x.tensor), []), 0) for m in ("min", "max"))
-    extent = apply("sub", high, low)
-    scale = apply("div", apply("select", apply("eq", extent, 0), 1, extent), 255)
+    # Unlike the whole extent, half of it cannot overflow.
+    half_extent = apply("sub", apply("mul", high, 0.5), apply("mul", low, 0.5))
+    scale = apply("div", apply("select", apply("eq", half_extent, 0), 0.5, half_extent), 255 / 2)
     zero_point = quantize(node, apply("neg", low), scale)
     return [quantize(node, x, scale, zero_point), scale, zero_point]
 

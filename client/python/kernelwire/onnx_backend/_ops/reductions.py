@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from kernelwire import _dim, _dtypes
 from kernelwire._dim import Size
-from kernelwire._dtypes import INT64
+from kernelwire._dtypes import FLOAT64, INT64, DType
 from kernelwire.onnx_backend import _sizes
-from kernelwire.onnx_backend._arithmetic import apply, cast, working_type
+from kernelwire.onnx_backend._arithmetic import apply, cast, headroom_type, working_type
 from kernelwire.onnx_backend._table import Node, converts
 from kernelwire.onnx_backend._value import Value
 
-_MODES = {f"Reduce{mode.title()}": mode for mode in ("max", "mean", "min", "prod", "sum")}
-_MODES |= {"ReduceL1": "sum", "ReduceL2": "sum", "ReduceSumSquare": "sum"}
+_REDUCTIONS = [
+    f"Reduce{kind}" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+]
 
 
-@converts(*_MODES)
+@converts(*_REDUCTIONS)
 def reduce_by_attribute(
     node: Node, x: Value, *, axes: Sequence[int] = (), keepdims: int = 1
 ) -> Value:
@@ -24,7 +27,7 @@ def reduce_by_attribute(
 
 
 @converts("ReduceSum", since=13)
-@converts(*_MODES, since=18)
+@converts(*_REDUCTIONS, since=18)
 def reduce_by_input(
     node: Node,
     x: Value,
@@ -39,20 +42,75 @@ def reduce_by_input(
 
 def _reduce(op: str, x: Value, axes: Sequence[int], keepdims: int) -> Value:
     axes = _sizes.axes_in(axes, x.rank)
-    dtype = x.dtype
     if op == "ReduceL1":
-        x = apply("abs", x)
-    elif op in ("ReduceL2", "ReduceSumSquare"):
-        x = apply("mul", x, x, dtype=working_type(dtype))
-    shape = _reduced_shape(x, axes, keepdims)
-    if op == "ReduceProd" and x.rank == 1 and axes and x.data is not None and dtype == INT64:
-        x = x.constant(_dim.volume(x.elements("its input"))).reshape(shape)
-    elif axes:
-        mode = _MODES[op]
-        x = x.like(
-            x.graph.reduce(mode, x.tensor, axes, keep_dims=bool(keepdims), dtype=x.dtype), shape
-        )
-    return cast(apply("sqrt", x) if op == "ReduceL2" else x, dtype)
+        y = _along("sum", apply("abs", x), axes)
+    elif op == "ReduceL2":
+        y = _l2_norm(x, axes)
+    elif op == "ReduceSumSquare":
+        y = _sum_of_squares(x, axes, working_type(x.dtype))
+    elif op == "ReduceProd":
+        y = _product(x, axes)
+    elif op == "ReduceMean" and x.dtype == INT64:
+        y = _int64_mean(x, axes)
+    else:
+        y = _along(op.removeprefix("Reduce").lower(), x, axes)
+    return cast(y, x.dtype).reshape(_reduced_shape(x, axes, keepdims))
+
+
+def _along(mode: str, x: Value, axes: Sequence[int], compute: DType | None = None) -> Value:
+    """The graph's reduce op. The result has x's type, and keeps the axes."""
+    if not axes:
+        return x
+    tensor = x.graph.reduce(mode, x.tensor, axes, keep_dims=True, dtype=x.dtype, compute=compute)
+    return x.like(tensor, _reduced_shape(x, axes, keepdims=1))
+
+
+def _sum_of_squares(x: Value, axes: Sequence[int], dtype: DType) -> Value:
+    return _along("sum", apply("mul", x, x, dtype=dtype), axes)
+
+
+def _l2_norm(x: Value, axes: Sequence[int]) -> Value:
+    if x.dtype == FLOAT64:
+        # No type is wider, so a power of two brings the squares into range.
+        peak = _along("max", apply("abs", x), axes)
+        scale = apply("select", apply("lt", peak, 2.0**-480), 2.0**600, x.constant(1))
+        scale = apply("select", apply("gt", peak, 2.0**480), 2.0**-600, scale)
+        squares = _sum_of_squares(apply("mul", x, scale), axes, FLOAT64)
+        return apply("div", apply("sqrt", squares), scale)
+    if not _dtypes.is_integer(x.dtype):
+        return apply("sqrt", _sum_of_squares(x, axes, headroom_type(x.dtype)), dtype=x.dtype)
+    # Float64 finds the nearest integer, which may be one too many. Its square is so near the sum
+    # that their difference is right in int64 even where both wrap around.
+    estimate = apply("sqrt", _sum_of_squares(cast(x, FLOAT64), axes, FLOAT64))
+    root = cast(apply("round", estimate), INT64)
+    excess = apply("sub", apply("mul", root, root), _sum_of_squares(x, axes, INT64))
+    return apply("select", apply("gt", excess, 0), apply("sub", root, 1), root)
+
+
+def _product(x: Value, axes: Sequence[int]) -> Value:
+    if x.rank == 1 and axes and x.data is not None and x.dtype == INT64:
+        # Of a shape, so that another shape can depend on it.
+        return x.constant(np.prod(x.data, keepdims=True))
+    # Partial products leave float32's range long before the whole one does.
+    return _along("prod", x, axes, None if _dtypes.is_integer(x.dtype) else FLOAT64)
+
+
+def _int64_mean(x: Value, axes: Sequence[int]) -> Value:
+    """Sums quotients and remainders apart, as the sum of the elements may not fit."""
+    count = _dim.volume(x.shape[axis] for axis in axes)
+
+    def divided(dividend: Value) -> tuple[Value, Value]:
+        quotient = apply("div", dividend, count)
+        return quotient, apply("sub", dividend, apply("mul", quotient, count))
+
+    quotients, remainders = (_along("sum", part, axes) for part in divided(x))
+    carry, remainder = divided(remainders)
+    mean = apply("add", quotients, carry)
+    # The true mean is mean + remainder / count, which is truncated towards zero.
+    for inward, outward, step in [("lt", "gt", -1), ("gt", "lt", 1)]:
+        overshoots = apply("and", apply(inward, remainder, 0), apply(outward, mean, 0))
+        mean = apply("select", overshoots, apply("add", mean, step), mean)
+    return mean
 
 
 def _reduced_shape(x: Value, axes: Sequence[int], keepdims: int) -> list[Size]:
@@ -79,12 +137,9 @@ def arg_extreme(
 def cumulative_sum(
     _: Node, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
 ) -> Value:
-    """Sums a masked copy of the axis for each output, which suits positions but not long scans."""
     along = _sizes.axis_in(_sizes.static(axis.element("axis"), "axis"), x.rank)
-    size = x.shape[along]
-    places = Value.iota(x.target, size)
-    mode = ("g" if reverse else "l") + ("t" if exclusive else "e")
-    counts = apply(mode, places, places.reshape([size, 1]))
-    rows = x.move_axis(along, x.rank - 1)
-    terms = apply("select", counts, rows.reshape([*rows.shape[:-1], 1, size]), 0)
-    return _reduce("ReduceSum", terms, [-1], keepdims=0).move_axis(x.rank - 1, along)
+    return x.like(
+        x.graph.cumsum(
+            x.tensor, along, exclusive=bool(exclusive), reverse=bool(reverse), dtype=x.dtype
+        )
+    )

@@ -134,7 +134,8 @@ def pad(
     *,
     mode: bytes = b"constant",
 ) -> Value:
-    require(mode == b"constant", f"mode {mode.decode()} is not supported, only constant")
+    name = mode.decode(errors="replace")
+    require(name == "constant", f"mode {name} is not supported, only constant")
     chosen = range(x.rank) if axes is None else _sizes.axes_in(axes.ints("axes"), x.rank)
     widths = pads.elements("pads")
     require(len(widths) == 2 * len(chosen), f"it has {len(widths)} pads for {len(chosen)} axes")
