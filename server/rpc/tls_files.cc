@@ -114,21 +114,20 @@ absl::StatusOr<std::jthread> Follow(const std::vector<std::string>& paths,
 absl::StatusOr<TlsFiles> TlsFiles::Open(const std::string& cert, const std::string& key,
                                         const std::string& client_ca) {
   TlsFiles files;
-  const auto identity = std::make_shared<Provider>();
+  const auto provider = std::make_shared<Provider>();
   const auto set_identity = [=](const FileContents& contents) {
-    return SetIdentity({"tls_cert", cert, contents[0]}, {"tls_key", key, contents[1]}, *identity);
+    return SetIdentity({"tls_cert", cert, contents[0]}, {"tls_key", key, contents[1]}, *provider);
   };
   ABSL_ASSIGN_OR_RETURN(files.watchers.emplace_back(), Follow({cert, key}, set_identity));
-  auto options = grpc::experimental::TlsServerCredentialsOptions::Create(identity);
+  auto options = grpc::experimental::TlsServerCredentialsOptions::Create(provider);
   ABSL_RETURN_IF_ERROR(options.status());
 
   if (!client_ca.empty()) {
-    const auto authorities = std::make_shared<Provider>();
     const auto set_authorities = [=](const FileContents& contents) {
-      return SetAuthorities({"tls_client_ca", client_ca, contents[0]}, *authorities);
+      return SetAuthorities({"tls_client_ca", client_ca, contents[0]}, *provider);
     };
     ABSL_ASSIGN_OR_RETURN(files.watchers.emplace_back(), Follow({client_ca}, set_authorities));
-    options->set_root_certificate_provider(authorities);
+    options->set_root_certificate_provider(provider);
     options->set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
   }
   files.credentials = grpc::experimental::TlsServerCredentials(*options);

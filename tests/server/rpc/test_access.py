@@ -282,6 +282,7 @@ def test_tls_files_that_cannot_be_used_leave_the_last_good_ones_in_use(
         with certificates.channel(server.address, pair) as channel:
             return outcome(channel) == OK
 
+    assert not [entry for entry in server.log_entries() if entry["level"] == "error"]
     renewed, alice = certificates.authority.issue_for_loopback(), certificates.clients["alice"]
     mistakes = [
         ("tls_cert", renewed.cert.read_bytes()),  # Its key is still to come.
