@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/fork.h"
 #include "client/cpp/transfers.h"
 #include "graph/data_type.h"
 #include "graph/fault.h"
@@ -31,7 +32,7 @@ v1::AllocateRequest NewTensor(const std::string& lease_id, DataType type,
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
   ABSL_ASSIGN_OR_RETURN(Endpoint endpoint, Endpoint::Create(address, options));
-  auto connection = std::make_shared<Connection>(std::move(endpoint), options);
+  auto connection = MakeForkSafe<Connection>(std::move(endpoint), options);
   Transport& transport = connection->transport();
   const auto info =
       transport.Call(&Stub::GetServerInfo, {}, Idempotence::kStateless, options.connect_timeout);
@@ -43,6 +44,10 @@ absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOpt
   const absl::Status& status = info.status();
   // It answers, and says why it refuses.
   if (!FaultsOf(status).empty() || absl::IsUnauthenticated(status)) return status;
+  if (const auto mistake = FindTlsMistake(status.message(), options.tls); !mistake.empty()) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot connect to ", address, ": ", mistake, " (", status.message(), ")"));
+  }
   return absl::UnavailableError(absl::StrCat("no kernelwire server answers at ", address,
                                              options.tls ? " with TLS (" : " (", status.message(),
                                              ")"));
@@ -67,7 +72,9 @@ absl::StatusOr<Plan> Client::GetModel(std::string_view name,
 absl::StatusOr<ResidentTensor> Client::Upload(const HostTensor& tensor) const {
   Transport& transport = connection_->transport();
   const int64_t size_bytes = std::ssize(tensor.bytes);
-  if (StripeCount(transport.options(), size_bytes) > 1) {
+  // An upload that makes its own tensor could time out just before the reply with the id arrives.
+  const bool may_time_out = transport.options().call_timeout != absl::InfiniteDuration();
+  if (may_time_out || StripeCount(transport.options(), size_bytes) > 1) {
     ABSL_ASSIGN_OR_RETURN(ResidentTensor resident, Allocate(tensor.type, tensor.dims));
     if (size_bytes != resident.size_bytes()) {
       return Refuse(Reason::kShapeMismatch, "bytes",
@@ -89,10 +96,8 @@ absl::StatusOr<ResidentTensor> Client::Upload(const HostTensor& tensor) const {
 absl::StatusOr<ResidentTensor> Client::Allocate(DataType type,
                                                 const std::vector<int64_t>& dims) const {
   const auto allocate = [&](const std::string& lease_id) -> absl::StatusOr<ResidentTensor> {
-    ABSL_ASSIGN_OR_RETURN(
-        const v1::AllocateResponse response,
-        connection_->transport().Call(&Stub::Allocate, NewTensor(lease_id, type, dims),
-                                      Idempotence::kNone));
+    ABSL_ASSIGN_OR_RETURN(const v1::AllocateResponse response,
+                          connection_->lease().Allocate(NewTensor(lease_id, type, dims)));
     return ResidentTensor(connection_, lease_id, response.tensor());
   };
   return connection_->lease().Create(allocate);

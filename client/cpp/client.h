@@ -22,7 +22,14 @@ namespace kernelwire::client {
 // A connection to one server. Thread-safe; copies share the connection.
 //
 // Resident tensors belong to a lease, which is opened when it is first needed, renewed in the
-// background, and closed once the client and all that was made from it are destroyed.
+// background, and closed once the client and all that was made from it are destroyed, or when the
+// program exits.
+//
+// One thread's calls on a resident tensor take effect in the order in which it made them, whether
+// they are reads, writes, unary calls or calls on streams.
+//
+// In a child of fork() whose parent had connected, every call fails with FAILED_PRECONDITION, and
+// destructors leave the parent's tensors alone.
 //
 // An error has the server's code and message, and FaultsOf(status) gives its reasons and fields.
 // A call is repeated if the server refused it for the moment. If it may have run, it is repeated

@@ -3,12 +3,9 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
-#include <cstring>
-#include <fstream>
 #include <memory>
-#include <sstream>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +14,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/cpp/fork.h"
+#include "graph/text.h"
 #include "grpcpp/create_channel.h"
 
 namespace kernelwire::client {
@@ -32,6 +31,12 @@ constexpr char kInlineIoExperiments[] =
 constexpr int kFirstReconnectMs = 100;
 constexpr int kLongestReconnectMs = 1000;
 
+// A server's transport answers pings however long its calls take, so only a silent one is given up.
+// It takes the first two to notice that, and the third for a repeated call to fail as well.
+constexpr int kPingAfterMs = 10'000;
+constexpr int kPingTimeoutMs = 15'000;
+constexpr int kHandshakeTimeoutMs = 10'000;
+
 // Goes by the spelling alone: what another name resolves to can change.
 bool IsLoopback(std::string_view address) {
   if (address.starts_with("unix:") || address.starts_with("unix-abstract:")) return true;
@@ -45,20 +50,16 @@ bool IsLoopback(std::string_view address) {
 }
 
 absl::StatusOr<std::string> ReadText(std::string_view what, const std::string& path) {
-  const std::ifstream file(path);
-  if (!file) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("cannot read the ", what, " ", path, ": ", std::strerror(errno)));
-  }
-  std::ostringstream text;
-  text << file.rdbuf();
-  return text.str();
+  absl::StatusOr<std::string> text = ReadTextFile(path);
+  if (text.ok()) return text;
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot read the ", what, " ", text.status().message()));
 }
 
 // Empty for an empty path.
 absl::StatusOr<std::string> ReadPem(std::string_view what, const std::string& path) {
   if (path.empty()) return "";
-  ABSL_ASSIGN_OR_RETURN(std::string pem, ReadText(what, path));
+  ABSL_ASSIGN_OR_RETURN(std::string pem, ReadText(absl::StrCat("PEM ", what), path));
   if (absl::StrContains(pem, "-----BEGIN ")) return pem;
   return absl::InvalidArgumentError(absl::StrCat("the ", what, " ", path, " is not PEM"));
 }
@@ -96,6 +97,7 @@ absl::StatusOr<std::string> FindToken(const ClientOptions& options) {
 }  // namespace
 
 absl::StatusOr<Endpoint> Endpoint::Create(std::string_view address, const ClientOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckNotForked());
   ABSL_ASSIGN_OR_RETURN(const std::string token, FindToken(options));
   const bool is_loopback = IsLoopback(address);
   if (!token.empty() && !options.tls && !is_loopback && !options.allow_plaintext_token) {
@@ -112,6 +114,12 @@ absl::StatusOr<Endpoint> Endpoint::Create(std::string_view address, const Client
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kFirstReconnectMs);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kLongestReconnectMs);
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kHandshakeTimeoutMs);  // Despite its name.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingAfterMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", kPingTimeoutMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);  // No limit.
   // An HTTP proxy from the environment would take loopback traffic off this machine.
   if (is_loopback) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (options.tls) {
@@ -130,6 +138,40 @@ std::shared_ptr<grpc::Channel> Endpoint::OpenChannel() const {
 
 void Endpoint::Authorize(grpc::ClientContext& context) const {
   if (!authorization_.empty()) context.AddMetadata("authorization", authorization_);
+}
+
+// gRPC tells these apart only in its message.
+std::string_view FindTlsMistake(std::string_view failure, const std::optional<TlsOptions>& tls) {
+  const auto says = [failure](std::string_view part) {
+    return absl::StrContainsIgnoreCase(failure, part);
+  };
+  const bool was_turned_away =
+      says("failed to connect") && !says("handshake") &&
+      (says("Socket closed") || says("Connection reset") || says("Broken pipe"));
+  if (!tls) {
+    if (!was_turned_away) return "";
+    return "the server hung up on a plaintext connection, as one that expects TLS does: use TLS";
+  }
+  if (says("wrong version number")) return "the server does not speak TLS: connect without it";
+  if (says("certificate has expired") || says("certificate is not yet valid")) {
+    return "the server's certificate has expired, or is not valid yet";
+  }
+  if (says("certificate verify failed") || says("CERTIFICATE_VERIFY_FAILED")) {
+    return "the server's certificate is not signed by a trusted authority: give its CA file";
+  }
+  if (says("Hostname Verification") || says("is not in peer certificate")) {
+    return "the server's certificate is for another name: connect by that name, or give it as the "
+           "server name";
+  }
+  if (says("Failed to create security handshaker")) {
+    return "the TLS files cannot be used: one is damaged, or the key is encrypted or does not "
+           "match "
+           "the client certificate";
+  }
+  if (!was_turned_away && !says("alert")) return "";
+  return tls->cert_file.empty()
+             ? "the server hung up, as one that requires mutual TLS does: give a client certificate"
+             : "the server hung up, as it does if it does not trust the client certificate";
 }
 
 }  // namespace kernelwire::client

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -31,5 +32,9 @@ class Endpoint {
   grpc::ChannelArguments arguments_;
   std::string authorization_;  // Empty without a token.
 };
+
+// The mistake in the client's TLS settings that gRPC's message about a failed connection points to,
+// and its remedy. Empty if there is none.
+std::string_view FindTlsMistake(std::string_view failure, const std::optional<TlsOptions>& tls);
 
 }  // namespace kernelwire::client

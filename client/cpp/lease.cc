@@ -1,13 +1,20 @@
 #include "client/cpp/lease.h"
 
 #include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <future>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/time/clock.h"
+#include "client/cpp/fork.h"
 #include "graph/fault.h"
 
 namespace kernelwire::client {
@@ -17,24 +24,64 @@ constexpr int kRenewalsPerTtl = 3;
 constexpr int kRenewalsPerTtlAfterAFailure = 10;
 constexpr absl::Duration kShortestRenewalPeriod = absl::Milliseconds(10);
 
+absl::Status Exiting() { return absl::CancelledError("the program is exiting"); }
+
+struct AllLeases {
+  AllLeases() { std::atexit(Lease::CloseAll); }
+
+  absl::Mutex mutex;
+  absl::flat_hash_set<Lease*> leases ABSL_GUARDED_BY(mutex);
+};
+
+AllLeases& TheLeases() {
+  static absl::NoDestructor<AllLeases> all;
+  return *all;
+}
+
 }  // namespace
 
+Lease::Lease(Transport& transport) : transport_(transport) {
+  AllLeases& all = TheLeases();
+  const absl::MutexLock lock(all.mutex);
+  all.leases.insert(this);
+}
+
 Lease::~Lease() {
+  Close();
+  if (renewer_.joinable()) renewer_.join();
+  AllLeases& all = TheLeases();
+  const absl::MutexLock lock(all.mutex);
+  all.leases.erase(this);
+}
+
+void Lease::CloseAll() {
+  if (!CheckNotForked().ok()) return;
+  AllLeases& all = TheLeases();
+  const absl::MutexLock lock(all.mutex);
+  for (Lease* lease : all.leases) lease->Close();
+}
+
+// Whoever returns from this has told the server, even if another thread is closing it too.
+void Lease::Close() {
   v1::CloseLeaseRequest request;
   {
     const absl::MutexLock lock(mutex_);
     closing_ = true;
     request.set_lease_id(id_);
   }
-  if (renewer_.joinable()) renewer_.join();
+  closed_.request_stop();
   if (request.lease_id().empty()) return;
   // If the server does not hear this, the lease expires.
   const absl::Duration timeout = transport_.options().connect_timeout;
   transport_.Call(&Stub::CloseLease, request, Idempotence::kNone, timeout).IgnoreError();
+  const absl::MutexLock lock(mutex_);
+  id_.clear();
 }
 
 absl::StatusOr<std::string> Lease::Id() {
+  ABSL_RETURN_IF_ERROR(CheckNotForked());
   const absl::MutexLock open_lock(open_mutex_);
+  if (const absl::MutexLock lock(mutex_); closing_) return Exiting();
   if (const absl::MutexLock lock(mutex_); !id_.empty()) return id_;
 
   v1::OpenLeaseRequest request;
@@ -43,12 +90,37 @@ absl::StatusOr<std::string> Lease::Id() {
   ABSL_ASSIGN_OR_RETURN(const v1::OpenLeaseResponse lease,
                         transport_.Call(&Stub::OpenLease, request, Idempotence::kStateless));
   const absl::MutexLock lock(mutex_);
+  if (closing_) return Exiting();
   id_ = lease.lease_id();
   ttl_ = absl::Milliseconds(lease.ttl_ms());
   renewed_at_ = absl::Now();
   transport_.SetRoute(lease.route());
   if (!renewer_.joinable()) renewer_ = std::thread([this] { RenewUntilClosed(); });
   return id_;
+}
+
+absl::StatusOr<v1::AllocateResponse> Lease::Allocate(const v1::AllocateRequest& request) {
+  // The RPC has no deadline, because only its reply names the tensor.
+  auto allocate = [this, request]() -> absl::StatusOr<v1::AllocateResponse> {
+    v1::AllocateResponse response;
+    const auto attempt = [&](grpc::ClientContext& context) {
+      const std::stop_callback cancel(closed_.get_token(), [&] { context.TryCancel(); });
+      return transport_.stub().Allocate(&context, request, &response);
+    };
+    ABSL_RETURN_IF_ERROR(transport_.Run(Idempotence::kNone, absl::InfiniteDuration(), attempt));
+    return response;
+  };
+  const absl::Duration timeout = transport_.options().call_timeout;
+  if (timeout == absl::InfiniteDuration()) return allocate();
+
+  Allocation allocation = std::async(std::launch::async, std::move(allocate));
+  if (allocation.wait_until(absl::ToChronoTime(absl::Now() + timeout)) ==
+      std::future_status::ready) {
+    return allocation.get();
+  }
+  const absl::MutexLock lock(mutex_);
+  late_allocations_.push_back(std::move(allocation));
+  return absl::DeadlineExceededError("the allocation timed out");
 }
 
 void Lease::Adopt(const std::string& id, const std::string& lease_id) {
@@ -71,16 +143,21 @@ absl::Status Lease::Explain(absl::Status error, std::span<const std::string> ids
       !HasReason(error, Reason::kBoundPlanNotFound)) {
     return error;
   }
+  const absl::Status lost = CheckHeld(ids, FaultsOf(error).front().field);
+  return lost.ok() ? error : lost;
+}
+
+absl::Status Lease::CheckHeld(std::span<const std::string> ids, const std::string& field) {
   Renew(Idempotence::kNone, transport_.options().connect_timeout);
   const absl::MutexLock lock(mutex_);
   for (const std::string& id : ids) {
     const auto found = lease_ids_by_id_.find(id);
     if (found == lease_ids_by_id_.end() || found->second == id_) continue;
-    return Refuse(Reason::kLeaseNotFound, FaultsOf(error).front().field,
+    return Refuse(Reason::kLeaseNotFound, field,
                   "the lease was lost, with its resident tensors and bound plans: it expired, or "
                   "its server is gone; upload and bind them again");
   }
-  return error;
+  return absl::OkStatus();
 }
 
 bool Lease::ShowsLoss(const absl::Status& error, const std::string& lease_id) {
@@ -121,6 +198,12 @@ void Lease::CollectGarbage() {
   {
     const absl::MutexLock lock(mutex_);
     garbage.swap(garbage_);
+    for (Allocation& late : late_allocations_) {
+      if (late.wait_for(std::chrono::seconds(0)) != std::future_status::ready) continue;
+      const absl::StatusOr<v1::AllocateResponse> made = late.get();
+      if (made.ok()) garbage.emplace_back().add_tensor_ids(made->tensor().tensor_id());
+    }
+    std::erase_if(late_allocations_, [](const Allocation& late) { return !late.valid(); });
   }
   const absl::Duration timeout = transport_.options().connect_timeout;
   bool is_reachable = true;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <future>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <thread>
 #include <vector>
@@ -20,8 +22,11 @@ namespace kernelwire::client {
 // the server has lost it. A thread renews it. Thread-safe.
 class Lease {
  public:
-  explicit Lease(Transport& transport) : transport_(transport) {}
+  explicit Lease(Transport& transport);
   ~Lease();
+
+  // Closes every lease in this process for good, as it does when it exits.
+  static void CloseAll();
 
   absl::StatusOr<std::string> Id();
 
@@ -30,11 +35,15 @@ class Lease {
   template <typename Function>
   auto Create(Function make) -> decltype(make(std::string())) {
     ABSL_ASSIGN_OR_RETURN(std::string lease_id, Id());
+    CollectGarbage();  // Its room may be needed.
     auto made = make(lease_id);
     if (made.ok() || !ShowsLoss(made.status(), lease_id)) return made;
     ABSL_ASSIGN_OR_RETURN(lease_id, Id());
     return make(lease_id);
   }
+
+  // A tensor that the server makes after the call has timed out is released.
+  absl::StatusOr<v1::AllocateResponse> Allocate(const v1::AllocateRequest& request);
 
   // Notes which lease a tensor or a bound plan was made under, until Forget.
   void Adopt(const std::string& id, const std::string& lease_id);
@@ -45,8 +54,13 @@ class Lease {
   // The server cannot tell why it does not know an id. If that is how a request that used these
   // `ids` failed, and one went with its lease, returns an error that says so. Otherwise `error`.
   absl::Status Explain(absl::Status error, std::span<const std::string> ids);
+  // Asks the server, and returns that error if one of the `ids` went with its lease.
+  absl::Status CheckHeld(std::span<const std::string> ids, const std::string& field);
 
  private:
+  using Allocation = std::future<absl::StatusOr<v1::AllocateResponse>>;
+
+  void Close();
   bool ShowsLoss(const absl::Status& error, const std::string& lease_id);
   // Whether it was renewed. Drops the lease if it is gone, or must have expired.
   bool Renew(Idempotence idempotence, absl::Duration timeout);
@@ -64,6 +78,8 @@ class Lease {
   absl::Time renewed_at_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, std::string> lease_ids_by_id_ ABSL_GUARDED_BY(mutex_);
   std::vector<v1::ReleaseRequest> garbage_ ABSL_GUARDED_BY(mutex_);
+  std::stop_source closed_;
+  std::vector<Allocation> late_allocations_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

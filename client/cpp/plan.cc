@@ -1,13 +1,19 @@
 #include "client/cpp/plan.h"
 
+#include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/status/status_macros.h"
+#include "client/cpp/call_order.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/seeds.h"
 #include "graph/fault.h"
+#include "graph/operands.h"
 
 namespace kernelwire::client {
 namespace {
@@ -25,20 +31,46 @@ absl::StatusOr<Response> CallWithGraph(Transport& transport,
   return transport.Call(method, request, idempotence);
 }
 
+std::set<TensorKey> WrittenTensors(const v1::Graph& graph, const v1::CompileResponse& compiled) {
+  std::set<TensorKey> written;
+  for (const v1::Node& node : graph.nodes()) {
+    for (const Operand& operand : OperandsOf(node)) {
+      if (operand.role == v1::OPERAND_ROLE_UPDATED) written.insert(operand.tensor);
+    }
+  }
+  for (const v1::Tensor& input : compiled.inputs()) {
+    // Without its graph, nothing says which inputs a saved model updates.
+    if (graph.nodes().empty() || written.contains(input.uid())) {
+      written.insert({input.uid(), input.name()});
+    }
+  }
+  for (const v1::Tensor& output : compiled.outputs()) written.insert({output.uid(), output.name()});
+  return written;
+}
+
 }  // namespace
 
 absl::StatusOr<Plan> Plan::Compile(std::shared_ptr<Connection> connection,
                                    v1::CompileRequest request) {
+  std::vector<int64_t> seed_uids;
+  if (request.has_graph()) seed_uids = AddMissingSeeds(*request.mutable_graph());
   ABSL_ASSIGN_OR_RETURN(
       v1::CompileResponse compiled,
       connection->transport().Call(&Stub::Compile, request, Idempotence::kStateless));
+  google::protobuf::erase_if(*compiled.mutable_inputs(), [&](const v1::Tensor& input) {
+    return absl::c_linear_search(seed_uids, input.uid());
+  });
+  std::set<TensorKey> written = WrittenTensors(request.graph(), compiled);
   return Plan(std::make_shared<const Source>(std::move(connection), std::move(request),
-                                             std::move(compiled)));
+                                             std::move(compiled), std::move(seed_uids),
+                                             std::move(written)));
 }
 
 absl::StatusOr<Result> Plan::Execute(Bindings bindings) const {
   Connection& connection = *source_->connection;
   v1::ExecuteRequest request = NewRequest(std::move(bindings));
+  ABSL_RETURN_IF_ERROR(AwaitEarlierWork(AccessesOf(request.bindings()),
+                                        connection.transport().options().call_timeout));
   const std::vector<std::string> leased_ids = LeasedIds(request);
   const absl::StatusOr<v1::ExecuteResponse> response = CallWithGraph(
       connection.transport(), &Stub::Execute, std::move(request),
@@ -73,10 +105,11 @@ absl::StatusOr<Plan> Plan::Bind(const Bindings& resident) const {
   }
 
   Plan plan(source_);
+  auto accesses = std::make_shared<const Accesses>(plan.AccessesOf(request.bindings()));
   plan.bound_ = std::make_shared<const Bound>(
       RemoteHandle(source_->connection, RemoteHandle::Kind::kBoundPlan, response->bound_plan_id(),
                    request.lease_id()),
-      std::move(*request.mutable_bindings()));
+      std::move(*request.mutable_bindings()), std::move(accesses));
   return plan;
 }
 
@@ -89,7 +122,19 @@ v1::ExecuteRequest Plan::NewRequest(Bindings bindings) const {
   } else {
     request.set_model(source_->request.model());
   }
+  BindFreshSeeds(source_->seed_uids, request);
   return request;
+}
+
+Accesses Plan::AccessesOf(const google::protobuf::RepeatedPtrField<v1::Binding>& bindings) const {
+  Accesses accesses(bound_ ? bound_->accesses : nullptr);
+  for (const v1::Binding& binding : bindings) {
+    if (!binding.has_resident()) continue;
+    const TensorKey key = binding.has_name() ? TensorKey(binding.name()) : TensorKey(binding.uid());
+    const std::string& id = binding.resident().tensor_id();
+    source_->written.contains(key) ? accesses.AddWrite(id) : accesses.AddRead(id);
+  }
+  return accesses;
 }
 
 }  // namespace kernelwire::client

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/cpp/bindings.h"
@@ -11,8 +14,11 @@
 
 namespace kernelwire::client {
 
+class Accesses;
+
 // A graph that the server has compiled, from Client::Compile, or a saved model, from
 // Client::GetModel. It keeps the graph, so it still works after the server has forgotten it.
+// Sampling and dropout for which the graph has no seed get a fresh one in every call.
 // Thread-safe, and cheap to copy.
 class Plan {
  public:
@@ -35,10 +41,13 @@ class Plan {
     std::shared_ptr<Connection> connection;
     v1::CompileRequest request;  // With the graph, or the name of the model.
     v1::CompileResponse compiled;
+    std::vector<int64_t> seed_uids;  // Of the run-time values that each call fills at random.
+    std::set<TensorKey> written;     // The outputs and the updated inputs, by uid and by name.
   };
   struct Bound {
     RemoteHandle handle;
     google::protobuf::RepeatedPtrField<v1::Binding> bindings;
+    std::shared_ptr<const Accesses> accesses;
   };
 
   static absl::StatusOr<Plan> Compile(std::shared_ptr<Connection> connection,
@@ -47,6 +56,8 @@ class Plan {
 
   // A request that names this plan by an id or a name.
   v1::ExecuteRequest NewRequest(Bindings bindings) const;
+  // Those of a call with these bindings, besides the fixed ones.
+  Accesses AccessesOf(const google::protobuf::RepeatedPtrField<v1::Binding>& bindings) const;
 
   std::shared_ptr<const Source> source_;
   std::shared_ptr<const Bound> bound_;  // Null unless it came from Bind.

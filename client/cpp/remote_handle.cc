@@ -4,7 +4,10 @@
 #include <string>
 #include <utility>
 
+#include "absl/status/status_macros.h"
+#include "client/cpp/call_order.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/fork.h"
 
 namespace kernelwire::client {
 
@@ -29,20 +32,30 @@ RemoteHandle& RemoteHandle::operator=(RemoteHandle other) noexcept {
 }
 
 RemoteHandle::~RemoteHandle() {
-  if (Release().ok()) return;
-  connection_->lease().Forget(id_);
+  if (!CheckNotForked().ok() || Release().ok()) return;
+  Disown();
   connection_->lease().ReleaseLater(NewReleaseRequest());
 }
 
 absl::Status RemoteHandle::Release() {
   if (!is_owner_) return absl::OkStatus();
   Transport& transport = connection_->transport();
+  ABSL_RETURN_IF_ERROR(CheckNotForked());
+  if (kind_ == Kind::kTensor) {  // A stream keeps its bound plans itself.
+    ABSL_RETURN_IF_ERROR(
+        AwaitEarlierCalls(Accesses().AddWrite(id_), transport.options().call_timeout));
+  }
   const auto released = transport.Call(&Stub::Release, NewReleaseRequest(), Idempotence::kNone,
                                        transport.options().connect_timeout);
   if (!released.ok() && !absl::IsNotFound(released.status())) return released.status();
+  Disown();
+  return absl::OkStatus();
+}
+
+void RemoteHandle::Disown() {
+  ForgetAbandonedWrite(id_);
   connection_->lease().Forget(id_);
   is_owner_ = false;
-  return absl::OkStatus();
 }
 
 v1::ReleaseRequest RemoteHandle::NewReleaseRequest() const {

@@ -21,13 +21,14 @@ class RemoteHandle {
   RemoteHandle& operator=(RemoteHandle other) noexcept;
   ~RemoteHandle();
 
-  Connection& connection() const { return *connection_; }
+  const std::shared_ptr<Connection>& connection() const { return connection_; }
   const std::string& id() const { return id_; }
 
   // Does nothing once it has succeeded. What the server no longer has counts as released.
   absl::Status Release();
 
  private:
+  void Disown();
   v1::ReleaseRequest NewReleaseRequest() const;
 
   std::shared_ptr<Connection> connection_;

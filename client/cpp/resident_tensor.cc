@@ -8,7 +8,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "client/cpp/call_order.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/region_write.h"
 #include "client/cpp/transfers.h"
 #include "graph/data_type.h"
 #include "graph/fault.h"
@@ -42,7 +44,9 @@ absl::StatusOr<absl::Cord> ResidentTensor::Read(int64_t offset_bytes, int64_t si
   request.set_tensor_id(id());
   request.set_offset_bytes(offset_bytes);
   request.set_size_bytes(size_bytes);
-  Connection& connection = handle_.connection();
+  Connection& connection = *handle_.connection();
+  const absl::Duration timeout = connection.transport().options().call_timeout;
+  ABSL_RETURN_IF_ERROR(AwaitEarlierWork(Accesses().AddRead(id()), timeout));
   absl::StatusOr<absl::Cord> bytes = client::Download(connection.transport(), request);
   return bytes.ok() ? bytes : connection.lease().Explain(bytes.status(), {&id(), 1});
 }
@@ -54,8 +58,10 @@ absl::Status ResidentTensor::Write(int64_t offset_bytes, const absl::Cord& bytes
                   absl::StrFormat("%d bytes at offset %d do not lie within the tensor's %d",
                                   bytes.size(), offset_bytes, size_bytes_));
   }
-  Connection& connection = handle_.connection();
-  return connection.lease().Explain(UploadRegion(connection.transport(), id(), offset_bytes, bytes),
+  Connection& connection = *handle_.connection();
+  const absl::Duration timeout = connection.transport().options().call_timeout;
+  ABSL_RETURN_IF_ERROR(AwaitEarlierWork(Accesses().AddWrite(id()), timeout));
+  return connection.lease().Explain(WriteRegion(handle_.connection(), id(), offset_bytes, bytes),
                                     {&id(), 1});
 }
 

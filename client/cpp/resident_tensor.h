@@ -30,6 +30,9 @@ class ResidentTensor {
 
   absl::StatusOr<HostTensor> Download() const;
   absl::StatusOr<absl::Cord> Read(int64_t offset_bytes, int64_t size_bytes) const;
+  // After an error, the region may hold any mix of old and new bytes, but no later call's result is
+  // overwritten. If the write timed out, later calls on the tensor wait for the server to end it,
+  // and the cord is kept until then. If its connection broke, the tensor can only be read.
   absl::Status Write(int64_t offset_bytes, const absl::Cord& bytes) const;
 
   // Releases it now, and tells how that went. Plans that it is bound to become invalid.

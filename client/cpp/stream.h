@@ -16,8 +16,8 @@ struct SendOptions {
 };
 
 // Calls that are pipelined and answered in order, from Client::OpenStream. The cheapest way to make
-// many small calls. For one thread at a time, which does the stream's I/O. Destroying it cancels
-// the calls that have not ended.
+// many small calls. For one thread at a time, which does the stream's I/O. Destroying it waits for
+// the calls that write resident tensors, and cancels the others.
 //
 // A call that a busy server refuses is repeated after the pause that the server asks for, unless a
 // later call has been sent, since that would break the order. Further calls wait for that pause.
@@ -27,8 +27,10 @@ class Stream {
   Stream& operator=(Stream&& other) noexcept;
   ~Stream();
 
-  // Waits only until the previous call has left, and collects replies meanwhile, so any number of
-  // calls may be sent before the first is received. Fails only if the stream has ended.
+  // Waits until the previous call has left, and collects replies meanwhile, so any number of calls
+  // may be sent before the first is received. It also waits for the earlier work that the call must
+  // follow and could overtake, such as this thread's call on another stream that writes its input.
+  // After an error, the call has not been sent.
   absl::Status Send(const Plan& plan, Bindings bindings, const SendOptions& options = {});
   // Sends a call that is in its wire form already, as it is.
   absl::Status Send(v1::ExecuteRequest call, const SendOptions& options = {});
@@ -46,7 +48,7 @@ class Stream {
 
   explicit Stream(std::shared_ptr<Connection> connection);
 
-  std::unique_ptr<Rpc> rpc_;
+  std::shared_ptr<Rpc> rpc_;
 };
 
 }  // namespace kernelwire::client

@@ -9,6 +9,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
+#include "client/cpp/fork.h"
 
 namespace kernelwire::client {
 namespace {
@@ -50,6 +51,7 @@ std::unique_ptr<grpc::ClientContext> Transport::NewStreamContext() {
 
 absl::Status Transport::Run(Idempotence idempotence, absl::Duration timeout,
                             absl::FunctionRef<grpc::Status(grpc::ClientContext&)> attempt) {
+  ABSL_RETURN_IF_ERROR(CheckNotForked());
   const absl::Time deadline = absl::Now() + timeout;
   const absl::Duration patience = has_been_answered_
                                       ? options_.retry_timeout
@@ -66,11 +68,20 @@ absl::Status Transport::Run(Idempotence idempotence, absl::Duration timeout,
       has_been_answered_ = true;
       return absl::OkStatus();
     }
+    if (status.error_code() == grpc::DEADLINE_EXCEEDED) NoteCancellation();
     const v1::Error error = ErrorOf(status, context);
     const std::optional<absl::Time> next = retry.After(error);
     if (!next) return FromErrorProto(error);
     absl::SleepFor(*next - absl::Now());
   }
+}
+
+absl::Status Transport::FlushCancellations() {
+  const int64_t noted = noted_cancellations_;
+  if (noted == flushed_cancellations_) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(Call(&Stub::GetServerInfo, {}, Idempotence::kReadOnly).status());
+  flushed_cancellations_ = noted;
+  return absl::OkStatus();
 }
 
 void Transport::AddRoute(grpc::ClientContext& context) {

@@ -66,6 +66,12 @@ class Transport {
     return Call(method, request, idempotence, options_.call_timeout);
   }
 
+  // The server sees that a call was given up before it sees a later one on the same connection. For
+  // later work on other connections, flushing makes a round trip if one was given up since the
+  // last.
+  void NoteCancellation() { ++noted_cancellations_; }
+  absl::Status FlushCancellations();
+
  private:
   void AddRoute(grpc::ClientContext& context);
 
@@ -73,6 +79,8 @@ class Transport {
   const ClientOptions options_;
   const std::unique_ptr<Stub> stub_;
   std::atomic<bool> has_been_answered_ = false;
+  std::atomic<int64_t> noted_cancellations_ = 0;
+  std::atomic<int64_t> flushed_cancellations_ = 0;
   std::atomic<int64_t> max_message_bytes_ = std::numeric_limits<int64_t>::max();
 
   absl::Mutex mutex_;

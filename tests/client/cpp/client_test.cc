@@ -1,4 +1,8 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstdint>
+#include <cstdlib>
 #include <future>
 #include <numeric>
 #include <optional>
@@ -324,6 +328,116 @@ TEST_F(ClientTest, CallsToAHungServerTimeOut) {
   EXPECT_EQ(stream.Receive().status().code(), absl::StatusCode::kDeadlineExceeded);
   EXPECT_EQ(client.GetServerInfo().status().code(), absl::StatusCode::kDeadlineExceeded);
   server_.reset();
+}
+
+TEST_F(ClientTest, WithoutATimeoutAFrozenServerFailsCallsAndAHealthyOneKeepsThem) {
+  const ServerProcess frozen;
+  const Client client = Client::Connect(frozen.address()).value();
+  const ResidentTensor w = client.Upload(Weights()).value();
+  Stream doomed = client.OpenStream().value();
+  Stream quiet = client_.OpenStream().value();
+  ASSERT_THAT(quiet.Send(plan_, Call(1)), IsOk());
+  ASSERT_THAT(quiet.Receive(), IsOk());
+
+  frozen.Freeze();
+  ASSERT_THAT(doomed.Send(plan_, Call(1)), IsOk());
+  auto download = std::async(std::launch::async, [&] { return w.Download(); });
+  EXPECT_EQ(doomed.Receive().status().code(), absl::StatusCode::kUnavailable);
+  EXPECT_EQ(download.get().status().code(), absl::StatusCode::kUnavailable);
+
+  ASSERT_THAT(quiet.Send(plan_, Call(2)), IsOk());
+  EXPECT_THAT(Y(quiet.Receive()), ElementsAre(2, 4));
+}
+
+TEST_F(ClientTest, AnAllocationThatTimedOutIsReleased) {
+  const Client client = Connect({.call_timeout = absl::Seconds(2), .lease_ttl = absl::Hours(1)});
+  ASSERT_THAT(client.OpenStream(), IsOk());
+  const int64_t bytes_before = Memory().resident_bytes();
+  server_->Freeze();
+  EXPECT_EQ(client.Upload(Weights()).status().code(), absl::StatusCode::kDeadlineExceeded);
+  server_->Thaw();
+  while (Memory().resident_bytes() == bytes_before) absl::SleepFor(absl::Milliseconds(10));
+  while (Memory().resident_tensors() > 0) client.Allocate(DataType::kUint8, {1}).IgnoreError();
+  EXPECT_EQ(Memory().leases(), 1);
+}
+
+TEST_F(ClientTest, AForkedChildGetsErrorsAndLeavesItsParentAlone) {
+  std::optional<Client> client = Connect();
+  std::optional<ResidentTensor> w = client->Upload(Weights()).value();
+  std::optional<Stream> stream = client->OpenStream().value();
+  ASSERT_THAT(stream->Send(plan_, Bindings().Add("x", Rows({1, 1})).Add("w", *w)), IsOk());
+
+  const pid_t child = fork();
+  if (child == 0) {
+    int unclear = 0;
+    for (const absl::Status& status :
+         {Client::Connect(address_).status(), client->Upload(Weights()).status(),
+          client->OpenStream().status(), plan_.Execute(Call(1)).status(), w->Download().status(),
+          w->Write(0, Weights().bytes), w->Release(), stream->Send(plan_, Call(1)),
+          stream->Receive().status()}) {
+      unclear += status.message().find("was forked") == std::string_view::npos ? 1 : 0;
+    }
+    stream.reset();
+    w.reset();
+    client.reset();
+    std::exit(unclear);
+  }
+  int exit_status = -1;
+  waitpid(child, &exit_status, 0);
+  EXPECT_EQ(exit_status, 0);
+  EXPECT_THAT(Y(stream->Receive()), ElementsAre(4, 6));
+  EXPECT_EQ(w->Download().value(), Weights());
+}
+
+TEST(ClientDeathTest, AProgramThatExitsWithoutDestructorsLeavesNoTensor) {
+  // The program is this one, started anew. It finds the server through its environment.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const char* inherited = std::getenv("EXITING_CLIENTS_SERVER");
+  std::optional<ServerProcess> server;
+  if (inherited == nullptr) setenv("EXITING_CLIENTS_SERVER", server.emplace().address().c_str(), 1);
+  const Client client = Client::Connect(std::getenv("EXITING_CLIENTS_SERVER")).value();
+  EXPECT_EXIT(std::exit(client.Upload(Weights()).ok() ? 0 : 1), testing::ExitedWithCode(0), "");
+  unsetenv("EXITING_CLIENTS_SERVER");
+  EXPECT_EQ(client.GetServerInfo().value().memory().resident_tensors(), 0);
+}
+
+// Draws from 64 rows of 1,000 equal logits.
+Plan Sampler(const Client& client, std::optional<int64_t> seed) {
+  GraphBuilder graph;
+  graph.SetIoDataType(DataType::kFloat32).SetComputeDataType(DataType::kFloat32);
+  OperationBuilder<Sample> sample;
+  sample.Set(Sample::kLogits, graph.NewTensor("x").SetDims({64, 1000}).SetStrides({0, 0}))
+      .Set(Sample::kTemperature, graph.NewTensor("temperature").SetValue(1.0F))
+      .Set(Sample::kTokens, graph.NewTensor("y"));
+  if (seed) sample.Set(Sample::kSeed, graph.NewTensor("seed").SetValue(*seed));
+  return client.Compile(graph.Add(sample).Build().value()).value();
+}
+
+TEST_F(ClientTest, SamplingRepeatsItselfOnlyWithASeed) {
+  const Bindings x = Bindings().Add(
+      "x", HostTensor{DataType::kFloat32, {64, 1000}, absl::Cord(std::string(4, 0))});
+  const Plan seeded = Sampler(client_, 42);
+  EXPECT_EQ(Y(seeded.Execute(x)), Y(seeded.Execute(x)));
+  const Plan unseeded = Sampler(client_, std::nullopt);
+  EXPECT_NE(Y(unseeded.Execute(x)), Y(unseeded.Execute(x)));
+}
+
+TEST_F(ClientTest, DropoutWithoutASeedDropsOtherProbabilitiesInEachCall) {
+  GraphBuilder graph;
+  graph.SetIoDataType(DataType::kFloat32).SetComputeDataType(DataType::kFloat32);
+  const auto x = graph.NewTensor("x").SetDims({1, 64, 1, 1});
+  graph.Add(OperationBuilder<Attention>()
+                .Set(Attention::kQ, x)
+                .Set(Attention::kK, x)
+                .Set(Attention::kV, x)
+                .Set(Attention::kO, graph.NewTensor("y"))
+                .Set(Attention::kDropout, 0.5)
+                .Set(Attention::kTraining, true));
+  const Plan plan = client_.Compile(graph.Build().value()).value();
+  EXPECT_EQ(plan.compiled().inputs_size(), 1);
+  const Bindings ones = Bindings().Add(
+      "x", HostTensor::FromNumbers(DataType::kFloat32, {1, 64, 1, 1}, std::vector<double>(64, 1)));
+  EXPECT_NE(Y(plan.Execute(ones)), Y(plan.Execute(ones)));
 }
 
 }  // namespace

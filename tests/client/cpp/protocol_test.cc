@@ -44,13 +44,23 @@ class Replica final : public v1::KernelService::Service {
 
   grpc::Status Allocate(ServerContext* /*context*/, const v1::AllocateRequest* request,
                         v1::AllocateResponse* response) override {
+    response->mutable_tensor()->set_tensor_id("tensor");
     response->mutable_tensor()->set_size_bytes(request->dims(0));
     return grpc::Status::OK;
   }
 
-  grpc::Status Upload(ServerContext* context, grpc::ServerReader<v1::UploadRequest>* /*reader*/,
+  grpc::Status Upload(ServerContext* context, grpc::ServerReader<v1::UploadRequest>* reader,
                       v1::UploadResponse* /*response*/) override {
+    v1::UploadRequest first;
+    reader->Read(&first);
+    mutex_.LockWhen(absl::Condition(&takes_uploads_));
+    mutex_.unlock();
     return Answer("Upload", *context);
+  }
+
+  grpc::Status Download(ServerContext* context, const v1::DownloadRequest* /*request*/,
+                        grpc::ServerWriter<v1::DownloadResponse>* /*writer*/) override {
+    return Answer("Download", *context);
   }
 
   grpc::Status Release(ServerContext* context, const v1::ReleaseRequest* /*request*/,
@@ -82,6 +92,12 @@ class Replica final : public v1::KernelService::Service {
     if (retry_after_ms) failures_.back().set_retry_after_ms(*retry_after_ms);
   }
 
+  // While it takes none, an upload is stuck with its first chunk.
+  void TakeUploads(bool takes) {
+    const absl::MutexLock lock(mutex_);
+    takes_uploads_ = takes;
+  }
+
   std::vector<std::string> TakeCalls() {
     const absl::MutexLock lock(mutex_);
     return std::exchange(calls_, {});
@@ -110,6 +126,7 @@ class Replica final : public v1::KernelService::Service {
 
   absl::Mutex mutex_;
   std::vector<std::string> calls_ ABSL_GUARDED_BY(mutex_);
+  bool takes_uploads_ = true;
   std::deque<v1::Error> failures_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -190,6 +207,45 @@ TEST_F(ProtocolTest, AStripedUploadThatFailsReleasesItsTensor) {
   EXPECT_EQ(client.Upload(Bytes(kStripedBytes)).status().code(), absl::StatusCode::kDataLoss);
   EXPECT_THAT(replica_.TakeCalls(),
               ElementsAre("Upload via replica-7", "Upload via replica-7", "Release via replica-7"));
+}
+
+TEST_F(ProtocolTest, NothingOvertakesAWriteThatTimedOut) {
+  const Client client = ConnectWithLease({.call_timeout = absl::Seconds(2)});
+  const ResidentTensor tensor = client.Allocate(DataType::kUint8, {kStripedBytes}).value();
+  Stream stream = client.OpenStream().value();
+  v1::ExecuteRequest call = CallOf("model");
+  call.add_bindings()->mutable_resident()->set_tensor_id(tensor.id());
+
+  replica_.TakeUploads(false);
+  const absl::Status written = tensor.Write(0, Bytes(kStripedBytes).bytes);
+  EXPECT_EQ(written.code(), absl::StatusCode::kDeadlineExceeded);
+  EXPECT_TRUE(RunBegan(written));
+  EXPECT_EQ(stream.Send(call).code(), absl::StatusCode::kDeadlineExceeded);
+  EXPECT_THAT(replica_.TakeCalls(), ElementsAre());
+
+  replica_.TakeUploads(true);
+  EXPECT_TRUE(stream.Send(call).ok());
+  EXPECT_TRUE(stream.Receive().ok());
+  EXPECT_THAT(replica_.TakeCalls(),
+              ElementsAre("Upload via replica-7", "Upload via replica-7", "model"));
+}
+
+TEST_F(ProtocolTest, AfterAWriteWasDroppedItsTensorCanOnlyBeRead) {
+  ResidentTensor tensor = ConnectWithLease().Allocate(DataType::kUint8, {1}).value();
+  replica_.FailNext(grpc::UNAVAILABLE);
+  EXPECT_EQ(tensor.Write(0, Bytes(1).bytes).code(), absl::StatusCode::kUnavailable);
+  EXPECT_EQ(tensor.Write(0, Bytes(1).bytes).code(), absl::StatusCode::kFailedPrecondition);
+  EXPECT_TRUE(tensor.Download().ok());
+  EXPECT_TRUE(tensor.Release().ok());
+}
+
+TEST_F(ProtocolTest, AReleaseThatFailedIsMadeBeforeTheNextTensor) {
+  const Client client = ConnectWithLease();
+  replica_.FailNext(grpc::UNAVAILABLE);
+  EXPECT_TRUE(client.Allocate(DataType::kUint8, {1}).ok());
+  EXPECT_TRUE(client.Upload(Bytes(1)).ok());
+  EXPECT_THAT(replica_.TakeCalls(), ElementsAre("Release via replica-7", "Release via replica-7",
+                                                "Upload via replica-7", "Release via replica-7"));
 }
 
 TEST_F(ProtocolTest, AStreamRepeatsARefusedCallBeforeAnyLaterOne) {

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/log/check.h"
 
@@ -24,9 +25,13 @@ std::string FindServer() {
 
 }  // namespace
 
-ServerProcess::ServerProcess(const std::string& address) {
+ServerProcess::ServerProcess(const std::string& address, std::vector<std::string> flags) {
   const std::string program = FindServer();
-  const std::string listen = "--listen=" + address;
+  flags.insert(flags.begin(),
+               {program, "--listen=" + address, "--device=cpu", "--lease_grace_seconds=0"});
+  std::vector<char*> argv;
+  for (std::string& word : flags) argv.push_back(word.data());
+  argv.push_back(nullptr);
   std::array<int, 2> pipe_ends = {};
   PCHECK(pipe2(pipe_ends.data(), O_CLOEXEC) == 0);
   const auto [from_server, to_us] = pipe_ends;
@@ -36,8 +41,7 @@ ServerProcess::ServerProcess(const std::string& address) {
   if (pid_ == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);  // A test that crashes leaves no server behind.
     dup2(to_us, STDOUT_FILENO);
-    execlp(program.c_str(), program.c_str(), listen.c_str(), "--device=cpu",
-           "--lease_grace_seconds=0", nullptr);
+    execvp(program.c_str(), argv.data());
     _exit(127);
   }
   close(to_us);
@@ -54,6 +58,8 @@ void ServerProcess::Freeze() const {
   kill(pid_, SIGSTOP);
   waitpid(pid_, nullptr, WUNTRACED);
 }
+
+void ServerProcess::Thaw() const { kill(pid_, SIGCONT); }
 
 ServerProcess::~ServerProcess() {
   kill(pid_, SIGKILL);

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <string>
+#include <vector>
 
 namespace kernelwire::client {
 
@@ -10,7 +11,8 @@ namespace kernelwire::client {
 class ServerProcess {
  public:
   // Returns once it listens.
-  explicit ServerProcess(const std::string& address = "127.0.0.1:0");
+  explicit ServerProcess(const std::string& address = "127.0.0.1:0",
+                         std::vector<std::string> flags = {});
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;
   // Kills it, as a crash would.
@@ -20,6 +22,7 @@ class ServerProcess {
 
   // Stops it, so that it keeps its connections and answers nothing.
   void Freeze() const;
+  void Thaw() const;
 
  private:
   pid_t pid_ = 0;

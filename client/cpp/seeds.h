@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernelwire/v1/service.pb.h"
+
+// A server takes 0 for a seed that a node lacks, so every call would draw the same.
+namespace kernelwire::client {
+
+// Gives each node that samples or drops out, and has no seed, a run-time value for one. Returns
+// their uids.
+std::vector<int64_t> AddMissingSeeds(v1::Graph& graph);
+
+void BindFreshSeeds(std::span<const int64_t> uids, v1::ExecuteRequest& request);
+
+}  // namespace kernelwire::client
