@@ -1,24 +1,18 @@
 #include "graph/graph_file.h"
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <fstream>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/wire_format_lite.h"
 #include "graph/json_message.h"
 #include "graph/text.h"
-#include "utf8_validity.h"
 
 namespace kernelwire {
 namespace {
@@ -41,20 +35,21 @@ absl::Status Broken(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
+bool IsEmpty(const v1::Graph& graph) { return graph.tensors().empty() && graph.nodes().empty(); }
+
 // Reads one tensor or node at a time, since Protobuf does not tell where a message is broken.
-absl::StatusOr<v1::Graph> ParseBinary(std::string_view bytes, size_t control_at) {
+absl::StatusOr<v1::Graph> ParseBinary(std::string_view bytes) {
   using google::protobuf::internal::WireFormatLite;
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
                                                static_cast<int>(bytes.size()));
   v1::Graph graph;
   for (size_t at = 0; at < bytes.size(); at = input.CurrentPosition()) {
-    if (WireFormatLite::SkipField(&input, input.ReadTag()) &&
-        graph.MergeFromString(bytes.substr(at, input.CurrentPosition() - at))) {
-      continue;
+    if (!WireFormatLite::SkipField(&input, input.ReadTag()) ||
+        !graph.MergeFromString(bytes.substr(at, input.CurrentPosition() - at))) {
+      return Broken("it is broken or cut short from byte ", at);
     }
-    return Broken(" as a binary kernelwire.v1.Graph it is broken or cut short from byte ", at,
-                  ", and as text it has a control character at ", PlaceOf(bytes, control_at));
   }
+  if (IsEmpty(graph)) return Broken("it is empty");
   return graph;
 }
 
@@ -75,20 +70,21 @@ absl::StatusOr<v1::Graph> ParseText(std::string_view text) {
 }
 
 absl::StatusOr<v1::Graph> Parse(std::string_view bytes) {
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    return Broken(" the file is UTF-16; save it as UTF-8");
-  }
+  const absl::StatusOr<std::string> decoded = DecodeText(bytes);
   // Every tensor with a uid puts the byte 0x08 into the binary format.
   const auto* control = std::ranges::find_if(
       bytes, [](char byte) { return absl::ascii_iscntrl(byte) && !absl::ascii_isspace(byte); });
-  if (control != bytes.end()) return ParseBinary(bytes, control - bytes.begin());
-
-  // Only \n ends a comment of the text format.
-  const std::string text =
-      absl::StrReplaceAll(absl::StripPrefix(bytes, "\xEF\xBB\xBF"), {{"\r\n", "\n"}, {"\r", "\n"}});
-  if (const size_t valid = utf8_range::SpanStructurallyValid(text); valid < text.size()) {
-    return Broken(PlaceOf(text, valid), ": this character is not UTF-8; save the file as UTF-8");
+  if (control != bytes.end()) {
+    absl::StatusOr<v1::Graph> graph = ParseBinary(bytes);
+    if (graph.ok()) return graph;
+    const std::string as_text =
+        decoded.ok() ? "it has a control character at " + PlaceOf(bytes, control - bytes.begin())
+                     : absl::StrCat("at ", decoded.status().message());
+    return Broken(" as a binary kernelwire.v1.Graph ", graph.status().message(), ", and as text ",
+                  as_text);
   }
+
+  ABSL_ASSIGN_OR_RETURN(const std::string text, decoded);
   const std::string_view content = absl::StripAsciiWhitespace(text);
   if (content.empty()) return Broken(" the file is empty");
   if (content.starts_with("//") || content.starts_with("/*")) {
@@ -103,6 +99,7 @@ absl::StatusOr<v1::Graph> ReadGraphFile(const std::filesystem::path& path) {
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadFileBytes(path));
   absl::StatusOr<v1::Graph> graph = Parse(bytes);
   if (!graph.ok()) return Broken(path.string(), ":", graph.status().message());
+  if (IsEmpty(*graph)) return Broken(path.string(), ": the file has no tensors and no nodes");
   return graph;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
 #include "graph/descriptor_check.h"
@@ -44,6 +46,34 @@ bool Holds(DataType type, uint64_t code, double value) {
   // Types without an infinity saturate instead of overflowing.
   const bool saturates = IsSubByte(type) && std::abs(value) > RangeOf(type).highest;
   return std::isfinite(held) && !saturates;
+}
+
+// An integer is compared as one, because a double would round it.
+template <std::integral Integer>
+bool Holds(DataType type, uint64_t code, Integer value) {
+  if (IsFloat(type)) return Holds(type, code, static_cast<double>(value));
+  return std::cmp_equal(Decode<int64_t>(type, code), value);
+}
+
+// `decode` makes a number of an element's bits.
+template <typename Function>
+absl::StatusOr<HostTensor> ConvertElements(const HostTensor& tensor, DataType type,
+                                           Function decode) {
+  const int64_t count = CountOf(tensor.dims);
+  const std::string from(tensor.bytes);
+  std::string to(BytesOf(type, count), '\0');
+  for (int64_t i = 0; i < count; ++i) {
+    const auto value = decode(LoadCode(from.data(), tensor.type, i));
+    const uint64_t code = Encode(type, value);
+    if (!Holds(type, code, value)) {
+      const std::string text = std::floating_point<decltype(value)>
+                                   ? absl::StrFormat("%.16g", static_cast<double>(value))
+                                   : absl::StrCat(value);
+      return Invalid("element ", i, " is ", text, ", which ", type, " cannot hold");
+    }
+    StoreCode(to.data(), type, i, code);
+  }
+  return HostTensor{type, tensor.dims, absl::Cord(std::move(to))};
 }
 
 }  // namespace
@@ -100,18 +130,23 @@ absl::StatusOr<absl::Cord> Spread(const HostTensor& packed, std::span<const int6
 
 absl::StatusOr<HostTensor> Convert(const HostTensor& tensor, DataType type) {
   if (tensor.type == type) return tensor;
-  const int64_t count = CountOf(tensor.dims);
-  const std::string from(tensor.bytes);
-  std::string to(BytesOf(type, count), '\0');
-  for (int64_t i = 0; i < count; ++i) {
-    const auto value = LoadElement<double>(from.data(), tensor.type, i);
-    const uint64_t code = Encode(type, value);
-    if (!Holds(type, code, value)) {
-      return Invalid("element ", i, " is ", value, ", which ", type, " cannot hold");
-    }
-    StoreCode(to.data(), type, i, code);
+  if (IsFloat(tensor.type)) {
+    return ConvertElements(tensor, type,
+                           [&](uint64_t code) { return Decode<double>(tensor.type, code); });
   }
-  return HostTensor{type, tensor.dims, absl::Cord(std::move(to))};
+  return ConvertElements(tensor, type,
+                         [&](uint64_t code) { return Decode<int64_t>(tensor.type, code); });
+}
+
+absl::StatusOr<HostTensor> Convert(const FileTensor& stored, DataType type) {
+  const HostTensor& tensor = stored.tensor;
+  if (stored.extra == nullptr) return Convert(tensor, type);
+  if (!stored.extra->is_signed)
+    return ConvertElements(tensor, type, [](uint64_t code) { return code; });
+  const int unused_bits = 64 - BitsOf(tensor.type);
+  return ConvertElements(tensor, type, [unused_bits](uint64_t code) {
+    return static_cast<int64_t>(code << unused_bits) >> unused_bits;
+  });
 }
 
 }  // namespace kernelwire

@@ -9,8 +9,16 @@
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
 #include "graph/host_tensor.h"
+#include "tensor_files/extra_integers.h"
 
 namespace kernelwire {
+
+// A tensor as a file has it.
+struct FileTensor {
+  HostTensor tensor;
+  // If it is set, it is the type of the elements, and the tensor's own is its stand-in.
+  const ExtraInteger* extra = nullptr;
+};
 
 // The bytes of a packed tensor. Fails for dims that no tensor can have.
 absl::StatusOr<int64_t> PackedBytes(DataType type, std::span<const int64_t> dims);
@@ -26,5 +34,6 @@ absl::StatusOr<absl::Cord> Spread(const HostTensor& packed, std::span<const int6
 // Rounds to a float type. Fails for a number beyond the type's range, and for one that an integer
 // type does not hold exactly.
 absl::StatusOr<HostTensor> Convert(const HostTensor& tensor, DataType type);
+absl::StatusOr<HostTensor> Convert(const FileTensor& stored, DataType type);
 
 }  // namespace kernelwire

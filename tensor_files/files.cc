@@ -8,12 +8,13 @@
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <memory>
 #include <new>
 #include <string>
 #include <string_view>
+#include <system_error>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "tensor_files/errors.h"
 
@@ -90,14 +91,30 @@ FileRange FileRange::Slice(int64_t offset_bytes, int64_t size_bytes) const {
 }
 
 absl::Status ReplaceFile(const std::filesystem::path& path, const absl::Cord& bytes) {
-  const std::string partial = absl::StrCat(path.string(), ".", getpid(), ".partial");
-  std::ofstream file(partial, std::ios::binary);
-  file << bytes;
-  file.close();
-  if (file && std::rename(partial.c_str(), path.c_str()) == 0) return absl::OkStatus();
-  absl::Status error = absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
-  std::remove(partial.c_str());
-  return error;
+  const auto failure = [&path] {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
+  };
+  std::error_code is_new;
+  std::filesystem::path target = std::filesystem::canonical(path, is_new);
+  if (is_new) target = path;
+  struct stat old = {};
+  const bool replaces = stat(target.c_str(), &old) == 0;
+  if (replaces && !S_ISREG(old.st_mode)) return Invalid(path.string(), ": not a regular file");
+
+  const std::string partial = absl::StrCat(target.string(), ".", getpid(), ".partial");
+  std::FILE* file = std::fopen(partial.c_str(), "wbe");
+  if (file == nullptr) return failure();
+  const auto write = [file](std::string_view chunk) {
+    return std::fwrite(chunk.data(), 1, chunk.size(), file) == chunk.size();
+  };
+  const bool is_whole = (!replaces || fchmod(fileno(file), old.st_mode & ACCESSPERMS) == 0) &&
+                        absl::c_all_of(bytes.Chunks(), write) && std::fflush(file) == 0 &&
+                        fsync(fileno(file)) == 0;
+  absl::Status status = is_whole ? absl::OkStatus() : failure();
+  if (std::fclose(file) != 0) status.Update(failure());
+  if (status.ok() && std::rename(partial.c_str(), target.c_str()) != 0) status = failure();
+  if (!status.ok()) std::remove(partial.c_str());
+  return status;
 }
 
 }  // namespace kernelwire

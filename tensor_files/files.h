@@ -37,7 +37,8 @@ class FileRange {
   int64_t size_bytes_;
 };
 
-// A failure leaves what was at `path` as it was.
+// A failure or a crash leaves what was at `path` as it was. The file keeps its permissions, and a
+// symbolic link its target.
 absl::Status ReplaceFile(const std::filesystem::path& path, const absl::Cord& bytes);
 
 }  // namespace kernelwire

@@ -137,18 +137,22 @@ absl::StatusOr<std::string_view> FindHeader(std::string_view file) {
   return file.substr(text_at, length);
 }
 
-absl::StatusOr<DataType> TypeOfDescr(std::string_view descr) {
+// A tensor of that type, without dims or bytes.
+absl::StatusOr<FileTensor> ParseDescr(std::string_view descr) {
   // How ml_dtypes saves bfloat16. NumPy's own untyped bytes are |V2.
-  if (descr == "<V2") return DataType::kBFloat16;
+  if (descr == "<V2") return FileTensor{{DataType::kBFloat16}};
   const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
   const auto known = std::ranges::find(kTypeCodes, code, &TypeCode::code);
-  if (known != kTypeCodes.end()) return known->type;
+  if (known != kTypeCodes.end()) return FileTensor{{known->type}};
+  if (const ExtraInteger* extra = FindExtraInteger(&ExtraInteger::npy_code, code)) {
+    return FileTensor{{extra->stand_in}, extra};
+  }
   if (code == "V1" || code == "f1") {
     return Invalid("its type ", Quoted(descr), " does not say which narrow type it is; save it as ",
                    "float32 and pass --convert, or use .safetensors");
   }
-  return Invalid("its type ", Quoted(descr), " is not one of float16, bfloat16, float32, float64, ",
-                 "int8, int32, int64, uint8 and bool; change it with astype()");
+  return Invalid("its type ", Quoted(descr), " is not float16, bfloat16, float32, float64, an ",
+                 "integer or bool; change it with astype()");
 }
 
 absl::Cord SwapBytes(const absl::Cord& elements, int element_bytes) {
@@ -169,22 +173,26 @@ std::vector<int64_t> ColumnMajorStrides(const std::vector<int64_t>& dims) {
 
 bool IsNpy(const absl::Cord& file) { return file.StartsWith(kMagic); }
 
-absl::StatusOr<HostTensor> ParseNpy(absl::Cord file) {
+absl::StatusOr<FileTensor> ParseNpy(absl::Cord file) {
   if (!IsNpy(file)) return Invalid("byte 0: a .npy file begins with \\x93NUMPY");
   const std::string_view bytes = file.Flatten();
   ABSL_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(bytes));
   ABSL_ASSIGN_OR_RETURN(const Header header, HeaderParser(bytes, text).Parse());
-  ABSL_ASSIGN_OR_RETURN(const DataType type, TypeOfDescr(*header.descr));
+  ABSL_ASSIGN_OR_RETURN(FileTensor stored, ParseDescr(*header.descr));
+  const DataType type = stored.tensor.type;
   ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(type, *header.shape));
 
   const int64_t data_at = text.data() + text.size() - bytes.data();
   if (const int64_t found = std::ssize(bytes) - data_at; found != size) {
-    return Invalid("byte ", data_at, ": ", type, " [", absl::StrJoin(*header.shape, ", "),
-                   "] takes ", size, " bytes, but the file has ", found, " after its header");
+    return Invalid("byte ", data_at, ": ", Quoted(*header.descr), " [",
+                   absl::StrJoin(*header.shape, ", "), "] takes ", size,
+                   " bytes, but the file has ", found, " after its header");
   }
-  HostTensor tensor{type, *header.shape, file.Subcord(data_at, size)};
+  HostTensor& tensor = stored.tensor;
+  tensor = {type, *header.shape, file.Subcord(data_at, size)};
   if (header.descr->starts_with('>')) tensor.bytes = SwapBytes(tensor.bytes, BitsOf(type) / 8);
-  return *header.fortran_order ? Pack(tensor, ColumnMajorStrides(tensor.dims)) : tensor;
+  if (*header.fortran_order) tensor = Pack(tensor, ColumnMajorStrides(tensor.dims));
+  return stored;
 }
 
 bool NpyHas(DataType type) {

@@ -6,6 +6,7 @@
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
 #include "graph/host_tensor.h"
+#include "tensor_files/arrays.h"
 
 namespace kernelwire {
 
@@ -13,7 +14,7 @@ bool IsNpy(const absl::Cord& file);
 
 // Takes versions 1 to 3, in either byte order and either element order, and returns a row-major
 // tensor. The file is not trusted.
-absl::StatusOr<HostTensor> ParseNpy(absl::Cord file);
+absl::StatusOr<FileTensor> ParseNpy(absl::Cord file);
 
 // Whether plain NumPy has the type. SerializeNpy takes only those.
 bool NpyHas(DataType type);

@@ -63,25 +63,30 @@ absl::StatusOr<std::vector<int64_t>> ParseSizes(const Json& entry, const char* k
   return list->get<std::vector<int64_t>>();
 }
 
-absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, const FileRange& data) {
+absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, const FileRange& data,
+                                         ExtraIntegers extras) {
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string()) return Invalid("dtype should be a string");
   const std::string_view type_name = dtype->get_ref<const std::string&>();
   const auto known = std::ranges::find(kTypeNames, type_name, &TypeName::name);
-  if (known == kTypeNames.end()) return Invalid("kernelwire has no type ", Quoted(type_name));
+  const ExtraInteger* extra = FindExtraInteger(&ExtraInteger::safetensors_name, type_name);
+  if (known == kTypeNames.end() && (extra == nullptr || extras == ExtraIntegers::kRefuse)) {
+    return Invalid("kernelwire has no type ", Quoted(type_name));
+  }
+  const DataType type = extra == nullptr ? known->type : extra->stand_in;
 
   ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> shape, ParseSizes(entry, "shape"));
-  ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(known->type, shape));
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(type, shape));
   ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> offsets, ParseSizes(entry, "data_offsets"));
   if (offsets.size() != 2 || offsets[1] - offsets[0] != size) {
-    return Invalid("data_offsets should be two numbers ", size, " apart, for ", known->type, " [",
+    return Invalid("data_offsets should be two numbers ", size, " apart, for ", type_name, " [",
                    absl::StrJoin(shape, ", "), "]");
   }
   if (offsets[1] > data.size_bytes()) {
     return Invalid("its data ends ", offsets[1],
                    " bytes after the header, but the file ends after ", data.size_bytes());
   }
-  return StoredTensor{known->type, shape, data.Slice(offsets[0], size)};
+  return StoredTensor{type, shape, data.Slice(offsets[0], size), extra};
 }
 
 }  // namespace
@@ -92,7 +97,7 @@ absl::StatusOr<HostTensor> StoredTensor::Read() const {
 }
 
 absl::StatusOr<std::map<std::string, absl::StatusOr<StoredTensor>>> ParseSafetensors(
-    const FileRange& file) {
+    const FileRange& file, ExtraIntegers extras) {
   ABSL_ASSIGN_OR_RETURN(absl::Cord start, file.Slice(0, kLengthBytes + 1).Read());
   if (start.size() <= kLengthBytes || start[kLengthBytes] != '{') {
     return Invalid("byte 8: a .safetensors file has a JSON header here");
@@ -118,7 +123,7 @@ absl::StatusOr<std::map<std::string, absl::StatusOr<StoredTensor>>> ParseSafeten
   std::map<std::string, absl::StatusOr<StoredTensor>> tensors;
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
-    const absl::StatusOr<StoredTensor> tensor = ParseTensor(entry, data);
+    const absl::StatusOr<StoredTensor> tensor = ParseTensor(entry, data, extras);
     tensors.emplace(name, tensor.ok() ? tensor : About("tensor " + Quoted(name), tensor.status()));
   }
   return tensors;

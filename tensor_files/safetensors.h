@@ -11,6 +11,7 @@
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
 #include "graph/host_tensor.h"
+#include "tensor_files/extra_integers.h"
 #include "tensor_files/files.h"
 
 namespace kernelwire {
@@ -22,12 +23,15 @@ struct StoredTensor {
   DataType type;
   std::vector<int64_t> dims;
   FileRange bytes;
+  const ExtraInteger* extra = nullptr;  // As in FileTensor.
 };
+
+enum class ExtraIntegers : uint8_t { kRefuse, kAccept };
 
 // Reads only the header. The file is not trusted. A tensor that cannot be read, such as one of a
 // type that we lack, holds its error and does not keep the others from use.
 absl::StatusOr<std::map<std::string, absl::StatusOr<StoredTensor>>> ParseSafetensors(
-    const FileRange& file);
+    const FileRange& file, ExtraIntegers extras = ExtraIntegers::kRefuse);
 
 // Whether the format has the type, and readers agree on its shape. SerializeSafetensors takes only
 // those.

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/cli/arguments.h"
 #include "client/cli/commands.h"
+#include "client/cli/interrupts.h"
 #include "graph/fault.h"
 #include "openssl/crypto.h"
 
@@ -80,9 +81,14 @@ int Main(int argc, char** argv) {
     std::cout << "kernelwire " KERNELWIRE_VERSION "\n";
   } else if (arguments->help) {
     std::cout << (arguments->command ? Help(*arguments->command) : Help(commands));
-  } else if (const absl::Status status = arguments->command->run(*arguments); !status.ok()) {
-    PrintError(status);
-    return 1;
+  } else {
+    HandleInterrupts();
+    const absl::Status status = arguments->command->run(*arguments);
+    DeferInterrupts();  // The error that an interrupt causes is not worth showing.
+    if (!status.ok()) {
+      PrintError(status);
+      return 1;
+    }
   }
   return std::cout.flush() ? 0 : 1;
 }

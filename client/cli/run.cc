@@ -16,6 +16,7 @@
 #include "absl/time/time.h"
 #include "base/element.h"
 #include "client/cli/commands.h"
+#include "client/cli/interrupts.h"
 #include "client/cli/run_inputs.h"
 #include "client/cli/run_outputs.h"
 #include "client/cli/signature.h"
@@ -134,13 +135,15 @@ absl::Status Deliver(const Signature& signature, const OutputFiles& files,
     absl::PrintF("%s\n", Summarize(NameOf(signature, output), results[output]));
   }
   for (const auto& [path, ids] : files) {
-    std::map<std::string, HostTensor> tensors;
     for (const TensorId id : ids) {
-      if (!results.contains(id)) {
-        ABSL_ASSIGN_OR_RETURN(results[id], fetch(id));
-      }
-      tensors.emplace(NameOf(signature, id), results[id]);
+      if (results.contains(id)) continue;
+      ABSL_ASSIGN_OR_RETURN(results[id], fetch(id));
     }
+  }
+  DeferInterrupts();  // So that the files are all old or all new.
+  for (const auto& [path, ids] : files) {
+    std::map<std::string, HostTensor> tensors;
+    for (const TensorId id : ids) tensors.emplace(NameOf(signature, id), results[id]);
     ABSL_RETURN_IF_ERROR(WriteOutputFile(path, std::move(tensors)));
   }
   return absl::OkStatus();

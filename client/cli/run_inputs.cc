@@ -41,7 +41,7 @@ absl::StatusOr<HostTensor> ParseScalar(std::string_view text, DataType type) {
   int64_t value = 0;
   if (!absl::SimpleAtoi(text, &value)) return Invalid(Quoted(text), " is not a 64-bit integer");
   const std::string_view bytes(reinterpret_cast<const char*>(&value), sizeof(value));
-  return Convert({DataType::kInt64, {1}, absl::Cord(bytes)}, type);
+  return Convert(HostTensor{DataType::kInt64, {1}, absl::Cord(bytes)}, type);
 }
 
 class InputReader {
@@ -61,7 +61,7 @@ class InputReader {
     const std::optional<TensorId> input = FindAmong(signature_, scalars_, name);
     if (!input) return Invalid("the graph's run-time values are: ", NamesOf(signature_, scalars_));
     ABSL_ASSIGN_OR_RETURN(HostTensor value, ParseScalar(text, TypeOf(*input)));
-    return Add(*input, std::move(value));
+    return Add(*input, {std::move(value)});
   }
 
   absl::Status ReadFile(std::string_view argument) {
@@ -92,7 +92,7 @@ class InputReader {
 
   absl::Status ReadNpy(const NamedFile& file, const FileRange& range) {
     ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, range.Read());
-    ABSL_ASSIGN_OR_RETURN(HostTensor tensor, ParseNpy(bytes));
+    ABSL_ASSIGN_OR_RETURN(FileTensor tensor, ParseNpy(bytes));
     const std::optional<TensorId> input =
         file.tensor ? file.tensor : FindAmong(signature_, settable_, file.path.stem().string());
     if (!input)
@@ -101,7 +101,7 @@ class InputReader {
   }
 
   absl::Status ReadSafetensors(const NamedFile& file, const FileRange& bytes) {
-    ABSL_ASSIGN_OR_RETURN(const auto tensors, ParseSafetensors(bytes));
+    ABSL_ASSIGN_OR_RETURN(const auto tensors, ParseSafetensors(bytes, ExtraIntegers::kAccept));
     const std::vector<TensorId> wanted = file.tensor ? std::vector{*file.tensor} : settable_;
     const size_t count_before = inputs_.size();
     for (const TensorId input : wanted) {
@@ -111,26 +111,31 @@ class InputReader {
       if (found == tensors.end()) continue;
       ABSL_RETURN_IF_ERROR(found->second.status());
       ABSL_ASSIGN_OR_RETURN(HostTensor tensor, found->second->Read());
-      ABSL_RETURN_IF_ERROR(Add(input, std::move(tensor)));
+      ABSL_RETURN_IF_ERROR(Add(input, {std::move(tensor), found->second->extra}));
     }
     if (inputs_.size() > count_before) return absl::OkStatus();
     return Invalid("none of its ", tensors.size(), " tensors is named ",
                    NamesOf(signature_, wanted));
   }
 
-  absl::Status Add(TensorId input, HostTensor tensor) {
+  absl::Status Add(TensorId input, FileTensor stored) {
     const std::string subject = absl::StrCat(role_, " ", LabelOf(signature_.descriptor(input)));
     if (inputs_.contains(input)) return Invalid(subject, " is given twice");
+    HostTensor& tensor = stored.tensor;
     if (tensor.dims.empty()) tensor.dims = {1};
 
-    if (const DataType type = TypeOf(input); tensor.type != type) {
-      if (!convert_) {
-        return Invalid(subject, " is ", type, " in the graph, but ", tensor.type,
+    if (const DataType type = TypeOf(input); stored.extra != nullptr || tensor.type != type) {
+      const std::string found =
+          stored.extra != nullptr ? std::string(stored.extra->name) : absl::StrCat(tensor.type);
+      // No graph could have the file's type, and between integers nothing is rounded.
+      const bool is_implied = stored.extra != nullptr && !IsFloat(type);
+      if (!convert_ && !is_implied) {
+        return Invalid(subject, " is ", type, " in the graph, but ", found,
                        " in the file; pass --convert to convert it");
       }
-      absl::StatusOr<HostTensor> converted = Convert(tensor, type);
+      absl::StatusOr<HostTensor> converted = Convert(stored, type);
       if (!converted.ok()) return About(subject, converted.status());
-      absl::FPrintF(stderr, "kernelwire: converted %s from %v to %v\n", subject, tensor.type, type);
+      absl::FPrintF(stderr, "kernelwire: converted %s from %s to %v\n", subject, found, type);
       tensor = *std::move(converted);
     }
     inputs_.emplace(input, std::move(tensor));

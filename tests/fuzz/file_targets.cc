@@ -89,11 +89,15 @@ absl::Status CheckUsable(const HostTensor& tensor) {
 absl::StatusOr<bool> RunNpy(std::string_view input) {
   // An exact allocation, so that a read past its end is seen.
   const std::vector<char> bytes(input.begin(), input.end());
-  const auto tensor = ParseNpy(absl::MakeCordFromExternal({bytes.data(), bytes.size()}, [] {}));
-  if (absl::IsInvalidArgument(tensor.status())) return false;
-  ABSL_RETURN_IF_ERROR(tensor.status());
-  ABSL_RETURN_IF_ERROR(CheckUsable(*tensor));
-  if (NpyHas(tensor->type) && ParseNpy(SerializeNpy(*tensor)) != tensor) {
+  const auto stored = ParseNpy(absl::MakeCordFromExternal({bytes.data(), bytes.size()}, [] {}));
+  if (absl::IsInvalidArgument(stored.status())) return false;
+  ABSL_RETURN_IF_ERROR(stored.status());
+  const HostTensor& tensor = stored->tensor;
+  ABSL_RETURN_IF_ERROR(CheckUsable(tensor));
+  if (stored->extra != nullptr) Convert(*stored, DataType::kInt32).IgnoreError();
+  if (!NpyHas(tensor.type)) return true;
+  ABSL_ASSIGN_OR_RETURN(const FileTensor again, ParseNpy(SerializeNpy(tensor)));
+  if (again.tensor != tensor) {
     return absl::InternalError("it changes when it is written and read again");
   }
   return true;

@@ -66,7 +66,7 @@ TEST_F(GraphFile, GivesThePlaceAndCauseOfAnError) {
   EXPECT_THAT(Read("name: 'a'\n# \x1b[0m"),
               StatusIs(kInvalid, HasSubstr("control character at 2:3")));
   EXPECT_THAT(Read("\nname: 'gr\xF6n'"),
-              StatusIs(kInvalid, HasSubstr(path_ + ":2:10: this character is not UTF-8")));
+              StatusIs(kInvalid, HasSubstr(path_ + ":2:10: the text is not UTF-8")));
   EXPECT_THAT(Read("// A comment.\n{}"), StatusIs(kInvalid, HasSubstr("JSON has no comments")));
   EXPECT_THAT(Read(R"({"name": "a",})"), StatusIs(kInvalid, HasSubstr("no comma")));
   EXPECT_THAT(Read(R"({"tensors": [{},]})"), StatusIs(kInvalid, HasSubstr("no comma")));
@@ -74,6 +74,7 @@ TEST_F(GraphFile, GivesThePlaceAndCauseOfAnError) {
   EXPECT_THAT(Read(R"({"io_data_type": "HALF"})"),
               StatusIs(kInvalid, AllOf(HasSubstr("HALF"), HasSubstr("DATA_TYPE_FLOAT16"))));
   EXPECT_THAT(Read(" \n"), StatusIs(kInvalid, HasSubstr("empty")));
+  EXPECT_THAT(Read("# Nothing yet."), StatusIs(kInvalid, HasSubstr("no tensors and no nodes")));
   EXPECT_THAT(Read("\xFF\xFE{"), StatusIs(kInvalid, HasSubstr("UTF-16")));
 }
 

@@ -13,10 +13,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "graph/fault.h"
+#include "graph/text.h"
 #include "tensor_files/errors.h"
-#include "tensor_files/files.h"
 
 namespace kernelwire::cli::load {
 namespace {
@@ -60,19 +59,18 @@ absl::StatusOr<Ingredient> ParseLine(std::vector<std::string> words,
 }
 
 absl::StatusOr<std::vector<Ingredient>> ReadFile(const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path));
-  ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, file.Read());
-  const std::string text = absl::StrCat(std::string(bytes), "\n");
+  ABSL_ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
+  text += '\n';  // Ends a last line that is continued.
   std::vector<Ingredient> lines;
   std::vector<std::string> words;
   int number = 0;
-  for (const std::string_view line :
-       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
     SplitWords(line, words);
     if (words.empty()) continue;
-    if (words.back() == "\\") {
-      words.pop_back();
+    if (words.back().ends_with('\\')) {
+      words.back().pop_back();
+      if (words.back().empty()) words.pop_back();
       continue;
     }
     absl::StatusOr<Ingredient> parsed = ParseLine(std::exchange(words, {}), path.parent_path());

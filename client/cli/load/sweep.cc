@@ -3,9 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
-#include <csignal>
 #include <cstdio>
 #include <ctime>
 #include <deque>
@@ -18,6 +16,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/cli/interrupts.h"
 #include "client/cli/load/generator.h"
 #include "tensor_files/errors.h"
 
@@ -28,15 +27,6 @@ constexpr std::chrono::milliseconds kPollPeriod(20);
 constexpr std::chrono::seconds kProgressPeriod(1);
 // For how long calls may fail, with none succeeding, before the server is asked for a sign of life.
 constexpr std::chrono::seconds kPatience(1);
-
-std::atomic<bool> is_interrupted = false;  // A signal handler can reach only a global.
-
-void CatchFirstSignal() {
-  struct sigaction action = {};
-  action.sa_handler = [](int /*signal*/) { is_interrupted = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-}
 
 // Follows a step's generators: shows their progress, and says when to stop early.
 class Monitor {
@@ -63,7 +53,7 @@ class Monitor {
     }
     last_ = total;
 
-    if (is_interrupted) return absl::CancelledError("interrupted");
+    if (WasInterrupted()) return absl::CancelledError("interrupted");
     if (!failing_since_ || now < *failing_since_ + kPatience) return absl::OkStatus();
     failing_since_.reset();
     return Probe();
@@ -146,7 +136,7 @@ std::vector<StepResult> PlanSteps(const Options& options) {
 absl::Status Sweep(const Options& options, absl::Duration timeout,
                    std::span<const Workload> workloads, std::span<const Line> lines,
                    Results& results) {
-  CatchFirstSignal();
+  DeferInterrupts();
   const std::vector<StepResult> planned = PlanSteps(options);
   for (const StepResult& level : planned) {
     StepResult& result = results.steps.emplace_back(level);
