@@ -130,8 +130,9 @@ def test_a_weight_that_does_not_fit_is_named(client, llama, name, tensor, code, 
         load(client, llama)
 
 
-def test_a_weight_that_would_become_infinite_is_named(client, llama):
-    write_tensors(llama, read_tensors(llama) | {"model.norm.weight": np.full(64, 1e5, np.float32)})
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+def test_a_weight_that_would_become_infinite_is_named(client, llama, stored):
+    write_tensors(llama, read_tensors(llama) | {"model.norm.weight": np.full(64, 1e5, stored)})
     with refused("INVALID_ARGUMENT", "norm.weight has a value too large for float16"):
         LanguageModel(client, llama, dtype="float16", progress=False)
 
@@ -176,6 +177,7 @@ def test_an_unknown_setting_is_refused_without_the_weights(client, llama, settin
         ("rope_parameters", {"rope_type": "linear"}, "rope_parameters lacks factor"),
         ("rope_parameters", "linear", "rope_parameters is 'linear'"),
         ("num_hidden_layers", 2.5, "config.json: num_hidden_layers is 2.5"),
+        ("num_hidden_layers", 1e30, "config.json: num_hidden_layers is 1e"),
         ("num_hidden_layers", 3, "has no weight 'layers.2"),
         ("num_attention_heads", 0, "config.json: num_attention_heads is 0"),
         ("num_key_value_heads", 1, r"k_proj.weight is \[32, 64\]"),

@@ -80,6 +80,7 @@ def test_an_old_checkpoint_keeps_generation_settings_in_its_config(client, refer
         ("min_new_tokens", 4),
         ("forced_eos_token_id", 0),
         ("stop_strings", ["\n"]),
+        ("cache_implementation", "quantized"),
         ("min_p", 0.1),
         ("typical_p", 0.5),
     ],

@@ -14,6 +14,7 @@ from kernelwire._error import Error, invalid
 from kernelwire.models.errors import require
 
 _T = TypeVar("_T")
+_MAX_INTEGER = 2**31 - 1
 
 
 def read_json(path: Path) -> Any:
@@ -109,8 +110,8 @@ class Config(dict[str, Any]):
 
     def _to_integer(self, name: str, value: Any, minimum: int) -> int:
         number = _to_number(value)
-        if not (number.is_integer() and number >= minimum):
-            raise self.mistake(name, f"a whole number of at least {minimum}")
+        if not (number.is_integer() and minimum <= number <= _MAX_INTEGER):
+            raise self.mistake(name, f"a whole number from {minimum} to {_MAX_INTEGER}")
         return int(number)
 
 

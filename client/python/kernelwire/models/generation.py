@@ -64,6 +64,8 @@ class GenerationConfig:
         place = f"{stored.place} with generation_config" if overrides else stored.place
         self._config = config = Config(place, stored | Config("generation_config", overrides))
         self._refuse(_UNIMPLEMENTED)
+        if config.get("cache_implementation") == "quantized":
+            self._refuse({"cache_implementation": None})
         self.repetition_penalty = config.number("repetition_penalty", 1)
         ends = config if "eos_token_id" in config else checkpoint.config
         self.end_tokens = ends.token_ids("eos_token_id")

@@ -181,13 +181,17 @@ class Network(kw.Graph):
 
     def _read(self, names: Sequence[str]) -> Array:
         """Stacks weights along their first dimension."""
-        try:
-            with np.errstate(over="raise"):
-                return np.concatenate([self.checkpoint.read(n).astype(self.dtype) for n in names])
-        except FloatingPointError:
-            subject = f"{self.checkpoint.name}: {' or '.join(names)}"
-            advice = 'pass dtype="bfloat16" or a wider one'
-            raise invalid(f"{subject} has a value too large for {self.dtype}; {advice}") from None
+        return np.concatenate([self._convert(name) for name in names])
+
+    def _convert(self, name: str) -> Array:
+        stored = self.checkpoint.read(name)
+        with np.errstate(over="ignore"):
+            weight = stored.astype(self.dtype, copy=False)
+        # Only float16 has a range that trained weights exceed.
+        if self.dtype == np.float16 and np.isfinite(stored[np.isinf(weight)]).any():
+            problem = f"{name} has a value too large for float16"
+            raise invalid(f'{self.checkpoint.name}: {problem}; pass dtype="bfloat16"')
+        return weight
 
     def _declare(
         self, name: str, shape: Sequence[int], dtype: Any, load: Callable[[], Array] | None

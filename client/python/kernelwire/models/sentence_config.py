@@ -70,9 +70,10 @@ class SentenceConfig:
     def tokenizer(self, max_positions: int) -> Any:
         """It cuts text to the length that the model was trained for."""
         config = self._checkpoint.settings("tokenizer_config.json")
-        trained = config.integer("model_max_length", config.integer("max_len", max_positions))
-        trained = self._transformer.integer("max_seq_length", trained)
-        tokenizer = self._checkpoint.tokenizer(min(trained, max_positions))
+        # transformers writes "no limit" as 1e30.
+        trained = config.number("model_max_length", config.number("max_len", max_positions))
+        trained = self._transformer.number("max_seq_length", trained)
+        tokenizer = self._checkpoint.tokenizer(int(min(trained, max_positions)))
         if self._transformer.flag("do_lower_case"):
             steps = [normalizers.Lowercase(), tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])

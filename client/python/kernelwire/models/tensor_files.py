@@ -80,7 +80,7 @@ class TensorFiles:
             names = [f"{layer}.weight" for layer in stored]
             for name in names:
                 self.claim(name, shape)
-            is_one = len(names) == 1 or np.array_equal(*map(self.read, names))
+            is_one = len(names) == 1 or np.array_equal(self.read(names[0]), self.read(names[1]))
             self._ties[first, second] = (stored[0], stored[0]) if is_one else (first, second)
         return self._ties[first, second]
 
