@@ -4,12 +4,15 @@ import os
 import re
 import shutil
 import sys
+import venv
 from pathlib import Path
 
 import pytest
+import tomllib
 
 import manual
-from deploy.deployment import ROOT, needs_checkout, replaced, run
+from client.python.checkpoints import save_words
+from deploy.deployment import ROOT, needs_checkout, replaced, run, succeeds
 
 pytestmark = needs_checkout
 
@@ -23,6 +26,18 @@ import kernelwire as kw
 
 with kw.Client(sys.argv[1]) as client:
     print(kw.__file__, client.matmul(np.float32([[1, 2]]), client.upload(np.float32([[3], [4]]))))
+"""
+
+MODELS_PROGRAM = """
+import sys
+import kernelwire as kw
+import kernelwire.onnx_backend
+from kernelwire.models import Encoder, LanguageModel
+
+with kw.Client(sys.argv[1]) as client:
+    print(LanguageModel(client, "tiny/llama").generate(["cat dog"], 6, stop_tokens=[]))
+    encoder = Encoder(client, "tiny/bert")
+    print(encoder.tokenizer.encode("Cat dog bird").ids, encoder.embed(["Cat dog bird"]).shape)
 """
 
 CPP_MAIN = """
@@ -43,14 +58,68 @@ def files_in(folder):
     return {path.relative_to(folder) for path in paths if path.is_file()}
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_python_client_installs(server, tmp_path, source):
-    repository, site = tmp_path / "repository", tmp_path / "site"
+def copy_client(repository):
+    """pip builds in place, so it gets a copy."""
     by_products = shutil.ignore_patterns("build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT / "client/python", repository / "client/python", True, by_products)
     shutil.copy(ROOT / "LICENSE", repository)
-    plain = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def plain_environment():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def requirements():
+    project = tomllib.loads((ROOT / "client/python/pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    return [requirement for group in groups for requirement in group]
+
+
+def cached_model(hub_cache, name):
+    """The folder in which the hub's client looks for a model that it has downloaded."""
+    repository, commit = hub_cache / f"models--{name.replace('/', '--')}", "1" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    return repository / "snapshots" / commit
+
+
+def test_every_dependency_has_both_bounds():
+    assert [each for each in requirements() if not re.fullmatch(r"\w+>=.+,<.+", each)] == []
+
+
+@pytest.mark.cpu
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("versions", ["newest", pytest.param("oldest", marks=pytest.mark.large)])
+def test_the_extras_work_with_the_dependencies_that_pip_resolves(server, tmp_path, versions):
+    from reference import models as reference
+
+    pip = (sys.executable, "-m", "pip")  # With the user's own index and cache.
+    if not succeeds(*pip, "index", "versions", "--retries=0", "--timeout=20", "tokenizers"):
+        pytest.skip("no package index can be reached")
+    copy_client(tmp_path)
+    venv.create(tmp_path / "venv", symlinks=True)
+    python, plain = tmp_path / "venv/bin/python", plain_environment()
+    wanted = [f"{tmp_path}/client/python[models,onnx]"]
+    if versions == "oldest":
+        wanted += [each.replace(">=", "==") for each in requirements()]
+    run(*pip, "--python", python, "install", "--no-compile", *wanted, env=plain)
+
+    llama, bert = (cached_model(tmp_path / "hub", f"tiny/{kind}") for kind in ("llama", "bert"))
+    reference.save_random(llama, "llama", shard_size="100KB")
+    save_words(llama)
+    reference.save_random(bert, "bert")
+    save_words(bert, model_max_length=3)
+    (bert / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    offline = plain | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    output = run(python, "-c", MODELS_PROGRAM, server.address, cwd=tmp_path, env=offline)
+    assert output == f"{reference.greedy(llama, [[1, 3, 5]], 6)}\n[1, 3, 5] (1, 64)\n"
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_python_client_installs(server, tmp_path, source):
+    repository, site, plain = tmp_path / "repository", tmp_path / "site", plain_environment()
+    copy_client(repository)
     if source == "wheel":
         run(*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository / "client/python", env=plain)
         [requirement] = tmp_path.glob("kernelwire-*-py3-none-any.whl")
