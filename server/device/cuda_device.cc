@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/matmul/blas_lt.h"
 #include "server/device/cuda_calls.h"
@@ -22,6 +23,7 @@ class CudaDevice final : public Device {
 
   const DeviceInfo& info() const override { return info_; }
   bool needs_polling() const override { return true; }
+  int64_t page_bytes() const override { return int64_t{2} << 20; }
 
   std::byte* Allocate(MemoryKind kind, int64_t bytes) override {
     EnterCuda(ordinal_);
@@ -75,7 +77,11 @@ absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal) {
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int ordinal) {
   ABSL_ASSIGN_OR_RETURN(DeviceInfo info, DescribeCudaDevice(ordinal));
   ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(ordinal), "opening the GPU"));
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<cuda::BlasLt> blas, cuda::BlasLt::Load());
+  ABSL_ASSIGN_OR_RETURN(
+      std::unique_ptr<cuda::BlasLt> blas,
+      cuda::BlasLt::Load({.compute_capability = info.compute_capability,
+                          .is_geforce = absl::StrContains(info.name, "GeForce")}));
+  info.blas_errata = blas->errata();
   return std::make_unique<CudaDevice>(ordinal, std::move(info), std::move(blas));
 }
 

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "kernels/cuda/matmul/blas_errata.h"
+
 namespace kernelwire {
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
@@ -16,6 +18,7 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   int64_t l2_bytes = 0;
   int64_t shared_memory_bytes = 0;  // The most that one block can opt in to.
+  cuda::BlasErrata blas_errata;
 };
 
 }  // namespace kernelwire

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <string>
 #include <string_view>
@@ -17,9 +18,21 @@ namespace {
 
 constexpr std::string_view kLibrary = "libcublasLt.so.13";
 
-// Some of its kernels lay the batch along a grid dimension that ends at 65,535. This multiple of
-// 256 keeps every launch as aligned as the first.
-constexpr int64_t kMaxBatchPerLaunch = 65'280;
+// Some of its kernels lay the batch along a grid dimension that ends here.
+constexpr int64_t kMaxBatchPerLaunch = 65'535;
+
+// One question to cuBLASLt's heuristics. The first nearly always settles it. The last rules out
+// split-K and the kernels that load through TMA, which have most of the errata.
+struct Search {
+  int candidates;
+  bool uses_workspace;
+  uint32_t max_alignment_bytes;
+};
+constexpr int kMaxCandidates = 16;
+constexpr std::array<Search, 4> kSearches = {{{1, true, 256},
+                                              {kMaxCandidates, true, 256},
+                                              {kMaxCandidates, false, 256},
+                                              {kMaxCandidates, false, 8}}};
 
 // The library stays open for good: CUDA holds on to its modules.
 absl::StatusOr<void*> OpenLibrary() {
@@ -45,20 +58,10 @@ absl::Status WarmUpStatus(cudaError_t error) {
   return absl::InternalError(absl::StrCat("warming up cuBLASLt: ", cudaGetErrorString(error)));
 }
 
-// The product's transpose, b' x a', has the same elements at the same addresses.
-BlasProblem Transposed(BlasProblem problem) {
-  std::swap(problem.m, problem.n);
-  std::swap(problem.a, problem.b);
-  for (BlasMatrix* matrix : {&problem.a, &problem.b, &problem.c}) {
-    matrix->column_major = !matrix->column_major;
-  }
-  return problem;
-}
-
-// What the first element of every matrix in the batch is aligned to, up to 256 bytes.
-uint32_t AlignmentBytes(const BlasMatrix& matrix) {
+// What the first element of every matrix in the batch is aligned to, up to `most` bytes.
+uint32_t AlignmentBytes(const BlasMatrix& matrix, uint32_t most) {
   const uint64_t bits =
-      reinterpret_cast<uintptr_t>(matrix.data) | BytesOf(matrix.type, matrix.batch_stride) | 256;
+      reinterpret_cast<uintptr_t>(matrix.data) | BytesOf(matrix.type, matrix.batch_stride) | most;
   return 1U << std::countr_zero(bits);
 }
 
@@ -119,6 +122,7 @@ struct BlasLt::Api {
   absl::Status Bind(void* library) {
     absl::Status status = Resolve(library, "cublasLtCreate", create);
     status.Update(Resolve(library, "cublasLtDestroy", destroy));
+    status.Update(Resolve(library, "cublasLtGetVersion", version));
     status.Update(Resolve(library, "cublasLtGetStatusString", status_string));
     status.Update(Resolve(library, "cublasLtMatrixLayoutInit_internal", init_layout));
     status.Update(Resolve(library, "cublasLtMatrixLayoutSetAttribute", set_layout));
@@ -127,6 +131,7 @@ struct BlasLt::Api {
     status.Update(Resolve(library, "cublasLtMatmulPreferenceInit_internal", init_preference));
     status.Update(Resolve(library, "cublasLtMatmulPreferenceSetAttribute", set_preference));
     status.Update(Resolve(library, "cublasLtMatmulAlgoGetHeuristic", heuristic));
+    status.Update(Resolve(library, "cublasLtMatmulAlgoConfigGetAttribute", get_algorithm));
     status.Update(Resolve(library, "cublasLtMatmul", matmul));
     return status;
   }
@@ -173,24 +178,37 @@ struct BlasLt::Api {
     return status;
   }
 
-  absl::Status Describe(const BlasProblem& problem, uint64_t workspace_bytes,
+  absl::Status Describe(const BlasProblem& problem, const Search& search, uint64_t workspace_bytes,
                         cublasLtMatmulPreferenceOpaque_t& preference) const {
     absl::Status status = Check(init_preference(&preference, sizeof(preference)));
     const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       status.Update(Check(set_preference(&preference, attribute, &value, sizeof(value))));
     };
-    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, search.uses_workspace ? workspace_bytes : 0);
     // The other ways to split k round partial sums to the output's type.
     set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentBytes(problem.a));
-    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, AlignmentBytes(problem.b));
-    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentBytes(problem.c));
-    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentBytes(problem.c));
+    const uint32_t most = search.max_alignment_bytes;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentBytes(problem.a, most));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, AlignmentBytes(problem.b, most));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentBytes(problem.c, most));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentBytes(problem.c, most));
     return status;
+  }
+
+  absl::StatusOr<BlasAlgorithm> Identify(const cublasLtMatmulAlgo_t& algo) const {
+    const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, int32_t& value) {
+      size_t written = 0;
+      return Check(get_algorithm(&algo, attribute, &value, sizeof(value), &written));
+    };
+    BlasAlgorithm algorithm;
+    ABSL_RETURN_IF_ERROR(get(CUBLASLT_ALGO_CONFIG_ID, algorithm.id));
+    ABSL_RETURN_IF_ERROR(get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM, algorithm.k_splits));
+    return algorithm;
   }
 
   decltype(cublasLtCreate)* create = nullptr;
   decltype(cublasLtDestroy)* destroy = nullptr;
+  decltype(cublasLtGetVersion)* version = nullptr;
   decltype(cublasLtGetStatusString)* status_string = nullptr;
   decltype(cublasLtMatrixLayoutInit_internal)* init_layout = nullptr;
   decltype(cublasLtMatrixLayoutSetAttribute)* set_layout = nullptr;
@@ -199,20 +217,23 @@ struct BlasLt::Api {
   decltype(cublasLtMatmulPreferenceInit_internal)* init_preference = nullptr;
   decltype(cublasLtMatmulPreferenceSetAttribute)* set_preference = nullptr;
   decltype(cublasLtMatmulAlgoGetHeuristic)* heuristic = nullptr;
+  decltype(cublasLtMatmulAlgoConfigGetAttribute)* get_algorithm = nullptr;
   decltype(cublasLtMatmul)* matmul = nullptr;
 };
 
-absl::StatusOr<std::unique_ptr<BlasLt>> BlasLt::Load() {
+absl::StatusOr<std::unique_ptr<BlasLt>> BlasLt::Load(BlasErrata errata) {
   ABSL_ASSIGN_OR_RETURN(void* library, OpenLibrary());
   auto api = std::make_unique<Api>();
   ABSL_RETURN_IF_ERROR(api->Bind(library));
-  std::unique_ptr<BlasLt> blas(new BlasLt(std::move(api)));
+  errata.version = static_cast<int>(api->version());
+  std::unique_ptr<BlasLt> blas(new BlasLt(std::move(api), errata));
   ABSL_RETURN_IF_ERROR(blas->api_->Check(blas->api_->create(&blas->handle_)));
   ABSL_RETURN_IF_ERROR(blas->WarmUp());
   return blas;
 }
 
-BlasLt::BlasLt(std::unique_ptr<const Api> api) : api_(std::move(api)) {}
+BlasLt::BlasLt(std::unique_ptr<const Api> api, const BlasErrata& errata)
+    : api_(std::move(api)), errata_(errata) {}
 
 BlasLt::~BlasLt() {
   if (handle_ != nullptr) api_->destroy(handle_);
@@ -237,43 +258,58 @@ absl::Status BlasLt::WarmUp() const {
 
 absl::Status BlasLt::Multiply(const BlasProblem& problem, std::span<std::byte> workspace,
                               cudaStream_t stream) const {
-  BlasProblem piece = problem.c.column_major ? problem : Transposed(problem);
-  for (int64_t left = problem.batch; left > 0; left -= piece.batch) {
-    piece.batch = std::min(left, kMaxBatchPerLaunch);
-    ABSL_RETURN_IF_ERROR(Launch(piece, workspace, stream));
-    for (BlasMatrix* matrix : {&piece.a, &piece.b, &piece.c}) {
-      matrix->data = static_cast<std::byte*>(matrix->data) +
-                     BytesOf(matrix->type, piece.batch * matrix->batch_stride);
-    }
-  }
+  return LaunchInParts(problem.c.column_major ? problem : Transposed(problem), workspace, stream);
+}
+
+// From here on c is column-major, the only kind that cuBLASLt's epilogues work on. What it turns
+// down as a whole, such as a batch of int8 before 13.2, it may take in parts.
+absl::Status BlasLt::LaunchInParts(const BlasProblem& problem, std::span<std::byte> workspace,
+                                   cudaStream_t stream) const {
+  absl::Status whole = Launch(problem, workspace, stream);
+  const auto halves = absl::IsUnimplemented(whole) ? Halves(problem) : std::nullopt;
+  if (!halves) return whole;
+  for (const BlasProblem& half : *halves)
+    ABSL_RETURN_IF_ERROR(LaunchInParts(half, workspace, stream));
   return absl::OkStatus();
 }
 
-// For a column-major c, the only kind that cuBLASLt's epilogues work on.
 absl::Status BlasLt::Launch(const BlasProblem& problem, std::span<std::byte> workspace,
                             cudaStream_t stream) const {
+  if (problem.batch > kMaxBatchPerLaunch) return api_->Check(CUBLAS_STATUS_NOT_SUPPORTED);
+  if (const auto erratum = errata_.Against(problem)) return absl::UnimplementedError(*erratum);
+
   cublasLtMatrixLayoutOpaque_t a{};
   cublasLtMatrixLayoutOpaque_t b{};
   cublasLtMatrixLayoutOpaque_t c{};
   cublasLtMatmulDescOpaque_t operation{};
-  cublasLtMatmulPreferenceOpaque_t preference{};
   ABSL_RETURN_IF_ERROR(api_->Describe(problem.a, problem.m, problem.k, problem.batch, a));
   ABSL_RETURN_IF_ERROR(api_->Describe(problem.b, problem.k, problem.n, problem.batch, b));
   ABSL_RETURN_IF_ERROR(api_->Describe(problem.c, problem.m, problem.n, problem.batch, c));
   ABSL_RETURN_IF_ERROR(api_->Describe(problem, operation));
-  ABSL_RETURN_IF_ERROR(api_->Describe(problem, workspace.size(), preference));
 
-  cublasLtMatmulHeuristicResult_t best{};
-  int found = 0;
-  ABSL_RETURN_IF_ERROR(api_->Check(
-      api_->heuristic(handle_, &operation, &a, &b, &c, &c, &preference, 1, &best, &found)));
-  if (found == 0) return api_->Check(CUBLAS_STATUS_NOT_SUPPORTED);
+  for (const Search& search : kSearches) {
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    ABSL_RETURN_IF_ERROR(api_->Describe(problem, search, workspace.size(), preference));
+    std::array<cublasLtMatmulHeuristicResult_t, kMaxCandidates> candidates;
+    int found = 0;
+    const absl::Status asked =
+        api_->Check(api_->heuristic(handle_, &operation, &a, &b, &c, &c, &preference,
+                                    search.candidates, candidates.data(), &found));
+    if (absl::IsUnimplemented(asked)) continue;
+    ABSL_RETURN_IF_ERROR(asked);
 
-  constexpr int64_t kZero = 0;  // In every scale type.
-  return api_->Check(api_->matmul(handle_, &operation, One(ComputeAndScaleTypes(problem).second),
-                                  problem.a.data, &a, problem.b.data, &b, &kZero, problem.c.data,
-                                  &c, problem.c.data, &c, &best.algo, workspace.data(),
-                                  workspace.size(), stream));
+    for (const cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates).first(found)) {
+      ABSL_ASSIGN_OR_RETURN(const BlasAlgorithm algorithm, api_->Identify(candidate.algo));
+      if (errata_.Against(problem, algorithm)) continue;
+      constexpr int64_t kZero = 0;  // In every scale type.
+      absl::Status launched = api_->Check(api_->matmul(
+          handle_, &operation, One(ComputeAndScaleTypes(problem).second), problem.a.data, &a,
+          problem.b.data, &b, &kZero, problem.c.data, &c, problem.c.data, &c, &candidate.algo,
+          workspace.data(), workspace.size(), stream));
+      if (!absl::IsUnimplemented(launched)) return launched;
+    }
+  }
+  return api_->Check(CUBLAS_STATUS_NOT_SUPPORTED);
 }
 
 }  // namespace kernelwire::cuda

@@ -65,7 +65,7 @@ absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
 
 constexpr std::array<Lowering, 3> kLowerings = {{
     {v1::Node::kMatmul, "packed_matmul", SupportsPacked, Lower<LaunchPackedMatmul>},
-    {v1::Node::kMatmul, "cublaslt", SupportsBlas, LowerToBlas},
+    {v1::Node::kMatmul, "cublaslt", SupportsBlasLt, LowerToBlas},
     {v1::Node::kMatmul, "plain_matmul", SupportsMatmul, Lower<LaunchPlainMatmul>},
 }};
 

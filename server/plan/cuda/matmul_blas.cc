@@ -135,6 +135,11 @@ void Explain(const BlasStep& step, VariantBuilder& builder) {
 
 }  // namespace
 
+absl::Status SupportsBlasLt(const Operation& operation, const VariantBuilder& builder) {
+  ABSL_RETURN_IF_ERROR(SupportsBlas(operation, builder));
+  return ChooseBlasRecipe(MatmulOperands(operation, builder), builder).status();
+}
+
 absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder) {
   const MatmulOperands matmul(operation, builder);
   ABSL_ASSIGN_OR_RETURN(const BlasRecipe recipe, ChooseBlasRecipe(matmul, builder));

@@ -5,7 +5,7 @@
 
 namespace kernelwire::cuda {
 
-// Lowers a matmul that SupportsBlas accepts to cuBLASLt.
+absl::Status SupportsBlasLt(const Operation& operation, const VariantBuilder& builder);
 absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder);
 
 }  // namespace kernelwire::cuda

@@ -24,6 +24,14 @@ bool Separates(const Dim& stride, const Dim& length, const VariantBuilder& build
   return builder.Largest(length - stride) <= 0 || (stride != 0 && stride.DividedBy(length));
 }
 
+// Whether `stride` can be the leading dimension of `value`, whose runs have `length` elements. Some
+// kernels count its bytes in 32 bits, so runs that lie further apart are better copied together.
+bool IsLeading(const Dim& stride, const Dim& length, const Value& value,
+               const VariantBuilder& builder) {
+  const int64_t most = stride == length ? INT32_MAX : INT32_MAX / BytesOf(value.type, 1);
+  return builder.Largest(stride) <= most && Separates(stride, length, builder);
+}
+
 // The batch's loops, innermost first. An axis of which an input has only a divisor makes two.
 std::optional<std::vector<Loop>> BatchLoops(const std::array<const Value*, 3>& operands) {
   const Value& c = *operands.back();
@@ -55,10 +63,11 @@ std::optional<MatrixLayout> MatrixLayoutOf(const Value& value, const VariantBuil
     const int across = -3 - along;
     if (value.stride(along) != 1 && !IsSingle(value.dim(along), builder)) continue;
     const bool column_major = along == -2;
-    if (Separates(value.stride(across), value.dim(along), builder)) {
+    if (IsLeading(value.stride(across), value.dim(along), value, builder)) {
       return MatrixLayout{.column_major = column_major, .leading = value.stride(across)};
     }
-    if (IsSingle(value.dim(across), builder)) {
+    if (IsSingle(value.dim(across), builder) &&
+        IsLeading(value.dim(along), value.dim(along), value, builder)) {
       return MatrixLayout{.column_major = column_major, .leading = value.dim(along)};
     }
   }
@@ -80,8 +89,8 @@ std::optional<ProductLayout> ProductLayoutOf(const Value& a, const Value& b, con
   for (const Loop& loop : *loops) {
     if (IsSingle(loop.size, builder)) continue;
     if (may_fold && IsSingle(rows.size, builder) && loop.strides[1] == 0 &&
-        Separates(loop.strides[0], a.dim(-1), builder) &&
-        Separates(loop.strides[2], c.dim(-1), builder)) {
+        IsLeading(loop.strides[0], a.dim(-1), a, builder) &&
+        IsLeading(loop.strides[2], c.dim(-1), c, builder)) {
       rows = loop;
     } else if (may_fold && rows.IsContinuedBy(loop)) {
       rows.size = rows.size * loop.size;

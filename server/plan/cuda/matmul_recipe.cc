@@ -41,6 +41,8 @@ class Chooser {
   // Starts from the operands that must be replaced, and replaces more, b last, until the batch has
   // one stride. Replacements that have c's whole batch always do.
   absl::StatusOr<BlasRecipe> Choose() const {
+    if (builder_.Largest(a_.dim(-1)) > INT32_MAX) return Decline("it takes k below 2^31");
+    if (const auto erratum = errata().Against(FactorType(a_))) return Decline(*erratum);
     enum : unsigned { kWholeA = 1, kPackedC = 2, kWholeB = 4, kAll = 7 };
     for (unsigned extra = 0; extra <= kAll; ++extra) {
       BlasRecipe recipe = {.a = a_input_, .b = b_input_};
@@ -60,10 +62,12 @@ class Chooser {
       recipe.layout = *layout;
       return recipe;
     }
-    return absl::UnimplementedError("the sizes are too large to lay out");
+    return Decline("it takes rows of fewer than 2^31 elements");
   }
 
  private:
+  const BlasErrata& errata() const { return builder_.device().blas_errata; }
+
   // A scale that is constant along k can wait for the sums, which keeps the input exact. Narrow
   // weights under wide inputs are widened anyway, and take theirs along for free.
   BlasRecipe::Input Split(ScaledValue source, int k_axis) const {
@@ -85,7 +89,8 @@ class Chooser {
     if (a_.type == kInt8 && b_.type == kInt8) return builder_.Largest(a_.dim(-1)) <= kMaxInt8Depth;
     return IsOcpFp8(a_.type) && IsOcpFp8(b_.type) && (a_.type == kFp8E4M3 || b_.type == kFp8E4M3) &&
            matmul_.sum_type == kFloat32 &&
-           builder_.device().compute_capability >= kFirstFp8Capability;
+           builder_.device().compute_capability >= kFirstFp8Capability &&
+           !errata().Against(a_.type);
   }
 
   // Bfloat16 holds every value of a narrow type, also times a power of two.

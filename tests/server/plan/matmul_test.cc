@@ -76,6 +76,15 @@ TEST(CudaMatmulTest, WhatBlasCannotReadIsCopiedWithANote) {
   EXPECT_THAT(PlanProduct({2, 1, 4, 8}, "", {1, 3, 8, 8}, ""), HasSubstr("is copied"));
 }
 
+TEST(CudaMatmulTest, RowsThatLie2GiBApartAreCopiedAndLongerSumsAreDeclined) {
+  EXPECT_THAT(PlanProduct({3, 64}, "strides: [1073741760, 1]", {64, 64}, ""), IsOneCallOfBlas());
+  EXPECT_THAT(PlanProduct({3, 64}, "strides: [1073741888, 1]", {64, 64}, ""),
+              HasSubstr("a is copied"));
+  constexpr int64_t kLong = int64_t{1} << 31;
+  EXPECT_THAT(PlanProduct({1, kLong}, "", {kLong, 1}, ""),
+              AllOf(HasSubstr("plain_matmul: "), HasSubstr("k below 2^31")));
+}
+
 TEST(CudaMatmulTest, BiasReluAndGeluRunInsideBlas) {
   EXPECT_THAT(PlanLayer("RELU"),
               AllOf(IsOneCallOfBlas(), HasSubstr("epilogue applies bias + ReLU")));
