@@ -87,8 +87,10 @@ struct CacheAppend {
       const Real divisor = scale.Number<Real>({head});
       ForRun([&](int i) { run[i] /= divisor; });
     }
+    // A cast to FP8 would store a NaN or an infinity, which spoils every later token.
+    const bool saturates = scale.present() || IsOcpFp8(cache.type);
     StoreRun(cache.RunAt({outer, slot, head, column}, head_dim), run,
-             scale.present() ? Overflow::kSaturate : Overflow::kAsCast);
+             saturates ? Overflow::kSaturate : Overflow::kAsCast);
   }
 
   KW_HOST_DEVICE int64_t Runs() const {

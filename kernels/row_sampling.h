@@ -95,6 +95,8 @@ struct SampleRows {
   TensorRef seed;
   TensorRef offset;
   TensorRef tokens;
+  // Rows that share a seed draw independently. One with its own draws the same wherever it stands.
+  bool shares_seed = true;
   FaultSink faults;
 
  private:
@@ -139,21 +141,24 @@ struct SampleRows {
 
     const uint64_t key =
         PhiloxKey(Setting<int64_t>(seed, row, 0), Setting<int64_t>(offset, row, 0));
+    const int64_t sequence = shares_seed ? row : 0;
     return BestOf<float>(team, in,
                          [&](float logit, int64_t token) {
                            if (log_weight(logit) < kHopeless || TokenRank(logit, token) < low)
                              return Candidate<float>::None();
                            return Candidate<float>{
-                               log_weight(logit) - LogExponential(key, row, token), token};
+                               log_weight(logit) - LogExponential(key, sequence, token), token};
                          })
         .index;
   }
 
   // The logarithm of a random time with mean 1. Short times decide the race, so they are the ones
   // that keep their precision.
-  KW_HOST_DEVICE_OUTLINED static float LogExponential(uint64_t key, int64_t row, int64_t token) {
-    const uint32_t word = Philox(key, {static_cast<uint32_t>(token), static_cast<uint32_t>(row),
-                                       static_cast<uint32_t>(row >> 32), 0})[0];
+  KW_HOST_DEVICE_OUTLINED static float LogExponential(uint64_t key, int64_t sequence,
+                                                      int64_t token) {
+    const uint32_t word =
+        Philox(key, {static_cast<uint32_t>(token), static_cast<uint32_t>(sequence),
+                     static_cast<uint32_t>(sequence >> 32), 0})[0];
     const float uniform = (static_cast<float>(word) + 0.5F) * 0x1.FFFFFEp-33F;  // Inside (0, 1).
     return std::log(-std::log1p(-uniform));
   }

@@ -155,6 +155,7 @@ class RowwiseLowering {
     ABSL_ASSIGN_OR_RETURN(const OptionalId offset,
                           rows.RowInput(Optional(sample.has_offset(), sample.offset()), "offset"));
     const OptionalId tokens = rows.RowOutput(Id(sample.tokens()), "tokens");
+    const bool shares_seed = !sample.has_seed() || Volume(builder_.value(sample.seed()).dims) == 1;
     Emit([=](const StepContext& context) {
       return SampleRows{.logits = context[logits],
                         .temperature = context[temperature],
@@ -163,6 +164,7 @@ class RowwiseLowering {
                         .seed = context[seed],
                         .offset = context[offset],
                         .tokens = context[tokens],
+                        .shares_seed = shares_seed,
                         .faults = context.faults()};
     });
     return rows.Finish();

@@ -83,6 +83,31 @@ def test_a_scaled_cache_saturates(client, rng, cache_type, scales, head_dim):
     assert_same_bits(cache.numpy(), reference.cache_append(before, rows, POSITIONS, page_table))
 
 
+@pytest.mark.parametrize(("cache_type", "largest"), [(E4M3, 448), (E5M2, 57344)])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.float64])
+@pytest.mark.parametrize("head_dim", [5, 16])
+def test_an_fp8_cache_saturates_without_a_scale_too(client, cache_type, largest, dtype, head_dim):
+    given = [largest * 470 / 448, -1e9, np.inf, 1.5, np.nan]
+    stored = [largest, -largest, largest, 1.5, np.nan]
+    cache = client.allocate([1, 1, 1, head_dim], cache_type)
+    append(client, cache, np.resize(given, cache.shape).astype(dtype), np.int32([0]))
+    np.testing.assert_array_equal(cache.numpy().astype(np.float32), np.resize(stored, cache.shape))
+
+
+def test_a_matmul_after_an_empty_append_waits_for_its_inline_weights(client, rng):
+    """The append launches nothing, so it is no kernel that the matmul may overlap."""
+    g = kw.Graph("float16")
+    values = g.input("values", [1, g.dim("rows", 4), 1, 8])
+    cache = g.input("cache", [1, 4, 1, 8])
+    g.cache_append(cache, values, g.input("positions", [1], "int32"))
+    g.output("y", g.input("x", [1, 256]) @ g.input("w", [96, 256]).T)
+    plan = client.compile(g).bind(cache=client.allocate([1, 4, 1, 8], "float16"))
+    fixed = {"values": np.zeros((1, 0, 1, 8), np.float16), "positions": np.int32([0])}
+    for _ in range(50):
+        x, w = (rng.integers(-2, 3, (rows, 256)).astype(np.float16) for rows in (1, 96))
+        assert_same_bits(plan(x=x, w=w, **fixed)["y"], x @ w.T)
+
+
 def test_what_is_not_used_is_not_checked(client, rng):
     before, _ = make_cache(rng, True, 8, np.float32)
     values = rng.standard_normal((2, NEW, HEADS, 8), np.float32)

@@ -95,20 +95,37 @@ def test_among_equals_the_first_are_kept(client, settings):
     assert set(draw(client, row, 200, temperature=1, **settings)) == {0, 1, 2}
 
 
-def test_a_draw_depends_only_on_seed_offset_and_row(client):
+def test_with_one_seed_a_draw_depends_on_seed_offset_and_row(client):
     def tokens(rows=50, **settings):
         return draw(client, np.zeros(1000, np.float32), rows, temperature=1, **settings).tolist()
 
     first = tokens(seed=1, offset=2)
     assert tokens(seed=1, offset=2) == first
     assert tokens(10, seed=1, offset=2) == first[:10]
-    assert tokens(seed=[1] * 50, offset=[2] * 50) == first
+    assert tokens(seed=1, offset=[2] * 50) == first
     for other in (
         tokens(seed=2, offset=2),
         tokens(seed=1, offset=3),
         tokens(seed=1 + 2**32, offset=2),
     ):
         assert np.equal(other, first).sum() < 3
+
+
+def test_a_row_with_its_own_seed_draws_the_same_wherever_it_stands(client):
+    def tokens(seeds, offsets):
+        row = np.zeros(1000, np.float32)
+        return draw(client, row, len(seeds), temperature=1, seed=seeds, offset=offsets).tolist()
+
+    seeds, offsets = [42, 42, 7, 42, 7], [0, 0, 0, 1, 0]
+    alone = [tokens([seed], [offset])[0] for seed, offset in zip(seeds, offsets, strict=True)]
+    assert tokens(seeds, offsets) == alone
+    assert len(set(alone)) == 3
+
+
+def test_rows_with_their_own_seeds_follow_the_distribution(client, rng):
+    row = (rng.standard_normal(41) * 2).astype(np.float32)
+    tokens = draw(client, row, 20_000, temperature=1, seed=np.arange(20_000))
+    assert_drawn_from(tokens, token_probabilities(row, temperature=1))
 
 
 def test_each_row_has_its_own_settings(client):
