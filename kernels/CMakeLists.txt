@@ -9,12 +9,13 @@ target_link_libraries(kernelwire_kernels_cuda PRIVATE nvidia::cutlass::cutlass)
 set_property(SOURCE cuda/matmul/blas_lt.cc
   PROPERTY COMPILE_DEFINITIONS KERNELWIRE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 
-# Kernels in a hopper/ folder use sm_90a's own instructions. The others get machine code for sm_80
-# and sm_90, and PTX for later chips, from one pass of the compiler's front end.
+# Kernels in a hopper/ folder use sm_90a's own instructions. The others get machine code for
+# every family from Ampere to Blackwell, and PTX for later ones, from one pass of the front end.
 get_target_property(portable kernelwire_kernels_cuda SOURCES)
 list(FILTER portable INCLUDE REGEX "\\.cu$")
 set(hopper ${portable})
 list(FILTER hopper INCLUDE REGEX "/hopper/")
 list(FILTER portable EXCLUDE REGEX "/hopper/")
-set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS "-arch=compute_80;-code=sm_80,sm_90,compute_80")
+set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS
+  "-arch=compute_80;-code=sm_80,sm_90,sm_100,sm_120,compute_80")
 set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=-warn-spills")
