@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <optional>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -45,7 +46,7 @@ absl::Status SizeSolver::Observe(TensorId tensor, std::span<const int64_t> dims,
   }
   for (size_t axis = 0; axis < dims.size(); ++axis) {
     if (!Fits(expected[axis], dims[axis])) return Mismatch(tensor, axis, dims[axis], field);
-    if (!IsSettled(expected[axis])) open_.push_back({tensor, axis, dims[axis], std::string(field)});
+    if (!IsSettled(expected[axis])) LeaveOpen({tensor, axis, dims[axis], std::string(field)});
   }
   return Propagate();
 }
@@ -73,7 +74,7 @@ absl::StatusOr<std::vector<int64_t>> SizeSolver::SolveWithDefaults(int halvings)
   SizeSolver solver = *this;
   for (size_t symbol = 0; symbol < sizes_.size(); ++symbol) {
     if (solver.sizes_[symbol] != kUnknown) continue;
-    solver.sizes_[symbol] = graph_->symbol_maxima()[symbol] >> halvings;
+    solver.Settle(static_cast<SymbolId>(symbol), graph_->symbol_maxima()[symbol] >> halvings);
     ABSL_RETURN_IF_ERROR(solver.Propagate());
   }
   return solver.Solve();
@@ -106,22 +107,39 @@ bool SizeSolver::Fits(const Dim& dim, int64_t size) {
   // Without a solution either no size fits or, as in batch*seq at batch 0, every size does.
   if (!solution) return dim.Evaluate(sizes_) == size;
   if (*solution < 0 || *solution > graph_->symbol_maxima()[*unknown]) return false;
-  sizes_[*unknown] = *solution;
+  Settle(*unknown, *solution);
   return true;
 }
 
+void SizeSolver::LeaveOpen(Equation equation) {
+  for (const Dim::Term& term : DimOf(equation).terms()) {
+    for (const SymbolId symbol : term.symbols) {
+      if (sizes_[symbol] != kUnknown) continue;
+      std::vector<size_t>& indices = open_[symbol];
+      if (indices.empty() || indices.back() != equations_.size()) {
+        indices.push_back(equations_.size());
+      }
+    }
+  }
+  equations_.push_back(std::move(equation));
+}
+
+void SizeSolver::Settle(SymbolId symbol, int64_t size) {
+  sizes_[symbol] = size;
+  if (open_.contains(symbol)) to_propagate_.push_back(symbol);
+}
+
 absl::Status SizeSolver::Propagate() {
-  while (!open_.empty()) {
-    for (const Equation& equation : open_) {
+  while (!to_propagate_.empty()) {
+    const auto waiting = open_.extract(to_propagate_.back());
+    to_propagate_.pop_back();
+    for (const size_t index : waiting.mapped()) {
+      const Equation& equation = equations_[index];
       if (Fits(DimOf(equation), equation.size)) continue;
       return Mismatch(equation.tensor, equation.axis, equation.size, equation.field);
     }
-    // An equation may have been settled by a later one, and is then still to be checked.
-    const auto holds = [this](const Equation& equation) {
-      return IsSettled(DimOf(equation)) && DimOf(equation).Evaluate(sizes_) == equation.size;
-    };
-    if (std::erase_if(open_, holds) == 0) break;
   }
+  if (open_.empty()) equations_.clear();
   return absl::OkStatus();
 }
 

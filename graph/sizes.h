@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "graph/graph.h"
 
@@ -39,14 +40,19 @@ class SizeSolver {
   // Whether `dim` can have this size. If that settles a name, it is recorded.
   bool Fits(const Dim& dim, int64_t size);
   bool IsSettled(const Dim& dim) const;
-  // Applies the open equations until no more names follow from them.
+  void LeaveOpen(Equation equation);
+  void Settle(SymbolId symbol, int64_t size);
+  // Applies the equations of newly settled names, until no more names follow from them.
   absl::Status Propagate();
   absl::Status Mismatch(TensorId tensor, size_t axis, int64_t size, std::string_view field) const;
   absl::StatusOr<std::vector<int64_t>> SolveWithDefaults(int halvings) const;
 
   const Graph* graph_;
   std::vector<int64_t> sizes_;  // Negative while unknown.
-  std::vector<Equation> open_;
+  std::vector<Equation> equations_;
+  // For an unknown name, the indices of the equations that it occurs in.
+  absl::flat_hash_map<SymbolId, std::vector<size_t>> open_;
+  std::vector<SymbolId> to_propagate_;
 };
 
 }  // namespace kernelwire
