@@ -3,14 +3,14 @@
 namespace kernelwire {
 
 absl::Status Lane::Fetch(std::byte* to, const std::byte* pinned, int64_t bytes) {
-  absl::Status status = CopyToDevice(to, pinned, bytes);
+  absl::Status status = to == pinned ? absl::OkStatus() : CopyToDevice(to, pinned, bytes);
   fetched_ = std::chrono::steady_clock::now();
   return status;
 }
 
 absl::Status Lane::Deliver(std::byte* pinned, const std::byte* from, int64_t bytes) {
   delivering_ = std::chrono::steady_clock::now();
-  return CopyToHost(pinned, from, bytes);
+  return pinned == from ? absl::OkStatus() : CopyToHost(pinned, from, bytes);
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): overrides may keep it.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stop_token>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
@@ -49,6 +50,11 @@ class Lane {
   // Thread-safe, and never waits.
   virtual void Poll() = 0;
 
+  // Whether running work can be stopped part-way, and so can never hang the device.
+  virtual bool can_stop() const { return false; }
+  // Before Start. If the lane can, it ends that work with CANCELLED soon after a stop is requested.
+  virtual void set_stop_token(const std::stop_token& /*stop*/) {}
+
   // For use by Work. The stream has no status block yet.
   virtual Stream stream() const = 0;
   virtual absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) = 0;
@@ -56,7 +62,7 @@ class Lane {
   virtual absl::Status Zero(std::byte* data, int64_t bytes) = 0;
 
   // The same two copies, as the first and the last thing that a Work issues. The defaults suit a
-  // lane whose work takes effect as it is issued.
+  // lane whose work takes effect as it is issued, and copy nothing from an address to itself.
   virtual absl::Status Fetch(std::byte* to, const std::byte* pinned, int64_t bytes);
   virtual absl::Status Deliver(std::byte* pinned, const std::byte* from, int64_t bytes);
   // From the end of Fetch to the start of Deliver, once that work has finished.
@@ -80,6 +86,11 @@ class Device {
   virtual const DeviceInfo& info() const = 0;
   // Whether work finishes only in Lane::Poll.
   virtual bool needs_polling() const = 0;
+
+  // If not, its memory is the host's, and nothing needs staging on its way there.
+  virtual bool has_own_memory() const { return info().kind != DeviceKind::kCpu; }
+  // The least that an allocation takes, and that freeing one gives back.
+  virtual int64_t page_bytes() const { return 4096; }
 
   // Both may be slow and may stall every lane: go through a MemoryPool. Null if there is no room.
   virtual std::byte* Allocate(MemoryKind kind, int64_t bytes) = 0;

@@ -1,32 +1,19 @@
 #include "server/device/footprint.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace kernelwire {
-namespace {
 
-using Range = Footprint::Range;
-
-const std::byte* End(Range range) { return range.data() + range.size(); }
-
-// Those of the sorted, disjoint `ranges` that share a byte with `range`.
-auto Overlapping(const std::vector<Range>& ranges, Range range) {
-  const auto first = std::ranges::upper_bound(ranges, range.data(), {}, End);
-  const auto last = std::ranges::lower_bound(first, ranges.end(), End(range), {},
-                                             [](Range other) { return other.data(); });
-  return std::ranges::subrange(first, last);
-}
-
-void Merge(std::vector<Range>& ranges, Range range) {
-  const auto old = Overlapping(ranges, range);
-  if (!old.empty()) {
-    range = {std::min(range.data(), old.front().data()), std::max(End(range), End(old.back()))};
+void Footprint::Merge(Ranges& ranges, Range range) {
+  const std::byte* begin = range.data();
+  const std::byte* end = begin + range.size();
+  auto next = ranges.upper_bound(begin);
+  for (; next != ranges.end() && next->second < end; next = ranges.erase(next)) {
+    begin = std::min(begin, next->second);
+    end = std::max(end, next->first);
   }
-  ranges.insert(ranges.erase(old.begin(), old.end()), range);
+  ranges.emplace_hint(next, end, begin);
 }
-
-}  // namespace
 
 void Footprint::Add(Range range, bool is_written) {
   if (range.empty()) return;
@@ -35,13 +22,16 @@ void Footprint::Add(Range range, bool is_written) {
 }
 
 bool Footprint::ConflictsWith(Range range, bool is_written) const {
-  return !range.empty() && !Overlapping(is_written ? touched_ : written_, range).empty();
+  const Ranges& ranges = is_written ? touched_ : written_;
+  const auto next = ranges.upper_bound(range.data());
+  return !range.empty() && next != ranges.end() && next->second < range.data() + range.size();
 }
 
 bool Footprint::ConflictsWith(const Footprint& other) const {
   const auto writes_into = [](const Footprint& writer, const Footprint& victim) {
-    return !victim.touched_.empty() && std::ranges::any_of(writer.written_, [&](Range range) {
-      return victim.ConflictsWith(range, /*is_written=*/true);
+    return !victim.touched_.empty() && std::ranges::any_of(writer.written_, [&](const auto& entry) {
+      const auto [end, begin] = entry;
+      return victim.ConflictsWith({begin, end}, /*is_written=*/true);
     });
   };
   return writes_into(*this, other) || writes_into(other, *this);

@@ -2,7 +2,8 @@
 
 #include <cstddef>
 #include <span>
-#include <vector>
+
+#include "absl/container/btree_map.h"
 
 namespace kernelwire {
 
@@ -20,9 +21,13 @@ class Footprint {
   bool ConflictsWith(const Footprint& other) const;
 
  private:
-  // Both are sorted and disjoint.
-  std::vector<Range> touched_;
-  std::vector<Range> written_;
+  // Disjoint ranges: where each begins, by where it ends.
+  using Ranges = absl::btree_map<const std::byte*, const std::byte*>;
+
+  static void Merge(Ranges& ranges, Range range);
+
+  Ranges touched_;
+  Ranges written_;
 };
 
 }  // namespace kernelwire

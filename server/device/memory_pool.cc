@@ -1,6 +1,7 @@
 #include "server/device/memory_pool.h"
 
 #include <algorithm>
+#include <bit>
 #include <iterator>
 #include <vector>
 
@@ -9,90 +10,165 @@
 namespace kernelwire {
 namespace {
 
-int64_t BlockBytes(int64_t bytes) { return RoundUp(std::max<int64_t>(bytes, 1), kMemoryAlignment); }
+// What small scratch buffers share, unless that is more than a 32nd of the pool.
+constexpr int64_t kSharedSegmentBytes = int64_t{32} << 20;
+// Larger scratch is rounded up, so that calls which grow a little each time seldom need a segment.
+constexpr int64_t kScratchStepsPerDoubling = 8;
+// At most one part in this many of a full slab is a gap.
+constexpr int64_t kSlabParts = 16;
+// A pool that has to grow first frees its unused segments, if they are over one part in this many
+// of its limit. Freeing stalls a GPU and voids its recordings, so fewer are left alone.
+constexpr int64_t kUnusedParts = 16;
 
 }  // namespace
 
+bool Buffer::is_on_host() const { return !data_.get_deleter().pool->device_.has_own_memory(); }
+
 void Buffer::GiveBack::operator()(std::byte* data) const { pool->Free(data); }
 
-Buffer MemoryPool::Allocate(int64_t bytes) {
+MemoryPool::MemoryPool(Device& device, const Options& options)
+    : device_(device),
+      kind_(options.kind),
+      max_bytes_(options.max_bytes),
+      max_resident_bytes_(std::min(options.max_resident_bytes, options.max_bytes)),
+      is_exact_(options.is_exact) {}
+
+Buffer MemoryPool::Allocate(Use use, int64_t bytes) {
+  if (Buffer buffer = AllocateFromReserve(use, bytes)) return buffer;
   if (bytes > max_bytes_) return {};
-  bytes = std::max<int64_t>(bytes, 1);
-  if (is_exact_) return AllocateFromNewSegment(bytes, bytes);
   bytes = BlockBytes(bytes);
-  if (Buffer buffer = AllocateFromOldSegment(bytes, std::max(2 * bytes, kSegmentBytes)))
-    return buffer;
-  // Large buffers would leave much of a shared segment unused.
-  const int64_t shared_bytes = std::min(kSegmentBytes, max_bytes_);
-  const int64_t roomy = bytes > kSegmentBytes / 4 ? bytes : std::max(bytes, shared_bytes);
-  if (Buffer buffer = AllocateFromNewSegment(bytes, roomy)) return buffer;
+  if (const absl::MutexLock lock(mutex_); !MayUse(use, bytes)) return {};
+
+  const int64_t segment_bytes = SegmentBytes(use, bytes);
+  FreeUnusedSegments(use, max_bytes_ / kUnusedParts);
+  if (Buffer buffer = AllocateFromNewSegment(use, bytes, segment_bytes)) return buffer;
   FreeUnusedSegments();
-  if (Buffer buffer = AllocateFromNewSegment(bytes, bytes)) return buffer;
-  return AllocateFromReserve(bytes);
+  if (Buffer buffer = AllocateFromNewSegment(use, bytes, segment_bytes)) return buffer;
+  return AllocateFromNewSegment(use, bytes, bytes);
+}
+
+Buffer MemoryPool::AllocateFromReserve(Use use, int64_t bytes) {
+  if (bytes > max_bytes_ || is_exact_) return {};
+  bytes = BlockBytes(bytes);
+  const int64_t bin = use == Use::kScratch ? kScratchBin : SegmentBytes(use, bytes);
+  return AllocateFromBins(use, bytes, bin, bin);
+}
+
+Buffer MemoryPool::AllocateFromGaps(Use use, int64_t bytes) {
+  if (bytes > max_bytes_ || is_exact_) return {};
+  return AllocateFromBins(use, BlockBytes(bytes), kScratchBin + 1, max_bytes_);
+}
+
+bool MemoryPool::WouldFitWithoutScratch(Use use, int64_t bytes) const {
+  if (bytes > max_bytes_) return false;
+  bytes = BlockBytes(bytes);
+  const absl::MutexLock lock(mutex_);
+  if (!MayUse(use, bytes) || !MayReserve(use, bytes)) return false;
+  // If the limit had room, it was the device that had none.
+  const int64_t spare_bytes = bytes <= unreserved_bytes() ? 0 : unreserved_bytes();
+  return bytes <= spare_bytes + AccountOf(Use::kScratch).reserved_bytes;
 }
 
 MemoryPool::Stats MemoryPool::stats() const {
   const absl::MutexLock lock(mutex_);
-  return stats_;
+  return {.reserved_bytes = max_bytes_ - unreserved_bytes(),
+          .used_bytes = accounts_[0].used_bytes + accounts_[1].used_bytes,
+          .system_allocations = system_allocations_};
 }
 
-Buffer MemoryPool::AllocateFromOldSegment(int64_t bytes, int64_t max_segment_bytes) {
-  if (bytes > max_bytes_ || is_exact_) return {};
-  bytes = BlockBytes(bytes);
+int64_t MemoryPool::BlockBytes(int64_t bytes) const {
+  return RoundUp(std::max<int64_t>(bytes, 1), is_exact_ ? int64_t{1} : kMemoryAlignment);
+}
+
+int64_t MemoryPool::SegmentBytes(Use use, int64_t block_bytes) const {
+  if (is_exact_) return block_bytes;
+  if (use == Use::kResident) {
+    const int64_t page_bytes = device_.page_bytes();
+    int64_t slab_bytes = RoundUp(block_bytes, page_bytes);
+    while (slab_bytes % block_bytes > slab_bytes / kSlabParts) slab_bytes += page_bytes;
+    return slab_bytes;
+  }
+  const int64_t shared_bytes = BlockBytes(std::min(kSharedSegmentBytes, max_bytes_ / 32));
+  if (block_bytes <= shared_bytes / 4) return shared_bytes;
+  const auto power_of_two = static_cast<int64_t>(std::bit_floor<uint64_t>(block_bytes));
+  return RoundUp(block_bytes, power_of_two / kScratchStepsPerDoubling);
+}
+
+bool MemoryPool::MayUse(Use use, int64_t block_bytes) const {
+  return use == Use::kScratch ||
+         AccountOf(use).used_bytes + block_bytes <= BlockBytes(max_resident_bytes_);
+}
+
+bool MemoryPool::MayReserve(Use use, int64_t segment_bytes) const {
+  return use == Use::kScratch ||
+         AccountOf(use).reserved_bytes + segment_bytes <= (max_resident_bytes_ + max_bytes_) / 2;
+}
+
+Buffer MemoryPool::AllocateFromBins(Use use, int64_t block_bytes, int64_t first_bin,
+                                    int64_t last_bin) {
   const absl::MutexLock lock(mutex_);
-  for (auto fit = free_blocks_.lower_bound({bytes, nullptr}); fit != free_blocks_.end(); ++fit) {
-    const auto block = blocks_.find(fit->second);
-    if (std::ssize(block->second.segment) > max_segment_bytes) continue;
-    free_blocks_.erase(fit);
-    return Cut(block, bytes);
+  if (!MayUse(use, block_bytes)) return {};
+  for (auto fit = free_blocks_.lower_bound({first_bin, block_bytes});
+       fit != free_blocks_.end() && fit->bin <= last_bin;
+       fit = free_blocks_.lower_bound({fit->bin, block_bytes})) {
+    if (fit->size < block_bytes) continue;
+    const auto block = blocks_.find(fit->data);
+    Unlist(block);
+    return Cut(block, use, block_bytes);
   }
   return {};
 }
 
-Buffer MemoryPool::AllocateFromNewSegment(int64_t bytes, int64_t segment_bytes) {
+Buffer MemoryPool::AllocateFromNewSegment(Use use, int64_t block_bytes, int64_t segment_bytes) {
   {
     const absl::MutexLock lock(mutex_);
-    if (segment_bytes > max_bytes_ - stats_.reserved_bytes) return {};
-    stats_.reserved_bytes += segment_bytes;
-    ++stats_.system_allocations;
+    if (segment_bytes > unreserved_bytes() || !MayReserve(use, segment_bytes)) return {};
+    AccountOf(use).reserved_bytes += segment_bytes;
+    ++system_allocations_;
   }
   std::byte* segment = device_.Allocate(kind_, segment_bytes);
   const absl::MutexLock lock(mutex_);
   if (segment == nullptr) {
-    stats_.reserved_bytes -= segment_bytes;
+    AccountOf(use).reserved_bytes -= segment_bytes;
     return {};
   }
-  return Cut(
-      blocks_.emplace(segment, Block{{segment, segment + segment_bytes}, segment_bytes}).first,
-      bytes);
+  const Block whole = {.segment = {segment, segment + segment_bytes},
+                       .bin = use == Use::kScratch ? kScratchBin : segment_bytes,
+                       .size = segment_bytes};
+  return Cut(blocks_.emplace(segment, whole).first, use, block_bytes);
 }
 
-void MemoryPool::FreeUnusedSegments() {
+void MemoryPool::FreeUnusedSegments(Use use, int64_t allowance_bytes) {
   std::vector<std::byte*> unused;
   {
     const absl::MutexLock lock(mutex_);
-    for (auto fit = free_blocks_.begin(); fit != free_blocks_.end();) {
-      const auto [size, data] = *fit++;
-      if (size != std::ssize(blocks_.at(data).segment)) continue;
-      unused.push_back(data);
-      stats_.reserved_bytes -= size;
-      free_blocks_.erase({size, data});
-      blocks_.erase(data);
+    Account& account = AccountOf(use);
+    if (account.unused_bytes <= allowance_bytes) return;
+    account.reserved_bytes -= account.unused_bytes;
+    unused.assign(account.unused_segments.begin(), account.unused_segments.end());
+    for (std::byte* segment : unused) {
+      const auto block = blocks_.find(segment);
+      Unlist(block);
+      blocks_.erase(block);
     }
   }
   generation_ += std::ssize(unused);
   for (std::byte* segment : unused) device_.Free(kind_, segment);
 }
 
-Buffer MemoryPool::Cut(Blocks::iterator block, int64_t bytes) {
+void MemoryPool::FreeUnusedSegments() {
+  for (const Use use : {Use::kScratch, Use::kResident}) FreeUnusedSegments(use, 0);
+}
+
+Buffer MemoryPool::Cut(Blocks::iterator block, Use use, int64_t bytes) {
   auto& [data, front] = *block;
-  if (const int64_t rest = front.size - bytes; rest > 0) {
-    blocks_.emplace(data + bytes, Block{.segment = front.segment, .size = rest, .is_free = true});
-    free_blocks_.emplace(rest, data + bytes);
+  if (front.size > bytes) {
+    const Block rest = {.segment = front.segment, .bin = front.bin, .size = front.size - bytes};
+    ListAsFree(blocks_.emplace_hint(std::next(block), data + bytes, rest));
   }
   front.size = bytes;
-  front.is_free = false;
-  stats_.used_bytes += bytes;
+  front.use = use;
+  AccountOf(use).used_bytes += bytes;
   return {*this, data, bytes};
 }
 
@@ -104,23 +180,40 @@ void MemoryPool::Free(std::byte* data) {
 void MemoryPool::MarkFree(std::byte* data) {
   const absl::MutexLock lock(mutex_);
   auto block = blocks_.find(data);
-  stats_.used_bytes -= block->second.size;
+  AccountOf(block->second.use).used_bytes -= block->second.size;
 
-  const auto claim = [&](Blocks::iterator neighbour) {
-    return neighbour->second.is_free &&
-           neighbour->second.segment.data() == block->second.segment.data() &&
-           free_blocks_.erase({neighbour->second.size, neighbour->first}) == 1;
+  const auto can_merge = [segment = block->second.segment.data()](Blocks::iterator neighbour) {
+    return neighbour->second.is_free && neighbour->second.segment.data() == segment;
   };
-  if (const auto next = std::next(block); next != blocks_.end() && claim(next)) {
+  if (const auto next = std::next(block); next != blocks_.end() && can_merge(next)) {
+    Unlist(next);
     block->second.size += next->second.size;
     blocks_.erase(next);
   }
-  if (block != blocks_.begin() && claim(std::prev(block))) {
+  if (block != blocks_.begin() && can_merge(std::prev(block))) {
+    Unlist(std::prev(block));
     std::prev(block)->second.size += block->second.size;
     block = std::prev(blocks_.erase(block));
   }
-  block->second.is_free = true;
-  free_blocks_.emplace(block->second.size, block->first);
+  ListAsFree(block);
+}
+
+void MemoryPool::ListAsFree(Blocks::iterator block) {
+  auto& [data, listed] = *block;
+  listed.is_free = true;
+  free_blocks_.insert({listed.bin, listed.size, data});
+  if (listed.size != std::ssize(listed.segment)) return;
+  AccountOfBin(listed.bin).unused_segments.insert(data);
+  AccountOfBin(listed.bin).unused_bytes += listed.size;
+}
+
+void MemoryPool::Unlist(Blocks::iterator block) {
+  auto& [data, listed] = *block;
+  listed.is_free = false;
+  free_blocks_.erase({listed.bin, listed.size, data});
+  if (listed.size != std::ssize(listed.segment)) return;
+  AccountOfBin(listed.bin).unused_segments.erase(data);
+  AccountOfBin(listed.bin).unused_bytes -= listed.size;
 }
 
 }  // namespace kernelwire

@@ -56,7 +56,10 @@ absl::StatusOr<BatchLayout> BatchLayout::Create(const BoundPlan& plan,
 
   BatchLayout layout(graph);
   layout.batch_ = *batch;
-  for (const TensorId input : plan.open_inputs()) layout.inputs_.push_back({.tensor = input});
+  for (const TensorId input : plan.open_inputs()) {
+    layout.input_indices_[input] = layout.inputs_.size();
+    layout.inputs_.push_back({.tensor = input});
+  }
   for (const TensorId output : plan.open_outputs()) layout.outputs_.push_back({.tensor = output});
   ABSL_RETURN_IF_ERROR(layout.ReadPadding(saved.padding()));
 
@@ -84,6 +87,11 @@ absl::StatusOr<BatchLayout> BatchLayout::Create(const BoundPlan& plan,
   return layout;
 }
 
+std::optional<size_t> BatchLayout::FindInput(std::optional<TensorId> tensor) const {
+  const auto found = tensor ? input_indices_.find(*tensor) : input_indices_.end();
+  return found != input_indices_.end() ? std::optional(found->second) : std::nullopt;
+}
+
 absl::Status BatchLayout::ReadPadding(const v1::SavedModel::Padding& padding) {
   for (const std::string& name : padding.dim_names()) {
     const std::optional<SymbolId> symbol = FindSymbol(*graph_, name);
@@ -95,8 +103,7 @@ absl::Status BatchLayout::ReadPadding(const v1::SavedModel::Padding& padding) {
 
   const auto find_input = [this](std::string_view field,
                                  std::string_view name) -> absl::StatusOr<Port*> {
-    const auto port = std::ranges::find(inputs_, graph_->FindTensorByName(name), &Port::tensor);
-    if (port != inputs_.end()) return &*port;
+    if (const auto index = FindInput(graph_->FindTensorByName(name))) return &inputs_[*index];
     return BadPadding(field, " has ", Quoted(name), ", which is no input that calls supply");
   };
   for (const auto& [name, value] : padding.values()) {
@@ -157,12 +164,14 @@ std::optional<BatchLayout::Member> BatchLayout::AsMember(const v1::ExecuteReques
     const std::optional<TensorId> tensor = binding.has_name()
                                                ? graph_->FindTensorByName(binding.name())
                                                : graph_->FindTensorByUid(binding.uid());
-    const auto port = std::ranges::find(inputs_, tensor, &Port::tensor);
-    if (port->holds_lengths_along && !LengthsFit(binding, graph_->tensors()[port->tensor].type,
-                                                 sizes[*port->holds_lengths_along])) {
+    const std::optional<size_t> index = FindInput(tensor);
+    if (!index) return std::nullopt;
+    const Port& port = inputs_[*index];
+    if (port.holds_lengths_along && !LengthsFit(binding, graph_->tensors()[port.tensor].type,
+                                                sizes[*port.holds_lengths_along])) {
       return std::nullopt;
     }
-    member.inputs[port - inputs_.begin()] = &binding;
+    member.inputs[*index] = &binding;
   }
   return member;
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "graph/graph.h"
@@ -79,6 +80,8 @@ class BatchLayout {
 
   explicit BatchLayout(const Graph& graph) : graph_(&graph) {}
 
+  // Its place in inputs_, if calls supply it.
+  std::optional<size_t> FindInput(std::optional<TensorId> tensor) const;
   absl::Status ReadPadding(const v1::SavedModel::Padding& padding);
   absl::Status FindBatchAxis(Port& port) const;
   // Whether the batch or a padded dimension enters into `dim`.
@@ -95,6 +98,7 @@ class BatchLayout {
   SymbolId batch_ = 0;
   std::vector<SymbolId> padded_;
   std::vector<Port> inputs_;
+  absl::flat_hash_map<TensorId, size_t> input_indices_;
   std::vector<Port> outputs_;
 };
 

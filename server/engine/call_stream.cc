@@ -1,14 +1,37 @@
 #include "server/engine/call_stream.h"
 
+#include <algorithm>
+
 #include "graph/fault.h"
 
 namespace kernelwire {
+namespace {
+
+// A request that grows by more was charged before it was parsed.
+constexpr int64_t kMaxWaitingCharge = int64_t{1} << 20;
+
+}  // namespace
 
 void CallStream::Submit(absl::StatusOr<v1::ExecuteStreamRequest> request,
                         Done<v1::ExecuteResponse> done) {
   const absl::MutexLock lock(mutex_);
   entries_.push_back({.request = std::move(request), .done = std::move(done)});
   Advance();
+  if (started_ < entries_.size()) ChargeForWaiting(entries_.back());
+}
+
+void CallStream::ChargeForWaiting(Entry& entry) {
+  if (!entry.request.ok()) return;
+  // What parsing has added to the message, whose own bytes the transport bounds.
+  const int64_t added_bytes = static_cast<int64_t>(entry.request->SpaceUsedLong()) -
+                              static_cast<int64_t>(entry.request->ByteSizeLong());
+  absl::StatusOr<Quota::Share> room = engine_.admission().ReserveBytes(
+      caller_.tenant, std::clamp<int64_t>(added_bytes, 0, kMaxWaitingCharge));
+  if (room.ok()) {
+    entry.waiting_bytes = *std::move(room);
+  } else {
+    entry.request = room.status();
+  }
 }
 
 void CallStream::Sent() {
@@ -47,6 +70,7 @@ bool CallStream::StartNext() {
   const bool depends = entry.request.ok() && entry.request->depends_on_previous();
   if (depends && started_ > 0) return false;
   ++started_;
+  entry.waiting_bytes = {};
   unsent_.push_back(0);
   if (!entry.request.ok()) {
     entry.result = entry.request.status();

@@ -37,12 +37,15 @@ class CallStream : public std::enable_shared_from_this<CallStream> {
     absl::StatusOr<v1::ExecuteStreamRequest> request;
     Done<v1::ExecuteResponse> done;
     std::optional<absl::StatusOr<v1::ExecuteResponse>> result;
+    Quota::Share waiting_bytes;
   };
 
   // Answers and starts whatever can be. These release the mutex around their calls.
   void Advance() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool AnswerNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool StartNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Counts a call that cannot start yet among the bytes in flight, or else makes it a refusal.
+  void ChargeForWaiting(Entry& entry);
 
   Engine& engine_;
   const Caller caller_;

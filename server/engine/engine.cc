@@ -53,10 +53,6 @@ absl::StatusOr<ResidentTensor> CheckTensor(const v1::AllocateRequest& request,
                         .elements = elements};
 }
 
-Quota::Bound BoundOf(const Limits& limits, Limit limit, Reason reason) {
-  return {limits.*limit, reason, limits.Describe(limit)};
-}
-
 absl::Status ShuttingDown() {
   return Refuse(Reason::kShuttingDown, "", "the server is shutting down");
 }
@@ -86,15 +82,11 @@ Engine::Engine(const Device& device, Options options, std::unique_ptr<StreamPool
       needs_polling_(device.needs_polling()),
       options_(std::move(options)),
       pool_(std::move(pool)),
-      resident_tensors_("resident tensors", options_.limits, &Limits::max_resident_tensors),
-      resident_bytes_(
-          "resident bytes",
-          BoundOf(options_.limits, &Limits::max_resident_bytes, Reason::kOutOfMemory),
-          BoundOf(options_.limits, &Limits::max_tenant_resident_bytes, Reason::kLimitExceeded)),
+      tensors_(*pool_, copy_threads_, options_.limits),
       pinned_plan_bytes_("bytes in pinned plans", options_.limits, &Limits::max_bound_plan_bytes),
       admission_(options_.limits),
       compiler_(device_, options_.plan, options_.limits),
-      leases_(options_.limits, options_.clock),
+      leases_(options_.limits, options_.clock, tensors_),
       scheduler_(*pool_, copy_threads_, device_.kind, options_.limits),
       copy_threads_(options_.copy_threads),
       compile_threads_(options_.compile_threads, options_.limits) {}
@@ -170,20 +162,6 @@ absl::StatusOr<v1::BindResponse> Engine::BindNow(const Caller& caller,
   return response;
 }
 
-absl::StatusOr<std::shared_ptr<ResidentTensor>> Engine::Reserve(std::string_view tenant,
-                                                                ResidentTensor tensor) {
-  struct Reserved {
-    Quota::Share place;
-    Quota::Share bytes;
-    ResidentTensor tensor;
-  };
-  ABSL_ASSIGN_OR_RETURN(Quota::Share bytes, resident_bytes_.Take(tenant, tensor.size_bytes()));
-  ABSL_ASSIGN_OR_RETURN(Quota::Share place, resident_tensors_.Take(tenant, 1));
-  const auto reserved =
-      std::make_shared<Reserved>(std::move(place), std::move(bytes), std::move(tensor));
-  return std::shared_ptr<ResidentTensor>(reserved, &reserved->tensor);
-}
-
 void Engine::CreateTensor(const Caller& caller, const v1::AllocateRequest& request,
                           std::string_view field_prefix, Done<Tensor> done) {
   if (!Admit(caller, {.is_call = false, .for_lease = true}, done)) return;
@@ -192,19 +170,7 @@ void Engine::CreateTensor(const Caller& caller, const v1::AllocateRequest& reque
   const absl::Status leased =
       leases_.Check(caller.tenant, request.lease_id(), absl::StrCat(field_prefix, "lease_id"));
   if (!leased.ok()) return done(leased);
-  absl::StatusOr<std::shared_ptr<ResidentTensor>> reserved =
-      Reserve(caller.tenant, *std::move(tensor));
-  if (!reserved.ok()) return done(reserved.status());
-
-  copy_threads_.Post([this, tensor = *std::move(reserved), done = std::move(done)]() mutable {
-    absl::StatusOr<Buffer> buffer = pool_->Allocate(tensor->size_bytes());
-    if (!buffer.ok()) {
-      tensor = nullptr;
-      return done(AsOutOfMemory(buffer.status()));
-    }
-    tensor->buffer = *std::move(buffer);
-    done(std::move(tensor));
-  });
+  tensors_.Allocate(caller, *std::move(tensor), std::move(done));
 }
 
 void Engine::Allocate(const Caller& caller, v1::AllocateRequest request,
@@ -269,6 +235,7 @@ void Engine::KeepHouse() {
     scheduler_.CheckProgress(options_.clock(), options_.watchdog);
   if (const absl::Status lost = health(); !lost.ok()) {
     admission_.Close(lost);
+    tensors_.RetryWaiting(lost);
     return scheduler_.AbandonJobs();
   }
   admission_.set_latency(scheduler_.latency());
@@ -277,6 +244,7 @@ void Engine::KeepHouse() {
     if (model->batcher() != nullptr) model->batcher()->DropUnwanted();
   }
   leases_.CloseExpired();
+  tensors_.RetryWaiting();
 }
 
 void Engine::Drain() { admission_.Drain(ShuttingDown()); }

@@ -26,6 +26,7 @@
 #include "server/engine/pinned_plans.h"
 #include "server/engine/quota.h"
 #include "server/engine/scheduler.h"
+#include "server/engine/tensor_allocator.h"
 #include "server/engine/weights.h"
 
 namespace kernelwire {
@@ -135,10 +136,6 @@ class Engine {
 
   absl::StatusOr<v1::BindResponse> BindNow(const Caller& caller, const v1::BindRequest& request);
 
-  // Takes the tensor's place among the resident ones, which it keeps for as long as it lives.
-  absl::StatusOr<std::shared_ptr<ResidentTensor>> Reserve(std::string_view tenant,
-                                                          ResidentTensor tensor);
-
   absl::StatusOr<Tensor> UploadWeight(ResidentTensor described, ReadChunk read);
   absl::Status WarmUp(Model& model);
   absl::StatusOr<v1::CompileResponse> DescribeModel(const v1::CompileRequest& request) const;
@@ -159,8 +156,7 @@ class Engine {
   const Options options_;
   const std::unique_ptr<StreamPool> pool_;
   CallTimes call_times_;
-  Quota resident_tensors_;
-  Quota resident_bytes_;
+  TensorAllocator tensors_;
   Quota pinned_plan_bytes_;
   Admission admission_;
   Compiler compiler_;

@@ -27,8 +27,8 @@ absl::StatusOr<v1::GetServerInfoResponse> Engine::GetServerInfo(
   v1::GetServerInfoResponse::Memory& memory = *info.mutable_memory();
   memory.set_reserved_bytes(pooled.reserved_bytes);
   memory.set_used_bytes(pooled.used_bytes);
-  memory.set_resident_bytes(resident_bytes_.used());
-  memory.set_tenant_resident_bytes(resident_bytes_.used(caller.tenant));
+  memory.set_resident_bytes(tensors_.bytes().used());
+  memory.set_tenant_resident_bytes(tensors_.bytes().used(caller.tenant));
   memory.set_inflight_bytes(admission_.inflight_bytes());
   memory.set_resident_tensors(leased.tensors);
   memory.set_leases(leased.leases);

@@ -28,7 +28,8 @@ namespace kernelwire {
 //
 // so that one copy in brings the inputs and zeroes the status block, and one copy out fetches the
 // status block and the outputs. For a memory checker, it can instead give each input, each output
-// and the workspace a separate buffer on the device.
+// and the workspace a separate buffer on the device. On the CPU device the staging is the scratch
+// itself, and neither copy happens.
 class Execution final : public Job {
  public:
   using Clock = std::chrono::steady_clock;

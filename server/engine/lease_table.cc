@@ -45,9 +45,10 @@ std::string RandomId(std::string_view prefix) {
   return absl::StrCat(prefix, absl::BytesToHexString({bits.data(), bits.size()}));
 }
 
-LeaseTable::LeaseTable(const Limits& limits, Clock clock)
+LeaseTable::LeaseTable(const Limits& limits, Clock clock, TensorAllocator& allocator)
     : limits_(limits),
       clock_(std::move(clock)),
+      allocator_(allocator),
       lease_quota_("leases", limits, &Limits::max_leases),
       bound_plan_quota_("bound plans", limits, &Limits::max_bound_plans),
       bound_plan_byte_quota_("bytes in bound plans", limits, &Limits::max_bound_plan_bytes) {}
@@ -107,6 +108,7 @@ absl::Status LeaseTable::AddTensor(std::string_view tenant, std::string_view lea
                                    std::shared_ptr<const ResidentTensor> tensor) {
   const absl::MutexLock lock(mutex_);
   ABSL_ASSIGN_OR_RETURN(Lease* const lease, FindLease(tenant, lease_id, field));
+  allocator_.MarkOwned(*tensor);
   lease->tensors.insert(tensor->id);
   OwnedTensor& owned = tensors_[tensor->id];
   owned = {std::string(tenant), std::string(lease_id), std::move(tensor)};
@@ -149,6 +151,13 @@ absl::Status LeaseTable::Release(std::string_view tenant, const v1::ReleaseReque
   for (const std::string& id : request.bound_plan_ids()) EraseBoundPlan(id);
   for (const std::string& id : request.tensor_ids()) EraseTensor(id);
   return absl::OkStatus();
+}
+
+void LeaseTable::Discard(std::string_view id) {
+  const absl::MutexLock lock(mutex_);
+  EraseTensor(id);
+  EraseBoundPlan(id);
+  EraseLease(id);
 }
 
 absl::StatusOr<std::shared_ptr<const ResidentTensor>> LeaseTable::FindTensor(
@@ -205,6 +214,7 @@ void LeaseTable::EraseTensor(std::string_view id) {
   const auto erased = tensors_.extract(id);
   if (!erased) return;
   const OwnedTensor& owned = erased.mapped();
+  if (owned.tensor.use_count() > 1) allocator_.MarkUnowned(*owned.tensor);
   leases_.at(owned.lease_id).tensors.erase(id);
   for (const std::string& plan_id : owned.bound_plans) {
     Invalidate(plan_id, bound_plans_.at(plan_id));

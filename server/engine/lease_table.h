@@ -16,6 +16,7 @@
 #include "server/device/resident_tensor.h"
 #include "server/engine/limits.h"
 #include "server/engine/quota.h"
+#include "server/engine/tensor_allocator.h"
 #include "server/plan/bound_plan.h"
 
 namespace kernelwire {
@@ -34,7 +35,7 @@ class LeaseTable {
     int64_t tensors = 0;
   };
 
-  LeaseTable(const Limits& limits, Clock clock);
+  LeaseTable(const Limits& limits, Clock clock, TensorAllocator& allocator);
 
   absl::StatusOr<v1::OpenLeaseResponse> Open(std::string_view tenant, int64_t ttl_ms);
   absl::StatusOr<v1::RenewLeaseResponse> Renew(std::string_view tenant, std::string_view lease_id);
@@ -49,6 +50,8 @@ class LeaseTable {
                                            std::shared_ptr<const BoundPlan> plan);
   // All or nothing.
   absl::Status Release(std::string_view tenant, const v1::ReleaseRequest& request);
+  // For a new tensor, bound plan or lease whose id nobody will learn. It may be gone already.
+  void Discard(std::string_view id);
 
   absl::StatusOr<std::shared_ptr<const ResidentTensor>> FindTensor(std::string_view tenant,
                                                                    std::string_view id,
@@ -92,6 +95,7 @@ class LeaseTable {
 
   const Limits limits_;
   const Clock clock_;
+  TensorAllocator& allocator_;
   Quota lease_quota_;
   Quota bound_plan_quota_;
   Quota bound_plan_byte_quota_;

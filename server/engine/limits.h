@@ -15,7 +15,8 @@ namespace kernelwire {
 // More than any machine has, and as milliseconds it still fits a clock.
 inline constexpr int64_t kMaxLimit = int64_t{1} << 42;
 
-// Each is set by the server's flag of the same name.
+// Each is set by the server's flag of the same name. On a small host, the server starts from lower
+// limits on bytes than these.
 struct Limits {
   // "--max_leases is 8".
   std::string Describe(int64_t Limits::* limit) const;
@@ -60,12 +61,12 @@ using Limit = int64_t Limits::*;
 struct LimitFlag {
   std::string_view name;
   Limit limit;
-  int64_t min = 1;  // Where it is 0, that stands for a value which depends on other flags.
+  int64_t min = 1;  // Where it is 0, that stands for a value that depends on the host or on flags.
   int64_t max = kMaxLimit;
 };
 
 inline constexpr auto kLimitFlags = std::to_array<LimitFlag>({
-    {"max_message_bytes", &Limits::max_message_bytes, 1, 2'000'000'000},  // Protobuf's is 2 GiB.
+    {"max_message_bytes", &Limits::max_message_bytes, 0, 2'000'000'000},  // Protobuf's is 2 GiB.
     {"max_message_fields", &Limits::max_message_fields},
     {"max_nodes", &Limits::max_nodes},
     {"max_tensors", &Limits::max_tensors},
@@ -74,17 +75,17 @@ inline constexpr auto kLimitFlags = std::to_array<LimitFlag>({
     {"max_call_bytes", &Limits::max_call_bytes, 1, INT64_MAX},
     {"tenant_share_percent", &Limits::tenant_share_percent, 0, 100},
     {"max_inflight_calls", &Limits::max_inflight_calls},
-    {"max_inflight_bytes", &Limits::max_inflight_bytes},
+    {"max_inflight_bytes", &Limits::max_inflight_bytes, 0},
     {"max_open_streams", &Limits::max_open_streams},
     {"max_leases", &Limits::max_leases},
     {"max_resident_tensors", &Limits::max_resident_tensors},
     {"max_bound_plans", &Limits::max_bound_plans},
-    {"max_bound_plan_bytes", &Limits::max_bound_plan_bytes},
+    {"max_bound_plan_bytes", &Limits::max_bound_plan_bytes, 0},
     {"max_resident_bytes", &Limits::max_resident_bytes, 0},
     {"max_tenant_resident_bytes", &Limits::max_tenant_resident_bytes, 0},
     {"max_graphs", &Limits::max_graphs},
     {"plan_cache_entries", &Limits::plan_cache_entries},
-    {"plan_cache_bytes", &Limits::plan_cache_bytes},
+    {"plan_cache_bytes", &Limits::plan_cache_bytes, 0},
     {"lease_ttl_ms", &Limits::lease_ttl_ms},
     {"max_lease_ttl_ms", &Limits::max_lease_ttl_ms},
 });

@@ -22,6 +22,8 @@ class Transfer : public Job {
   std::byte* data() const { return data_; }
   int64_t size_bytes() const { return size_bytes_; }
   const Footprint* footprint() const { return &footprint_; }
+  // What lies in the host's memory is copied directly.
+  int64_t staging_bytes() const { return tensor_->buffer.is_on_host() ? 0 : size_bytes_; }
 
  private:
   std::shared_ptr<const ResidentTensor> tensor_;
@@ -46,16 +48,20 @@ class Write final : public Transfer {
         chunk_(std::move(chunk)) {}
 
   Demands demands() const override {
-    return {.buffers = {.staging_bytes = size_bytes()},
-            .stage_bytes = size_bytes(),
+    return {.buffers = {.staging_bytes = staging_bytes()},
+            .stage_bytes = staging_bytes(),
             .footprints = {footprint()}};
   }
   absl::Status Stage(std::byte* staging) override {
-    CopyFromCord(std::exchange(chunk_, {}), staging);
+    if (staging_bytes() > 0) CopyFromCord(std::exchange(chunk_, {}), staging);
     return absl::OkStatus();
   }
   absl::Status Enqueue(const Slot& slot) override {
-    return slot.lane->CopyToDevice(data(), slot.staging.data(), size_bytes());
+    if (staging_bytes() > 0) {
+      return slot.lane->CopyToDevice(data(), slot.staging.data(), size_bytes());
+    }
+    CopyFromCord(std::exchange(chunk_, {}), data());
+    return absl::OkStatus();
   }
 
  private:
@@ -70,15 +76,19 @@ class Read final : public Transfer {
         chunk_(chunk) {}
 
   Demands demands() const override {
-    return {.buffers = {.staging_bytes = size_bytes()},
-            .collect_bytes = size_bytes(),
+    return {.buffers = {.staging_bytes = staging_bytes()},
+            .collect_bytes = staging_bytes(),
             .footprints = {footprint()}};
   }
   absl::Status Enqueue(const Slot& slot) override {
-    return slot.lane->CopyToHost(slot.staging.data(), data(), size_bytes());
+    if (staging_bytes() > 0) {
+      return slot.lane->CopyToHost(slot.staging.data(), data(), size_bytes());
+    }
+    chunk_ = CopyToCord(data(), size_bytes());
+    return absl::OkStatus();
   }
   absl::Status Collect(const std::byte* staging) override {
-    chunk_ = CopyToCord(staging, size_bytes());
+    if (staging_bytes() > 0) chunk_ = CopyToCord(staging, size_bytes());
     return absl::OkStatus();
   }
 

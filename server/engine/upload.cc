@@ -25,6 +25,7 @@ void Upload::Append(v1::UploadRequest request, StatusDone done) {
 }
 
 absl::StatusOr<v1::UploadResponse> Upload::Finish(absl::Status appended) {
+  abandon_on_cancel_.reset();
   if (!tensor_) return appended.ok() ? NoTarget() : appended;
   if (appended.ok() && lease_id_) appended = CheckNewTensor();
   if (appended.ok()) {
@@ -33,10 +34,12 @@ absl::StatusOr<v1::UploadResponse> Upload::Finish(absl::Status appended) {
     return response;
   }
   if (!lease_id_) return has_written_ ? MarkRunBegan(appended) : appended;
-  v1::ReleaseRequest release;
-  release.add_tensor_ids(tensor_->tensor_id());
-  engine_.leases().Release(caller_.tenant, release).IgnoreError();  // It may be gone already.
+  Abandon();
   return appended;
+}
+
+void Upload::Abandon() {
+  if (lease_id_ && tensor_) engine_.leases().Discard(tensor_->tensor_id());
 }
 
 absl::Status Upload::CheckNewTensor() {
@@ -48,6 +51,7 @@ absl::Status Upload::CheckNewTensor() {
 }
 
 absl::StatusOr<Engine::Tensor> Upload::FindTensor() {
+  ABSL_RETURN_IF_ERROR(caller_.GivenUp());
   LeaseTable& leases = engine_.leases();
   if (lease_id_) ABSL_RETURN_IF_ERROR(leases.Check(caller_.tenant, *lease_id_, "create.lease_id"));
   return leases.FindTensor(caller_.tenant, tensor_->tensor_id(),
@@ -70,6 +74,7 @@ void Upload::Begin(v1::UploadRequest request, StatusDone done) {
                                                           "create.lease_id", *std::move(created));
     if (!added.ok()) return done(added);
     tensor_ = std::move(described);
+    abandon_on_cancel_.emplace(caller_.cancelled, [this] { Abandon(); });
     Write(std::move(chunk), std::move(done));
   };
   engine_.CreateTensor(caller_, request.create(), "create.", std::move(write));

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <utility>
 
@@ -26,6 +28,8 @@ class Upload {
   // Once every message is done; `appended` is the first error among them. Releases a new tensor
   // unless it returns its id.
   absl::StatusOr<v1::UploadResponse> Finish(absl::Status appended);
+  // Releases a new tensor, whose id has not reached the caller.
+  void Abandon();
 
  private:
   void Begin(v1::UploadRequest request, StatusDone done);
@@ -40,6 +44,8 @@ class Upload {
   std::optional<std::string> lease_id_;  // For a new tensor.
   int64_t offset_bytes_ = 0;
   bool has_written_ = false;
+  // Until Finish. It does not wait for the chunks, so that a retry finds the tensor released.
+  std::optional<std::stop_callback<std::function<void()>>> abandon_on_cancel_;
 };
 
 }  // namespace kernelwire

@@ -1,6 +1,5 @@
 #include "server/rpc/flags.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,6 +24,8 @@
 #include "server/device/cpu_device.h"
 #include "server/device/cuda_device.h"
 #include "server/plan/lowering_table.h"
+#include "server/rpc/host.h"
+#include "server/rpc/memory_budget.h"
 
 namespace {
 constexpr kernelwire::Limits kDefaults;
@@ -51,9 +52,8 @@ ABSL_FLAG(int64_t, threads, 0, "threads that one CPU kernel may use; 0 is one pe
 ABSL_FLAG(int64_t, rpc_threads, 0,
           "the most threads that serve gRPC; 0 is one per two cores, up to 8");
 ABSL_FLAG(int64_t, compile_threads, 4, "threads that validate and plan graphs");
-ABSL_FLAG(
-    int64_t, copy_threads, 0,
-    "threads for large copies, long plans and growing the pools; 0 is one more than --streams");
+ABSL_FLAG(int64_t, copy_threads, 0,
+          "threads for large copies and long plans; 0 is one more than --streams");
 ABSL_FLAG(int64_t, spin_us, 2000,
           "how long a GPU server polls for a next request before it sleeps");
 ABSL_FLAG(int64_t, lease_grace_seconds, 20, "how long open leases go on working at shutdown");
@@ -76,9 +76,9 @@ ABSL_FLAG(bool, exact_allocations, false,
           "for memory checkers: give each tensor and workspace an allocation of its own; slow");
 
 ABSL_FLAG(int64_t, max_memory_bytes, 0,
-          "device memory for resident tensors and scratch; 0 is 90% of a GPU's, 75% of the host's");
-ABSL_FLAG(int64_t, max_staging_bytes, int64_t{8} << 30, "pinned host memory for copies");
-ABSL_FLAG(int64_t, max_message_bytes, kDefaults.max_message_bytes, "size of a request or a reply");
+          "device memory for resident tensors and scratch; 0 is 90% of a GPU's, or fits the host");
+ABSL_FLAG(int64_t, max_staging_bytes, 0, "pinned host memory for a GPU's copies; 0 fits the host");
+ABSL_FLAG(int64_t, max_message_bytes, 0, "size of a request or a reply; 0 fits the host");
 ABSL_FLAG(int64_t, max_message_fields, kDefaults.max_message_fields, "fields in a request");
 ABSL_FLAG(int64_t, max_call_operations, kDefaults.max_call_operations,
           "operations of one call, estimated from its sizes");
@@ -90,22 +90,23 @@ ABSL_FLAG(int64_t, tenant_share_percent, 0,
 ABSL_FLAG(int64_t, max_open_streams, kDefaults.max_open_streams,
           "streaming RPCs that are open, and as many health watches");
 ABSL_FLAG(int64_t, max_inflight_calls, kDefaults.max_inflight_calls, "calls in progress");
-ABSL_FLAG(int64_t, max_inflight_bytes, kDefaults.max_inflight_bytes,
-          "bytes in the requests and replies of the calls in progress");
+ABSL_FLAG(int64_t, max_inflight_bytes, 0,
+          "bytes in the requests and replies of the calls in progress; 0 fits the host");
 ABSL_FLAG(int64_t, max_nodes, kDefaults.max_nodes, "nodes in a graph");
 ABSL_FLAG(int64_t, max_tensors, kDefaults.max_tensors, "tensors in a graph");
 ABSL_FLAG(int64_t, max_outputs, kDefaults.max_outputs, "outputs of a graph");
 ABSL_FLAG(int64_t, max_graphs, kDefaults.max_graphs, "graph ids that are remembered");
 ABSL_FLAG(int64_t, plan_cache_entries, kDefaults.plan_cache_entries, "plans that are kept");
-ABSL_FLAG(int64_t, plan_cache_bytes, kDefaults.plan_cache_bytes,
-          "host memory for cached plans, and as much again for remembered graphs");
+ABSL_FLAG(int64_t, plan_cache_bytes, 0,
+          "host memory for cached plans, and as much again for remembered graphs; 0 fits the host");
 ABSL_FLAG(int64_t, max_leases, kDefaults.max_leases, "open leases");
 ABSL_FLAG(int64_t, lease_ttl_ms, kDefaults.lease_ttl_ms, "life of a lease that asks for none");
 ABSL_FLAG(int64_t, max_lease_ttl_ms, kDefaults.max_lease_ttl_ms, "longest life of a lease");
 ABSL_FLAG(int64_t, max_resident_tensors, kDefaults.max_resident_tensors, "resident tensors");
 ABSL_FLAG(int64_t, max_bound_plans, kDefaults.max_bound_plans, "bound plans");
-ABSL_FLAG(int64_t, max_bound_plan_bytes, kDefaults.max_bound_plan_bytes,
-          "host memory that bound plans keep, and as much again for the plans that streams keep");
+ABSL_FLAG(int64_t, max_bound_plan_bytes, 0,
+          "host memory that bound plans keep, and as much again for the plans that streams keep; "
+          "0 fits the host");
 ABSL_FLAG(int64_t, max_resident_bytes, 0,
           "device memory for resident tensors; 0 is 95% of --max_memory_bytes");
 ABSL_FLAG(
@@ -138,11 +139,6 @@ absl::StatusOr<Address> AddressFlag(const absl::Flag<std::string>& flag) {
                       absl::GetFlagReflectionHandle(flag).Name(), absl::GetFlag(flag)));
 }
 
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 Access::Options AccessOptionsFromFlags() {
   return {.tls_cert = absl::GetFlag(FLAGS_tls_cert),
           .tls_key = absl::GetFlag(FLAGS_tls_key),
@@ -150,14 +146,30 @@ Access::Options AccessOptionsFromFlags() {
           .token_file = absl::GetFlag(FLAGS_token_file)};
 }
 
-Limits LimitsFromFlags(int64_t max_memory_bytes) {
+MemoryBudget BudgetFromFlags(const DeviceInfo& device) {
+  return WithDefaults({.max_memory_bytes = absl::GetFlag(FLAGS_max_memory_bytes),
+                       .max_staging_bytes = absl::GetFlag(FLAGS_max_staging_bytes),
+                       .max_message_bytes = absl::GetFlag(FLAGS_max_message_bytes),
+                       .max_inflight_bytes = absl::GetFlag(FLAGS_max_inflight_bytes),
+                       .max_bound_plan_bytes = absl::GetFlag(FLAGS_max_bound_plan_bytes),
+                       .plan_cache_bytes = absl::GetFlag(FLAGS_plan_cache_bytes)},
+                      ThisHost().memory_bytes, device);
+}
+
+// The rest is for scratch, so that calls still run when the tensors have taken all they can.
+int64_t ResidentPartOf(const MemoryBudget& budget) { return budget.max_memory_bytes * 95 / 100; }
+
+Limits LimitsFromFlags(const MemoryBudget& budget) {
   Limits limits;
   for (const LimitFlag& flag : kLimitFlags) limits.*flag.limit = IntFlag(flag.name);
+  limits.max_message_bytes = budget.max_message_bytes;
+  limits.max_inflight_bytes = budget.max_inflight_bytes;
+  limits.max_bound_plan_bytes = budget.max_bound_plan_bytes;
+  limits.plan_cache_bytes = budget.plan_cache_bytes;
   if (limits.tenant_share_percent == 0) {
     limits.tenant_share_percent = AccessOptionsFromFlags().authenticates() ? 50 : 100;
   }
-  // The rest is for scratch, so that calls still run when the tensors have taken all they can.
-  if (limits.max_resident_bytes == 0) limits.max_resident_bytes = max_memory_bytes * 95 / 100;
+  if (limits.max_resident_bytes == 0) limits.max_resident_bytes = ResidentPartOf(budget);
   if (limits.max_tenant_resident_bytes == 0) {
     limits.max_tenant_resident_bytes = limits.TenantShareOf(limits.max_resident_bytes);
   }
@@ -193,7 +205,7 @@ absl::Status ParseFlags(int argc, char** argv) {
     ABSL_RETURN_IF_ERROR(CheckRange(name, 0, 86'400));
   }
   ABSL_RETURN_IF_ERROR(CheckRange("max_memory_bytes", 0, kMaxLimit));
-  ABSL_RETURN_IF_ERROR(CheckRange("max_staging_bytes", 1, kMaxLimit));
+  ABSL_RETURN_IF_ERROR(CheckRange("max_staging_bytes", 0, kMaxLimit));
   for (const LimitFlag& flag : kLimitFlags) {
     ABSL_RETURN_IF_ERROR(CheckRange(flag.name, flag.min, flag.max));
   }
@@ -211,7 +223,7 @@ absl::StatusOr<Server::Options> ServerOptionsFromFlags() {
   Server::Options options{.access = AccessOptionsFromFlags(),
                           .threads = SmallFlag(FLAGS_rpc_threads),
                           .spin = std::chrono::microseconds(absl::GetFlag(FLAGS_spin_us))};
-  if (options.threads == 0) options.threads = std::clamp(UsableCores() / 2, 1, 8);
+  if (options.threads == 0) options.threads = std::clamp(ThisHost().cores / 2, 1, 8);
   ABSL_ASSIGN_OR_RETURN(options.address, AddressFlag(FLAGS_listen));
   if (options.address.IsLoopback()) return options;
   if (!options.access.authenticates() && !absl::GetFlag(FLAGS_allow_insecure_remote)) {
@@ -235,7 +247,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDeviceFromFlags() {
   }
   if (device == "auto" || device == "cpu") {
     const int threads = SmallFlag(FLAGS_threads);
-    return OpenCpuDevice(threads > 0 ? threads : UsableCores());
+    return OpenCpuDevice(threads > 0 ? threads : ThisHost().cores);
   }
   int ordinal = 0;
   if (std::string_view rest = device; device == "cuda" || (absl::ConsumePrefix(&rest, "cuda:") &&
@@ -247,10 +259,15 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDeviceFromFlags() {
 }
 
 absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device) {
+  const MemoryBudget budget = BudgetFromFlags(device);
+  const Limits limits = LimitsFromFlags(budget);
   Engine::Options options{
+      .limits = limits,
       .pool = {.slots = SmallFlag(FLAGS_streams),
-               .max_memory_bytes = absl::GetFlag(FLAGS_max_memory_bytes),
-               .max_staging_bytes = absl::GetFlag(FLAGS_max_staging_bytes),
+               .max_memory_bytes = budget.max_memory_bytes,
+               // Saved models' weights count here too, though they are no tenant's.
+               .max_resident_bytes = std::max(limits.max_resident_bytes, ResidentPartOf(budget)),
+               .max_staging_bytes = budget.max_staging_bytes,
                .exact_allocations = absl::GetFlag(FLAGS_exact_allocations),
                .replay_cache_entries =
                    absl::GetFlag(FLAGS_replay) ? absl::GetFlag(FLAGS_replay_cache_entries) : 0},
@@ -267,11 +284,6 @@ absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device)
   // A launch can block behind a long kernel, and then no other slot should wait for its thread.
   if (options.copy_threads == 0) options.copy_threads = options.pool.slots + 1;
   if (options.route.empty()) options.route = HostName();
-  if (options.pool.max_memory_bytes == 0) {
-    const int percent = device.kind == DeviceKind::kCuda ? 90 : 75;
-    options.pool.max_memory_bytes = device.memory_bytes / 100 * percent;
-  }
-  options.limits = LimitsFromFlags(options.pool.max_memory_bytes);
 
   // Either device's names, so that one command line suits --device=auto on every host.
   std::vector<std::string_view> known = KernelNames(DeviceKind::kCpu);

@@ -135,10 +135,12 @@ void Rpc::Finish(const absl::Status& status) {
   stream_.Finish({code, ToRpcMessage(status), ToRpcDetails(status)}, Then());
 }
 
-void Rpc::Reply(const absl::StatusOr<grpc::ByteBuffer>& reply) {
+void Rpc::Reply(const absl::StatusOr<grpc::ByteBuffer>& reply, Event sent) {
   if (!reply.ok()) return Finish(reply.status());
   stream_place_ = {};
-  stream_.WriteAndFinish(*reply, {}, grpc::Status::OK, Then([held = Hold(*reply)](bool /*ok*/) {}));
+  stream_.WriteAndFinish(
+      *reply, {}, grpc::Status::OK,
+      Then([held = Hold(*reply), sent = std::move(sent)](bool ok) mutable { sent(ok); }));
 }
 
 void Rpc::CountStreamedCall(const absl::Status& status, Clock::time_point arrival) {

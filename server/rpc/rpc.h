@@ -87,9 +87,10 @@ class Rpc : public std::enable_shared_from_this<Rpc> {
   // Keeps `place` until the next read has ended.
   void HoldUntilRead(Quota::Share place) { read_place_ = std::move(place); }
 
-  // Either one ends the RPC, while no write is under way.
+  // This or Reply ends the RPC, while no write is under way.
   void Finish(const absl::Status& status);
-  void Reply(const absl::StatusOr<grpc::ByteBuffer>& reply);
+  // `sent` is told false if the call was dead before a reply that is no error could leave.
+  void Reply(const absl::StatusOr<grpc::ByteBuffer>& reply, Event sent = [](bool /*ok*/) {});
 
   // For a two-way stream, whose messages are calls of their own. Thread-safe.
   void CountStreamedCall(const absl::Status& status, Clock::time_point arrival);

@@ -1,10 +1,32 @@
 #include "server/rpc/unary_rpc.h"
 
 #include <memory>
+#include <string>
 #include <utility>
 
 namespace kernelwire {
 namespace {
+
+template <typename Response>
+Response Reread(grpc::ByteBuffer reply) {
+  Response response;
+  Parse(reply, response).IgnoreError();  // The server has just written it.
+  return response;
+}
+
+// The id of the tensor, bound plan or lease that a call has made, or else nothing.
+std::string CreatedId(const google::protobuf::Descriptor& type, const grpc::ByteBuffer& reply) {
+  if (&type == v1::AllocateResponse::descriptor()) {
+    return Reread<v1::AllocateResponse>(reply).tensor().tensor_id();
+  }
+  if (&type == v1::BindResponse::descriptor()) {
+    return Reread<v1::BindResponse>(reply).bound_plan_id();
+  }
+  if (&type == v1::OpenLeaseResponse::descriptor()) {
+    return Reread<v1::OpenLeaseResponse>(reply).lease_id();
+  }
+  return "";
+}
 
 class UnaryRpc final : public Rpc {
  public:
@@ -21,8 +43,17 @@ class UnaryRpc final : public Rpc {
     ReadRequest([this](grpc::ByteBuffer& request) {
       handler_(route(), caller(), request,
                [this, self = shared_from_this()](const absl::StatusOr<grpc::ByteBuffer>& reply) {
-                 Reply(reply);
+                 Answer(reply);
                });
+    });
+  }
+
+  // What a reply names for the first time must not outlive it, if it never leaves.
+  void Answer(const absl::StatusOr<grpc::ByteBuffer>& reply) {
+    std::string id = reply.ok() ? CreatedId(*route().tally.method.output_type(), *reply) : "";
+    if (id.empty()) return Reply(reply);
+    Reply(reply, [this, id = std::move(id)](bool is_sent) {
+      if (!is_sent) route().engine.leases().Discard(id);
     });
   }
 

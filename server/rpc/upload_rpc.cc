@@ -69,7 +69,9 @@ class UploadRpc final : public Rpc {
 
   void Conclude() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const absl::StatusOr<v1::UploadResponse> response = upload_->Finish(status_);
-    Reply(response.ok() ? Serialize(*response) : response.status());
+    Reply(response.ok() ? Serialize(*response) : response.status(), [this](bool is_sent) {
+      if (!is_sent) upload_->Abandon();
+    });
   }
 
   grpc::ByteBuffer incoming_;

@@ -31,6 +31,7 @@ class FakeDevice final : public Device {
 
   const DeviceInfo& info() const override { return cpu_->info(); }
   bool needs_polling() const override { return is_polled_; }
+  bool has_own_memory() const override { return true; }
 
   std::byte* Allocate(MemoryKind kind, int64_t bytes) override {
     const absl::MutexLock lock(mutex_);

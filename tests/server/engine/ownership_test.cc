@@ -1,9 +1,12 @@
 #include <chrono>
+#include <memory>
 #include <stop_token>
 #include <string>
 #include <thread>
 
 #include "gmock/gmock.h"
+#include "server/engine/call_stream.h"
+#include "server/engine/upload.h"
 #include "tests/server/engine/engine_fixture.h"
 
 namespace kernelwire {
@@ -29,6 +32,101 @@ TEST_F(EngineTest, AReleasedTensorKeepsItsMemoryUntilItsCallsFinish) {
   device_.Finish();
   EXPECT_THAT(Numbers(reader), ElementsAre(0, 0, 0, 0));
   EXPECT_LT(Info().memory().used_bytes(), 4 * kFloats);
+}
+
+// A tensor of most of the memory, which has been released while a call still reads it.
+class ReleasedTensorTest : public EngineTest {
+ protected:
+  static constexpr int64_t kFloats = 200'000;
+
+  void ReleaseWhileInUse() {
+    const std::string tensor = Zeros(kFloats);
+    v1::ExecuteRequest call = Call(tensor);
+    call.mutable_bindings(0)->mutable_resident()->add_dims(4);
+    engine().Execute({}, call, reader_.done());
+    v1::ReleaseRequest release;
+    release.add_tensor_ids(tensor);
+    ASSERT_TRUE(engine().Release({}, release).ok());
+  }
+
+  void ExpectTheNextAllocationToWaitForIt() {
+    ReleaseWhileInUse();
+    Answer<v1::AllocateResponse> allocation;
+    engine().Allocate({}, FloatsRequest(kFloats), allocation.done());
+    ASSERT_FALSE(allocation.arrived());
+    device_.Finish();
+    device_.Finish();
+    EXPECT_EQ(Outcome(allocation.get()), "OK");
+  }
+
+  Executed reader_;
+};
+
+TEST_F(ReleasedTensorTest, TheNextAllocationWaitsForItsMemory) {
+  ExpectTheNextAllocationToWaitForIt();
+}
+
+TEST_F(ReleasedTensorTest, TheNextAllocationWaitsForItsQuota) {
+  options_.limits.max_tenant_resident_bytes = 4 * kFloats;
+  ExpectTheNextAllocationToWaitForIt();
+}
+
+TEST_F(ReleasedTensorTest, AnAllocationThatCanNeverFitDoesNotWait) {
+  ReleaseWhileInUse();
+  Answer<v1::AllocateResponse> allocation;
+  engine().Allocate({}, FloatsRequest(10 * kFloats), allocation.done());
+  EXPECT_EQ(Outcome(allocation.get()), "OUT_OF_MEMORY");
+  device_.Finish();
+}
+
+TEST_F(ReleasedTensorTest, AWaitingAllocationEndsWhenItIsCancelled) {
+  options_.limits.max_resident_bytes = 4 * kFloats;
+  ReleaseWhileInUse();
+  std::stop_source cancel;
+  Answer<v1::AllocateResponse> allocation;
+  engine().Allocate({.cancelled = cancel.get_token()}, FloatsRequest(kFloats), allocation.done());
+  cancel.request_stop();
+  engine().KeepHouse();
+  EXPECT_EQ(Outcome(allocation.get()), "CANCELLED");
+  device_.Finish();
+}
+
+TEST_F(EngineTest, ACancelledUploadIsReleasedBeforeItsChunksEnd) {
+  std::stop_source cancel;
+  Upload upload(engine(), {.cancelled = cancel.get_token()});
+  v1::UploadRequest request;
+  *request.mutable_create() = FloatsRequest(1);
+  request.set_chunk("1234");
+  absl::Notification appended;
+  upload.Append(request, [&appended](const absl::Status& /*status*/) { appended.Notify(); });
+  while (device_.running() == 0) std::this_thread::yield();
+  cancel.request_stop();
+  EXPECT_EQ(Info().memory().resident_tensors(), 0);
+  device_.Finish();
+  appended.WaitForNotification();
+  EXPECT_EQ(Outcome(upload.Finish(absl::OkStatus())), "CANCELLED");
+  EXPECT_EQ(Info().memory().resident_bytes(), 0);
+}
+
+TEST_F(EngineTest, ACallThatWaitsOnAStreamCountsAsInFlight) {
+  const auto stream = std::make_shared<CallStream>(engine(), Caller());
+  v1::ExecuteStreamRequest request;
+  *request.mutable_call() = Call();
+  request.set_depends_on_previous(true);
+  Executed running, waiting, refused;
+  stream->Submit(request, running.done());
+  const int64_t before = Info().memory().inflight_bytes();
+  stream->Submit(request, waiting.done());
+  EXPECT_GT(Info().memory().inflight_bytes(), before);
+  {
+    const Quota::Share all = engine().admission().Hold("", options_.limits.max_inflight_bytes);
+    stream->Submit(request, refused.done());
+  }
+  device_.Finish();
+  device_.Finish();
+  EXPECT_EQ(Outcome(waiting.get()), "OK");
+  EXPECT_EQ(Outcome(refused.get()), "OVERLOADED");
+  EXPECT_EQ(Info().memory().inflight_bytes(), 0);
 }
 
 TEST_F(EngineTest, ExactAllocationsEndWhereTheirTensorsDo) {

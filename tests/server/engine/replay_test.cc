@@ -115,7 +115,7 @@ TEST_F(ReplayTest, ScratchThatASlotHasOutgrownIsLeftAlone) {
 
 TEST_F(ReplayTest, RecordingsAreMadeAnewOnceMemoryWentBackToTheDevice) {
   constexpr int64_t kFloatsInAMebibyte = 1 << 18;
-  options_.pool.max_memory_bytes = MemoryPool::kSegmentBytes + (66 << 20);
+  options_.pool.max_memory_bytes = 66 << 20;
   RunUntilReplayed(CallWith(1));
   Release(Zeros(33 * kFloatsInAMebibyte));
   Zeros(34 * kFloatsInAMebibyte);  // Fits only in place of the last one's segment.

@@ -1,0 +1,1 @@
+kernelwire_test(host SOURCES *.cc DEPS kernelwire_rpc)
