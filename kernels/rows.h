@@ -4,6 +4,7 @@
 // that share a row: one thread on the CPU, and up to a block on a GPU. A team has
 //
 //   int rank() and int size();
+//   bool stopped(), which is true once nobody wants the result;
 //   T Reduce(T value, merge), which merges every member's value and gives each the result.
 //
 // An op has
@@ -43,7 +44,9 @@ KW_HOST_DEVICE Strip RowOf(const TensorRef& tensor, int64_t row) {
 template <typename Team, typename Visit>
 KW_HOST_DEVICE void ForEachPack(const Team& team, int64_t length, Visit visit) {
   const int step = team.size() * kPackSize;
-  for (int64_t begin = team.rank() * kPackSize; begin < length; begin += step) visit(begin);
+  for (int64_t begin = team.rank() * kPackSize; begin < length && !team.stopped(); begin += step) {
+    visit(begin);
+  }
 }
 
 // Each member runs state = add(state, element, index) over its elements, in order, and then the

@@ -1,36 +1,31 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
-#include <thread>
-#include <vector>
+#include <stop_token>
+#include <utility>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
-#include "absl/synchronization/mutex.h"
+#include "kernels/cpu/thread_pool.h"
 
 namespace kernelwire::cpu {
 
-// The threads that CPU kernels share. Thread-safe.
+// One call's use of the thread pool. Once the call is stopped, kernels return early and leave their
+// outputs unfinished. A kernel whose single piece can be long asks stopped() inside it.
 class Workers {
  public:
-  // `threads` includes the caller of ParallelFor, so 1 starts none.
-  explicit Workers(int threads);
-  ~Workers();
+  explicit Workers(ThreadPool& pool) : pool_(pool) {}
 
-  // Calls body(begin, end) for each piece of [0, count), `grain` items long, and returns when all
-  // are done. The pieces do not depend on the number of threads, so neither do results.
-  void ParallelFor(int64_t count, int64_t grain, absl::FunctionRef<void(int64_t, int64_t)> body);
+  void set_stop_token(std::stop_token stop) { stop_ = std::move(stop); }
+  bool stopped() const { return stop_.stop_requested(); }
+
+  // See ThreadPool::ParallelFor.
+  void ParallelFor(int64_t count, int64_t grain, absl::FunctionRef<void(int64_t, int64_t)> body) {
+    pool_.ParallelFor(count, grain, stop_, body);
+  }
 
  private:
-  struct Loop;
-
-  void Serve();
-
-  absl::Mutex mutex_;
-  std::deque<Loop*> loops_ ABSL_GUARDED_BY(mutex_);
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<std::jthread> threads_;
+  ThreadPool& pool_;
+  std::stop_token stop_;
 };
 
 }  // namespace kernelwire::cpu

@@ -14,6 +14,7 @@ namespace kernelwire::cuda {
 struct Team {
   __device__ int rank() const { return static_cast<int>(threadIdx.x); }
   __device__ int size() const { return static_cast<int>(blockDim.x); }
+  __device__ static constexpr bool stopped() { return false; }
 
   // Merges the values of all members, in a fixed order, and gives each of them the result. `merge`
   // is commutative. Every member must call it.

@@ -14,13 +14,16 @@ namespace {
 
 class CpuLane final : public Lane {
  public:
-  explicit CpuLane(cpu::Workers& workers) : workers_(workers) {}
+  explicit CpuLane(cpu::ThreadPool& pool) : workers_(pool) {}
 
   void Start(Work work, Finished finished) override {
     thread_.Post(
         [work = std::move(work), finished = std::move(finished)]() mutable { finished(work()); });
   }
   void Poll() override {}
+
+  bool can_stop() const override { return true; }
+  void set_stop_token(const std::stop_token& stop) override { workers_.set_stop_token(stop); }
 
   Stream stream() const override { return {.workers = &workers_}; }
 
@@ -38,7 +41,7 @@ class CpuLane final : public Lane {
   }
 
  private:
-  cpu::Workers& workers_;
+  mutable cpu::Workers workers_;
   TaskQueue thread_{1};
 };
 
@@ -49,7 +52,7 @@ class CpuDevice final : public Device {
               .name = "CPU",
               .processors = threads,
               .memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
-        workers_(threads) {}
+        pool_(threads) {}
 
   const DeviceInfo& info() const override { return info_; }
   bool needs_polling() const override { return false; }
@@ -62,12 +65,12 @@ class CpuDevice final : public Device {
   void Free(MemoryKind /*kind*/, std::byte* data) override { std::free(data); }
 
   absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
-    return std::make_unique<CpuLane>(workers_);
+    return std::make_unique<CpuLane>(pool_);
   }
 
  private:
   const DeviceInfo info_;
-  cpu::Workers workers_;
+  cpu::ThreadPool pool_;
 };
 
 }  // namespace

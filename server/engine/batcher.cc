@@ -50,6 +50,10 @@ void Batcher::DropUnwanted() {
         refusals.emplace_back(std::move(*call), std::move(given_up));
         call = queue.waiting.erase(call);
       }
+      const auto waits = [](const Call& call) { return call.caller.GivenUp().ok(); };
+      for (MergedCall& merged : queue.running) {
+        if (std::ranges::none_of(merged.members, waits)) merged.cancel.request_stop();
+      }
     }
   }
   for (auto& [call, refusal] : refusals) call.done(refusal);
@@ -110,13 +114,20 @@ void Batcher::Launch(Queue& queue, Calls calls) {
   BatchLayout::Batch batch(layout_);
   for (const Call& call : calls) batch.Add(call.member);
   const bool is_large = batch.input_bytes() > kMaxInPlaceMergeBytes;
-  auto merge = [this, &queue, batch = std::move(batch), calls = std::move(calls)]() mutable {
-    const Caller caller{.tenant = calls.front().caller.tenant};
-    const Time admitted = calls.front().admitted;
+  mutex_.lock();
+  const auto merged = queue.running.insert(queue.running.end(), {.members = std::move(calls)});
+  mutex_.unlock();
+  auto merge = [this, &queue, batch = std::move(batch), merged]() mutable {
+    const Call& oldest = merged->members.front();
+    const Caller caller{.tenant = oldest.caller.tenant, .cancelled = merged->cancel.get_token()};
     v1::ExecuteRequest request = batch.Merge();
-    run_(caller, admitted, std::move(request),
+    run_(caller, oldest.admitted, std::move(request),
          [this, &queue, batch = std::move(batch),
-          calls = std::move(calls)](const absl::StatusOr<v1::ExecuteResponse>& reply) mutable {
+          merged](const absl::StatusOr<v1::ExecuteResponse>& reply) {
+           mutex_.lock();
+           Calls calls = std::move(merged->members);
+           queue.running.erase(merged);
+           mutex_.unlock();
            reply.ok() ? Finish(queue, std::move(calls), batch, *reply)
                       : Bisect(queue, std::move(calls));
          });

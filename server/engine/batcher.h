@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <list>
+#include <stop_token>
 #include <string>
 #include <utility>
 #include <vector>
@@ -53,7 +54,8 @@ class Batcher {
   const BatchLayout& layout() const { return layout_; }
 
   void Submit(Call call);
-  // Ends the waiting calls whose callers have given up, without waiting for their turn.
+  // Ends the waiting calls whose callers have given up, without waiting for their turn, and cancels
+  // the merged calls that none of their members waits for.
   void DropUnwanted();
   // The calls that are not part of a launch yet.
   int64_t waiting() const;
@@ -61,9 +63,14 @@ class Batcher {
  private:
   using Calls = std::list<Call>;
   using Refusals = std::vector<std::pair<Call, absl::Status>>;
+  struct MergedCall {
+    Calls members;
+    std::stop_source cancel;
+  };
   // One tenant's.
   struct Queue {
     Calls waiting;
+    std::list<MergedCall> running;
     int64_t launches = 0;
     Seconds last_run_time{0};
     bool dispatching = false;

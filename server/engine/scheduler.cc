@@ -15,9 +15,8 @@ namespace {
 
 // Copying this much takes about as long as waking a worker.
 constexpr int64_t kMaxInPlaceCopyBytes = int64_t{256} << 10;
-// The slowest kernels, on their worst shapes and sharing the device, stay within this factor of a
-// job's estimate.
-constexpr double kWorstSlowdown = 1000;
+// Jobs that cannot take this long excuse nothing, or their traffic would hide a slot that hangs.
+constexpr Seconds kLeastExcuse{1};
 // The weight of the latest job in a running mean.
 constexpr double kMeanWeight = 1.0 / 16;
 
@@ -65,6 +64,7 @@ void Scheduler::Submit(const Caller& caller, std::unique_ptr<Job> job, const Cos
                                                         .demands = std::move(demands),
                                                         .caller = caller,
                                                         .estimate = cost.TimeOn(device_),
+                                                        .longest = cost.LongestTimeOn(device_),
                                                         .done = std::move(done),
                                                         .writes = writes,
                                                         .submitted = Clock::now()});
@@ -85,6 +85,9 @@ void Scheduler::DropUnwanted() {
       return true;
     });
     queued_ -= std::ssize(unwanted);
+    for (Entry& entry : entries_) {
+      if (entry.slot != nullptr && !entry.caller.GivenUp().ok()) entry.stop.request_stop();
+    }
   }
   for (const Handle entry : unwanted) Retire(entry, entry->caller.GivenUp());
 }
@@ -93,12 +96,9 @@ void Scheduler::CheckProgress(Clock::time_point now, Seconds timeout) {
   const absl::MutexLock lock(mutex_);
   Clock::time_point oldest = now;
   for (const Entry& entry : entries_) {
-    if (entry.slot == nullptr) continue;
+    if (entry.slot == nullptr || entry.slot->lane->can_stop()) continue;
     oldest = std::min(oldest, entry.dispatched);
-    // Short jobs excuse nothing, or their traffic would hide a slot that hangs.
-    if (entry.is_long() && now - entry.dispatched < entry.estimate * kWorstSlowdown) {
-      last_excuse_ = now;
-    }
+    if (entry.longest >= kLeastExcuse && now - entry.dispatched < entry.longest) last_excuse_ = now;
   }
   if (now - std::max(oldest, last_excuse_) > timeout) {
     LoseDevice(absl::StrFormat("a call has not finished in %.0f s; --watchdog_seconds is %g",
@@ -188,6 +188,7 @@ void Scheduler::Launch(Handle entry) {
   if (status.ok()) status = MayRun(*entry);
   if (!status.ok()) return Retire(entry, std::move(status));
   entry->ran = true;
+  entry->slot->lane->set_stop_token(entry->stop.get_token());
   entry->slot->lane->Start([entry] { return entry->job->Enqueue(*entry->slot); },
                            [this, entry](absl::Status ran) { Finish(entry, std::move(ran)); });
 }
@@ -198,6 +199,7 @@ void Scheduler::Finish(Handle entry, absl::Status status) {
     LoseDevice(status.message());
     status = health_;
   }
+  if (absl::IsCancelled(status) && entry->stop.stop_requested()) status = entry->caller.GivenUp();
   if (!status.ok()) return Retire(entry, MarkRunBegan(std::move(status)));
 
   const auto collect = [this, entry] {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <stop_token>
 #include <string_view>
 #include <vector>
 
@@ -32,11 +33,12 @@ class Scheduler {
   // By the time `done` runs, the job is destroyed and its slot is free, unless the device is lost.
   void Submit(const Caller& caller, std::unique_ptr<Job> job, const Cost& cost, StatusDone done);
 
-  // Ends the queued jobs whose callers have given up, without waiting for their turn.
+  // Ends the queued jobs whose callers have given up, without waiting for their turn, and stops the
+  // running ones where the device can.
   void DropUnwanted();
   // Declares the device lost if a job has run for `timeout`. A costly job may run long, and may
-  // hold up the others, so time does not count while any is within a generous multiple of its
-  // estimate. Call it several times per `timeout`.
+  // hold up the others, so time does not count while any is within the longest that its
+  // cost could take. Call it several times per `timeout`.
   void CheckProgress(Clock::time_point now, Seconds timeout);
   // Once the device is lost, answers every job, although the device may never let go of some.
   void AbandonJobs();
@@ -60,6 +62,7 @@ class Scheduler {
     Job::Demands demands;
     Caller caller;
     Seconds estimate;
+    Seconds longest;
     StatusDone done;
     bool is_answered = false;  // Ahead of its end, by AbandonJobs.
     bool writes = false;
@@ -70,6 +73,7 @@ class Scheduler {
     Slot* slot = nullptr;
     FairQueue<Handle>::Turn turn;
     Clock::time_point dispatched;
+    std::stop_source stop;
     bool ran = false;
   };
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "graph/data_type.h"
+#include "server/plan/attention_axes.h"
 
 namespace kernelwire {
 
@@ -20,14 +21,21 @@ AttentionProblem AttentionProblem::Of(const Operation& operation, const VariantB
   const Value& o = builder.value(attention.o());
   const DataType compute_type = FromProto(operation.node.compute_data_type());
   const std::array types = {q.type, k.type, v.type, o.type, compute_type};
-  return {.q_type = q.type,
-          .k_type = k.type,
-          .v_type = v.type,
-          .o_type = o.type,
-          .in_float64 = std::ranges::count(types, DataType::kFloat64) > 0,
-          .head_dim = builder.Largest(q.dim(-1)),
-          .v_head_dim = builder.Largest(v.dim(-1)),
-          .returns_softmax = attention.has_softmax()};
+  const Dim pages = attention.has_page_table() ? builder.value(attention.page_table()).dim(-1) : 1;
+  return {
+      .q_type = q.type,
+      .k_type = k.type,
+      .v_type = v.type,
+      .o_type = o.type,
+      .in_float64 = std::ranges::count(types, DataType::kFloat64) > 0,
+      .batch = builder.Largest(q.ragged ? builder.value(q.ragged->offsets).dim(0) - 1 : q.dim(0)),
+      .heads = builder.Largest(q.dim(kVectorAxes.head)),
+      .kv_heads = builder.Largest(k.dim(kVectorAxes.head)),
+      .q_rows = builder.Largest(q.dim(kVectorAxes.row)),
+      .keys = builder.Largest(k.dim(kVectorAxes.row) * pages),
+      .head_dim = builder.Largest(q.dim(-1)),
+      .v_head_dim = builder.Largest(v.dim(-1)),
+      .returns_softmax = attention.has_softmax()};
 }
 
 DataType AttentionProblem::HalfType() const {

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "graph/data_type.h"
 #include "graph/operands.h"
 
 namespace kernelwire {
@@ -18,6 +19,16 @@ struct Speed {
 };
 constexpr Speed kCpuSpeed = {5e10, 5e9, 2e5};
 constexpr Speed kGpuSpeed = {4e14, 2e12, 5e5};
+
+constexpr double kWorstSlowdown = 1000;
+constexpr double kSerialStepsPerSecond = 1e7;
+// Without tensor cores, a whole GPU does at least this many operations in one thread's step.
+constexpr double kScalarOperationsPerStep = 1000;
+// Top-k and top-p each bisect 64-bit ranks, with a pass over the row for each halving.
+constexpr double kMaxCutOffPasses = 64;
+constexpr double kUsualCutOffPasses = 8;
+constexpr double kLeastThreadsPerRow = 32;  // Of a long row, or of a query's keys.
+constexpr int64_t kMaxFusedHeadDim = 256;
 
 // How many of the latest terms a new one may join. The bound keeps a graph's cost linear to build.
 constexpr size_t kSearchedTerms = 32;
@@ -44,6 +55,25 @@ bool IsView(const v1::Node& node) {
   return node.has_reshape() || node.has_transpose() || node.has_slice() || node.has_broadcast();
 }
 
+// What a product of `node` adds to the serial steps for each of its operations.
+double StepsPerOperation(const Graph& graph, const v1::Node& node) {
+  const auto is_wide = [](DataType type) { return BitsOf(type) >= 32; };
+  bool is_scalar = FromProto(node.compute_data_type()) != DataType::kFloat32;
+  if (node.has_matmul()) {
+    is_scalar = is_scalar || is_wide(graph.tensors()[node.matmul().a()].type) ||
+                is_wide(graph.tensors()[node.matmul().b()].type);
+  } else {
+    const v1::Attention& attention = node.attention();
+    is_scalar = is_scalar || attention.has_softmax() || !attention.backends().empty();
+    for (const int64_t id : {attention.q(), attention.k(), attention.v(), attention.o()}) {
+      const TensorInfo& tensor = graph.tensors()[id];
+      is_scalar = is_scalar || tensor.type != graph.tensors()[attention.q()].type ||
+                  is_wide(tensor.type) || tensor.dims.back().constant() > kMaxFusedHeadDim;
+    }
+  }
+  return is_scalar ? 1 / kScalarOperationsPerStep : 0;
+}
+
 // How many keys one query can see, if a window bounds that.
 std::optional<double> WindowWidth(const v1::Attention& attention) {
   const int64_t right = attention.causal() ? 0 : attention.window_right();
@@ -65,6 +95,10 @@ Seconds Cost::TimeOn(DeviceKind device) const {
                  std::max(nodes, 1.0) / speed.nodes_per_second);
 }
 
+Seconds Cost::LongestTimeOn(DeviceKind device) const {
+  return kWorstSlowdown * TimeOn(device) + Seconds(serial_steps / kSerialStepsPerSecond);
+}
+
 CostModel::CostModel(const Graph& graph) : nodes_(static_cast<double>(graph.nodes().size())) {
   for (const v1::Node& node : graph.nodes()) AddNode(graph, node);
 }
@@ -75,6 +109,7 @@ Cost CostModel::At(Sizes sizes) const {
     const double volume = VolumeAt(term.factors, sizes);
     cost.operations += volume * term.operations;
     cost.bytes += volume * term.bytes;
+    cost.serial_steps += volume * term.serial_steps;
   }
   return cost;
 }
@@ -87,15 +122,29 @@ void CostModel::AddNode(const Graph& graph, const v1::Node& node) {
     if (IsView(node) && (tensor.is_virtual || !operand.is_output())) continue;
     if (IsTraversed(node, operand)) Add(tensor.dims, multiplies ? 0 : 1, ElementBytes(tensor));
   }
-  if (node.has_attention()) AddAttention(graph, node.attention());
-  if (node.has_matmul()) {
-    Dims products = graph.tensors()[node.matmul().c()].dims;
-    products.push_back(graph.tensors()[node.matmul().a()].dims.back());
-    Add(products, 2, 0);
-  }
+  if (node.has_attention()) AddAttention(graph, node);
+  if (node.has_matmul()) AddMatmul(graph, node);
+  if (node.has_sample()) AddSample(graph, node.sample());
 }
 
-void CostModel::AddAttention(const Graph& graph, const v1::Attention& attention) {
+void CostModel::AddMatmul(const Graph& graph, const v1::Node& node) {
+  const Dim& k = graph.tensors()[node.matmul().a()].dims.back();
+  Dims products = graph.tensors()[node.matmul().c()].dims;
+  products.push_back(k);
+  Add(products, 2, 0, 2 * StepsPerOperation(graph, node));
+  Add({k}, 0, 0, 1);
+}
+
+void CostModel::AddSample(const Graph& graph, const v1::Sample& sample) {
+  const TensorInfo& logits = graph.tensors()[sample.logits()];
+  const int cut_offs = (sample.has_top_k() ? 1 : 0) + (sample.has_top_p() ? 1 : 0);
+  const double passes = cut_offs * kUsualCutOffPasses;
+  Add(logits.dims, passes, passes * ElementBytes(logits));
+  Add({logits.dims.back()}, 0, 0, (1 + cut_offs * kMaxCutOffPasses) / kLeastThreadsPerRow);
+}
+
+void CostModel::AddAttention(const Graph& graph, const v1::Node& node) {
+  const v1::Attention& attention = node.attention();
   const TensorInfo& k = graph.tensors()[attention.k()];
   const TensorInfo& v = graph.tensors()[attention.v()];
   Dims keys = {k.dims[k.ragged ? 0 : 1]};
@@ -114,16 +163,17 @@ void CostModel::AddAttention(const Graph& graph, const v1::Attention& attention)
   scores.pop_back();
   // Beside the two products, the softmax takes a few operations even where head_dim is 0.
   double per_score = 2 * VolumeAt({k.dims.back() + v.dims.back() + 2}, graph.symbol_maxima());
+  Add(keys, 0, 0, per_score / 2 / kLeastThreadsPerRow);
   if (const std::optional<double> width = WindowWidth(attention);
       width && *width < VolumeAt(keys, graph.symbol_maxima())) {
     per_score *= *width;
   } else {
     scores.insert(scores.end(), keys.begin(), keys.end());
   }
-  Add(scores, per_score, 0);
+  Add(scores, per_score, 0, per_score * StepsPerOperation(graph, node));
 }
 
-void CostModel::Add(const Dims& dims, double operations, double bytes) {
+void CostModel::Add(const Dims& dims, double operations, double bytes, double serial_steps) {
   Dims factors;
   double count = 1;
   for (const Dim& dim : dims) {
@@ -138,6 +188,7 @@ void CostModel::Add(const Dims& dims, double operations, double bytes) {
   Term& term = like != latest.end() ? *like : terms_.emplace_back(Term{std::move(factors)});
   term.operations += count * operations;
   term.bytes += count * bytes;
+  term.serial_steps += count * serial_steps;
 }
 
 }  // namespace kernelwire

@@ -17,9 +17,14 @@ struct Cost {
   double operations = 0;  // Two for a multiply-add, and one for each element of another op.
   double bytes = 0;       // That its ops read and write.
   double nodes = 0;
+  // The steps of its longest loops that a GPU cannot spread out, such as a sum along K, counting
+  // arithmetic that tensor cores cannot do as a part of one.
+  double serial_steps = 0;
 
   // Roughly, with the device to itself and a kernel that suits it.
   Seconds TimeOn(DeviceKind device) const;
+  // With the slowest kernels, on their worst shapes, and sharing the device.
+  Seconds LongestTimeOn(DeviceKind device) const;
 };
 
 // A graph's cost as a function of its named dimensions. Like terms are collected, so evaluating it
@@ -36,11 +41,14 @@ class CostModel {
     Dims factors;
     double operations = 0;
     double bytes = 0;
+    double serial_steps = 0;
   };
 
   void AddNode(const Graph& graph, const v1::Node& node);
-  void AddAttention(const Graph& graph, const v1::Attention& attention);
-  void Add(const Dims& dims, double operations, double bytes);
+  void AddMatmul(const Graph& graph, const v1::Node& node);
+  void AddSample(const Graph& graph, const v1::Sample& sample);
+  void AddAttention(const Graph& graph, const v1::Node& node);
+  void Add(const Dims& dims, double operations, double bytes, double serial_steps = 0);
 
   double nodes_;
   std::vector<Term> terms_;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "graph/dim.h"
@@ -35,12 +36,12 @@ struct Placement {
 class StepContext {
  public:
   StepContext(const Invocation& invocation, std::span<const Value> values,
-              std::span<const Placement> placements, int32_t node, bool follows_step)
+              std::span<const Placement> placements, int32_t node, bool& has_launched)
       : invocation_(invocation),
         values_(values),
         placements_(placements),
         node_(node),
-        follows_step_(follows_step) {}
+        has_launched_(has_launched) {}
 
   TensorRef operator[](ValueId value) const;
   TensorRef operator[](std::optional<ValueId> value) const {
@@ -49,15 +50,16 @@ class StepContext {
   int64_t Evaluate(const Dim& dim) const { return dim.Evaluate(invocation_.sizes); }
   const Stream& stream() const { return invocation_.stream; }
   FaultSink faults() const { return {.fault = invocation_.stream.fault, .node = node_}; }
-  // Whether an earlier step of this call comes before it. Only then may its kernels start early.
-  bool follows_step() const { return follows_step_; }
+  // For a step that is certain to launch a kernel. Returns whether an earlier step of this call has
+  // said so. Only then may the kernel start early: that one has waited for the call's inputs.
+  bool AnnounceLaunch() const { return std::exchange(has_launched_, true); }
 
  private:
   const Invocation& invocation_;
   std::span<const Value> values_;
   std::span<const Placement> placements_;
   int32_t node_;
-  bool follows_step_;
+  bool& has_launched_;
 };
 
 // One launch, or a few. Immutable, and shared by concurrent calls.

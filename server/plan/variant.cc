@@ -3,6 +3,7 @@
 #include <string>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cpu/workers.h"
 #include "server/plan/plan.h"
 
 namespace kernelwire {
@@ -20,12 +21,14 @@ int64_t Variant::size_bytes() const {
 
 absl::Status Variant::Enqueue(const Invocation& invocation) const {
   const auto is_zero = [&](const Dim& volume) { return volume.Evaluate(invocation.sizes) == 0; };
-  bool follows_step = false;
+  const cpu::Workers* workers = invocation.stream.workers;
+  bool has_launched = false;
   for (const auto& [step, node, volumes] : parts_.steps) {
     if (std::ranges::any_of(volumes, is_zero)) continue;
     ABSL_RETURN_IF_ERROR(step->Enqueue(
-        StepContext(invocation, parts_.values, parts_.placements, node, follows_step)));
-    follows_step = true;
+        StepContext(invocation, parts_.values, parts_.placements, node, has_launched)));
+    if (workers != nullptr && workers->stopped())
+      return absl::CancelledError("the run was stopped");
   }
   return absl::OkStatus();
 }

@@ -6,9 +6,13 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
 #include "kernels/attention_rules.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/matmul/gemm.h"
@@ -18,8 +22,11 @@
 namespace kernelwire::cpu {
 namespace {
 
-constexpr int64_t kTileQueries = 192;
-constexpr int32_t kBlockKeys = 256;
+constexpr int64_t kMaxTileQueries = 192;
+constexpr int64_t kMaxBlockKeys = 256;
+constexpr int64_t kMaxBlockElements = 1 << 18;
+// Less work than this is not worth handing to another thread.
+constexpr double kScoresPerThread = 1 << 10;
 
 template <typename Real>
 void Load(const AttentionTensor& tensor, int64_t offset, int32_t columns, Real* to) {
@@ -50,18 +57,55 @@ Real Reduce(std::span<const Real> values, Real identity, Combine combine) {
 
 struct Tile {
   int32_t batch = 0;
+  int32_t kv_head = 0;
   int64_t first_query = 0;
+};
+
+// Deals out the tiles to threads. Late rows go first, since under a causal mask they take longest.
+class TileQueue {
+ public:
+  TileQueue(const AttentionParams& params, int64_t tile_queries)
+      : params_(params), tile_queries_(tile_queries), last_{.batch = params.batch} {}
+
+  std::optional<Tile> Take() {
+    const absl::MutexLock lock(mutex_);
+    if (last_.kv_head == 0) {
+      while (last_.first_query == 0) {
+        if (last_.batch == 0) return std::nullopt;
+        const int64_t rows = params_.sequence(--last_.batch).q_rows;
+        last_.first_query = RoundUp(rows * (params_.q_heads / params_.kv_heads), tile_queries_);
+      }
+      last_.first_query -= tile_queries_;
+      last_.kv_head = params_.kv_heads;
+    }
+    --last_.kv_head;
+    return last_;
+  }
+
+ private:
+  const AttentionParams& params_;
+  const int64_t tile_queries_;
+  absl::Mutex mutex_;
+  Tile last_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Runs one tile after another, in the same memory.
 template <typename Real>
 class TileRunner {
  public:
-  explicit TileRunner(const AttentionParams& params)
-      : params_(params), group_(params.q_heads / params.kv_heads) {}
+  TileRunner(const AttentionParams& params, const AttentionTiling& tiling, Real* scratch,
+             const Workers& workers)
+      : params_(params),
+        tiling_(tiling),
+        workers_(workers),
+        group_(params.q_heads / params.kv_heads),
+        q_(scratch, tiling.queries * tiling.head_dim),
+        output_(std::to_address(q_.end()), tiling.queries * tiling.v_head_dim),
+        scores_(std::to_address(output_.end()), tiling.queries * tiling.keys),
+        block_(std::to_address(scores_.end()), scratch + tiling.scratch_elements()) {}
 
-  void Run(Tile tile, int32_t kv_head) {
-    Begin(tile, kv_head);
+  void Run(Tile tile) {
+    Begin(tile);
     ForEachBlock([&](KeyRange block) {
       for (int64_t i = 0; i < live_queries_; ++i) Accumulate(i, block);
       Gemm(GemmArgs<Real>{.m = live_queries_,
@@ -73,6 +117,7 @@ class TileRunner {
                           .c_row_stride = params_.v_head_dim,
                           .accumulate = true});
     });
+    if (workers_.stopped()) return;
     for (int64_t i = 0; i < std::ssize(queries_); ++i) Finish(i);
     if (!params_.softmax.present()) return;
     ForEachBlock([&](KeyRange block) {
@@ -98,26 +143,25 @@ class TileRunner {
     return tensor.Offset(batch_, sequence_.q_begin + query.row, query.head);
   }
   std::span<Real> OutputOf(int64_t i) {
-    return std::span(output_).subspan(i * params_.v_head_dim, params_.v_head_dim);
+    return output_.subspan(i * params_.v_head_dim, params_.v_head_dim);
   }
 
-  void Begin(Tile tile, int32_t kv_head) {
+  void Begin(Tile tile) {
     batch_ = tile.batch;
-    kv_head_ = kv_head;
+    kv_head_ = tile.kv_head;
     sequence_ = params_.sequence(batch_);
-    queries_.resize(std::min(kTileQueries, sequence_.q_rows * group_ - tile.first_query));
+    queries_.resize(std::min(tiling_.queries, sequence_.q_rows * group_ - tile.first_query));
     for (int64_t index = tile.first_query; Query& query : queries_) {
       query = {.row = static_cast<int32_t>(index / group_),
-               .head = static_cast<int32_t>(kv_head * group_ + index % group_)};
+               .head = static_cast<int32_t>(kv_head_ * group_ + index % group_)};
       ++index;
     }
     live_queries_ =
         std::clamp<int64_t>(sequence_.q_len * group_ - tile.first_query, 0, std::ssize(queries_));
-    output_.assign(queries_.size() * params_.v_head_dim, 0);
-    q_.resize(live_queries_ * params_.head_dim);
+    std::ranges::fill(output_.first(queries_.size() * params_.v_head_dim), 0);
     for (int64_t i = 0; i < live_queries_; ++i) {
       Load(params_.q, RowOffset(params_.q, queries_[i]), params_.head_dim,
-           &q_[i * params_.head_dim]);
+           q_.data() + i * params_.head_dim);
     }
   }
 
@@ -127,10 +171,9 @@ class TileRunner {
     if (live_queries_ == 0) return;
     const KeyRange keys =
         VisibleKeys(params_, sequence_, queries_[0].row, queries_[live_queries_ - 1].row);
-    for (int32_t key = keys.begin; key < keys.end; key += kBlockKeys) {
-      const KeyRange block{.begin = key, .end = std::min(key + kBlockKeys, keys.end)};
+    for (int32_t key = keys.begin; key < keys.end && !workers_.stopped(); key += tiling_.keys) {
+      const KeyRange block{.begin = key, .end = std::min(key + tiling_.keys, keys.end)};
       const GemmInput<Real> k = LoadBlock(params_.k, params_.head_dim, block);
-      scores_.resize(live_queries_ * (block.end - key));
       Gemm(GemmArgs<Real>{.m = live_queries_,
                           .n = block.end - key,
                           .k = params_.head_dim,
@@ -145,7 +188,6 @@ class TileRunner {
   // The result lasts until the next call.
   GemmInput<Real> LoadBlock(const AttentionTensor& cache, int32_t columns, KeyRange block) {
     const int64_t stride = columns;
-    block_.resize(std::max<size_t>(block_.size(), (block.end - block.begin) * stride));
     for (int32_t key = block.begin; key < block.end; ++key) {
       Load(cache, KeyOffset(params_, cache, sequence_, batch_, kv_head_, key), columns,
            block_.data() + (key - block.begin) * stride);
@@ -165,7 +207,7 @@ class TileRunner {
     const KeyRange keys = VisibleKeys(params_, sequence_, query.row);
     const int32_t begin = std::clamp(keys.begin, block.begin, block.end);
     const int32_t end = std::clamp(keys.end, block.begin, block.end);
-    const auto row = std::span(scores_).subspan(i * (block.end - block.begin));
+    const auto row = scores_.subspan(i * (block.end - block.begin));
     const auto visible = row.subspan(begin - block.begin, end - begin);
     std::ranges::fill(row.first(begin - block.begin), 0);
     std::ranges::fill(row.subspan(end - block.begin, block.end - end), 0);
@@ -235,43 +277,47 @@ class TileRunner {
   }
 
   const AttentionParams& params_;
+  const AttentionTiling& tiling_;
+  const Workers& workers_;
   const int64_t group_;
+  const std::span<Real> q_, output_, scores_, block_;
 
   int32_t batch_ = 0;
   int32_t kv_head_ = 0;
   Sequence sequence_;
   std::vector<Query> queries_;
   int64_t live_queries_ = 0;  // The others are padding.
-  std::vector<Real> q_, block_, scores_, output_;
 };
 
 }  // namespace
 
-template <typename Real>
-void MathAttention(const AttentionParams& params, Workers& workers) {
-  const int64_t group = params.q_heads / params.kv_heads;
-  std::vector<Tile> tiles;
-  for (int32_t batch = 0; batch < params.batch; ++batch) {
-    for (int64_t first = 0; first < params.sequence(batch).q_rows * group; first += kTileQueries) {
-      tiles.push_back({.batch = batch, .first_query = first});
-    }
-  }
-  // Late rows go first, since under a causal mask they take longest.
-  std::ranges::reverse(tiles);
-
-  constexpr int64_t kScoresPerPiece = 1 << 10;
-  const int64_t tile_scores = std::min(kTileQueries, params.q_rows * group) * params.max_kv_len;
-  workers.ParallelFor(std::ssize(tiles) * params.kv_heads, kScoresPerPiece / (tile_scores + 1),
-                      [&](int64_t begin, int64_t end) {
-                        TileRunner<Real> runner(params);
-                        for (int64_t item = begin; item < end; ++item) {
-                          runner.Run(tiles[item / params.kv_heads],
-                                     static_cast<int32_t>(item % params.kv_heads));
-                        }
-                      });
+AttentionTiling AttentionTiling::For(int64_t queries, int64_t keys, int64_t head_dim,
+                                     int64_t v_head_dim) {
+  const int64_t rows = kMaxBlockElements / std::max({head_dim, v_head_dim, int64_t{1}});
+  return {.queries = std::clamp<int64_t>(std::min(queries, rows), 1, kMaxTileQueries),
+          .keys = static_cast<int32_t>(std::clamp<int64_t>(std::min(keys, rows), 1, kMaxBlockKeys)),
+          .head_dim = head_dim,
+          .v_head_dim = v_head_dim};
 }
 
-template void MathAttention<float>(const AttentionParams&, Workers&);
-template void MathAttention<double>(const AttentionParams&, Workers&);
+template <typename Real>
+void MathAttention(const AttentionParams& params, const AttentionTiling& tiling,
+                   const TensorRef& scratch, Workers& workers) {
+  const double scores = static_cast<double>(params.ragged_q ? 1 : params.batch) * params.q_rows *
+                        params.q_heads * params.max_kv_len;
+  const double threads =
+      std::min(1 + scores / kScoresPerThread, static_cast<double>(scratch.dim(0)));
+  TileQueue tiles(params, tiling.queries);
+  workers.ParallelFor(static_cast<int64_t>(threads), 1, [&](int64_t thread, int64_t /*end*/) {
+    Real* own = static_cast<Real*>(scratch.data) + thread * scratch.stride(0);
+    TileRunner<Real> runner(params, tiling, own, workers);
+    for (std::optional<Tile> tile; !workers.stopped() && (tile = tiles.Take());) runner.Run(*tile);
+  });
+}
+
+template void MathAttention<float>(const AttentionParams&, const AttentionTiling&, const TensorRef&,
+                                   Workers&);
+template void MathAttention<double>(const AttentionParams&, const AttentionTiling&,
+                                    const TensorRef&, Workers&);
 
 }  // namespace kernelwire::cpu

@@ -30,8 +30,9 @@ TileShape ChooseTile(const MatmulArgs& args) {
 template <typename Number>
 class TileMultiplier {
  public:
-  TileMultiplier(const MatmulArgs& args, int64_t depth)
+  TileMultiplier(const MatmulArgs& args, int64_t depth, const Workers& workers)
       : args_(args),
+        workers_(workers),
         depth_(depth),
         a_tiles_(args.a.values.type, args.sum_type),
         b_tiles_(args.b.values.type, args.sum_type) {}
@@ -42,6 +43,7 @@ class TileMultiplier {
     const int64_t stride = RoundUp(columns.count, kPackSize);
     sums_.assign(rows.count * stride, 0);
     for (int64_t done = 0; done < args_.k(); done += depth_) {
+      if (workers_.stopped()) return;
       const Range inner(done, depth_, args_.k());
       Gemm(GemmArgs<Number>{.m = rows.count,
                             .n = columns.count,
@@ -64,6 +66,7 @@ class TileMultiplier {
 
  private:
   const MatmulArgs& args_;
+  const Workers& workers_;
   int64_t depth_;
   TileReader<Number> a_tiles_;
   TileReader<Number> b_tiles_;
@@ -80,7 +83,7 @@ void MultiplyTiles(const MatmulArgs& args, Workers& workers) {
   const int64_t tiles_per_piece = kMinProductsPerPiece / std::max<int64_t>(products, 256);
   workers.ParallelFor(BatchOf(args.output.c) * down * across, tiles_per_piece,
                       [&](int64_t begin, int64_t end) {
-                        TileMultiplier<Number> multiplier(args, tile.depth);
+                        TileMultiplier<Number> multiplier(args, tile.depth, workers);
                         for (int64_t i = begin; i < end; ++i) {
                           multiplier.Run(i / across / down,
                                          Range(i / across % down * tile.rows, tile.rows, args.m()),

@@ -11,18 +11,22 @@ constexpr int64_t kElementsPerPiece = 1 << 14;
 struct OneThread {
   static int rank() { return 0; }
   static int size() { return 1; }
+  bool stopped() const { return workers.stopped(); }
 
   template <typename T, typename Merge>
   static T Reduce(T value, Merge /*merge*/) {
     return value;
   }
+
+  const Workers& workers;
 };
 
 template <typename Number, typename Op>
 void RunAs(const Op& op, Workers& workers) {
   const int64_t tasks_per_piece = kElementsPerPiece / (op.length() + kPackSize);
   workers.ParallelFor(op.tasks(), tasks_per_piece, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) op.template Run<Number>(OneThread(), task);
+    for (int64_t task = begin; task < end; ++task)
+      op.template Run<Number>(OneThread{workers}, task);
   });
 }
 

@@ -1,6 +1,8 @@
 #include "kernels/cpu/attention/attention.h"
 
+#include <algorithm>
 #include <array>
+#include <cstdint>
 
 #include "absl/strings/str_cat.h"
 #include "server/plan/attention_merge.h"
@@ -19,13 +21,23 @@ absl::Status MathSupports(const Operation& operation, const VariantBuilder& /*bu
 }
 
 absl::Status LowerMath(const Operation& operation, VariantBuilder& builder) {
-  const auto attend = AttentionProblem::Of(operation, builder).in_float64 ? MathAttention<double>
-                                                                          : MathAttention<float>;
-  return LowerAttention(operation, {}, builder,
-                        [attend](const AttentionParams& params, const Stream& stream) {
-                          attend(params, *stream.workers);
-                          return absl::OkStatus();
-                        });
+  const AttentionProblem problem = AttentionProblem::Of(operation, builder);
+  const auto tiling = AttentionTiling::For(problem.rows_per_kv_head(), problem.keys,
+                                           problem.head_dim, problem.v_head_dim);
+  const double tiles = static_cast<double>(problem.batch * problem.kv_heads) *
+                       static_cast<double>(CeilDiv(problem.rows_per_kv_head(), tiling.queries));
+  const auto threads =
+      static_cast<int64_t>(std::clamp<double>(tiles, 1, builder.device().processors));
+  const ValueId scratch =
+      builder.Temporary(problem.in_float64 ? DataType::kFloat64 : DataType::kFloat32,
+                        {threads, tiling.scratch_elements()});
+  const auto attend = problem.in_float64 ? MathAttention<double> : MathAttention<float>;
+  return LowerAttentionStep(
+      operation, {}, builder,
+      [attend, tiling, scratch](const AttentionOperands& operands, const StepContext& context) {
+        attend(operands.Resolve(context), tiling, context[scratch], *context.stream().workers);
+        return absl::OkStatus();
+      });
 }
 
 absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {

@@ -18,31 +18,21 @@ namespace {
 constexpr AttentionOperands::Needs kNeeds{.row_alignment_bytes = hopper::kRowAlignmentBytes,
                                           .distinct_rows = true};
 
-// An operation at the largest sizes of its variant.
+// With the operands, whose layouts these kernels care about.
 struct Problem : AttentionProblem {
   Problem(const Operation& operation, const VariantBuilder& builder)
       : AttentionProblem(Of(operation, builder)),
         attention(operation.node.attention()),
         q(builder.value(attention.q())),
         k(builder.value(attention.k())),
-        v(builder.value(attention.v())),
-        batch(builder.Largest(q.ragged ? builder.value(q.ragged->offsets).dim(0) - 1 : q.dim(0))),
-        heads(builder.Largest(q.dim(kVectorAxes.head))),
-        kv_heads(builder.Largest(k.dim(kVectorAxes.head))),
-        q_rows(builder.Largest(q.dim(kVectorAxes.row))),
-        keys(builder.Largest(attention.has_page_table()
-                                 ? k.dim(kVectorAxes.row) *
-                                       builder.value(attention.page_table()).dim(-1)
-                                 : k.dim(kVectorAxes.row))) {}
+        v(builder.value(attention.v())) {}
 
   int widest_head_dim() const { return static_cast<int>(std::max(head_dim, v_head_dim)); }
-  int64_t rows_per_kv_head() const { return q_rows * (heads / kv_heads); }
 
   const v1::Attention& attention;
   const Value& q;
   const Value& k;
   const Value& v;
-  int64_t batch, heads, kv_heads, q_rows, keys;
 };
 
 absl::Status CheckAnyKernel(const Problem& problem, const DeviceInfo& device) {

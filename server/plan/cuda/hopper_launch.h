@@ -19,7 +19,7 @@ class HopperLaunch {
             .counters = context.stream().counters,
             .multiprocessors = multiprocessors_,
             .l2_bytes = l2_bytes_,
-            .dependent = context.follows_step()};
+            .dependent = context.AnnounceLaunch()};
   }
 
  private:

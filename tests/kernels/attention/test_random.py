@@ -182,6 +182,7 @@ class Case:
         if self._chance(0.15):
             arguments["dropout"] = self._pick(0.125, 0.25, 0.5)
             arguments["training"] = self._chance(0.85)
+            arguments["seed"] = 0
             for name in ("seed", "dropout_offset"):
                 if self._chance(0.8):
                     arguments[name] = self._between(-(2**63), 2**63 - 1, 1)

@@ -68,7 +68,7 @@ def test_every_tiling_of_a_call_that_fills_the_gpu(kernel, rng, dtype, head_dim,
         options |= {"causal": True, "window": (130, 0), "sinks": normal(rng, 36, np.float32)}
     else:
         options = {"mask": rng.random((140, 200)) < 0.8, "softcap": 5.0, "q_lens": int32(140, 90)}
-        options |= {"dropout": 0.25, "training": True}
+        options |= {"dropout": 0.25, "training": True, "seed": 0}
         if "hopper" not in kernel.name:
             k, v = k.astype(FP8S[0]), v.astype(FP8S[1])
     kernel.check(q, k, v, kv_lens=lengths, **options)
@@ -243,7 +243,7 @@ def test_concurrent_calls_of_one_plan_get_their_own_bits(kernel, rng):
 def test_dropout_drops_its_share_and_only_in_training(client, rng):
     q, k, v = (np.zeros_like(x) for x in qkv(rng, 64, 256, dtype=np.float32))
     _, idle = client.attention(q, k, v, dropout=0.3, return_softmax=True)
-    _, weights = client.attention(q, k, v, dropout=0.3, training=True, return_softmax=True)
+    _, weights = client.attention(q, k, v, dropout=0.3, training=True, seed=0, return_softmax=True)
     np.testing.assert_allclose(idle, 1 / 256)
     np.testing.assert_allclose(weights[weights > 0], 1 / 256 / 0.7, rtol=1e-6)
     assert np.mean(weights == 0) == pytest.approx(0.3, abs=0.01)

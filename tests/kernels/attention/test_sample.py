@@ -25,7 +25,7 @@ def shared_pages(rng, batch, rows, keys, head_dim, dtype, page_size):
 
 def score_changes(rng, rows, keys):
     mask = rng.random((rows, keys)) < 0.8
-    return {"mask": mask, "softcap": 5.0, "dropout": 0.25, "training": True}
+    return {"mask": mask, "softcap": 5.0, "dropout": 0.25, "training": True, "seed": 0}
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])

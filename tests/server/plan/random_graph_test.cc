@@ -193,7 +193,8 @@ void ExpectRightOutputs(const RandomGraph& random, const PlanOptions& options) {
   std::ranges::transform(memory, tensors.begin(), [](auto& elements) { return elements.data(); });
   // One block more than it needs, which must stay as it is.
   std::vector<Block> workspace((*variant)->workspace_bytes() / sizeof(Block) + 1);
-  cpu::Workers workers(1);
+  cpu::ThreadPool pool(1);
+  cpu::Workers workers(pool);
 
   ASSERT_THAT((*variant)->Enqueue({.tensors = tensors,
                                    .sizes = sizes,

@@ -1,36 +1,38 @@
-#include "kernels/cpu/workers.h"
+#include "kernels/cpu/thread_pool.h"
 
 #include <algorithm>
 #include <atomic>
 
 namespace kernelwire::cpu {
 
-struct Workers::Loop {
+struct ThreadPool::Loop {
   void RunPieces() {
-    for (int64_t begin = next.fetch_add(grain); begin < count; begin = next.fetch_add(grain)) {
+    for (int64_t begin = next.fetch_add(grain); begin < count && !stop.stop_requested();
+         begin = next.fetch_add(grain)) {
       body(begin, std::min(begin + grain, count));
     }
   }
 
   const int64_t count;
   const int64_t grain;
+  const std::stop_token& stop;
   const absl::FunctionRef<void(int64_t, int64_t)> body;
   std::atomic<int64_t> next = 0;
   int helpers = 0;  // Guarded by the pool's mutex.
 };
 
-Workers::Workers(int threads) {
+ThreadPool::ThreadPool(int threads) {
   for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
 }
 
-Workers::~Workers() {
+ThreadPool::~ThreadPool() {
   const absl::MutexLock lock(mutex_);
   stopping_ = true;
 }
 
-void Workers::ParallelFor(int64_t count, int64_t grain,
-                          absl::FunctionRef<void(int64_t, int64_t)> body) {
-  Loop loop{.count = count, .grain = std::max<int64_t>(grain, 1), .body = body};
+void ThreadPool::ParallelFor(int64_t count, int64_t grain, const std::stop_token& stop,
+                             absl::FunctionRef<void(int64_t, int64_t)> body) {
+  Loop loop{.count = count, .grain = std::max<int64_t>(grain, 1), .stop = stop, .body = body};
   if (count <= loop.grain || threads_.empty()) return loop.RunPieces();
   {
     const absl::MutexLock lock(mutex_);
@@ -43,7 +45,7 @@ void Workers::ParallelFor(int64_t count, int64_t grain,
   mutex_.Await(absl::Condition(&unused));
 }
 
-void Workers::Serve() {
+void ThreadPool::Serve() {
   const auto wanted = [this] { return stopping_ || !loops_.empty(); };
   const absl::MutexLock lock(mutex_);
   while (mutex_.Await(absl::Condition(&wanted)), !stopping_) {
