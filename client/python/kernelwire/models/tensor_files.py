@@ -35,7 +35,8 @@ class TensorFiles:
         self._ties: dict[tuple[str, str], tuple[str, str]] = {}
         for path in paths:
             try:
-                file = safetensors.safe_open(path, framework="numpy")
+                # A mapped file that is cut short meanwhile would end the process with SIGBUS.
+                file = safetensors.safe_open(path, framework="numpy", backend="pread")
             except (safetensors.SafetensorError, OSError) as error:
                 raise invalid(f"{path} cannot be read as safetensors: {error}") from None
             for key in file.keys():  # noqa: SIM118
@@ -65,8 +66,11 @@ class TensorFiles:
         return found
 
     def read(self, name: str) -> Array:
-        _, file, key = self._find(name)
-        array: Array = file.get_tensor(key)
+        path, file, key = self._find(name)
+        try:
+            array: Array = file.get_tensor(key)
+        except (safetensors.SafetensorError, OSError) as error:
+            raise invalid(f"{path} cannot be read, or has changed meanwhile: {error}") from None
         return array
 
     def tie(self, first: str, second: str, shape: Collection[int]) -> tuple[str, str]:
