@@ -92,7 +92,7 @@ def run(client, formula, inputs, output=None):
 def copy(client, source, target=None):
     """By a kernel, which touches the elements alone."""
     g = kw.Graph(source.dtype)
-    g.output("y", g.pointwise("identity", g.input_like("x", source)))
+    g.output("y", g.pointwise("identity", g.input_like("x", source), dtype=source.dtype))
     return client.compile(g)({"x": source} | ({} if target is None else {"y": target})).get("y")
 
 
