@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelwire import _dtypes, _layout, _order, _transfers, proto
+from kernelwire import _dtypes, _gather, _layout, _order, _transfers, proto
 from kernelwire._blocking import block, block_to_free
 from kernelwire._dtypes import Array, DType, DTypeLike
 from kernelwire._error import Error, invalid
@@ -166,6 +166,9 @@ async def download(tensor: Resident) -> Array:
     count = skipped + _layout.span(tensor.shape, tensor.strides)
     await _order.wait([_order.reading(tensor.id)], tensor._session.transport.timeout)
     try:
+        if _gather.is_sparse(tensor.dtype, tensor.shape, tensor.strides):
+            view = tensor.dtype, tensor.shape, tensor.strides, tensor.offset
+            return await _gather.gather(tensor._session, tensor.id, *view)
         data = await _transfers.download(
             tensor._session,
             tensor.id,
