@@ -60,8 +60,9 @@ class Runner(abc.ABC):
         self.compiled = compiled
         inputs = list(map(Port, compiled.inputs))
         self._seeds = [p for p in inputs if p.descriptor.name.startswith(FRESH_SEED_PREFIX)]
-        self.inputs = [port for port in inputs if port not in self._seeds]
+        self.inputs = [p for p in inputs if not p.descriptor.name.startswith(FRESH_SEED_PREFIX)]
         self.outputs = list(map(Port, compiled.outputs))
+        self._output_uids = {port.uid for port in self.outputs}
         self.ports = {key: p for p in self.inputs + self.outputs for key in (p.key, p.uid)}
         self.fixed: dict[Port, Resident] = {}
         # Those whose tensors a call may write. Without the graph, that could be any.
@@ -136,7 +137,7 @@ class Runner(abc.ABC):
             if port in tied:
                 raise invalid(f"{port.key!r} is given twice, by name and by uid")
             if not isinstance(value, Resident):
-                if port in self.outputs:
+                if port.uid in self._output_uids:
                     raise invalid(f"output {key!r} can only be written to a resident tensor")
                 value = _dtypes.as_array(value, port.dtype)  # noqa: PLW2901
             tied[port] = value
@@ -207,7 +208,7 @@ class GraphRunner(Runner):
         self._siblings: LruCache[Variant] = LruCache(_MAX_LAYOUTS)
         caches = {node.cache_append.cache for node in graph.nodes if node.HasField("cache_append")}
         if caches <= self.written_uids:  # Otherwise one is a view, which could be of any input.
-            self.written_uids = caches | {port.uid for port in self.outputs}
+            self.written_uids = caches | self._output_uids
 
     async def explain(self, dim_sizes: Mapping[str, int]) -> Explanation:
         compiled = await _compile(self.session, graph=self.graph, dim_sizes=dim_sizes)
