@@ -1,9 +1,12 @@
 #include "server/device/cpu_device.h"
 
+#include <malloc.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "kernels/cpu/workers.h"
@@ -62,7 +65,16 @@ class CpuDevice final : public Device {
     return posix_memalign(&data, kMemoryAlignment, bytes) == 0 ? static_cast<std::byte*>(data)
                                                                : nullptr;
   }
-  void Free(MemoryKind /*kind*/, std::byte* data) override { std::free(data); }
+  // The allocator would keep the pages, where no limit counts them.
+  void Free(MemoryKind /*kind*/, std::byte* data) override {
+    const size_t page = page_bytes();
+    void* first_page = data;
+    size_t bytes = malloc_usable_size(data);
+    if (std::align(page, page, first_page, bytes) != nullptr) {
+      madvise(first_page, bytes - bytes % page, MADV_DONTNEED);
+    }
+    std::free(data);
+  }
 
   absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
     return std::make_unique<CpuLane>(pool_);

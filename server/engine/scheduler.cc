@@ -171,16 +171,19 @@ void Scheduler::LoseDevice(std::string_view why) {
 }
 
 void Scheduler::Begin(Handle entry) {
-  if (entry->demands.stage_bytes <= kMaxInPlaceCopyBytes &&
-      pool_.GrowFromReserve(*entry->slot, entry->demands.buffers) &&
-      entry->job->EnqueuesQuickly(*entry->slot)) {
-    return Launch(entry);
+  const auto launch = [this, entry] {
+    absl::Status status = MayRun(*entry);
+    status.ok() ? Launch(entry) : Retire(entry, std::move(status));
+  };
+  if (!pool_.GrowFromReserve(*entry->slot, entry->demands.buffers)) {
+    return pool_.Grow(*entry->slot, entry->demands.buffers,
+                      [this, entry, launch](const absl::Status& grown) {
+                        grown.ok() ? workers_.Post(launch) : Retire(entry, AsOutOfMemory(grown));
+                      });
   }
-  workers_.Post([this, entry] {
-    if (absl::Status status = MayRun(*entry); !status.ok()) return Retire(entry, status);
-    const absl::Status grown = pool_.Grow(*entry->slot, entry->demands.buffers);
-    grown.ok() ? Launch(entry) : Retire(entry, AsOutOfMemory(grown));
-  });
+  const bool is_quick = entry->demands.stage_bytes <= kMaxInPlaceCopyBytes &&
+                        entry->job->EnqueuesQuickly(*entry->slot);
+  is_quick ? Launch(entry) : workers_.Post(launch);
 }
 
 void Scheduler::Launch(Handle entry) {

@@ -26,7 +26,7 @@ class Scheduler {
  public:
   using Clock = Caller::Clock;
 
-  // `workers` take the large copies, the long runs of launches and the waits for memory.
+  // `workers` take the large copies and the long runs of launches.
   Scheduler(StreamPool& pool, TaskQueue& workers, DeviceKind device, const Limits& limits)
       : pool_(pool), workers_(workers), device_(device), ready_(pool.stats().slots, limits) {}
 
