@@ -43,7 +43,7 @@ def test_reduce_floats(client, rng, mode, dtype):
 def test_reduce_integers_exactly(client, rng, mode, dtype):
     for shape, axes in CASES:
         x = random_codes(rng, shape, dtype) | 1
-        expected = np.atleast_1d(getattr(np, mode)(x, axes)).astype(dtype)
+        expected = np.atleast_1d(getattr(np, mode)(x, axes))  # Sums and products are int64.
         assert_same_bits(reduce(client, mode, x, axes).y, expected, (shape, axes))
 
 

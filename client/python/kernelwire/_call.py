@@ -12,7 +12,8 @@ from kernelwire._error import Error
 from kernelwire._order import Access
 from kernelwire._port import Port
 from kernelwire._resident import Resident
-from kernelwire._session import Handle
+from kernelwire._session import Handle, Session
+from kernelwire._task import Abandoned
 
 
 class Outputs(dict[Any, Array]):
@@ -28,6 +29,8 @@ class Variant:
 
     graph: proto.Graph
     id: str = ""  # Empty until the server has told it.
+    # For streams, a bound plan that fixes no tensor: unlike the id, the server never forgets it.
+    pinned: tuple[str, Handle] | None = None
 
     async def send(self, request: Any, call: Callable[[], Awaitable[Any]]) -> Any:
         """Makes a call with the graph's id, or with the graph if the server does not know that."""
@@ -40,6 +43,18 @@ class Variant:
                     raise
         request.graph.CopyFrom(self.graph)
         return await call()
+
+    async def bind(self, session: Session, request: proto.BindRequest) -> tuple[str, Handle]:
+        """Makes a bound plan with the request's bindings, and gives its id and its owner."""
+
+        async def make(lease_id: str, abandoned: Abandoned) -> tuple[str, Handle]:
+            request.lease_id = lease_id
+            call = session.transport.call_to_the_end
+            reply = await self.send(request, lambda: call("Bind", lambda: request, abandoned))
+            release = proto.ReleaseRequest(bound_plan_ids=[reply.bound_plan_id])
+            return reply.bound_plan_id, Handle(session, lease_id, release)
+
+        return await session.lease.create(make)
 
 
 @dataclasses.dataclass

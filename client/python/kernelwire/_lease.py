@@ -61,6 +61,9 @@ class Lease:
     async def id(self) -> str:
         return self._id or await self._transport.spawn("kw-open", self._open()).result()
 
+    def is_current(self, lease_id: str) -> bool:
+        return lease_id == self._id
+
     async def create(self, make: Callable[[str, Abandoned], Awaitable[_T]]) -> _T:
         """Awaits make(lease id, abandoned), whose result owns what it made on the server.
 
@@ -78,7 +81,7 @@ class Lease:
         """The server cannot tell why it does not know an id. Says so if it went with its lease."""
         if error.reason in ("RESIDENT_TENSOR_NOT_FOUND", "BOUND_PLAN_NOT_FOUND"):
             await self._renew(Idempotence.HOUSEKEEPING, _HOUSEKEEPING_TIMEOUT_SECONDS)
-            if any(lease_id != self._id for lease_id in lease_ids):
+            if not all(map(self.is_current, lease_ids)):
                 fault = Fault("LEASE_NOT_FOUND", error.faults[0].field, _LOST)
                 raise Error(grpc.StatusCode.NOT_FOUND, _LOST, [fault]) from None
 

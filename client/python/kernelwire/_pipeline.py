@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -13,12 +14,15 @@ from typing import Protocol
 import grpc
 
 from kernelwire import _order, proto
-from kernelwire._call import Call, Outputs
+from kernelwire._call import Call, Outputs, Variant
 from kernelwire._error import Error, from_stream_error
 from kernelwire._retry import Idempotence, Retry
 from kernelwire._session import Session
 from kernelwire._signals import HeldSignals
 from kernelwire._task import Event
+
+# A graph this small is cheap to send with every call, and is not worth a bound plan.
+_MAX_UNPINNED_GRAPH_BYTES = 512
 
 
 class Future(Protocol):
@@ -63,6 +67,7 @@ class Pipeline:
         self._sent_count = 0  # Of the pending calls.
         self._pause_end = 0.0  # The server has asked for no call before this.
         self._previous_failed = False
+        self._offered_for_pinning: weakref.WeakSet[Variant] = weakref.WeakSet()
         self._refusal: Error | None = None  # What further calls get.
         self._ending = Error(
             grpc.StatusCode.UNAVAILABLE, "the server ended the stream", run_began=True
@@ -77,8 +82,7 @@ class Pipeline:
             call=call.request, depends_on_previous=bool(depends_on_previous)
         )
         if call.variant is not None:
-            # The server may forget an id at any time, and repeating a call would break the order.
-            request.call.graph.CopyFrom(call.variant.graph)
+            self._name_graph(call, call.variant, request.call)
         retry = Retry(Idempotence.NONE, transport.retry_timeout, math.inf)
         pending = _Pending(call, request, future, retry, transport.new_event())
         with HeldSignals(), self._lock:
@@ -103,6 +107,22 @@ class Pipeline:
         with HeldSignals():
             self._rpc.cancel()
         await self.close()
+
+    def _name_graph(self, call: Call, variant: Variant, request: proto.ExecuteRequest) -> None:
+        """Never by its id: the server may forget that, and a repeat would break the order."""
+        if (pinned := variant.pinned) and self._session.lease.is_current(pinned[1].lease_id):
+            request.bound_plan_id = pinned[0]
+            call.handles.append(pinned[1])
+        else:
+            request.graph.CopyFrom(variant.graph)
+
+    async def _pin(self, variant: Variant) -> None:
+        """Spares later calls the sending of a graph. If the server has no room, they go on so."""
+        if variant not in self._offered_for_pinning:
+            self._offered_for_pinning.add(variant)
+            if variant.graph.ByteSize() > _MAX_UNPINNED_GRAPH_BYTES:
+                with contextlib.suppress(Error):
+                    variant.pinned = await variant.bind(self._session, proto.BindRequest())
 
     async def _next_request(self) -> proto.ExecuteStreamRequest | None:
         while True:
@@ -144,6 +164,8 @@ class Pipeline:
             outcome = error or await oldest.call.finish(reply.result)
         except Exception as failure:  # noqa: BLE001 - it belongs to whoever waits for the future.
             outcome = failure
+        if error is None and oldest.call.variant and oldest.request.call.HasField("graph"):
+            await self._pin(oldest.call.variant)
         with self._lock:
             self._pending.popleft()
             self._sent_count -= 1

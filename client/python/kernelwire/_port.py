@@ -19,8 +19,6 @@ from kernelwire._resident import Resident
 from kernelwire._session import Session
 
 DEFAULT_ALIGNMENT = 16
-# Begins the names of run-time scalars that the client sets to a new random number in every call.
-FRESH_SEED_PREFIX = "kernelwire.fresh_seed."
 
 
 class Relayout(NamedTuple):

@@ -5,23 +5,21 @@ from __future__ import annotations
 import abc
 import copy
 import functools
-import secrets
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from kernelwire import _dim, _dtypes, _order, _saved_model, proto
+from kernelwire import _dim, _dtypes, _order, _saved_model, _seeds, proto
 from kernelwire._cache import LruCache
 from kernelwire._call import Call, Outputs, Variant
 from kernelwire._dtypes import Array
 from kernelwire._error import Error, invalid
 from kernelwire._explanation import Explanation
 from kernelwire._order import Access
-from kernelwire._port import FRESH_SEED_PREFIX, Port, Relayout, lower_maxima
+from kernelwire._port import Port, Relayout, lower_maxima
 from kernelwire._resident import Resident
 from kernelwire._retry import Idempotence
 from kernelwire._saved_model import BatchOptions, Folder
 from kernelwire._session import Handle, Session
-from kernelwire._task import Abandoned
 
 # By tensor name or uid: arrays, resident tensors, and numbers for run-time scalars.
 Values: TypeAlias = Mapping[Any, Any]
@@ -40,6 +38,7 @@ def merged(values: Values | None, named: Values) -> Values:
 
 
 async def compile_graph(session: Session, graph: proto.Graph) -> GraphRunner:
+    graph = _seeds.with_seed_scalars(graph)
     return GraphRunner(session, await _compile(session, graph=graph), graph)
 
 
@@ -59,8 +58,8 @@ class Runner(abc.ABC):
         self.session = session
         self.compiled = compiled
         inputs = list(map(Port, compiled.inputs))
-        self._seeds = [p for p in inputs if p.descriptor.name.startswith(FRESH_SEED_PREFIX)]
-        self.inputs = [p for p in inputs if not p.descriptor.name.startswith(FRESH_SEED_PREFIX)]
+        self._seeds = [port for port in inputs if _seeds.is_seed_scalar(port.descriptor)]
+        self.inputs = [p for p in inputs if not _seeds.is_seed_scalar(p.descriptor)]
         self.outputs = list(map(Port, compiled.outputs))
         self._output_uids = {port.uid for port in self.outputs}
         self.ports = {key: p for p in self.inputs + self.outputs for key in (p.key, p.uid)}
@@ -107,7 +106,7 @@ class Runner(abc.ABC):
         request = proto.ExecuteRequest(dim_sizes=sizes, return_timings=bool(return_timings))
         relayouts = _add_bindings(request.bindings, tied)
         for port in self._seeds:
-            request.bindings.add(uid=port.uid).scalar.int64 = secrets.randbits(63)
+            request.bindings.add(uid=port.uid).scalar.int64 = _seeds.fresh_seed()
         handles = [value._handle for value in tied.values() if isinstance(value, Resident)]
         call = Call(
             request, self.ports, self, handles, accesses, list(temporaries.values()), large_outputs
@@ -203,7 +202,7 @@ def _add_bindings(bindings: Any, tied: _Tied) -> _Relayouts:
 class GraphRunner(Runner):
     def __init__(self, session: Session, compiled: proto.CompileResponse, graph: proto.Graph):
         super().__init__(session, compiled)
-        self.graph = copy.deepcopy(graph)
+        self.graph = graph
         self._declared = Variant(self.graph, compiled.graph_id)
         self._siblings: LruCache[Variant] = LruCache(_MAX_LAYOUTS)
         caches = {node.cache_append.cache for node in graph.nodes if node.HasField("cache_append")}
@@ -235,16 +234,8 @@ class GraphRunner(Runner):
         """Makes a bound plan on the server, for calls whose own tensors need `others`."""
         request = proto.BindRequest()
         variant = self._variant(_add_bindings(request.bindings, fixed) | others)
-
-        async def make(lease_id: str, abandoned: Abandoned) -> tuple[str, Handle]:
-            request.lease_id = lease_id
-            call = self.session.transport.call_to_the_end
-            reply = await variant.send(request, lambda: call("Bind", lambda: request, abandoned))
-            release = proto.ReleaseRequest(bound_plan_ids=[reply.bound_plan_id])
-            return reply.bound_plan_id, Handle(self.session, lease_id, release)
-
         try:
-            return await self.session.lease.create(make)
+            return await variant.bind(self.session, request)
         except Error as error:
             lease_ids = [tensor._handle.lease_id for tensor in fixed.values()]
             await self.session.lease.raise_if_lost(error, lease_ids)

@@ -23,7 +23,7 @@ _NEEDS_CERTIFICATE = (
 )
 # What gRPC says, in the words of OpenSSL and of BoringSSL, and what that means.
 _MISTAKES = {
-    "wrong.version.number": "the server does not use TLS; leave out `tls`",
+    "wrong.version.number": "the server does not speak TLS; leave out `tls`",
     "certificate has expired|not yet valid": "the server's certificate is out of date",
     "certificate.verify.failed": (
         "the server's certificate is not signed by an authority that this client trusts; "
@@ -111,7 +111,7 @@ def probe_for_mistake(failure: Error, uses_tls: bool) -> Error | None:
             context.wrap_socket(plain) as secure,
         ):
             if not uses_tls:
-                return _mistake("the server uses TLS; give the client `tls`", failure)
+                return _mistake("the server expects TLS; give the client `tls`", failure)
             if _is_greeted(secure):
                 return None
     except OSError:

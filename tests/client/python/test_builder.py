@@ -155,7 +155,7 @@ def test_arithmetic_on_scalars_alone_is_wide_and_decides_no_type(client):
     assert results_of(client, g, [y, a / 4], x=[2**-10]) == [[256], [128]]
 
 
-def test_sampling_without_a_seed_draws_anew_in_every_call(client, tmp_path):
+def test_sampling_without_a_seed_draws_anew_in_every_call(client, start_server, tmp_path):
     g = kw.Graph()
     logits = g.input("logits", [16, 1000])
     for name, seed in [("first", None), ("second", None), ("seeded", 7)]:
@@ -166,7 +166,10 @@ def test_sampling_without_a_seed_draws_anew_in_every_call(client, tmp_path):
     with client.stream() as stream:
         calls = [plan(values), plan.bind(values)(), stream.submit(plan, values).result()]
     assert all(call.cache_hit for call in calls)
-    assert len({call[name].tobytes() for call in calls for name in ("first", "second")}) == 6
+    plan.save(tmp_path / "models" / "sampler")
+    model = start_server(f"--model_dir={tmp_path / 'models'}").connect().model("sampler")
+    calls += [model(values), model(values)]
+    assert len({call[name].tobytes() for call in calls for name in ("first", "second")}) == 10
     assert len({call["seeded"].tobytes() for call in calls}) == 1
 
 

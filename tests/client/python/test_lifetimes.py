@@ -18,11 +18,10 @@ pytestmark = pytest.mark.cpu
 
 X = np.arange(4, dtype=np.float32)
 PRELUDE = """
-import asyncio, faulthandler, multiprocessing, os, signal, sys
+import asyncio, multiprocessing, os, signal, sys
 import numpy as np
 import kernelwire as kw
 
-faulthandler.dump_traceback_later(40, exit=True)
 address, X, g = sys.argv[1], np.arange(4, dtype=np.float32), kw.Graph()
 g.output("y", -g.input_like("x", X))
 """

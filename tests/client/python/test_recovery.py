@@ -121,11 +121,13 @@ def test_a_frozen_server_is_found_out_and_a_slow_call_is_not_cut(start_server, s
         assert (slow_call.result()["y"] == -X).all()
 
 
-def test_a_stream_outlives_the_servers_memory_of_its_graphs(start_server):
-    client = start_server("--plan_cache_bytes=1", "--max_bound_plan_bytes=1").connect()
+@pytest.mark.parametrize("padding", [0, 1000])
+@pytest.mark.parametrize("limit", ["max_bound_plans=4", "max_bound_plan_bytes=1"])
+def test_a_stream_outlives_the_servers_memory_of_its_graphs(start_server, limit, padding):
+    client = start_server("--max_graphs=1", "--plan_cache_entries=1", f"--{limit}").connect()
     plans = []
     for digit in range(40):
-        g = kw.Graph("int64")
+        g = kw.Graph("int64", name=" " * padding)
         g.output("y", g.input("x", [1]) * 3 + digit)
         plans.append(client.compile(g))
     cells, expected = [client.allocate([1], "int64") for _ in range(2)], 0
@@ -237,6 +239,16 @@ def test_a_stream_goes_to_the_replica_of_tensors_that_come_later(proxy, proxied)
     with proxied.stream():
         wait_until(lambda: proxy.count("ExecuteStream"))
     assert ("ExecuteStream", True) in proxy.calls
+
+
+def test_a_stream_sends_a_large_graph_once(proxy, proxied):
+    g = negation()
+    g.proto.name = " " * 1000
+    plan = proxied.compile(g)
+    with proxied.stream() as stream:
+        for _ in range(3):
+            assert (stream.submit(plan, {"x": X}).result()["y"] == -X).all()
+    assert [request.call.HasField("graph") for request in proxy.streamed] == [True, False, False]
 
 
 def test_a_stream_repeats_its_last_call_even_while_it_closes(proxy, proxied):

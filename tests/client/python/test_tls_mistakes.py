@@ -29,8 +29,8 @@ def test_each_mistake_in_tls_is_named(server, start_server, certificates, tmp_pa
     mutual, stranger = start_server(*certificates.mutual_tls_flags), Authority(tmp_path)
     ca, unknown = certificates.ca, stranger.issue("/CN=mallory")
     for address, tls, cause in [
-        (server.address, kw.Tls(ca_file=ca), "the server does not use TLS"),
-        (mutual.address, None, "the server uses TLS"),
+        (server.address, kw.Tls(ca_file=ca), "the server does not speak TLS"),
+        (mutual.address, None, "the server expects TLS"),
         (mutual.address, kw.Tls(ca_file=stranger.cert), "not signed by an authority"),
         (mutual.address, kw.Tls(ca_file=ca, server_name="gpu.test"), "is for another name"),
         (mutual.address, kw.Tls(ca_file=ca), "needs a client certificate"),

@@ -58,7 +58,7 @@ CASES = {
     "gather": (lambda g, x, i: g.gather(x, i), [X, np.int32([0, 9, 1])], True),
     "rope": (kw.Graph.rope, [X, TABLE, TABLE, np.int32([[0, 1, 99, 3]] * 2)], True),
     "sample": (
-        lambda g, x, t: g.sample(x, temperature=t).astype(np.float16),
+        lambda g, x, t: g.sample(x, temperature=t, seed=0).astype(np.float16),
         [TABLE, np.float32([1, -1, 0, 1])],
         True,
     ),

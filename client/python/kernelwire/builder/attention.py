@@ -82,8 +82,6 @@ class AttentionOps(GraphCore):
             k.ragged(rest["kv_ragged_offsets"])
             v.ragged(rest.pop("kv_ragged_offsets"))
         fields: dict[str, Any] = {"q": q, "k": k, "v": v, **_take_attributes(rest)}
-        if fields["training"] and fields["dropout"] and "seed" not in rest:
-            rest["seed"] = self._fresh_seed()
         for option, field, dtype in OPTIONAL_INPUTS:
             fields[field] = self._optional(rest.pop(option, None), dtype)
 

@@ -13,7 +13,7 @@ from kernelwire import _dim, _dtypes, _layout, proto
 from kernelwire._dim import Dim, Shape, Size, SizeLike
 from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, DTypeLike, Number
 from kernelwire._error import invalid
-from kernelwire._port import DEFAULT_ALIGNMENT, FRESH_SEED_PREFIX, alignment_of
+from kernelwire._port import DEFAULT_ALIGNMENT, alignment_of
 from kernelwire._resident import Resident
 from kernelwire.builder import files
 from kernelwire.builder.tensor import Tensor
@@ -213,10 +213,6 @@ class GraphCore:
 
     def _optional(self, value: Operand | None, dtype: DType | None = None) -> Tensor | None:
         return None if value is None else self._operand(value, dtype)
-
-    def _fresh_seed(self) -> Tensor:
-        """A seed that the client draws anew for every call."""
-        return self.scalar(f"{FRESH_SEED_PREFIX}{self._last_uid + 1}", 0, INT64)
 
     def _float_type(self, *operands: Tensor) -> DType | None:
         """The type of a float result: the graph's, unless an operand has one of its own."""

@@ -178,8 +178,6 @@ class LayerOps(GraphCore):
         Each setting holds one value or one per row. Without a seed, every call gets a fresh one.
         With a seed, advance `offset` with every draw.
         """
-        if seed is None and temperature is not None:
-            seed = self._fresh_seed()
         fields = {
             "logits": logits,
             "temperature": self._optional(temperature, FLOAT32),
