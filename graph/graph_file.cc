@@ -17,10 +17,14 @@
 namespace kernelwire {
 namespace {
 
+constexpr std::string_view kNotAscii =
+    "only strings and comments may hold this character; retype a curly quote or a special space";
+
 // Keeps the first error: the later ones follow from it.
 class FirstError : public google::protobuf::io::ErrorCollector {
  public:
   void RecordError(int line, int column, std::string_view message) override {
+    if (message.starts_with("Interpreting non ascii")) message = kNotAscii;
     if (text_.empty()) text_ = absl::StrCat(line + 1, ":", column + 1, ": ", message);
   }
   const std::string& text() const { return text_; }

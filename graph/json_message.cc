@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/json/json.h"
+#include "google/protobuf/struct.pb.h"
 #include "graph/text.h"
 
 namespace kernelwire {
@@ -57,6 +58,12 @@ absl::Status ParseJsonMessage(std::string_view text, google::protobuf::Message& 
       text, &message,
       {.allow_legacy_nonconformant_behavior = false,
        .ignore_unknown_fields = unknown_fields == UnknownFields::kIgnore});
+  if (parsed.ok()) {
+    // As a field, a key may stand twice if its first value is empty. As a map's key, it never may.
+    google::protobuf::Struct object;
+    parsed = google::protobuf::json::JsonStringToMessage(
+        text, &object, {.allow_legacy_nonconformant_behavior = false});
+  }
   if (parsed.ok()) return parsed;
   if (const std::optional<std::string> stray = FindStrayCharacter(text)) {
     return absl::InvalidArgumentError(*stray);

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -17,6 +18,9 @@
 #include "client/cpp/fork.h"
 #include "graph/text.h"
 #include "grpcpp/create_channel.h"
+#include "openssl/err.h"
+#include "openssl/pem.h"
+#include "openssl/x509.h"
 
 namespace kernelwire::client {
 namespace {
@@ -64,6 +68,34 @@ absl::StatusOr<std::string> ReadPem(std::string_view what, const std::string& pa
   return absl::InvalidArgumentError(absl::StrCat("the ", what, " ", path, " is not PEM"));
 }
 
+// The first object in the text that `read` takes, or null. Nobody is asked for a passphrase.
+template <typename T>
+std::shared_ptr<T> ParsePem(const std::string& pem, T* (*read)(BIO*, T**, pem_password_cb*, void*),
+                            void (*destroy)(T*)) {
+  const std::shared_ptr<BIO> input(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())),
+                                   BIO_free);
+  std::string passphrase;
+  return {read(input.get(), nullptr, nullptr, passphrase.data()), destroy};
+}
+
+// gRPC would fail as if no server were there.
+absl::Status CheckPems(const grpc::SslCredentialsOptions& pems, const TlsOptions& tls) {
+  const absl::Cleanup clear_errors = [] { ERR_clear_error(); };
+  const auto invalid = [](const auto&... parts) {
+    return absl::InvalidArgumentError(absl::StrCat(parts...));
+  };
+  if (!tls.ca_file.empty() && !ParsePem(pems.pem_root_certs, PEM_read_bio_X509_AUX, X509_free)) {
+    return invalid("the CA file ", tls.ca_file, " holds no whole certificate");
+  }
+  if (tls.cert_file.empty()) return absl::OkStatus();
+  const auto cert = ParsePem(pems.pem_cert_chain, PEM_read_bio_X509_AUX, X509_free);
+  if (!cert) return invalid("the certificate file ", tls.cert_file, " holds no whole certificate");
+  const auto key = ParsePem(pems.pem_private_key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
+  if (!key) return invalid("the key file ", tls.key_file, " holds no unencrypted private key");
+  if (X509_check_private_key(cert.get(), key.get()) == 1) return absl::OkStatus();
+  return invalid("the key in ", tls.key_file, " does not match the certificate in ", tls.cert_file);
+}
+
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials(const TlsOptions& tls) {
   if (tls.cert_file.empty() != tls.key_file.empty()) {
     return absl::InvalidArgumentError("mutual TLS needs both a certificate file and a key file");
@@ -72,6 +104,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials(const T
   ABSL_ASSIGN_OR_RETURN(pems.pem_root_certs, ReadPem("CA file", tls.ca_file));
   ABSL_ASSIGN_OR_RETURN(pems.pem_cert_chain, ReadPem("certificate file", tls.cert_file));
   ABSL_ASSIGN_OR_RETURN(pems.pem_private_key, ReadPem("key file", tls.key_file));
+  ABSL_RETURN_IF_ERROR(CheckPems(pems, tls));
   return grpc::SslCredentials(pems);
 }
 
@@ -162,11 +195,6 @@ std::string_view FindTlsMistake(std::string_view failure, const std::optional<Tl
   if (says("Hostname Verification") || says("is not in peer certificate")) {
     return "the server's certificate is for another name: connect by that name, or give it as the "
            "server name";
-  }
-  if (says("Failed to create security handshaker")) {
-    return "the TLS files cannot be used: one is damaged, or the key is encrypted or does not "
-           "match "
-           "the client certificate";
   }
   if (!was_turned_away && !says("alert")) return "";
   return tls->cert_file.empty()

@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/algorithm/container.h"
 #include "absl/status/status_macros.h"
 #include "client/cpp/call_order.h"
 #include "client/cpp/connection.h"
@@ -52,14 +51,11 @@ std::set<TensorKey> WrittenTensors(const v1::Graph& graph, const v1::CompileResp
 
 absl::StatusOr<Plan> Plan::Compile(std::shared_ptr<Connection> connection,
                                    v1::CompileRequest request) {
-  std::vector<int64_t> seed_uids;
-  if (request.has_graph()) seed_uids = AddMissingSeeds(*request.mutable_graph());
+  if (request.has_graph()) AddMissingSeeds(*request.mutable_graph());
   ABSL_ASSIGN_OR_RETURN(
       v1::CompileResponse compiled,
       connection->transport().Call(&Stub::Compile, request, Idempotence::kStateless));
-  google::protobuf::erase_if(*compiled.mutable_inputs(), [&](const v1::Tensor& input) {
-    return absl::c_linear_search(seed_uids, input.uid());
-  });
+  std::vector<int64_t> seed_uids = TakeSeedInputs(compiled);
   std::set<TensorKey> written = WrittenTensors(request.graph(), compiled);
   return Plan(std::make_shared<const Source>(std::move(connection), std::move(request),
                                              std::move(compiled), std::move(seed_uids),

@@ -3,31 +3,34 @@
 #include <cstdint>
 #include <random>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "graph/operands.h"
+#include "absl/strings/str_cat.h"
 
 namespace kernelwire::client {
+namespace {
 
-std::vector<int64_t> AddMissingSeeds(v1::Graph& graph) {
-  // A uid that only a node names is a fault, which a seed must not cover up.
+// As in the Python client, which leaves such values in the models that it saves.
+constexpr std::string_view kNamePrefix = "kernelwire.fresh_seed.";
+// Far from the uids that people write, so that no seed covers up a mistyped one.
+constexpr int64_t kFirstUid = int64_t{1} << 52;
+
+}  // namespace
+
+void AddMissingSeeds(v1::Graph& graph) {
   absl::flat_hash_set<int64_t> taken;
   for (const v1::Tensor& tensor : graph.tensors()) taken.insert(tensor.uid());
-  for (const v1::Node& node : graph.nodes()) {
-    for (const Operand& operand : OperandsOf(node)) taken.insert(operand.tensor);
-  }
-
-  std::vector<int64_t> uids;
+  int64_t uid = kFirstUid;
   const auto add_seed = [&] {
-    int64_t uid = uids.empty() ? 1 : uids.back() + 1;
-    while (taken.contains(uid)) ++uid;
+    while (!taken.insert(uid).second) ++uid;
     v1::Tensor& seed = *graph.add_tensors();
     seed.set_uid(uid);
-    seed.set_data_type(v1::DATA_TYPE_INT64);
-    seed.add_dims(1);
+    seed.set_name(absl::StrCat(kNamePrefix, uid - kFirstUid));
+    seed.mutable_value()->set_int64(0);
     seed.set_is_runtime_value(true);
-    return uids.emplace_back(uid);
+    return uid;
   };
   for (v1::Node& node : *graph.mutable_nodes()) {
     if (node.sample().has_temperature() && !node.sample().has_seed()) {
@@ -38,6 +41,17 @@ std::vector<int64_t> AddMissingSeeds(v1::Graph& graph) {
       node.mutable_attention()->set_dropout_seed(add_seed());
     }
   }
+}
+
+std::vector<int64_t> TakeSeedInputs(v1::CompileResponse& compiled) {
+  const auto is_seed = [](const v1::Tensor& input) {
+    return input.name().starts_with(kNamePrefix);
+  };
+  std::vector<int64_t> uids;
+  for (const v1::Tensor& input : compiled.inputs()) {
+    if (is_seed(input)) uids.push_back(input.uid());
+  }
+  google::protobuf::erase_if(*compiled.mutable_inputs(), is_seed);
   return uids;
 }
 
