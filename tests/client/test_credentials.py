@@ -72,17 +72,30 @@ def test_tls_checks_the_servers_certificate(start_server, certificates, tokens, 
     ).address
     trust = {"ca_file": certificates.ca, "server_name": "gpu.test"}
     assert tenant(address, trust, token_file=token_file) == "alice"
-    for tls in ({"ca_file": certificates.ca}, {"server_name": "gpu.test"}, None):
-        with refused("failed to connect"):
+    for tls, cause in [
+        ({"ca_file": certificates.ca}, "another name"),
+        ({"server_name": "gpu.test"}, "authority"),
+        (None, "expects TLS"),
+    ]:
+        with refused(cause):
             tenant(address, tls, token_file=token_file)
+
+
+def test_tls_to_a_plaintext_server_says_so(server, certificates, tenant):
+    with refused("does not speak TLS"):
+        tenant(server.address, {"ca_file": certificates.ca})
 
 
 def test_mutual_tls_names_the_tenant(start_server, certificates, tenant):
     address = start_server(*certificates.mutual_tls_flags).address
     trust, bob = {"ca_file": certificates.ca}, certificates.clients["bob"]
     assert tenant(address, {**trust, "cert_file": bob.cert, "key_file": bob.key}) == "bob"
-    with refused("UNAVAILABLE|no kernelwire server answers"):
+    with refused("client certificate"):
         tenant(address, trust)
+    with refused("key.* does not match"):
+        tenant(
+            address, {**trust, "cert_file": bob.cert, "key_file": certificates.clients["alice"].key}
+        )
 
 
 def test_a_token_comes_from_a_file_or_else_the_environment(
@@ -94,6 +107,16 @@ def test_a_token_comes_from_a_file_or_else_the_environment(
     monkeypatch.setenv("KERNELWIRE_TOKEN", tokens["bob"])
     assert tenant(address) == "bob"
     assert tenant(address, token_file=token_file) == "alice"
+
+
+def test_a_token_file_is_utf8_with_any_line_end(start_server, tokens, token_file, tenant):
+    address = start_server(*tokens.flags).address
+    for line_end in ("", "\n", "\r\n", "\r"):
+        token_file.write_bytes((tokens["alice"] + line_end).encode("utf-8-sig"))
+        assert tenant(address, token_file=token_file) == "alice"
+    token_file.write_text(tokens["alice"], encoding="utf-16")
+    with refused("not UTF-8.*save .* as UTF-8"):
+        tenant(address, token_file=token_file)
 
 
 def test_a_token_needs_tls_beyond_loopback(start_server, tokens, token_file, tenant):

@@ -11,7 +11,7 @@ class Command:
         result = subprocess.run(
             ["kernelwire", *map(str, arguments)], capture_output=True, text=True, check=False
         )
-        assert result.returncode == status, result.stdout + result.stderr
+        assert status in (None, result.returncode), result.stdout + result.stderr
         return result
 
     def fails(self, *arguments):

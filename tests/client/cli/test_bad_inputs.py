@@ -9,6 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save as save_safetensors
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 ENTRY = {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}
@@ -69,7 +70,7 @@ BROKEN_SAFETENSORS = {
     "line 1, column 6": safetensors(b'{"x":,}'),
     "the header is not JSON": safetensors(b'{"x":' + b"[" * 100_000),
     "dtype should be a string": safetensors({"x": 3}),
-    'no type "U16"': safetensors({"x": ENTRY | {"dtype": "U16"}}),
+    'no type "C64"': safetensors({"x": ENTRY | {"dtype": "C64"}}),
     "shape should be a list": safetensors({"x": ENTRY | {"shape": [-2, -3]}}),
     "no tensor can have the shape": safetensors({"x": ENTRY | {"shape": [2**62, 4]}}),
     "data_offsets should be a list": safetensors({"x": ENTRY | {"data_offsets": [0, 2**63]}}),
@@ -140,6 +141,32 @@ def test_a_conversion_never_mangles_a_number(refusal, copy_graph, data_type, val
     error = refusal(copy_graph(data_type, [2]), "--input=x.npy", "--convert")
     assert "element 1 is" in error
     assert f"which {data_type} cannot hold" in error
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.safetensors"])
+@pytest.mark.parametrize(
+    ("dtype", "data_type", "value"),
+    [
+        ("int16", "uint8", -1),
+        ("uint16", "int8", 128),
+        ("uint32", "int32", 2**31),
+        ("uint64", "int32", 2**53 + 1),
+        ("uint64", "int64", 2**63),
+    ],
+)
+def test_the_first_integer_that_does_not_fit_is_named(
+    refusal, copy_graph, name, dtype, data_type, value
+):
+    x = np.array([1, value, np.iinfo(dtype).max], dtype)
+    Path(name).write_bytes(saved(x) if name == "x.npy" else save_safetensors({"x": x}))
+    error = refusal(copy_graph(data_type, [3]), f"--input={name}")
+    assert f"element 1 is {value}, which {data_type} cannot hold" in error
+
+
+def test_integers_become_floats_only_on_request(refusal, copy_graph):
+    np.save("x.npy", np.ones(2, np.uint16))
+    error = refusal(copy_graph("float16", [2]), "--input=x.npy")
+    assert "float16 in the graph, but uint16 in the file; pass --convert" in error
 
 
 @pytest.mark.parametrize(

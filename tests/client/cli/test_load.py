@@ -270,3 +270,21 @@ def test_a_bad_scenario_is_refused(kernelwire, server, examples, line, message):
     line = line.format_map({name: f'"{examples / path}"' for name, path in graphs.items()})
     Path("s.load").write_text(f"{line}\n")
     assert message in kernelwire.fails("load", f"--server={server.address}", "--scenario=s.load")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_scenario_may_have_any_line_ends_and_a_byte_order_mark(load, server, examples, line_end):
+    graph = examples / "matmul_relu.json"
+    text = f'# Größe.\n1 "{graph}" \\\n --size tokens=1\n2 "{graph}" --size\\\n tokens=2'
+    Path("s.load").write_text(text, encoding="utf-8-sig", newline=line_end)
+    printed = load(server, "--scenario=s.load", "--concurrency=1")["stderr"]
+    assert "preparing matmul_relu tokens=1\n" in printed
+    assert "preparing matmul_relu tokens=2\n" in printed
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_scenario_in_another_encoding_is_refused(kernelwire, server, encoding):
+    Path("s.load").write_text("1 größe.json\n", encoding=encoding)
+    error = kernelwire.fails("load", f"--server={server.address}", "--scenario=s.load")
+    assert "s.load:1:" in error
+    assert "save it as UTF-8" in error

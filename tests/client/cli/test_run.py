@@ -2,6 +2,7 @@
 
 import functools
 import json
+import subprocess
 from pathlib import Path
 
 import ml_dtypes
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
+
+import kernelwire as kw
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -58,6 +61,39 @@ def test_each_numpy_type_survives_both_formats(run, copy_graph, dtype):
     assert_same(safetensors.numpy.load_file("mid.safetensors")["y"], x)
     run(graph, "--input=x=mid.safetensors", "--output=y=y.npy")
     assert_same(np.load("y.npy"), x)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "uint32", "uint64"])
+@pytest.mark.parametrize("data_type", ["int32", "int64"])
+def test_reads_integer_types_that_graphs_lack(run, copy_graph, dtype, data_type):
+    highest = min(np.iinfo(dtype).max, np.iinfo(data_type).max)
+    x = np.array([[np.iinfo(dtype).min, 1, 2], [300, highest - 1, highest]], dtype)
+    np.save("x.npy", x)
+    np.save("turned.npy", x.astype(x.dtype.newbyteorder(">"), order="F"))
+    safetensors.numpy.save_file({"x": x}, "x.safetensors")
+    for file in ("x.npy", "turned.npy", "x.safetensors"):
+        run(copy_graph(data_type, [2, 3]), f"--input=x={file}", "--output=y.npy")
+        assert_same(np.load("y.npy"), x.astype(data_type))
+
+
+def test_an_output_file_keeps_its_permissions_and_its_links(run, copy_graph):
+    np.save("x.npy", GRID)
+    Path("y.npy").touch(0o600)
+    Path("latest.npy").symlink_to("y.npy")
+    run(copy_graph("float32", [2, 3, 4]), "--input=x.npy", "--output=latest.npy")
+    assert_same(np.load("y.npy"), GRID)
+    assert Path("y.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_an_output_that_cannot_be_written_whole_leaves_the_old_file(kernelwire, server, copy_graph):
+    np.save("x.npy", np.ones(1 << 16, np.float32))
+    Path("y.npy").write_text("old")
+    words = ["kernelwire", "run", copy_graph("float32", [1 << 16]), f"--server={server.address}"]
+    words += ["--input=x.npy", "--output=y.npy"]
+    with_a_quota = ["sh", "-c", 'trap "" XFSZ; ulimit -f 8; exec "$@"', "sh", *words]
+    result = subprocess.run(with_a_quota, capture_output=True, text=True, check=False)
+    assert "cannot write y.npy: File too large" in result.stderr
+    assert [path.read_text() for path in Path().glob("y.*")] == ["old"]
 
 
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
@@ -161,3 +197,16 @@ def test_a_path_may_hold_an_equals_sign(run, copy_graph):
     np.save("lr=0.1/x.npy", GRID)
     run(copy_graph("float32", [2, 3, 4]), "--input=lr=0.1/x.npy", "--output=lr=0.1/y.npy")
     assert_same(np.load("lr=0.1/y.npy"), GRID)
+
+
+@pytest.mark.cpu
+def test_sampling_without_a_seed_draws_afresh_in_each_run(kernelwire, client, start_server):
+    g = kw.Graph()
+    g.output("y", g.sample(g.input("x", [16, 1000]), temperature=1.0))
+    g.save("sampler.json")
+    client.compile(g).save("models/sampler", {})
+    np.save("x.npy", np.zeros((16, 1000), np.float32))
+    server = f"--server={start_server('--model_dir=models').address}"
+    for what in ("sampler.json", "--model=sampler"):
+        first, second = (kernelwire("run", what, server, "--input=x.npy").stdout for _ in range(2))
+        assert first != second
