@@ -29,7 +29,7 @@ class CompiledGraph {
     if (!proto.ParseFromString(serialized)) return absl::InvalidArgumentError("not a graph");
     ABSL_ASSIGN_OR_RETURN(graph_, Graph::Create(proto));
     ABSL_ASSIGN_OR_RETURN(const DeviceInfo device, DescribeCudaDevice(0));
-    ABSL_ASSIGN_OR_RETURN(blas_, cuda::BlasLt::Load());
+    ABSL_ASSIGN_OR_RETURN(blas_, cuda::BlasLt::Load(device.blas_errata));
     const PlanOptions options{.disabled_kernels =
                                   absl::StrSplit(disabled_kernels, ',', absl::SkipEmpty())};
     ABSL_ASSIGN_OR_RETURN(const auto plan, Plan::Compile(graph_, device, options));

@@ -66,6 +66,8 @@ absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal) {
       .l2_bytes = properties.l2CacheSize,
       .shared_memory_bytes = static_cast<int64_t>(properties.sharedMemPerBlockOptin),
   };
+  info.blas_errata = {.compute_capability = info.compute_capability,
+                      .is_geforce = absl::StrContains(info.name, "GeForce")};
   if (info.compute_capability < kLeastComputeCapability) {
     return absl::NotFoundError(absl::StrCat("GPU ", ordinal, " (", info.name, ") is sm_",
                                             info.compute_capability, "; the kernels need sm_",
@@ -77,10 +79,7 @@ absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal) {
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int ordinal) {
   ABSL_ASSIGN_OR_RETURN(DeviceInfo info, DescribeCudaDevice(ordinal));
   ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(ordinal), "opening the GPU"));
-  ABSL_ASSIGN_OR_RETURN(
-      std::unique_ptr<cuda::BlasLt> blas,
-      cuda::BlasLt::Load({.compute_capability = info.compute_capability,
-                          .is_geforce = absl::StrContains(info.name, "GeForce")}));
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<cuda::BlasLt> blas, cuda::BlasLt::Load(info.blas_errata));
   info.blas_errata = blas->errata();
   return std::make_unique<CudaDevice>(ordinal, std::move(info), std::move(blas));
 }
