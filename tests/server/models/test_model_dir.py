@@ -143,7 +143,10 @@ def test_broken_folders_are_named_and_the_others_serve(client, serve, tmp_path):
         "unversioned": (changed(format_version=0), "format_version is 0"),
         "typo": (changed(weihgts=[]), "weihgts"),
         "not_json": (("model.json", b'{"format_version": 1, "gra'), "model.json"),
-        "key_twice": (("model.json", b'{"padding": {}, ' + changed()[1][1:]), "already"),
+        "key_twice": (
+            ("model.json", b'{"padding": {}, ' + changed()[1][1:]),
+            "repeated map key: 'padding'",
+        ),
         "no_model": (("model.json", None), "No such file"),
         "no_weights": (("weights.safetensors", None), "No such file"),
         "cut_short": (("weights.safetensors", weights[:-1]), "the file ends"),
