@@ -18,7 +18,7 @@ find_package(gRPC CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 
 if(KERNELWIRE_CLIENT_ONLY)
-  foreach(folder cmake/precompiled base proto graph)
+  foreach(folder cmake/precompiled base proto graph formats/graphs)
     add_subdirectory(${folder} EXCLUDE_FROM_ALL)
   endforeach()
   add_subdirectory(client/cpp)
@@ -31,7 +31,8 @@ else()
   find_package(NvidiaCutlass CONFIG REQUIRED)
   find_package(GTest CONFIG REQUIRED)
 
-  foreach(folder cmake/precompiled base proto graph tensor_files kernels server client tests bench)
+  foreach(folder cmake/precompiled base proto graph formats/graphs formats/tensors
+                 kernels server client tests bench)
     add_subdirectory(${folder})
   endforeach()
 endif()

@@ -1,5 +1,5 @@
 add_library(kernelwire_bench MODULE)
-kernelwire_fill_target(kernelwire_bench HEADERS messages SOURCES *.cc DEPS kernelwire_plan)
+kernelwire_fill_target(kernelwire_bench HEADERS messages SOURCES compiled_graph.cc DEPS kernelwire_plan)
 # It is loaded beside PyTorch, which has a CUDA runtime of its own.
 target_link_options(kernelwire_bench PRIVATE -Wl,--exclude-libs,ALL)
 

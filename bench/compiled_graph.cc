@@ -13,9 +13,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "graph/graph.h"
-#include "kernels/cuda/matmul/blas_lt.h"
-#include "server/device/cuda_device.h"
+#include "graph/ir/graph.h"
+#include "kernels/cuda/matmul/cublaslt/blas_lt.h"
+#include "server/device/cuda/cuda_device.h"
 #include "server/plan/plan.h"
 
 namespace kernelwire {

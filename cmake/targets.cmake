@@ -1,5 +1,5 @@
-# These functions take the files that match SOURCES, relative to the current folder, and the name of
-# one of the sets of precompiled HEADERS in precompiled/.
+# These functions take the files that match SOURCES, in the current folder and those below it, and
+# the name of one of the sets of precompiled HEADERS in precompiled/. EXCLUDE names files to leave out.
 
 # kernelwire_library(NAME HEADERS set SOURCES glob... [DEPS target...]) makes kernelwire_NAME.
 function(kernelwire_library name)
@@ -21,8 +21,10 @@ function(kernelwire_test name)
 endfunction()
 
 function(kernelwire_fill_target target)
-  cmake_parse_arguments(arg "" "HEADERS" "SOURCES;DEPS" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS ${arg_SOURCES})
+  cmake_parse_arguments(arg "" "HEADERS" "SOURCES;EXCLUDE;DEPS" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${arg_SOURCES})
+  list(TRANSFORM arg_EXCLUDE PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+  list(REMOVE_ITEM sources ${arg_EXCLUDE})
   target_sources(${target} PRIVATE ${sources})
   set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(${target} PUBLIC kernelwire_base ${arg_DEPS})

@@ -1,21 +1,22 @@
 kernelwire_library(kernels_cpu HEADERS basics
-  SOURCES cpu/*.cc cpu/*/*.cc
+  SOURCES cpu/*.cc
   DEPS absl::synchronization BLAS::BLAS)
 
 kernelwire_library(kernels_cuda HEADERS basics
-  SOURCES cuda/*.h cuda/*/*.cc cuda/*/*.cu cuda/*/*/*.cc cuda/*/*/*.cu
+  SOURCES cuda/*.cc cuda/*.cu
   DEPS absl::statusor absl::status_macros absl::strings CUDA::cudart_static)
 target_link_libraries(kernelwire_kernels_cuda PRIVATE nvidia::cutlass::cutlass)
-set_property(SOURCE cuda/matmul/blas_lt.cc
+set_property(SOURCE cuda/matmul/cublaslt/blas_lt.cc
   PROPERTY COMPILE_DEFINITIONS KERNELWIRE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 
 # Kernels in a hopper/ folder use sm_90a's own instructions. The others get machine code for
 # every family from Ampere to Blackwell, and PTX for later ones, from one pass of the front end.
+set(KERNELWIRE_GPU_CODE "sm_80,sm_90,sm_100,sm_120,compute_80" CACHE STRING
+  "The code that the portable kernels get. Only your own GPU's builds three times as fast.")
 get_target_property(portable kernelwire_kernels_cuda SOURCES)
 list(FILTER portable INCLUDE REGEX "\\.cu$")
 set(hopper ${portable})
 list(FILTER hopper INCLUDE REGEX "/hopper/")
 list(FILTER portable EXCLUDE REGEX "/hopper/")
-set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS
-  "-arch=compute_80;-code=sm_80,sm_90,sm_100,sm_120,compute_80")
+set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS "-arch=compute_80;-code=${KERNELWIRE_GPU_CODE}")
 set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=-warn-spills")

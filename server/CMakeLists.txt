@@ -1,6 +1,3 @@
-foreach(folder device plan engine rpc)
+foreach(folder device plan engine telemetry rpc app)
   add_subdirectory(${folder})
 endforeach()
-
-kernelwire_program(kernelwire-server HEADERS rpc SOURCES main.cc
-  DEPS kernelwire_rpc kernelwire_standard_protos)

@@ -1,2 +1,2 @@
-kernelwire_program(kernelwire-bench-growth HEADERS messages
-  SOURCES *.cc ${PROJECT_SOURCE_DIR}/tests/server/plan/sketch.cc DEPS kernelwire_plan)
+kernelwire_program(kernelwire-bench-growth HEADERS messages SOURCES *.cc
+  DEPS kernelwire_plan kernelwire_test_support)

@@ -13,10 +13,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "server/plan/plan.h"
-#include "tests/server/plan/h100.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/h100.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire {
 namespace {

@@ -17,8 +17,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
-#include "graph/fault.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::cli {
 namespace {

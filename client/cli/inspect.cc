@@ -13,10 +13,10 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cpp/client.h"
+#include "formats/graphs/graph_file.h"
 #include "google/protobuf/json/json.h"
-#include "graph/data_type.h"
-#include "graph/graph.h"
-#include "graph/graph_file.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/graph.h"
 
 namespace kernelwire::cli {
 namespace {

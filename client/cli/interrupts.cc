@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "client/cpp/lease.h"
+#include "client/cpp/internal/lease.h"
 
 namespace kernelwire::cli {
 namespace {

@@ -9,7 +9,7 @@
 #include "client/cli/arguments.h"
 #include "client/cli/commands.h"
 #include "client/cli/interrupts.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "openssl/crypto.h"
 
 namespace kernelwire::cli {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/service.pb.h"
 
 namespace kernelwire::cli {

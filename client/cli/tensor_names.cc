@@ -11,8 +11,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "graph/fault.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::cli {
 

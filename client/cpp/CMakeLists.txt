@@ -1,2 +1,3 @@
-kernelwire_library(client HEADERS rpc SOURCES *.cc DEPS kernelwire_graph absl::overload absl::synchronization absl::time)
+kernelwire_library(client HEADERS rpc SOURCES *.cc
+  DEPS kernelwire_graph_files absl::overload absl::synchronization absl::time)
 target_link_libraries(kernelwire_client PRIVATE kernelwire_proto_grpc)

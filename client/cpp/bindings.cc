@@ -6,7 +6,7 @@
 #include <utility>
 #include <variant>
 
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 
 namespace kernelwire::client {
 

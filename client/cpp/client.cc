@@ -10,11 +10,11 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/fork.h"
-#include "client/cpp/transfers.h"
-#include "graph/data_type.h"
-#include "graph/fault.h"
+#include "client/cpp/internal/connection.h"
+#include "client/cpp/internal/fork.h"
+#include "client/cpp/internal/transfers.h"
+#include "graph/ir/data_type.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::client {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/host_tensor.h"
+#include "graph/ir/host_tensor.h"
 
 namespace kernelwire::client {
 

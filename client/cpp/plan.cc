@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "client/cpp/call_order.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/seeds.h"
-#include "graph/fault.h"
-#include "graph/operands.h"
+#include "client/cpp/internal/call_order.h"
+#include "client/cpp/internal/connection.h"
+#include "client/cpp/internal/seeds.h"
+#include "graph/ir/operands.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::client {
 namespace {

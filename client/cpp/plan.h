@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/bindings.h"
-#include "client/cpp/remote_handle.h"
+#include "client/cpp/internal/remote_handle.h"
 #include "kernelwire/v1/service.pb.h"
 
 namespace kernelwire::client {

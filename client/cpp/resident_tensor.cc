@@ -8,12 +8,12 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "client/cpp/call_order.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/region_write.h"
-#include "client/cpp/transfers.h"
-#include "graph/data_type.h"
-#include "graph/fault.h"
+#include "client/cpp/internal/call_order.h"
+#include "client/cpp/internal/connection.h"
+#include "client/cpp/internal/region_write.h"
+#include "client/cpp/internal/transfers.h"
+#include "graph/ir/data_type.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::client {
 

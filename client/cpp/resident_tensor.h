@@ -9,7 +9,7 @@
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
 #include "client/cpp/host_tensor.h"
-#include "client/cpp/remote_handle.h"
+#include "client/cpp/internal/remote_handle.h"
 #include "kernelwire/v1/service.pb.h"
 
 namespace kernelwire::client {

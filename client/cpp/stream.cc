@@ -14,11 +14,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "client/cpp/call_order.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/fork.h"
-#include "client/cpp/retry.h"
-#include "graph/fault.h"
+#include "client/cpp/internal/call_order.h"
+#include "client/cpp/internal/connection.h"
+#include "client/cpp/internal/fork.h"
+#include "client/cpp/internal/retry.h"
+#include "graph/validate/fault.h"
 #include "grpcpp/completion_queue.h"
 
 namespace kernelwire::client {

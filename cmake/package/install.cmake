@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(libraries client graph proto proto_grpc base)
+set(libraries client graph_files graph proto proto_grpc base)
 foreach(library ${libraries})
   set_target_properties(kernelwire_${library} PROPERTIES EXPORT_NAME ${library})
   install(TARGETS kernelwire_${library} EXPORT kernelwire

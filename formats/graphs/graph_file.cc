@@ -1,4 +1,4 @@
-#include "graph/graph_file.h"
+#include "formats/graphs/graph_file.h"
 
 #include <algorithm>
 #include <string>
@@ -7,12 +7,12 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "formats/graphs/json_message.h"
+#include "formats/graphs/text.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/wire_format_lite.h"
-#include "graph/json_message.h"
-#include "graph/text.h"
 
 namespace kernelwire {
 namespace {

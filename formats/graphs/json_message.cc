@@ -1,4 +1,4 @@
-#include "graph/json_message.h"
+#include "formats/graphs/json_message.h"
 
 #include <optional>
 #include <string>
@@ -6,9 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "formats/graphs/text.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/struct.pb.h"
-#include "graph/text.h"
 
 namespace kernelwire {
 namespace {

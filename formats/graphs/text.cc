@@ -1,4 +1,4 @@
-#include "graph/text.h"
+#include "formats/graphs/text.h"
 
 #include <algorithm>
 #include <array>

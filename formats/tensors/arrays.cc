@@ -1,4 +1,4 @@
-#include "tensor_files/arrays.h"
+#include "formats/tensors/arrays.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,9 +13,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
-#include "graph/descriptor_check.h"
-#include "graph/shape.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "graph/ir/shape.h"
+#include "graph/validate/descriptor_check.h"
 
 namespace kernelwire {
 namespace {

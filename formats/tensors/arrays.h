@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
-#include "graph/host_tensor.h"
-#include "tensor_files/extra_integers.h"
+#include "formats/tensors/extra_integers.h"
+#include "graph/ir/host_tensor.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "tensor_files/files.h"
+#include "formats/tensors/files.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -16,7 +16,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "tensor_files/npy.h"
+#include "formats/tensors/npy.h"
 
 #include <algorithm>
 #include <array>
@@ -15,9 +15,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "graph/fault.h"
-#include "tensor_files/arrays.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/arrays.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

@@ -5,8 +5,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
-#include "graph/host_tensor.h"
-#include "tensor_files/arrays.h"
+#include "formats/tensors/arrays.h"
+#include "graph/ir/host_tensor.h"
 
 namespace kernelwire {
 

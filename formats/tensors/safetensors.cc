@@ -1,4 +1,4 @@
-#include "tensor_files/safetensors.h"
+#include "formats/tensors/safetensors.h"
 
 #include <algorithm>
 #include <array>
@@ -13,10 +13,10 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
-#include "graph/fault.h"
+#include "formats/tensors/arrays.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
 #include "nlohmann/json.hpp"
-#include "tensor_files/arrays.h"
-#include "tensor_files/errors.h"
 
 namespace kernelwire {
 namespace {

@@ -10,9 +10,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "base/data_type.h"
-#include "graph/host_tensor.h"
-#include "tensor_files/extra_integers.h"
-#include "tensor_files/files.h"
+#include "formats/tensors/extra_integers.h"
+#include "formats/tensors/files.h"
+#include "graph/ir/host_tensor.h"
 
 namespace kernelwire {
 

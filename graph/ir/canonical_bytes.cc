@@ -1,4 +1,4 @@
-#include "graph/canonical_bytes.h"
+#include "graph/ir/canonical_bytes.h"
 
 #include <array>
 #include <bit>

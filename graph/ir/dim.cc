@@ -1,4 +1,4 @@
-#include "graph/dim.h"
+#include "graph/ir/dim.h"
 
 #include <algorithm>
 #include <iterator>

@@ -1,4 +1,4 @@
-#include "graph/dim_parser.h"
+#include "graph/ir/dim_parser.h"
 
 #include <algorithm>
 #include <string>
@@ -8,7 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "graph/dim.h"
+#include "graph/ir/dim.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "graph/epilogue.h"
+#include "graph/ir/epilogue.h"
 
 namespace kernelwire {
 

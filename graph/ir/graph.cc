@@ -1,21 +1,21 @@
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "graph/canonical_bytes.h"
-#include "graph/data_type.h"
-#include "graph/descriptor_check.h"
-#include "graph/draft.h"
-#include "graph/fault_list.h"
-#include "graph/operands.h"
+#include "graph/ir/canonical_bytes.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/operands.h"
+#include "graph/ir/plan_key.h"
 #include "graph/ops/op_table.h"
-#include "graph/order.h"
-#include "graph/plan_key.h"
-#include "graph/schema_check.h"
-#include "graph/topology.h"
+#include "graph/validate/descriptor_check.h"
+#include "graph/validate/draft.h"
+#include "graph/validate/fault_list.h"
+#include "graph/validate/order.h"
+#include "graph/validate/schema_check.h"
+#include "graph/validate/topology.h"
 
 namespace kernelwire {
 namespace {

@@ -10,9 +10,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "base/data_type.h"
-#include "graph/dim.h"
-#include "graph/size_rule.h"
-#include "graph/tensor_info.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/size_rule.h"
+#include "graph/ir/tensor_info.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {

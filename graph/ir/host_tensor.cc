@@ -1,4 +1,4 @@
-#include "graph/host_tensor.h"
+#include "graph/ir/host_tensor.h"
 
 #include <cstdint>
 #include <functional>

@@ -1,4 +1,4 @@
-#include "graph/operands.h"
+#include "graph/ir/operands.h"
 
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/descriptor.h"

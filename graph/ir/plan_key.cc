@@ -1,6 +1,6 @@
-#include "graph/plan_key.h"
+#include "graph/ir/plan_key.h"
 
-#include "graph/canonical_bytes.h"
+#include "graph/ir/canonical_bytes.h"
 
 namespace kernelwire {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 
 namespace kernelwire {
 

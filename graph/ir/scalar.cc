@@ -1,4 +1,4 @@
-#include "graph/scalar.h"
+#include "graph/ir/scalar.h"
 
 #include "base/element.h"
 

@@ -1,4 +1,4 @@
-#include "graph/shape.h"
+#include "graph/ir/shape.h"
 
 #include <algorithm>
 #include <optional>

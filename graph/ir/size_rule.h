@@ -1,7 +1,7 @@
 #pragma once
 
-#include "graph/dim.h"
-#include "graph/fault.h"
+#include "graph/ir/dim.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "graph/sizes.h"
+#include "graph/ir/sizes.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,7 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

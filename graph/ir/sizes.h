@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 
 namespace kernelwire {
 

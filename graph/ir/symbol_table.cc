@@ -1,8 +1,8 @@
-#include "graph/symbol_table.h"
+#include "graph/ir/symbol_table.h"
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "graph/dim_parser.h"
+#include "graph/ir/dim_parser.h"
 
 namespace kernelwire {
 

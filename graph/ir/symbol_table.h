@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "graph/dim.h"
+#include "graph/ir/dim.h"
 
 namespace kernelwire {
 

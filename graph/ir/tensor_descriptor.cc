@@ -1,4 +1,4 @@
-#include "graph/tensor_descriptor.h"
+#include "graph/ir/tensor_descriptor.h"
 
 #include <utility>
 
@@ -6,13 +6,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
-#include "graph/canonical_bytes.h"
-#include "graph/data_type.h"
-#include "graph/descriptor_check.h"
-#include "graph/fault_list.h"
-#include "graph/scalar.h"
-#include "graph/schema_check.h"
-#include "graph/shape.h"
+#include "graph/ir/canonical_bytes.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/scalar.h"
+#include "graph/ir/shape.h"
+#include "graph/validate/descriptor_check.h"
+#include "graph/validate/fault_list.h"
+#include "graph/validate/schema_check.h"
 
 namespace kernelwire {
 namespace {

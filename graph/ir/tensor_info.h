@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/data_type.h"
-#include "graph/dim.h"
+#include "graph/ir/dim.h"
 
 namespace kernelwire {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 #include "graph/ops/node_context.h"
 #include "graph/ops/op_table.h"
 #include "graph/ops/sequences.h"

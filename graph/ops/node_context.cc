@@ -4,8 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "graph/data_type.h"
-#include "graph/draft.h"
+#include "graph/ir/data_type.h"
+#include "graph/validate/draft.h"
 
 namespace kernelwire {
 

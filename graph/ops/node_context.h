@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "graph/dim.h"
-#include "graph/fault_list.h"
-#include "graph/operands.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/operands.h"
+#include "graph/ir/tensor_info.h"
 #include "graph/ops/op_table.h"
-#include "graph/tensor_info.h"
+#include "graph/validate/fault_list.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {

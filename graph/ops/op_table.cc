@@ -1,7 +1,7 @@
 #include "graph/ops/op_table.h"
 
-#include "graph/draft.h"
 #include "graph/ops/node_context.h"
+#include "graph/validate/draft.h"
 
 namespace kernelwire {
 

@@ -1,11 +1,11 @@
-#include "graph/descriptor_check.h"
+#include "graph/validate/descriptor_check.h"
 
 #include <bit>
 
 #include "absl/strings/str_cat.h"
-#include "graph/data_type.h"
-#include "graph/scalar.h"
-#include "graph/shape.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/scalar.h"
+#include "graph/ir/shape.h"
 
 namespace kernelwire {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "graph/fault_list.h"
+#include "graph/validate/fault_list.h"
 #include "kernelwire/v1/tensor.pb.h"
 
 namespace kernelwire {

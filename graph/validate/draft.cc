@@ -1,4 +1,4 @@
-#include "graph/draft.h"
+#include "graph/validate/draft.h"
 
 #include <algorithm>
 #include <limits>
@@ -6,11 +6,11 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "graph/data_type.h"
-#include "graph/descriptor_check.h"
-#include "graph/dim_parser.h"
-#include "graph/layout_check.h"
-#include "graph/scalar.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/dim_parser.h"
+#include "graph/ir/scalar.h"
+#include "graph/validate/descriptor_check.h"
+#include "graph/validate/layout_check.h"
 
 namespace kernelwire {
 namespace {

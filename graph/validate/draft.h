@@ -7,12 +7,12 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
-#include "graph/fault_list.h"
-#include "graph/order.h"
-#include "graph/size_rule.h"
-#include "graph/symbol_table.h"
-#include "graph/tensor_info.h"
-#include "graph/topology.h"
+#include "graph/ir/size_rule.h"
+#include "graph/ir/symbol_table.h"
+#include "graph/ir/tensor_info.h"
+#include "graph/validate/fault_list.h"
+#include "graph/validate/order.h"
+#include "graph/validate/topology.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {

@@ -1,4 +1,4 @@
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "graph/fault_list.h"
+#include "graph/validate/fault_list.h"
 
 #include <utility>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 

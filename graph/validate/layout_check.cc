@@ -1,11 +1,11 @@
-#include "graph/layout_check.h"
+#include "graph/validate/layout_check.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
-#include "graph/descriptor_check.h"
+#include "graph/validate/descriptor_check.h"
 
 namespace kernelwire {
 namespace {

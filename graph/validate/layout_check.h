@@ -3,9 +3,9 @@
 #include <span>
 #include <string>
 
-#include "graph/dim.h"
-#include "graph/fault_list.h"
-#include "graph/tensor_info.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/tensor_info.h"
+#include "graph/validate/fault_list.h"
 
 namespace kernelwire {
 

@@ -1,11 +1,11 @@
-#include "graph/order.h"
+#include "graph/validate/order.h"
 
 #include <algorithm>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "graph/canonical_bytes.h"
+#include "graph/ir/canonical_bytes.h"
 #include "graph/ops/op_table.h"
 
 namespace kernelwire {

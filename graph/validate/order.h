@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "graph/fault_list.h"
-#include "graph/topology.h"
+#include "graph/validate/fault_list.h"
+#include "graph/validate/topology.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {

@@ -1,4 +1,4 @@
-#include "graph/schema_check.h"
+#include "graph/validate/schema_check.h"
 
 #include <string>
 

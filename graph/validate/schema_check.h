@@ -1,7 +1,7 @@
 #pragma once
 
 #include "google/protobuf/message.h"
-#include "graph/fault_list.h"
+#include "graph/validate/fault_list.h"
 
 namespace kernelwire {
 

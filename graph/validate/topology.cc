@@ -1,10 +1,10 @@
-#include "graph/topology.h"
+#include "graph/validate/topology.h"
 
 #include <string_view>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "graph/descriptor_check.h"
+#include "graph/validate/descriptor_check.h"
 
 namespace kernelwire {
 namespace {

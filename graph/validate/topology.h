@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "graph/fault_list.h"
-#include "graph/operands.h"
+#include "graph/ir/operands.h"
+#include "graph/validate/fault_list.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {

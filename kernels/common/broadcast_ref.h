@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "base/element.h"
-#include "kernels/run.h"
-#include "kernels/tensor_ref.h"
+#include "kernels/common/run.h"
+#include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
 

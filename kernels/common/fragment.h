@@ -11,7 +11,7 @@
 #include <type_traits>
 
 #include "base/element.h"
-#include "kernels/half_pair.h"
+#include "kernels/common/half_pair.h"
 
 namespace kernelwire {
 

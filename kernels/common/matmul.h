@@ -7,9 +7,9 @@
 
 #include "base/element.h"
 #include "base/epilogue.h"
-#include "kernels/scalar_math.h"
-#include "kernels/strip.h"
-#include "kernels/tensor_ref.h"
+#include "kernels/common/fragment.h"
+#include "kernels/common/scalar_math.h"
+#include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/element_space.h"
+#include "kernels/common/elementwise/element_space.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/flags.h"
+#include "server/app/flags.h"
 
 #include <unistd.h>
 
@@ -21,11 +21,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "server/device/cpu_device.h"
-#include "server/device/cuda_device.h"
-#include "server/plan/lowering_table.h"
-#include "server/rpc/host.h"
-#include "server/rpc/memory_budget.h"
+#include "server/app/host.h"
+#include "server/app/memory_budget.h"
+#include "server/device/cpu/cpu_device.h"
+#include "server/device/cuda/cuda_device.h"
+#include "server/plan/lowering/lowering_table.h"
 
 namespace {
 constexpr kernelwire::Limits kDefaults;

@@ -6,11 +6,11 @@
 
 #include "absl/base/log_severity.h"
 #include "absl/status/statusor.h"
+#include "server/app/lifecycle.h"
 #include "server/device/device.h"
 #include "server/engine/engine.h"
-#include "server/rpc/address.h"
-#include "server/rpc/lifecycle.h"
 #include "server/rpc/server.h"
+#include "server/rpc/transport/address.h"
 
 // The command line of kernelwire-server. An error says which flag is wrong and what it expects.
 

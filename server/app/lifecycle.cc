@@ -1,4 +1,4 @@
-#include "server/rpc/lifecycle.h"
+#include "server/app/lifecycle.h"
 
 #include <poll.h>
 #include <unistd.h>

@@ -1,3 +1,3 @@
-#include "server/rpc/serve.h"
+#include "server/app/serve.h"
 
 int main(int argc, char** argv) { return kernelwire::Serve(argc, argv); }

@@ -1,9 +1,9 @@
-#include "server/rpc/memory_budget.h"
+#include "server/app/memory_budget.h"
 
 #include <algorithm>
 #include <array>
 
-#include "server/engine/limits.h"
+#include "server/engine/admission/limits.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/serve.h"
+#include "server/app/serve.h"
 
 #include <atomic>
 #include <cstdlib>
@@ -13,13 +13,13 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "openssl/crypto.h"
+#include "server/app/flags.h"
+#include "server/app/lifecycle.h"
 #include "server/engine/engine.h"
-#include "server/engine/model_dir.h"
-#include "server/rpc/flags.h"
-#include "server/rpc/lifecycle.h"
-#include "server/rpc/log.h"
-#include "server/rpc/monitor.h"
+#include "server/engine/models/model_dir.h"
 #include "server/rpc/server.h"
+#include "server/telemetry/log.h"
+#include "server/telemetry/monitor.h"
 
 namespace kernelwire {
 namespace {

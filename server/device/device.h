@@ -9,7 +9,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "server/device/device_info.h"
-#include "server/device/stream.h"
+#include "server/device/launch_context.h"
 
 namespace kernelwire {
 

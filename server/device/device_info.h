@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "kernels/cuda/matmul/blas_errata.h"
+#include "kernels/cuda/matmul/cublaslt/errata.h"
 
 namespace kernelwire {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/data_fault.h"
+#include "kernels/common/data_fault.h"
 
 struct CUstream_st;
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

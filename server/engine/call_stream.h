@@ -13,7 +13,7 @@
 #include "kernelwire/v1/service.pb.h"
 #include "server/engine/caller.h"
 #include "server/engine/engine.h"
-#include "server/engine/pinned_plans.h"
+#include "server/engine/plans/pinned_plans.h"
 
 namespace kernelwire {
 

@@ -7,11 +7,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "graph/data_type.h"
-#include "graph/descriptor_check.h"
-#include "graph/fault.h"
-#include "server/engine/download.h"
-#include "server/engine/transfers.h"
+#include "graph/ir/data_type.h"
+#include "graph/validate/descriptor_check.h"
+#include "graph/validate/fault.h"
+#include "server/engine/tensors/download.h"
+#include "server/engine/tensors/transfers.h"
 
 namespace kernelwire {
 namespace {

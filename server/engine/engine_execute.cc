@@ -7,9 +7,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "server/engine/engine.h"
-#include "server/engine/execution.h"
+#include "server/engine/execution/execution.h"
 
 namespace kernelwire {
 namespace {

@@ -10,11 +10,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "server/engine/engine.h"
-#include "server/engine/model.h"
-#include "server/engine/transfers.h"
-#include "server/engine/warm_up.h"
+#include "server/engine/models/model.h"
+#include "server/engine/models/warm_up.h"
+#include "server/engine/tensors/transfers.h"
 
 namespace kernelwire {
 namespace {

@@ -1,2 +1,1 @@
-kernelwire_library(plan HEADERS messages
-  SOURCES *.cc cpu/*.cc cuda/*.cc DEPS kernelwire_device kernelwire_graph)
+kernelwire_library(plan HEADERS messages SOURCES *.cc DEPS kernelwire_device kernelwire_graph)

@@ -9,9 +9,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "graph/fault.h"
-#include "graph/graph.h"
-#include "graph/sizes.h"
+#include "graph/ir/graph.h"
+#include "graph/ir/sizes.h"
+#include "graph/validate/fault.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/device/footprint.h"
 #include "server/device/resident_tensor.h"

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/plan/bindings.h"
 #include "server/plan/plan.h"

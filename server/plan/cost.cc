@@ -6,8 +6,8 @@
 #include <span>
 #include <utility>
 
-#include "graph/data_type.h"
-#include "graph/operands.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/operands.h"
 
 namespace kernelwire {
 namespace {

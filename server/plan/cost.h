@@ -3,8 +3,8 @@
 #include <chrono>
 #include <vector>
 
-#include "graph/dim.h"
-#include "graph/graph.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/graph.h"
 #include "server/device/device_info.h"
 
 namespace kernelwire {

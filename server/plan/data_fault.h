@@ -1,8 +1,8 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "graph/graph.h"
-#include "kernels/data_fault.h"
+#include "graph/ir/graph.h"
+#include "kernels/common/data_fault.h"
 
 namespace kernelwire {
 

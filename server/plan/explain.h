@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/plan/plan.h"
 

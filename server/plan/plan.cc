@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "server/plan/lowering_table.h"
-#include "server/plan/passes.h"
-#include "server/plan/program.h"
-#include "server/plan/variant_planner.h"
+#include "server/plan/ir/program.h"
+#include "server/plan/lowering/lowering_table.h"
+#include "server/plan/passes/passes.h"
+#include "server/plan/passes/variant_planner.h"
 
 namespace kernelwire {
 namespace {

@@ -13,7 +13,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "server/device/device_info.h"
 #include "server/plan/cost.h"
 #include "server/plan/step.h"

@@ -7,11 +7,11 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "graph/dim.h"
-#include "kernels/data_fault.h"
-#include "kernels/tensor_ref.h"
-#include "server/device/stream.h"
-#include "server/plan/value.h"
+#include "graph/ir/dim.h"
+#include "kernels/common/data_fault.h"
+#include "kernels/common/tensor_ref.h"
+#include "server/device/launch_context.h"
+#include "server/plan/ir/value.h"
 
 namespace kernelwire {
 

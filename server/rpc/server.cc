@@ -7,12 +7,12 @@
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/rpc/health.h"
-#include "server/rpc/inference_service.h"
-#include "server/rpc/kernel_service.h"
-#include "server/rpc/metrics.h"
-#include "server/rpc/reflection.h"
-#include "server/rpc/transport_limits.h"
+#include "server/rpc/services/health.h"
+#include "server/rpc/services/inference_service.h"
+#include "server/rpc/services/kernel_service.h"
+#include "server/rpc/services/reflection.h"
+#include "server/rpc/transport/transport_limits.h"
+#include "server/telemetry/metrics.h"
 
 namespace kernelwire {
 namespace {

@@ -12,12 +12,12 @@
 #include "absl/status/statusor.h"
 #include "grpcpp/grpcpp.h"
 #include "server/engine/engine.h"
-#include "server/rpc/access.h"
-#include "server/rpc/address.h"
-#include "server/rpc/call_recorder.h"
-#include "server/rpc/log.h"
-#include "server/rpc/queue_threads.h"
-#include "server/rpc/rpc.h"
+#include "server/rpc/auth/access.h"
+#include "server/rpc/transport/address.h"
+#include "server/rpc/transport/queue_threads.h"
+#include "server/rpc/transport/rpc.h"
+#include "server/telemetry/call_recorder.h"
+#include "server/telemetry/log.h"
 
 namespace kernelwire {
 

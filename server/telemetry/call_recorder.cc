@@ -1,9 +1,9 @@
-#include "server/rpc/call_recorder.h"
+#include "server/telemetry/call_recorder.h"
 
 #include <string>
 #include <vector>
 
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

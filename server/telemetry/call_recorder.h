@@ -10,9 +10,9 @@
 #include "absl/status/status.h"
 #include "google/protobuf/descriptor.h"
 #include "grpcpp/grpcpp.h"
-#include "server/engine/histogram.h"
-#include "server/rpc/log.h"
-#include "server/rpc/rate_limit.h"
+#include "server/engine/execution/histogram.h"
+#include "server/telemetry/log.h"
+#include "server/telemetry/rate_limit.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/http_server.h"
+#include "server/telemetry/http_server.h"
 
 #include <netdb.h>
 #include <netinet/in.h>

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "server/rpc/address.h"
+#include "server/rpc/transport/address.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/log.h"
+#include "server/telemetry/log.h"
 
 #include <poll.h>
 #include <unistd.h>

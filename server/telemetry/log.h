@@ -13,7 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/log/log_sink.h"
 #include "absl/synchronization/mutex.h"
-#include "server/rpc/rate_limit.h"
+#include "server/telemetry/rate_limit.h"
 
 namespace kernelwire {
 

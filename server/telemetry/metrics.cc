@@ -1,4 +1,4 @@
-#include "server/rpc/metrics.h"
+#include "server/telemetry/metrics.h"
 
 #include <array>
 #include <cstdint>

@@ -3,8 +3,8 @@
 #include <string>
 
 #include "server/engine/engine.h"
-#include "server/rpc/call_recorder.h"
-#include "server/rpc/log.h"
+#include "server/telemetry/call_recorder.h"
+#include "server/telemetry/log.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/monitor.h"
+#include "server/telemetry/monitor.h"
 
 #include "absl/status/status_macros.h"
 

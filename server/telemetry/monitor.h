@@ -6,9 +6,9 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/rpc/address.h"
-#include "server/rpc/http_server.h"
 #include "server/rpc/server.h"
+#include "server/rpc/transport/address.h"
+#include "server/telemetry/http_server.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "graph/graph_file.h"
+#include "formats/graphs/graph_file.h"
 
 #include <unistd.h>
 
@@ -10,8 +10,8 @@
 #include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/graph/parse_graph.h"
-#include "tests/status_is.h"
+#include "tests/support/parse_graph.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

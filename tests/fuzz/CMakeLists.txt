@@ -1,5 +1,5 @@
 kernelwire_library(trials HEADERS messages
-  SOURCES *_mutator.cc graph_seeds.cc hostile_call.cc trial.cc ../graph/op_case*.cc
+  SOURCES *_mutator.cc graph_seeds.cc hostile_call.cc trial.cc ../graph/ops/op_case*.cc
   DEPS kernelwire_graph)
 kernelwire_library(graph_target HEADERS messages
   SOURCES graph_target.cc DEPS kernelwire_trials kernelwire_engine)

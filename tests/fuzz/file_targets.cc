@@ -14,9 +14,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "tensor_files/arrays.h"
-#include "tensor_files/npy.h"
-#include "tensor_files/safetensors.h"
+#include "formats/tensors/arrays.h"
+#include "formats/tensors/npy.h"
+#include "formats/tensors/safetensors.h"
 #include "tests/fuzz/target.h"
 
 namespace kernelwire::fuzz {

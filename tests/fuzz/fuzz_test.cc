@@ -6,14 +6,14 @@
 #include "absl/status/status_matchers.h"
 #include "absl/strings/escaping.h"
 #include "gmock/gmock.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "gtest/gtest.h"
-#include "server/plan/lowering_table.h"
+#include "server/plan/lowering/lowering_table.h"
 #include "server/plan/plan.h"
 #include "tests/fuzz/graph_seeds.h"
 #include "tests/fuzz/random.h"
 #include "tests/fuzz/target.h"
-#include "tests/server/plan/h100.h"
+#include "tests/support/h100.h"
 
 namespace kernelwire::fuzz {
 namespace {

@@ -12,11 +12,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "graph/graph.h"
-#include "graph/operands.h"
+#include "graph/ir/graph.h"
+#include "graph/ir/operands.h"
 #include "kernelwire/v1/operand.pb.h"
 #include "tests/fuzz/message_mutator.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire::fuzz {
 namespace {

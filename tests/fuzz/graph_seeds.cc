@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tests/graph/op_cases.h"
+#include "tests/graph/ops/op_cases.h"
 
 namespace kernelwire::fuzz {
 namespace {

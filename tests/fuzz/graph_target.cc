@@ -8,16 +8,16 @@
 #include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "graph/fault.h"
-#include "server/device/cpu_device.h"
+#include "graph/validate/fault.h"
+#include "server/device/cpu/cpu_device.h"
 #include "server/engine/engine.h"
-#include "server/engine/upload.h"
+#include "server/engine/tensors/upload.h"
 #include "server/plan/plan.h"
 #include "tests/fuzz/graph_mutator.h"
 #include "tests/fuzz/graph_seeds.h"
 #include "tests/fuzz/target.h"
 #include "tests/fuzz/trial.h"
-#include "tests/server/plan/h100.h"
+#include "tests/support/h100.h"
 
 namespace kernelwire::fuzz {
 namespace {

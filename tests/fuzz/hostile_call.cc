@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/element.h"
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 
 namespace kernelwire::fuzz {
 namespace {

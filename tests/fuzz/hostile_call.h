@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/service.pb.h"
 #include "tests/fuzz/random.h"
 

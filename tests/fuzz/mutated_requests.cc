@@ -11,8 +11,8 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/numbers.h"
-#include "graph/fault.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
+#include "graph/validate/fault.h"
 #include "grpcpp/grpcpp.h"
 #include "kernelwire/v1/service.grpc.pb.h"
 #include "tests/fuzz/graph_mutator.h"

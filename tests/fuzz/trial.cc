@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "graph/fault.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
+#include "graph/validate/fault.h"
 #include "tests/fuzz/hostile_call.h"
 #include "tests/fuzz/message_mutator.h"
 

@@ -1,1 +1,1 @@
-kernelwire_test(kernels SOURCES */*.cc DEPS kernelwire_kernels_cuda)
+kernelwire_test(kernels SOURCES *.cc DEPS kernelwire_kernels_cuda)

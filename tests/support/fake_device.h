@@ -14,7 +14,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/mutex.h"
-#include "server/device/cpu_device.h"
+#include "server/device/cpu/cpu_device.h"
 #include "server/device/device.h"
 
 namespace kernelwire {

@@ -6,7 +6,7 @@
 #include "absl/log/check.h"
 #include "absl/status/statusor.h"
 #include "google/protobuf/text_format.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire {

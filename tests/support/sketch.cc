@@ -1,4 +1,4 @@
-#include "tests/server/plan/sketch.h"
+#include "tests/support/sketch.h"
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
@@ -6,8 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "google/protobuf/text_format.h"
-#include "graph/operands.h"
-#include "server/plan/passes.h"
+#include "graph/ir/operands.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 

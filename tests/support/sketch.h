@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/graph.pb.h"
-#include "server/plan/program.h"
+#include "server/plan/ir/program.h"
 
 namespace kernelwire {
 

@@ -9,8 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "graph/data_type.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "graph/ir/data_type.h"
 
 namespace kernelwire::cli::load {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "graph/host_tensor.h"
+#include "graph/ir/host_tensor.h"
 #include "kernelwire/v1/service.pb.h"
 
 namespace kernelwire::cli::load {

@@ -16,14 +16,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
-#include "client/cli/run_inputs.h"
+#include "client/cli/run/inputs.h"
 #include "client/cli/tensor_names.h"
-#include "graph/data_type.h"
-#include "graph/dim_parser.h"
-#include "graph/fault.h"
-#include "graph/topology.h"
-#include "tensor_files/arrays.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/arrays.h"
+#include "formats/tensors/errors.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/dim_parser.h"
+#include "graph/validate/fault.h"
+#include "graph/validate/topology.h"
 
 namespace kernelwire::cli::load {
 

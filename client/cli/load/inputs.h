@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "client/cli/arguments.h"
 #include "client/cli/signature.h"
-#include "graph/host_tensor.h"
+#include "graph/ir/host_tensor.h"
 
 namespace kernelwire::cli::load {
 

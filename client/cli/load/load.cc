@@ -18,10 +18,10 @@
 #include "client/cli/load/scenario.h"
 #include "client/cli/load/sweep.h"
 #include "client/cli/load/workload.h"
-#include "client/cli/run_outputs.h"
+#include "client/cli/run/outputs.h"
 #include "client/cpp/client.h"
-#include "client/cpp/connection.h"
-#include "tensor_files/files.h"
+#include "client/cpp/internal/connection.h"
+#include "formats/tensors/files.h"
 
 namespace kernelwire::cli {
 namespace load {

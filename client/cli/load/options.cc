@@ -10,8 +10,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "graph/fault.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::cli::load {
 namespace {

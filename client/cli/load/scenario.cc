@@ -13,9 +13,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "graph/fault.h"
-#include "graph/text.h"
-#include "tensor_files/errors.h"
+#include "formats/graphs/text.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::cli::load {
 namespace {

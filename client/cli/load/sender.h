@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "client/cli/load/tally.h"
 #include "client/cli/load/workload.h"
-#include "client/cpp/transport.h"
+#include "client/cpp/internal/transport.h"
 
 namespace kernelwire::cli::load {
 

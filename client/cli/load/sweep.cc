@@ -18,7 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "client/cli/interrupts.h"
 #include "client/cli/load/generator.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
 
 namespace kernelwire::cli::load {
 namespace {

@@ -1,4 +1,4 @@
-#include "client/cli/run_inputs.h"
+#include "client/cli/run/inputs.h"
 
 #include <cstdint>
 #include <cstdio>
@@ -15,14 +15,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/tensor_names.h"
-#include "graph/data_type.h"
-#include "graph/fault.h"
-#include "graph/topology.h"
-#include "tensor_files/arrays.h"
-#include "tensor_files/errors.h"
-#include "tensor_files/files.h"
-#include "tensor_files/npy.h"
-#include "tensor_files/safetensors.h"
+#include "formats/tensors/arrays.h"
+#include "formats/tensors/errors.h"
+#include "formats/tensors/files.h"
+#include "formats/tensors/npy.h"
+#include "formats/tensors/safetensors.h"
+#include "graph/ir/data_type.h"
+#include "graph/validate/fault.h"
+#include "graph/validate/topology.h"
 
 namespace kernelwire::cli {
 namespace {

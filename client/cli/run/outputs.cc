@@ -1,4 +1,4 @@
-#include "client/cli/run_outputs.h"
+#include "client/cli/run/outputs.h"
 
 #include <unistd.h>
 
@@ -17,12 +17,12 @@
 #include "absl/strings/str_join.h"
 #include "base/element.h"
 #include "client/cli/tensor_names.h"
-#include "graph/shape.h"
-#include "tensor_files/arrays.h"
-#include "tensor_files/errors.h"
-#include "tensor_files/files.h"
-#include "tensor_files/npy.h"
-#include "tensor_files/safetensors.h"
+#include "formats/tensors/arrays.h"
+#include "formats/tensors/errors.h"
+#include "formats/tensors/files.h"
+#include "formats/tensors/npy.h"
+#include "formats/tensors/safetensors.h"
+#include "graph/ir/shape.h"
 
 namespace kernelwire::cli {
 namespace {

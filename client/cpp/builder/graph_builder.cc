@@ -1,12 +1,12 @@
-#include "client/cpp/graph_builder.h"
+#include "client/cpp/builder/graph_builder.h"
 
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "graph/data_type.h"
-#include "graph/graph.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/graph.h"
 
 namespace kernelwire::client {
 

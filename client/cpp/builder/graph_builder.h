@@ -7,8 +7,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "base/data_type.h"
-#include "client/cpp/operation.h"
-#include "graph/tensor_descriptor.h"
+#include "client/cpp/builder/operation.h"
+#include "graph/ir/tensor_descriptor.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire::client {

@@ -21,9 +21,9 @@
 
 #include "absl/status/statusor.h"
 #include "base/data_type.h"
-#include "client/cpp/attribute.h"
-#include "client/cpp/untyped_operation.h"
-#include "graph/tensor_descriptor.h"
+#include "client/cpp/builder/attribute.h"
+#include "client/cpp/builder/untyped_operation.h"
+#include "graph/ir/tensor_descriptor.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire::client {

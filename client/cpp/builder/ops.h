@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "client/cpp/attribute.h"
-#include "graph/tensor_descriptor.h"
+#include "client/cpp/builder/attribute.h"
+#include "graph/ir/tensor_descriptor.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire::client {

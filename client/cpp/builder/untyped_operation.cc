@@ -1,4 +1,4 @@
-#include "client/cpp/untyped_operation.h"
+#include "client/cpp/builder/untyped_operation.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -14,9 +14,9 @@
 #include "absl/strings/str_join.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "google/protobuf/text_format.h"
-#include "graph/data_type.h"
-#include "graph/fault.h"
-#include "graph/graph.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/graph.h"
+#include "graph/validate/fault.h"
 #include "kernelwire/v1/operand.pb.h"
 
 namespace kernelwire::client::internal {

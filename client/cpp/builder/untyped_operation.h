@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "base/data_type.h"
-#include "graph/tensor_descriptor.h"
+#include "graph/ir/tensor_descriptor.h"
 #include "kernelwire/v1/graph.pb.h"
 
 namespace kernelwire::client::internal {

@@ -1,4 +1,4 @@
-#include "client/cpp/accesses.h"
+#include "client/cpp/internal/accesses.h"
 
 #include <algorithm>
 #include <string>

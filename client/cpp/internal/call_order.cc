@@ -1,4 +1,4 @@
-#include "client/cpp/call_order.h"
+#include "client/cpp/internal/call_order.h"
 
 #include <algorithm>
 #include <memory>
@@ -12,7 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/internal/fork.h"
 
 namespace kernelwire::client {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "client/cpp/accesses.h"
+#include "client/cpp/internal/accesses.h"
 
 // The server admits separate RPCs in any order. So before a call leaves, it waits for the earlier
 // work on its tensors whose caller has moved on: this thread's calls on streams, and writes that

@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "client/cpp/endpoint.h"
-#include "client/cpp/lease.h"
+#include "client/cpp/internal/endpoint.h"
+#include "client/cpp/internal/lease.h"
+#include "client/cpp/internal/transport.h"
 #include "client/cpp/options.h"
-#include "client/cpp/transport.h"
 
 namespace kernelwire::client {
 

@@ -1,4 +1,4 @@
-#include "client/cpp/endpoint.h"
+#include "client/cpp/internal/endpoint.h"
 
 #include <arpa/inet.h>
 
@@ -15,8 +15,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "client/cpp/fork.h"
-#include "graph/text.h"
+#include "client/cpp/internal/fork.h"
+#include "formats/graphs/text.h"
 #include "grpcpp/create_channel.h"
 #include "openssl/err.h"
 #include "openssl/pem.h"

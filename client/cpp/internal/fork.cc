@@ -1,4 +1,4 @@
-#include "client/cpp/fork.h"
+#include "client/cpp/internal/fork.h"
 
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-#include "client/cpp/lease.h"
+#include "client/cpp/internal/lease.h"
 
 #include <algorithm>
 #include <chrono>
@@ -14,8 +14,8 @@
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/clock.h"
-#include "client/cpp/fork.h"
-#include "graph/fault.h"
+#include "client/cpp/internal/fork.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::client {
 namespace {

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "client/cpp/transport.h"
+#include "client/cpp/internal/transport.h"
 #include "kernelwire/v1/service.pb.h"
 
 namespace kernelwire::client {

@@ -1,4 +1,4 @@
-#include "client/cpp/region_write.h"
+#include "client/cpp/internal/region_write.h"
 
 #include <cstdint>
 #include <memory>
@@ -12,9 +12,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "client/cpp/call_order.h"
-#include "client/cpp/transfers.h"
-#include "graph/fault.h"
+#include "client/cpp/internal/call_order.h"
+#include "client/cpp/internal/transfers.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire::client {
 namespace {

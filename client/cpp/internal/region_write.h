@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/internal/connection.h"
 
 namespace kernelwire::client {
 

@@ -1,13 +1,13 @@
-#include "client/cpp/remote_handle.h"
+#include "client/cpp/internal/remote_handle.h"
 
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "client/cpp/call_order.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/internal/call_order.h"
+#include "client/cpp/internal/connection.h"
+#include "client/cpp/internal/fork.h"
 
 namespace kernelwire::client {
 

@@ -1,4 +1,4 @@
-#include "client/cpp/retry.h"
+#include "client/cpp/internal/retry.h"
 
 #include <algorithm>
 #include <optional>

@@ -1,4 +1,4 @@
-#include "client/cpp/seeds.h"
+#include "client/cpp/internal/seeds.h"
 
 #include <cstdint>
 #include <random>

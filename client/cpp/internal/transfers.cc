@@ -1,4 +1,4 @@
-#include "client/cpp/transfers.h"
+#include "client/cpp/internal/transfers.h"
 
 #include <algorithm>
 #include <cstdint>

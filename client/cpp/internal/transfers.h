@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "client/cpp/transport.h"
+#include "client/cpp/internal/transport.h"
 #include "kernelwire/v1/service.pb.h"
 
 // Moves tensors' bytes in chunks, which gRPC shares with the cords instead of copying.

@@ -1,4 +1,4 @@
-#include "client/cpp/transport.h"
+#include "client/cpp/internal/transport.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
-#include "client/cpp/fork.h"
+#include "client/cpp/internal/fork.h"
 
 namespace kernelwire::client {
 namespace {

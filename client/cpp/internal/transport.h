@@ -13,10 +13,10 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "client/cpp/endpoint.h"
+#include "client/cpp/internal/endpoint.h"
+#include "client/cpp/internal/retry.h"
 #include "client/cpp/options.h"
-#include "client/cpp/retry.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "grpcpp/client_context.h"
 #include "kernelwire/v1/service.grpc.pb.h"
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <limits>
 
-#include "kernels/attention.h"
-#include "kernels/run.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/run.h"
 
 namespace kernelwire {
 

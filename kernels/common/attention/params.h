@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "base/data_type.h"
-#include "kernels/data_fault.h"
+#include "kernels/common/data_fault.h"
 
 namespace kernelwire {
 

@@ -9,8 +9,8 @@
 #include <limits>
 
 #include "base/narrow_float.h"
-#include "kernels/attention.h"
-#include "kernels/philox.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/philox.h"
 
 namespace kernelwire {
 

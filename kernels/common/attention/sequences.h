@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "base/element.h"
-#include "kernels/attention.h"
-#include "kernels/data_fault.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/data_fault.h"
 
 namespace kernelwire {
 

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "base/data_type.h"
-#include "kernels/tensor_ref.h"
+#include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
 

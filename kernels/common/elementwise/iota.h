@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kernels/packing.h"
-#include "kernels/tensor_ref.h"
+#include "kernels/common/sub_byte.h"
+#include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
 

@@ -7,8 +7,8 @@
 #include <type_traits>
 
 #include "base/element.h"
-#include "kernels/pointwise_program.h"
-#include "kernels/scalar_math.h"
+#include "kernels/common/elementwise/pointwise_program.h"
+#include "kernels/common/scalar_math.h"
 
 namespace kernelwire {
 namespace pointwise_internal {

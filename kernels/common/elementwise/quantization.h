@@ -3,9 +3,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/broadcast_ref.h"
-#include "kernels/packing.h"
-#include "kernels/run.h"
+#include "kernels/common/broadcast_ref.h"
+#include "kernels/common/run.h"
+#include "kernels/common/sub_byte.h"
 
 namespace kernelwire {
 

@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "kernels/broadcast_ref.h"
-#include "kernels/data_fault.h"
-#include "kernels/run.h"
+#include "kernels/common/broadcast_ref.h"
+#include "kernels/common/data_fault.h"
+#include "kernels/common/run.h"
 
 namespace kernelwire {
 

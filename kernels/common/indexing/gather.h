@@ -3,10 +3,10 @@
 #include <array>
 #include <cstdint>
 
-#include "kernels/data_fault.h"
-#include "kernels/element_space.h"
-#include "kernels/packing.h"
-#include "kernels/word.h"
+#include "kernels/common/data_fault.h"
+#include "kernels/common/elementwise/element_space.h"
+#include "kernels/common/sub_byte.h"
+#include "kernels/common/word.h"
 
 namespace kernelwire {
 

@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "kernels/rows.h"
+#include "kernels/common/rowwise/rows.h"
 
 namespace kernelwire {
 

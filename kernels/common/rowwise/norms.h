@@ -1,13 +1,13 @@
 #pragma once
 
-// The ops that map each row to a row. See kernels/rows.h. Their tensors agree in every dimension,
-// except that a statistic has one element per row.
+// The ops that map each row to a row. See kernels/common/rowwise/rows.h. Their tensors agree in
+// every dimension, except that a statistic has one element per row.
 
 #include <cstdint>
 #include <limits>
 
-#include "kernels/rows.h"
-#include "kernels/scalar_math.h"
+#include "kernels/common/rowwise/rows.h"
+#include "kernels/common/scalar_math.h"
 
 namespace kernelwire {
 

@@ -1,16 +1,16 @@
 #pragma once
 
-// The ops that map each row to a number. See kernels/rows.h. An output with several elements per
-// row gets one result for each of that many parts, so that a few long rows can occupy a whole
-// device; a second run of the op then finishes the job.
+// The ops that map each row to a number. See kernels/common/rowwise/rows.h. An output with several
+// elements per row gets one result for each of that many parts, so that a few long rows can occupy
+// a whole device; a second run of the op then finishes the job.
 
 #include <cmath>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
 
-#include "kernels/rows.h"
-#include "kernels/scalar_math.h"
+#include "kernels/common/rowwise/rows.h"
+#include "kernels/common/scalar_math.h"
 
 namespace kernelwire {
 

@@ -3,9 +3,9 @@
 #include <type_traits>
 #include <variant>
 
-#include "kernels/row_norms.h"
-#include "kernels/row_reductions.h"
-#include "kernels/row_sampling.h"
+#include "kernels/common/rowwise/norms.h"
+#include "kernels/common/rowwise/reductions.h"
+#include "kernels/common/rowwise/sampling.h"
 
 namespace kernelwire {
 

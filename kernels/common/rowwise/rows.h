@@ -14,8 +14,8 @@
 
 #include <cstdint>
 
-#include "kernels/strip.h"
-#include "kernels/tensor_ref.h"
+#include "kernels/common/fragment.h"
+#include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
 

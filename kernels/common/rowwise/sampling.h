@@ -1,6 +1,6 @@
 #pragma once
 
-// Draws a token from each row of logits, without sorting them. See kernels/rows.h.
+// Draws a token from each row of logits, without sorting them. See kernels/common/rowwise/rows.h.
 //
 // Top-k and top-p both keep the tokens whose rank reaches a cut-off, which bisection finds. The
 // draw is then a race: each kept token gets a random exponential time, divided by its weight, and
@@ -11,11 +11,11 @@
 #include <cstdint>
 #include <limits>
 
-#include "kernels/data_fault.h"
-#include "kernels/philox.h"
-#include "kernels/row_reductions.h"
-#include "kernels/rows.h"
-#include "kernels/scalar_math.h"
+#include "kernels/common/data_fault.h"
+#include "kernels/common/philox.h"
+#include "kernels/common/rowwise/reductions.h"
+#include "kernels/common/rowwise/rows.h"
+#include "kernels/common/scalar_math.h"
 
 namespace kernelwire {
 

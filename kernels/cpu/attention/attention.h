@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/attention.h"
-#include "kernels/attention_merge.h"
-#include "kernels/attention_sequences.h"
+#include "kernels/common/attention/merge.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
+#include "kernels/common/tensor_ref.h"
 #include "kernels/cpu/workers.h"
-#include "kernels/tensor_ref.h"
 
 namespace kernelwire::cpu {
 

@@ -13,11 +13,11 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/attention_rules.h"
+#include "kernels/common/attention/rules.h"
+#include "kernels/common/scalar_math.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/matmul/gemm.h"
 #include "kernels/cpu/rows.h"
-#include "kernels/scalar_math.h"
 
 namespace kernelwire::cpu {
 namespace {

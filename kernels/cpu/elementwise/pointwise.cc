@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "base/element.h"
+#include "kernels/common/elementwise/pointwise_functions.h"
+#include "kernels/common/sub_byte.h"
 #include "kernels/cpu/rows.h"
-#include "kernels/packing.h"
-#include "kernels/pointwise_functions.h"
 
 namespace kernelwire::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "kernels/common/elementwise/element_space.h"
+#include "kernels/common/elementwise/pointwise_program.h"
 #include "kernels/cpu/workers.h"
-#include "kernels/element_space.h"
-#include "kernels/pointwise_program.h"
 
 namespace kernelwire::cpu {
 

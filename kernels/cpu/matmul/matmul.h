@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/common/matmul.h"
 #include "kernels/cpu/workers.h"
-#include "kernels/matmul.h"
 
 namespace kernelwire::cpu {
 

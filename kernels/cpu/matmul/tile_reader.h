@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/common/matmul.h"
 #include "kernels/cpu/matmul/gemm.h"
 #include "kernels/cpu/rows.h"
-#include "kernels/matmul.h"
 
 namespace kernelwire::cpu {
 

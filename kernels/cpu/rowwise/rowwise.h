@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/common/rowwise/row_op.h"
 #include "kernels/cpu/workers.h"
-#include "kernels/rowwise.h"
 
 namespace kernelwire::cpu {
 

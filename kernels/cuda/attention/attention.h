@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "kernels/attention.h"
-#include "kernels/attention_merge.h"
-#include "kernels/attention_sequences.h"
+#include "kernels/common/attention/merge.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
 
 namespace kernelwire::cuda {
 

@@ -1,9 +1,9 @@
 #include <cstdint>
 #include <utility>
 
+#include "kernels/common/word.h"
 #include "kernels/cuda/elementwise/pointwise.h"
 #include "kernels/cuda/for_each.cuh"
-#include "kernels/word.h"
 
 namespace kernelwire::cuda {
 namespace {

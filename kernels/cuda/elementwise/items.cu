@@ -1,6 +1,6 @@
+#include "kernels/common/elementwise/iota.h"
+#include "kernels/common/elementwise/quantization.h"
 #include "kernels/cuda/for_each.cuh"
-#include "kernels/iota.h"
-#include "kernels/quantization.h"
 
 namespace kernelwire::cuda {
 

@@ -1,10 +1,10 @@
 #include <cstdint>
 
 #include "base/element.h"
+#include "kernels/common/elementwise/pointwise_functions.h"
+#include "kernels/common/sub_byte.h"
 #include "kernels/cuda/elementwise/pointwise.h"
 #include "kernels/cuda/for_each.cuh"
-#include "kernels/packing.h"
-#include "kernels/pointwise_functions.h"
 
 namespace kernelwire::cuda {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/element_space.h"
-#include "kernels/pointwise_program.h"
+#include "kernels/common/elementwise/element_space.h"
+#include "kernels/common/elementwise/pointwise_program.h"
 
 namespace kernelwire::cuda {
 

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/common/elementwise/pointwise_functions.h"
+#include "kernels/common/half_pair.h"
 #include "kernels/cuda/elementwise/pointwise.h"
 #include "kernels/cuda/elementwise/vector_program.h"
-#include "kernels/half_pair.h"
-#include "kernels/pointwise_functions.h"
 
 namespace kernelwire::cuda {
 namespace {

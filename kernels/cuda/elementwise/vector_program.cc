@@ -6,7 +6,7 @@
 #include <span>
 #include <utility>
 
-#include "kernels/pointwise_functions.h"
+#include "kernels/common/elementwise/pointwise_functions.h"
 
 namespace kernelwire::cuda {
 namespace {

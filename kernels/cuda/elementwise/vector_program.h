@@ -20,9 +20,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/common/elementwise/element_space.h"
+#include "kernels/common/elementwise/pointwise_program.h"
 #include "kernels/cuda/grid.h"
-#include "kernels/element_space.h"
-#include "kernels/pointwise_program.h"
 
 namespace kernelwire::cuda {
 

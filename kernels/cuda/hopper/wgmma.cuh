@@ -11,9 +11,9 @@
 #include <utility>
 
 #include "base/data_type.h"
+#include "kernels/common/half_pair.h"
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
-#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda::hopper {
 

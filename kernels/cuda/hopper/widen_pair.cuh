@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cute/config.hpp>
 
-#include "kernels/half_pair.h"
+#include "kernels/common/half_pair.h"
 
 namespace kernelwire::cuda::hopper {
 

@@ -1,7 +1,7 @@
-#include "kernels/cache_append.h"
+#include "kernels/common/indexing/cache_append.h"
+#include "kernels/common/indexing/gather.h"
+#include "kernels/common/indexing/rope.h"
 #include "kernels/cuda/for_each.cuh"
-#include "kernels/gather.h"
-#include "kernels/rope.h"
 
 namespace kernelwire::cuda {
 

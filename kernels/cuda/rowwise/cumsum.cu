@@ -1,5 +1,5 @@
+#include "kernels/common/rowwise/cumsum.h"
 #include "kernels/cuda/for_each.cuh"
-#include "kernels/cumsum.h"
 
 namespace kernelwire::cuda {
 

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/grid.h"
 #include "kernels/cuda/rowwise/rowwise.h"
-#include "kernels/cuda/team.cuh"
+#include "kernels/cuda/thread_group.cuh"
 
 namespace kernelwire::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/rowwise.h"
+#include "kernels/common/rowwise/row_op.h"
 
 namespace kernelwire::cuda {
 

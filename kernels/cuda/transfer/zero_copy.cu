@@ -1,6 +1,6 @@
 #include <cstdint>
 
-#include "kernels/cuda/transfer/courier.h"
+#include "kernels/cuda/transfer/zero_copy.h"
 
 namespace kernelwire::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/device/cpu_device.h"
+#include "server/device/cpu/cpu_device.h"
 
 #include <malloc.h>
 #include <sys/mman.h>

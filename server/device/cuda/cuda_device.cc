@@ -1,4 +1,4 @@
-#include "server/device/cuda_device.h"
+#include "server/device/cuda/cuda_device.h"
 
 #include <cuda_runtime_api.h>
 
@@ -7,9 +7,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda/matmul/blas_lt.h"
-#include "server/device/cuda_calls.h"
-#include "server/device/cuda_lane.h"
+#include "kernels/cuda/matmul/cublaslt/blas_lt.h"
+#include "server/device/cuda/cuda_calls.h"
+#include "server/device/cuda/cuda_stream.h"
 
 namespace kernelwire {
 namespace {

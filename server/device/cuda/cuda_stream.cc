@@ -1,4 +1,4 @@
-#include "server/device/cuda_lane.h"
+#include "server/device/cuda/cuda_stream.h"
 
 #include <atomic>
 #include <chrono>
@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "kernels/cuda/matmul/blas_lt.h"
-#include "kernels/cuda/transfer/courier.h"
-#include "server/device/cuda_calls.h"
+#include "kernels/cuda/matmul/cublaslt/blas_lt.h"
+#include "kernels/cuda/transfer/zero_copy.h"
+#include "server/device/cuda/cuda_calls.h"
 
 namespace kernelwire {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/device/device.h"
-#include "server/device/stream.h"
+#include "server/device/launch_context.h"
 
 namespace kernelwire {
 

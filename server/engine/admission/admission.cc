@@ -1,4 +1,4 @@
-#include "server/engine/admission.h"
+#include "server/engine/admission/admission.h"
 
 #include <algorithm>
 #include <chrono>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

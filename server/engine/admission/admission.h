@@ -8,8 +8,8 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/engine/limits.h"
-#include "server/engine/quota.h"
+#include "server/engine/admission/limits.h"
+#include "server/engine/admission/quota.h"
 #include "server/plan/cost.h"
 
 namespace kernelwire {

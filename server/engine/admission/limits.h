@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_format.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/engine/quota.h"
+#include "server/engine/admission/quota.h"
 
 #include <algorithm>
 

@@ -10,8 +10,8 @@
 #include "absl/container/node_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "graph/fault.h"
-#include "server/engine/limits.h"
+#include "graph/validate/fault.h"
+#include "server/engine/admission/limits.h"
 
 namespace kernelwire {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/engine/histogram.h"
+#include "server/engine/execution/histogram.h"
 
 namespace kernelwire {
 

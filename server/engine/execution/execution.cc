@@ -1,4 +1,4 @@
-#include "server/engine/execution.h"
+#include "server/engine/execution/execution.h"
 
 #include <algorithm>
 #include <cstring>
@@ -10,11 +10,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/element.h"
-#include "graph/data_type.h"
-#include "graph/fault.h"
-#include "kernels/data_fault.h"
-#include "server/engine/compiler.h"
-#include "server/engine/limits.h"
+#include "graph/ir/data_type.h"
+#include "graph/validate/fault.h"
+#include "kernels/common/data_fault.h"
+#include "server/engine/admission/limits.h"
+#include "server/engine/plans/compiler.h"
 #include "server/plan/data_fault.h"
 
 namespace kernelwire {

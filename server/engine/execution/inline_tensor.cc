@@ -1,4 +1,4 @@
-#include "server/engine/inline_tensor.h"
+#include "server/engine/execution/inline_tensor.h"
 
 #include <algorithm>
 #include <array>
@@ -11,8 +11,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
-#include "graph/data_type.h"
-#include "graph/scalar.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/scalar.h"
 
 namespace kernelwire {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
-#include "graph/dim.h"
-#include "graph/tensor_info.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/tensor_info.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/plan/bindings.h"
 

@@ -1,4 +1,4 @@
-#include "server/engine/launch.h"
+#include "server/engine/execution/launch.h"
 
 #include "absl/status/status_macros.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/data_fault.h"
+#include "kernels/common/data_fault.h"
 #include "server/device/device.h"
 #include "server/plan/plan.h"
 

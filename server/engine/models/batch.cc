@@ -10,7 +10,7 @@
 
 #include "absl/strings/cord.h"
 #include "base/element.h"
-#include "server/engine/batch_layout.h"
+#include "server/engine/models/batch_layout.h"
 
 namespace kernelwire {
 namespace {

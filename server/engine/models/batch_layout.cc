@@ -1,6 +1,6 @@
 // Which models and which calls can be batched. batch.cc moves their bytes.
 
-#include "server/engine/batch_layout.h"
+#include "server/engine/models/batch_layout.h"
 
 #include <algorithm>
 #include <string>
@@ -9,7 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "base/element.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

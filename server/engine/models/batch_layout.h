@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/model.pb.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/plan/bound_plan.h"

@@ -1,10 +1,10 @@
-#include "server/engine/batcher.h"
+#include "server/engine/models/batcher.h"
 
 #include <algorithm>
 #include <chrono>
 #include <iterator>
 
-#include "server/engine/scheduler.h"
+#include "server/engine/scheduling/scheduler.h"
 
 namespace kernelwire {
 namespace {

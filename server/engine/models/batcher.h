@@ -13,9 +13,9 @@
 #include "absl/synchronization/mutex.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/device/task_queue.h"
-#include "server/engine/batch_layout.h"
 #include "server/engine/caller.h"
-#include "server/engine/histogram.h"
+#include "server/engine/execution/histogram.h"
+#include "server/engine/models/batch_layout.h"
 #include "server/plan/cost.h"
 
 namespace kernelwire {

@@ -1,4 +1,4 @@
-#include "server/engine/model.h"
+#include "server/engine/models/model.h"
 
 #include "absl/time/clock.h"
 

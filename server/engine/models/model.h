@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "server/engine/batcher.h"
+#include "server/engine/models/batcher.h"
 #include "server/plan/bound_plan.h"
 
 namespace kernelwire {

@@ -1,4 +1,4 @@
-#include "server/engine/model_dir.h"
+#include "server/engine/models/model_dir.h"
 
 #include <algorithm>
 #include <string>
@@ -7,8 +7,8 @@
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "server/engine/model_folder.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "server/engine/models/model_folder.h"
 #include "utf8_validity.h"
 
 namespace kernelwire {

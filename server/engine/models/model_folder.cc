@@ -1,4 +1,4 @@
-#include "server/engine/model_folder.h"
+#include "server/engine/models/model_folder.h"
 
 #include <string>
 #include <string_view>
@@ -8,13 +8,13 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "graph/fault.h"
-#include "graph/json_message.h"
-#include "graph/text.h"
-#include "server/engine/sha256.h"
-#include "tensor_files/errors.h"
-#include "tensor_files/files.h"
-#include "tensor_files/safetensors.h"
+#include "formats/graphs/json_message.h"
+#include "formats/graphs/text.h"
+#include "formats/tensors/errors.h"
+#include "formats/tensors/files.h"
+#include "formats/tensors/safetensors.h"
+#include "graph/validate/fault.h"
+#include "server/engine/models/sha256.h"
 
 namespace kernelwire {
 namespace {

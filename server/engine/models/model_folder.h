@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernelwire/v1/model.pb.h"
-#include "server/engine/weights.h"
+#include "server/engine/models/weights.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/engine/sha256.h"
+#include "server/engine/models/sha256.h"
 
 #include <openssl/evp.h>
 #include <openssl/sha.h>

@@ -1,4 +1,4 @@
-#include "server/engine/warm_up.h"
+#include "server/engine/models/warm_up.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "server/engine/inline_tensor.h"
+#include "server/engine/execution/inline_tensor.h"
 
 namespace kernelwire {
 namespace {

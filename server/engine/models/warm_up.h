@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernelwire/v1/service.pb.h"
-#include "server/engine/model.h"
+#include "server/engine/models/model.h"
 
 namespace kernelwire {
 

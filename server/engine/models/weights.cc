@@ -1,4 +1,4 @@
-#include "server/engine/weights.h"
+#include "server/engine/models/weights.h"
 
 #include <algorithm>
 #include <optional>
@@ -11,9 +11,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "graph/fault.h"
-#include "server/engine/sha256.h"
-#include "tensor_files/errors.h"
+#include "formats/tensors/errors.h"
+#include "graph/validate/fault.h"
+#include "server/engine/models/sha256.h"
 
 namespace kernelwire {
 namespace {

@@ -8,10 +8,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "formats/tensors/safetensors.h"
 #include "kernelwire/v1/model.pb.h"
 #include "server/device/resident_tensor.h"
 #include "server/plan/bound_plan.h"
-#include "tensor_files/safetensors.h"
 
 namespace kernelwire {
 

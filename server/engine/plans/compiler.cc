@@ -1,4 +1,4 @@
-#include "server/engine/compiler.h"
+#include "server/engine/plans/compiler.h"
 
 #include <string>
 #include <utility>
@@ -7,8 +7,8 @@
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "graph/fault.h"
-#include "graph/sizes.h"
+#include "graph/ir/sizes.h"
+#include "graph/validate/fault.h"
 #include "server/device/trace_range.h"
 #include "server/plan/explain.h"
 

@@ -9,11 +9,11 @@
 #include "absl/status/statusor.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/device/device_info.h"
-#include "server/engine/graph_registry.h"
-#include "server/engine/limits.h"
+#include "server/engine/admission/limits.h"
+#include "server/engine/plans/graph_registry.h"
+#include "server/engine/plans/plan_cache.h"
 #include "server/plan/bound_plan.h"
 #include "server/plan/plan.h"
-#include "server/plan/plan_cache.h"
 
 namespace kernelwire {
 

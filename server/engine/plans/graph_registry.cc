@@ -1,4 +1,4 @@
-#include "server/engine/graph_registry.h"
+#include "server/engine/plans/graph_registry.h"
 
 #include <iterator>
 #include <utility>

@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "server/plan/bound_plan.h"
 
 namespace kernelwire {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/engine/graph_registry.h"
-#include "server/engine/quota.h"
+#include "server/engine/admission/quota.h"
+#include "server/engine/plans/graph_registry.h"
 #include "server/plan/bound_plan.h"
 
 namespace kernelwire {

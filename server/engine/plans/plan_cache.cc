@@ -1,4 +1,4 @@
-#include "server/plan/plan_cache.h"
+#include "server/engine/plans/plan_cache.h"
 
 #include <cstdint>
 #include <iterator>

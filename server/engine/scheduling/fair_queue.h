@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
-#include "server/engine/limits.h"
+#include "server/engine/admission/limits.h"
 #include "server/plan/cost.h"
 
 namespace kernelwire {

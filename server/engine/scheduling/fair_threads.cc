@@ -1,4 +1,4 @@
-#include "server/engine/fair_threads.h"
+#include "server/engine/scheduling/fair_threads.h"
 
 #include <utility>
 

@@ -7,8 +7,8 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/synchronization/mutex.h"
-#include "server/engine/fair_queue.h"
-#include "server/engine/limits.h"
+#include "server/engine/admission/limits.h"
+#include "server/engine/scheduling/fair_queue.h"
 
 namespace kernelwire {
 

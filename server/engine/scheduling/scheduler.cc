@@ -1,4 +1,4 @@
-#include "server/engine/scheduler.h"
+#include "server/engine/scheduling/scheduler.h"
 
 #include <algorithm>
 #include <chrono>
@@ -8,7 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

@@ -11,10 +11,10 @@
 #include "absl/synchronization/mutex.h"
 #include "server/device/stream_pool.h"
 #include "server/device/task_queue.h"
+#include "server/engine/admission/limits.h"
 #include "server/engine/caller.h"
-#include "server/engine/fair_queue.h"
-#include "server/engine/job.h"
-#include "server/engine/limits.h"
+#include "server/engine/scheduling/fair_queue.h"
+#include "server/engine/scheduling/job.h"
 #include "server/plan/cost.h"
 
 namespace kernelwire {

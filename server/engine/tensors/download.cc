@@ -1,11 +1,11 @@
-#include "server/engine/download.h"
+#include "server/engine/tensors/download.h"
 
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "graph/fault.h"
-#include "server/engine/transfers.h"
+#include "graph/validate/fault.h"
+#include "server/engine/tensors/transfers.h"
 
 namespace kernelwire {
 

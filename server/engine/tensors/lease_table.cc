@@ -1,4 +1,4 @@
-#include "server/engine/lease_table.h"
+#include "server/engine/tensors/lease_table.h"
 
 #include <openssl/rand.h>
 
@@ -11,8 +11,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "graph/fault.h"
-#include "server/engine/graph_registry.h"
+#include "graph/validate/fault.h"
+#include "server/engine/plans/graph_registry.h"
 
 namespace kernelwire {
 namespace {

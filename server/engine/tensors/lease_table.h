@@ -14,9 +14,9 @@
 #include "absl/synchronization/mutex.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/device/resident_tensor.h"
-#include "server/engine/limits.h"
-#include "server/engine/quota.h"
-#include "server/engine/tensor_allocator.h"
+#include "server/engine/admission/limits.h"
+#include "server/engine/admission/quota.h"
+#include "server/engine/tensors/tensor_allocator.h"
 #include "server/plan/bound_plan.h"
 
 namespace kernelwire {

@@ -1,12 +1,12 @@
-#include "server/engine/tensor_allocator.h"
+#include "server/engine/tensors/tensor_allocator.h"
 
 #include <algorithm>
 #include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "graph/fault.h"
-#include "server/engine/scheduler.h"
+#include "graph/validate/fault.h"
+#include "server/engine/scheduling/scheduler.h"
 
 namespace kernelwire {
 namespace {

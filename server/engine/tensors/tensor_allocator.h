@@ -12,9 +12,9 @@
 #include "server/device/resident_tensor.h"
 #include "server/device/stream_pool.h"
 #include "server/device/task_queue.h"
+#include "server/engine/admission/limits.h"
+#include "server/engine/admission/quota.h"
 #include "server/engine/caller.h"
-#include "server/engine/limits.h"
-#include "server/engine/quota.h"
 
 namespace kernelwire {
 

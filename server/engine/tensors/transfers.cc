@@ -1,9 +1,9 @@
-#include "server/engine/transfers.h"
+#include "server/engine/tensors/transfers.h"
 
 #include <cstddef>
 #include <utility>
 
-#include "server/engine/inline_tensor.h"
+#include "server/engine/execution/inline_tensor.h"
 
 namespace kernelwire {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/cord.h"
 #include "server/device/resident_tensor.h"
-#include "server/engine/job.h"
+#include "server/engine/scheduling/job.h"
 
 // Jobs that move bytes to and from a resident tensor. The range lies within it and is not empty.
 

@@ -1,9 +1,9 @@
-#include "server/engine/upload.h"
+#include "server/engine/tensors/upload.h"
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "graph/fault.h"
-#include "server/engine/transfers.h"
+#include "graph/validate/fault.h"
+#include "server/engine/tensors/transfers.h"
 
 namespace kernelwire {
 namespace {

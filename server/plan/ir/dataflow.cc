@@ -1,4 +1,4 @@
-#include "server/plan/dataflow.h"
+#include "server/plan/ir/dataflow.h"
 
 #include <span>
 #include <utility>

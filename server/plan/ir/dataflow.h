@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "server/plan/program.h"
+#include "server/plan/ir/program.h"
 
 namespace kernelwire {
 

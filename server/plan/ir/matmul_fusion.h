@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "base/data_type.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/ops.pb.h"
-#include "server/plan/value.h"
+#include "server/plan/ir/value.h"
 
 namespace kernelwire {
 

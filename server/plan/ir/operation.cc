@@ -1,4 +1,4 @@
-#include "server/plan/operation.h"
+#include "server/plan/ir/operation.h"
 
 #include <optional>
 #include <string_view>

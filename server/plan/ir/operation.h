@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "base/epilogue.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "kernelwire/v1/graph.pb.h"
-#include "server/plan/neighbours.h"
-#include "server/plan/value.h"
+#include "server/plan/ir/matmul_fusion.h"
+#include "server/plan/ir/value.h"
 
 namespace kernelwire {
 

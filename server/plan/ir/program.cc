@@ -1,10 +1,10 @@
-#include "server/plan/program.h"
+#include "server/plan/ir/program.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "graph/operands.h"
+#include "graph/ir/operands.h"
 
 namespace kernelwire {
 

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "graph/graph.h"
-#include "server/plan/operation.h"
-#include "server/plan/value.h"
-#include "server/plan/value_table.h"
+#include "graph/ir/graph.h"
+#include "server/plan/ir/operation.h"
+#include "server/plan/ir/value.h"
+#include "server/plan/ir/value_table.h"
 
 namespace kernelwire {
 

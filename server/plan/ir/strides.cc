@@ -1,4 +1,4 @@
-#include "server/plan/strides.h"
+#include "server/plan/ir/strides.h"
 
 #include <cstdint>
 #include <numeric>

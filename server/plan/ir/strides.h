@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "base/data_type.h"
-#include "graph/dim.h"
-#include "server/plan/value.h"
+#include "graph/ir/dim.h"
+#include "server/plan/ir/value.h"
 
 namespace kernelwire {
 

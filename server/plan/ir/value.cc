@@ -1,8 +1,8 @@
-#include "server/plan/value.h"
+#include "server/plan/ir/value.h"
 
 #include <cstdint>
 
-#include "server/plan/strides.h"
+#include "server/plan/ir/strides.h"
 
 namespace kernelwire {
 

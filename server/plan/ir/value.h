@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "base/data_type.h"
-#include "graph/dim.h"
-#include "graph/tensor_info.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/tensor_info.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/plan/value_table.h"
+#include "server/plan/ir/value_table.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -6,8 +6,8 @@
 #include <span>
 #include <utility>
 
-#include "server/plan/strides.h"
-#include "server/plan/workspace.h"
+#include "server/plan/ir/strides.h"
+#include "server/plan/passes/workspace.h"
 
 namespace kernelwire {
 namespace {

@@ -5,9 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "graph/dim.h"
-#include "graph/tensor_info.h"
-#include "server/plan/value.h"
+#include "graph/ir/dim.h"
+#include "graph/ir/tensor_info.h"
+#include "server/plan/ir/value.h"
 
 namespace kernelwire {
 

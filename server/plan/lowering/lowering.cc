@@ -1,10 +1,10 @@
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 #include <string_view>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/plan/copies.h"
+#include "server/plan/lowering/common/copies.h"
 
 namespace kernelwire {
 

@@ -11,9 +11,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "server/device/device_info.h"
-#include "server/plan/operation.h"
+#include "server/plan/ir/operation.h"
+#include "server/plan/ir/value.h"
 #include "server/plan/step.h"
-#include "server/plan/value.h"
 
 namespace kernelwire {
 

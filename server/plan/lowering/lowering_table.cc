@@ -1,4 +1,4 @@
-#include "server/plan/lowering_table.h"
+#include "server/plan/lowering/lowering_table.h"
 
 #include <algorithm>
 #include <initializer_list>
@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
-#include "server/plan/copies.h"
-#include "server/plan/cpu/lowerings.h"
-#include "server/plan/cuda/lowerings.h"
+#include "server/plan/lowering/common/copies.h"
+#include "server/plan/lowering/cpu/lowerings.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire {
 namespace {

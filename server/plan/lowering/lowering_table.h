@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "server/device/device_info.h"
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -7,11 +7,11 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "graph/fault.h"
-#include "server/plan/copies.h"
-#include "server/plan/dataflow.h"
-#include "server/plan/passes.h"
-#include "server/plan/strides.h"
+#include "graph/validate/fault.h"
+#include "server/plan/ir/dataflow.h"
+#include "server/plan/ir/strides.h"
+#include "server/plan/lowering/common/copies.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 namespace {

@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
-#include "server/plan/passes.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 

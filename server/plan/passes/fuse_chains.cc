@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "server/plan/dataflow.h"
-#include "server/plan/passes.h"
+#include "server/plan/ir/dataflow.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 namespace {

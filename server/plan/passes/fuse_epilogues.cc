@@ -7,10 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/epilogue.h"
-#include "graph/data_type.h"
-#include "graph/epilogue.h"
-#include "server/plan/dataflow.h"
-#include "server/plan/passes.h"
+#include "graph/ir/data_type.h"
+#include "graph/ir/epilogue.h"
+#include "server/plan/ir/dataflow.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 namespace {

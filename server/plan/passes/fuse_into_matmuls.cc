@@ -7,10 +7,10 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
-#include "server/plan/gated_sum.h"
-#include "server/plan/joiner.h"
-#include "server/plan/passes.h"
-#include "server/plan/strides.h"
+#include "server/plan/ir/strides.h"
+#include "server/plan/passes/fuser.h"
+#include "server/plan/passes/gated_sum.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 namespace {

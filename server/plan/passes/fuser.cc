@@ -1,4 +1,4 @@
-#include "server/plan/joiner.h"
+#include "server/plan/passes/fuser.h"
 
 #include <algorithm>
 #include <initializer_list>

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/plan/passes.h"
-#include "server/plan/program.h"
+#include "server/plan/ir/program.h"
+#include "server/plan/passes/passes.h"
 
 namespace kernelwire {
 

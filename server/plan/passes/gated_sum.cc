@@ -1,4 +1,4 @@
-#include "server/plan/gated_sum.h"
+#include "server/plan/passes/gated_sum.h"
 
 #include <array>
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "graph/epilogue.h"
+#include "graph/ir/epilogue.h"
 
 namespace kernelwire {
 namespace {

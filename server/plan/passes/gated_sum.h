@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "base/epilogue.h"
-#include "server/plan/operation.h"
-#include "server/plan/value.h"
+#include "server/plan/ir/operation.h"
+#include "server/plan/ir/value.h"
 
 namespace kernelwire {
 

@@ -5,8 +5,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "graph/graph.h"
-#include "server/plan/program.h"
+#include "graph/ir/graph.h"
+#include "server/plan/ir/program.h"
 
 namespace kernelwire {
 

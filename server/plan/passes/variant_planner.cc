@@ -1,4 +1,4 @@
-#include "server/plan/variant_planner.h"
+#include "server/plan/passes/variant_planner.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -13,11 +13,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "graph/fault.h"
-#include "graph/operands.h"
-#include "server/plan/passes.h"
-#include "server/plan/strides.h"
-#include "server/plan/workspace.h"
+#include "graph/ir/operands.h"
+#include "graph/validate/fault.h"
+#include "server/plan/ir/strides.h"
+#include "server/plan/passes/passes.h"
+#include "server/plan/passes/workspace.h"
 
 namespace kernelwire {
 namespace {

@@ -4,11 +4,11 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "server/device/device_info.h"
-#include "server/plan/lowering.h"
+#include "server/plan/ir/program.h"
+#include "server/plan/lowering/lowering.h"
 #include "server/plan/plan.h"
-#include "server/plan/program.h"
 
 namespace kernelwire {
 

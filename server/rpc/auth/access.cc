@@ -1,4 +1,4 @@
-#include "server/rpc/access.h"
+#include "server/rpc/auth/access.h"
 
 #include <iterator>
 #include <optional>

@@ -5,8 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "grpcpp/grpcpp.h"
-#include "server/rpc/tls_files.h"
-#include "server/rpc/token_file.h"
+#include "server/rpc/auth/tls_files.h"
+#include "server/rpc/auth/token_file.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/file_watcher.h"
+#include "server/rpc/auth/file_watcher.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -8,7 +8,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
-#include "graph/text.h"
+#include "formats/graphs/text.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/tls_files.h"
+#include "server/rpc/auth/tls_files.h"
 
 #include <openssl/err.h>
 #include <openssl/pem.h>
@@ -14,7 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/security/tls_credentials_options.h"
-#include "server/rpc/file_watcher.h"
+#include "server/rpc/auth/file_watcher.h"
 
 namespace kernelwire {
 namespace {

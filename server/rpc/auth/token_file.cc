@@ -1,4 +1,4 @@
-#include "server/rpc/token_file.h"
+#include "server/rpc/auth/token_file.h"
 
 #include <openssl/sha.h>
 
@@ -14,7 +14,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "server/rpc/file_watcher.h"
+#include "server/rpc/auth/file_watcher.h"
 
 namespace kernelwire {
 namespace {

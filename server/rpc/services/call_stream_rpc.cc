@@ -1,4 +1,4 @@
-#include "server/rpc/call_stream_rpc.h"
+#include "server/rpc/services/call_stream_rpc.h"
 
 #include <cstddef>
 #include <deque>

@@ -4,7 +4,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernelwire/v1/service.pb.h"
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 namespace kernelwire {
 

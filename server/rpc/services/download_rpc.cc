@@ -3,8 +3,8 @@
 #include <optional>
 #include <utility>
 
-#include "server/engine/download.h"
-#include "server/rpc/kernel_service.h"
+#include "server/engine/tensors/download.h"
+#include "server/rpc/services/kernel_service.h"
 
 namespace kernelwire {
 namespace {

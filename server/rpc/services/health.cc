@@ -1,4 +1,4 @@
-#include "server/rpc/health.h"
+#include "server/rpc/services/health.h"
 
 #include <functional>
 #include <memory>
@@ -8,9 +8,9 @@
 #include <string_view>
 #include <utility>
 
-#include "health.pb.h"
-#include "server/rpc/kernel_service.h"
-#include "server/rpc/unary_rpc.h"
+#include "server/rpc/services/kernel_service.h"
+#include "server/rpc/transport/unary_rpc.h"
+#include "services/health.pb.h"
 
 namespace kernelwire {
 namespace {

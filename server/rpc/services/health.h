@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/inference_messages.h"
+#include "server/rpc/services/inference_messages.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 namespace kernelwire {
 namespace {

@@ -6,7 +6,7 @@
 #include "inference/inference.pb.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/engine/engine.h"
-#include "server/engine/model.h"
+#include "server/engine/models/model.h"
 
 // The Open Inference Protocol's messages, in terms of the engine's.
 

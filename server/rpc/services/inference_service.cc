@@ -1,15 +1,15 @@
-#include "server/rpc/inference_service.h"
+#include "server/rpc/services/inference_service.h"
 
 #include <chrono>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/time/time.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "inference/inference.pb.h"
-#include "server/rpc/call_stream_rpc.h"
-#include "server/rpc/inference_messages.h"
-#include "server/rpc/unary_rpc.h"
+#include "server/rpc/services/call_stream_rpc.h"
+#include "server/rpc/services/inference_messages.h"
+#include "server/rpc/transport/unary_rpc.h"
 
 namespace kernelwire {
 namespace {

@@ -1,10 +1,10 @@
-#include "server/rpc/kernel_service.h"
+#include "server/rpc/services/kernel_service.h"
 
 #include <utility>
 
-#include "graph/fault.h"
-#include "server/rpc/call_stream_rpc.h"
-#include "server/rpc/unary_rpc.h"
+#include "graph/validate/fault.h"
+#include "server/rpc/services/call_stream_rpc.h"
+#include "server/rpc/transport/unary_rpc.h"
 
 namespace kernelwire {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/reflection.h"
+#include "server/rpc/services/reflection.h"
 
 #include <memory>
 #include <string>
@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/die_if_null.h"
 #include "google/protobuf/descriptor.pb.h"
-#include "reflection.pb.h"
+#include "services/reflection.pb.h"
 
 namespace kernelwire {
 namespace {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 namespace kernelwire {
 

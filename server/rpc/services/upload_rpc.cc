@@ -5,8 +5,8 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "server/engine/upload.h"
-#include "server/rpc/kernel_service.h"
+#include "server/engine/tensors/upload.h"
+#include "server/rpc/services/kernel_service.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/address.h"
+#include "server/rpc/transport/address.h"
 
 #include <arpa/inet.h>
 

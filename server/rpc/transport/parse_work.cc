@@ -1,4 +1,4 @@
-#include "server/rpc/parse_work.h"
+#include "server/rpc/transport/parse_work.h"
 
 #include "google/protobuf/io/coded_stream.h"
 #include "grpcpp/support/proto_buffer_reader.h"

@@ -1,9 +1,9 @@
-#include "server/rpc/queue_threads.h"
+#include "server/rpc/transport/queue_threads.h"
 
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/raw_service.h"
+#include "server/rpc/transport/raw_service.h"
 
 #include "absl/strings/str_cat.h"
 

@@ -1,11 +1,11 @@
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 #include <utility>
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "graph/fault.h"
-#include "server/rpc/transport_limits.h"
+#include "graph/validate/fault.h"
+#include "server/rpc/transport/transport_limits.h"
 
 namespace kernelwire {
 namespace {

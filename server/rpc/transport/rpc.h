@@ -18,9 +18,9 @@
 #include "grpcpp/grpcpp.h"
 #include "server/engine/caller.h"
 #include "server/engine/engine.h"
-#include "server/rpc/access.h"
-#include "server/rpc/call_recorder.h"
-#include "server/rpc/raw_service.h"
+#include "server/rpc/auth/access.h"
+#include "server/rpc/transport/raw_service.h"
+#include "server/telemetry/call_recorder.h"
 
 namespace kernelwire {
 

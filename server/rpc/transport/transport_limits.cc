@@ -1,4 +1,4 @@
-#include "server/rpc/transport_limits.h"
+#include "server/rpc/transport/transport_limits.h"
 
 #include <algorithm>
 #include <climits>
@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "grpcpp/resource_quota.h"
-#include "server/rpc/parse_work.h"
+#include "server/rpc/transport/parse_work.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/unary_rpc.h"
+#include "server/rpc/transport/unary_rpc.h"
 
 #include <memory>
 #include <string>

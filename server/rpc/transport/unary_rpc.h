@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "server/engine/caller.h"
-#include "server/rpc/rpc.h"
+#include "server/rpc/transport/rpc.h"
 
 namespace kernelwire {
 

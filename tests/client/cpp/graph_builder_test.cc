@@ -1,8 +1,8 @@
-#include "client/cpp/graph_builder.h"
+#include "client/cpp/builder/graph_builder.h"
 
-#include "client/cpp/ops.h"
+#include "client/cpp/builder/ops.h"
 #include "gmock/gmock.h"
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 #include "gtest/gtest.h"
 #include "tests/client/cpp/faults.h"
 

@@ -1,4 +1,4 @@
-#include "client/cpp/operation.h"
+#include "client/cpp/builder/operation.h"
 
 #include <concepts>
 #include <cstddef>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/status_matchers.h"
-#include "client/cpp/ops.h"
+#include "client/cpp/builder/ops.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"

@@ -1,4 +1,4 @@
-#include "client/cpp/ops.h"
+#include "client/cpp/builder/ops.h"
 
 #include <concepts>
 #include <cstdint>

@@ -1,4 +1,4 @@
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 
 #include <array>
 #include <bit>
@@ -11,10 +11,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/element.h"
 #include "gmock/gmock.h"
-#include "graph/scalar.h"
-#include "graph/tensor_descriptor.h"
+#include "graph/ir/scalar.h"
+#include "graph/ir/tensor_descriptor.h"
 #include "gtest/gtest.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

@@ -1,11 +1,11 @@
-#include "graph/dim.h"
+#include "graph/ir/dim.h"
 
 #include <array>
 #include <random>
 #include <string>
 
 #include "gmock/gmock.h"
-#include "graph/dim_parser.h"
+#include "graph/ir/dim_parser.h"
 #include "gtest/gtest.h"
 
 namespace kernelwire {

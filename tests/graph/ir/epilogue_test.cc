@@ -1,10 +1,10 @@
-#include "graph/epilogue.h"
+#include "graph/ir/epilogue.h"
 
 #include <string>
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
-#include "graph/graph.h"
-#include "graph/operands.h"
+#include "graph/ir/graph.h"
+#include "graph/ir/operands.h"
 #include "gtest/gtest.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "graph/shape.h"
+#include "graph/ir/shape.h"
 
 #include <sstream>
 #include <unordered_set>
@@ -7,7 +7,7 @@
 #include "absl/status/status_matchers.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/status_is.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "graph/sizes.h"
+#include "graph/ir/sizes.h"
 
 #include <map>
 #include <string>
@@ -7,7 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

@@ -1,11 +1,11 @@
-#include "graph/tensor_descriptor.h"
+#include "graph/ir/tensor_descriptor.h"
 
 #include "absl/status/status_matchers.h"
 #include "gmock/gmock.h"
-#include "graph/shape.h"
+#include "graph/ir/shape.h"
 #include "gtest/gtest.h"
-#include "tests/graph/fault_summary.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/fault_summary.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

@@ -5,10 +5,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "graph/dim_parser.h"
-#include "graph/operands.h"
-#include "tests/graph/op_cases.h"
-#include "tests/graph/parse_graph.h"
+#include "graph/ir/dim_parser.h"
+#include "graph/ir/operands.h"
+#include "tests/graph/ops/op_cases.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/graph/op_cases.h"
+#include "tests/graph/ops/op_cases.h"
 
 namespace kernelwire {
 namespace {

@@ -11,12 +11,12 @@
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "graph/graph.h"
-#include "graph/operands.h"
-#include "graph/sizes.h"
+#include "graph/ir/graph.h"
+#include "graph/ir/operands.h"
+#include "graph/ir/sizes.h"
 #include "gtest/gtest.h"
-#include "tests/graph/fault_summary.h"
-#include "tests/graph/op_cases.h"
+#include "tests/graph/ops/op_cases.h"
+#include "tests/support/fault_summary.h"
 
 namespace kernelwire {
 namespace {

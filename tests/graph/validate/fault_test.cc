@@ -1,11 +1,11 @@
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 
 #include <string>
 #include <vector>
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/graph/fault_summary.h"
+#include "tests/support/fault_summary.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "graph/graph.h"
+#include "graph/ir/graph.h"
 
 #include <string>
 #include <vector>
@@ -7,10 +7,10 @@
 #include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/unknown_field_set.h"
-#include "graph/operands.h"
+#include "graph/ir/operands.h"
 #include "gtest/gtest.h"
-#include "tests/graph/fault_summary.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/fault_summary.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

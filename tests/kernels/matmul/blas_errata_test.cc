@@ -1,10 +1,9 @@
-#include "kernels/cuda/matmul/blas_errata.h"
-
 #include <cstddef>
 #include <cstdint>
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/cuda/matmul/cublaslt/errata.h"
 
 namespace kernelwire::cuda {
 namespace {

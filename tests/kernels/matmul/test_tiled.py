@@ -74,7 +74,7 @@ def test_clamp_and_swish_need_no_second_pass(layers, rng, dtype, activation, has
     layers.check_fusion(formula, [TILED], x=x, w=w, bias=normal(rng, dtype, columns), **optional)
 
 
-# tests/server/plan/tiled_shapes_test.cc has the tiles that each gets.
+# tests/kernels/matmul/tiled_shapes_test.cc has the tiles that each gets.
 @pytest.mark.parametrize(
     ("dtype", "rows", "columns", "depth"),
     [

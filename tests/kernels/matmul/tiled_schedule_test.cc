@@ -1,11 +1,10 @@
 // The order in which the tiled Hopper matmul takes its tiles.
 
-#include "kernels/cuda/matmul/hopper/tiled_schedule.h"
-
 #include <set>
 #include <utility>
 
 #include "gtest/gtest.h"
+#include "kernels/cuda/matmul/hopper/tiled/schedule.h"
 
 namespace kernelwire::cuda::hopper::tiled {
 namespace {

@@ -1,10 +1,9 @@
 // The tiles that an H100 takes for the sizes in tests/kernels/matmul/test_tiled.py.
 
-#include "kernels/cuda/matmul/hopper/tiled_shapes.h"
-
 #include <cstdint>
 
 #include "gtest/gtest.h"
+#include "kernels/cuda/matmul/hopper/tiled/shapes.h"
 
 namespace kernelwire::cuda::hopper::tiled {
 namespace {

@@ -1,1 +1,1 @@
-kernelwire_test(host SOURCES *.cc DEPS kernelwire_rpc)
+kernelwire_test(app SOURCES *.cc DEPS kernelwire_app)

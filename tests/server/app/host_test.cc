@@ -1,4 +1,4 @@
-#include "server/rpc/host.h"
+#include "server/app/host.h"
 
 #include <unistd.h>
 

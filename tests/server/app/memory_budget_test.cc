@@ -1,4 +1,4 @@
-#include "server/rpc/memory_budget.h"
+#include "server/app/memory_budget.h"
 
 #include "gtest/gtest.h"
 

@@ -12,8 +12,8 @@
 #include "gtest/gtest.h"
 #include "server/device/memory_pool.h"
 #include "server/device/stream_pool.h"
-#include "tests/server/device/fake_device.h"
-#include "tests/status_is.h"
+#include "tests/support/fake_device.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/status/status_matchers.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/engine/model.h"
+#include "server/engine/models/model.h"
 #include "tests/server/engine/engine_fixture.h"
 
 namespace kernelwire {

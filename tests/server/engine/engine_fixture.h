@@ -10,11 +10,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "gtest/gtest.h"
 #include "server/engine/engine.h"
-#include "tests/graph/parse_graph.h"
-#include "tests/server/device/fake_device.h"
+#include "tests/support/fake_device.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 

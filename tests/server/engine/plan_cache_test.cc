@@ -1,4 +1,4 @@
-#include "server/plan/plan_cache.h"
+#include "server/engine/plans/plan_cache.h"
 
 #include <atomic>
 #include <cstdint>
@@ -12,8 +12,8 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/plan/plan.h"
-#include "tests/server/plan/sketch.h"
-#include "tests/status_is.h"
+#include "tests/support/sketch.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

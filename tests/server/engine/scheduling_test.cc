@@ -5,8 +5,8 @@
 
 #include "gmock/gmock.h"
 #include "server/engine/call_stream.h"
-#include "server/engine/download.h"
-#include "server/engine/upload.h"
+#include "server/engine/tensors/download.h"
+#include "server/engine/tensors/upload.h"
 #include "tests/server/engine/engine_fixture.h"
 
 namespace kernelwire {

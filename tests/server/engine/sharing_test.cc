@@ -6,11 +6,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/notification.h"
 #include "gmock/gmock.h"
-#include "server/engine/fair_queue.h"
-#include "server/engine/fair_threads.h"
-#include "server/engine/quota.h"
+#include "server/engine/admission/quota.h"
+#include "server/engine/scheduling/fair_queue.h"
+#include "server/engine/scheduling/fair_threads.h"
 #include "server/plan/cost.h"
-#include "tests/graph/parse_graph.h"
+#include "tests/support/parse_graph.h"
 
 namespace kernelwire {
 namespace {

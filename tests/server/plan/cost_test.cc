@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "gtest/gtest.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire {
 namespace {

@@ -10,14 +10,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "gmock/gmock.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "gtest/gtest.h"
 #include "server/plan/data_fault.h"
 #include "server/plan/explain.h"
-#include "server/plan/lowering_table.h"
-#include "tests/server/plan/h100.h"
-#include "tests/server/plan/sketch.h"
-#include "tests/status_is.h"
+#include "server/plan/lowering/lowering_table.h"
+#include "tests/support/h100.h"
+#include "tests/support/sketch.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

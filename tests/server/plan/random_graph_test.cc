@@ -19,9 +19,9 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/workers.h"
+#include "server/plan/passes/workspace.h"
 #include "server/plan/plan.h"
-#include "server/plan/workspace.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire {
 namespace {

@@ -1,2 +1,2 @@
 kernelwire_program(fake-device-server HEADERS rpc SOURCES *.cc
-  DEPS kernelwire_rpc kernelwire_standard_protos)
+  DEPS kernelwire_app kernelwire_standard_protos)

@@ -21,8 +21,8 @@
 #include <utility>
 
 #include "absl/log/check.h"
-#include "server/rpc/serve.h"
-#include "tests/server/device/fake_device.h"
+#include "server/app/serve.h"
+#include "tests/support/fake_device.h"
 
 namespace kernelwire {
 namespace {

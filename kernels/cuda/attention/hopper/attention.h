@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/attention.h"
-#include "kernels/attention_sequences.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/hopper/launch.h"
 
 namespace kernelwire::cuda::hopper {

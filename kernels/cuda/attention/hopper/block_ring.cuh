@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/attention.h"
+#include "kernels/common/attention/params.h"
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 

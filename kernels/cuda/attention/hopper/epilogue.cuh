@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/attention_rules.h"
+#include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/hopper/wgmma.cuh"
 

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/common/scalar_math.h"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/scalar_math.h"
 
 namespace kernelwire::cuda::hopper {
 

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/attention.h"
+#include "kernels/common/attention/params.h"
 #include "kernels/cuda/hopper/tensor_map.h"
 
 namespace kernelwire::cuda::hopper {

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "base/portable.h"
-#include "kernels/attention.h"
-#include "kernels/attention_rules.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/rules.h"
 
 namespace kernelwire::cuda::hopper {
 

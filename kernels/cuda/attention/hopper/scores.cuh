@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "kernels/attention_rules.h"
+#include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/hopper/wgmma.cuh"

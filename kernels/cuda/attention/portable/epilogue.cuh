@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/attention/query_tile.cuh"
+#include "kernels/common/half_pair.h"
+#include "kernels/cuda/attention/portable/query_tile.cuh"
 #include "kernels/cuda/tensor_core.cuh"
-#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda {
 

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <numbers>
 
-#include "kernels/attention_rules.h"
-#include "kernels/cuda/attention/query_tile.cuh"
+#include "kernels/common/attention/rules.h"
+#include "kernels/common/half_pair.h"
+#include "kernels/common/scalar_math.h"
+#include "kernels/cuda/attention/portable/query_tile.cuh"
 #include "kernels/cuda/tensor_core.cuh"
-#include "kernels/half_pair.h"
-#include "kernels/scalar_math.h"
 
 namespace kernelwire::cuda {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/attention_rules.h"
+#include "kernels/common/attention/rules.h"
 
 namespace kernelwire::cuda {
 

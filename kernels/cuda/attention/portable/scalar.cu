@@ -1,10 +1,10 @@
 // Attention without tensor cores: mem_efficient in float32, and math. A block takes 64 query rows.
 // Both products go through two 64 x 64 tiles in shared memory, and a thread sums 4 x 4 of each.
 
+#include "kernels/common/run.h"
 #include "kernels/cuda/attention/attention.h"
-#include "kernels/cuda/attention/query_tile.cuh"
-#include "kernels/cuda/attention/shared_tile.cuh"
-#include "kernels/run.h"
+#include "kernels/cuda/attention/portable/query_tile.cuh"
+#include "kernels/cuda/attention/portable/shared_tile.cuh"
 
 namespace kernelwire::cuda {
 namespace {

@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "base/narrow_float.h"
-#include "kernels/cuda/attention/query_tile.cuh"
-#include "kernels/cuda/attention/shared_tile.cuh"
-#include "kernels/half_pair.h"
+#include "kernels/common/half_pair.h"
+#include "kernels/cuda/attention/portable/query_tile.cuh"
+#include "kernels/cuda/attention/portable/shared_tile.cuh"
 
 namespace kernelwire::cuda {
 

@@ -9,9 +9,9 @@
 // two panels: each slice costs a barrier, at which the tensor cores fall idle.
 
 #include "kernels/cuda/attention/attention.h"
-#include "kernels/cuda/attention/epilogue.cuh"
-#include "kernels/cuda/attention/online_softmax.cuh"
-#include "kernels/cuda/attention/tile_loader.cuh"
+#include "kernels/cuda/attention/portable/epilogue.cuh"
+#include "kernels/cuda/attention/portable/online_softmax.cuh"
+#include "kernels/cuda/attention/portable/tile_loader.cuh"
 
 namespace kernelwire::cuda {
 namespace {

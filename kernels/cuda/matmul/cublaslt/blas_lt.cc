@@ -1,4 +1,4 @@
-#include "kernels/cuda/matmul/blas_lt.h"
+#include "kernels/cuda/matmul/cublaslt/blas_lt.h"
 
 #include <cublasLt.h>
 #include <dlfcn.h>

@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "base/data_type.h"
-#include "kernels/cuda/matmul/blas_errata.h"
-#include "kernels/cuda/matmul/blas_problem.h"
+#include "kernels/cuda/matmul/cublaslt/errata.h"
+#include "kernels/cuda/matmul/cublaslt/problem.h"
 
 struct cublasLtContext;
 

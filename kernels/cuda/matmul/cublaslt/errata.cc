@@ -1,4 +1,4 @@
-#include "kernels/cuda/matmul/blas_errata.h"
+#include "kernels/cuda/matmul/cublaslt/errata.h"
 
 #include <algorithm>
 #include <array>

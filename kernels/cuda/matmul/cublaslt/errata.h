@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "base/data_type.h"
-#include "kernels/cuda/matmul/blas_problem.h"
+#include "kernels/cuda/matmul/cublaslt/problem.h"
 
 namespace kernelwire::cuda {
 

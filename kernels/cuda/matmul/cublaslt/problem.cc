@@ -1,4 +1,4 @@
-#include "kernels/cuda/matmul/blas_problem.h"
+#include "kernels/cuda/matmul/cublaslt/problem.h"
 
 #include <algorithm>
 #include <bit>

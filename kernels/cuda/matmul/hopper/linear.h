@@ -16,8 +16,8 @@
 
 #include "base/data_type.h"
 #include "base/epilogue.h"
+#include "kernels/common/data_fault.h"
 #include "kernels/cuda/hopper/launch.h"
-#include "kernels/data_fault.h"
 
 namespace kernelwire::cuda::hopper {
 
@@ -68,7 +68,7 @@ struct HeadRange {
   int32_t columns = 0;
 };
 
-// RoPE, as kernels/rope.h defines it with positions.
+// RoPE, as kernels/common/indexing/rope.h defines it with positions.
 struct Rotation {
   HeadRange heads;
   Rows y;    // Its column 0 is heads.first_column.
@@ -81,7 +81,8 @@ struct Rotation {
   FaultSink faults;
 };
 
-// A cache append, as kernels/cache_append.h defines it without lengths, scale or ragged values.
+// A cache append, as kernels/common/indexing/cache_append.h defines it without lengths, scale or
+// ragged values.
 struct CacheWrite {
   HeadRange heads;
   bool rotated = false;      // Whether it takes the rotation's results instead of c.

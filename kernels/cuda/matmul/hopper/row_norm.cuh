@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <cute/config.hpp>
 
+#include "kernels/common/half_pair.h"
+#include "kernels/common/scalar_math.h"
 #include "kernels/cuda/matmul/hopper/linear.h"
-#include "kernels/half_pair.h"
-#include "kernels/scalar_math.h"
 
 namespace kernelwire::cuda::hopper {
 

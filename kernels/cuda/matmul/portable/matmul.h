@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/matmul.h"
+#include "kernels/common/matmul.h"
 
 namespace kernelwire::cuda {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/for_each.cuh"
-#include "kernels/cuda/matmul/matmul.h"
+#include "kernels/cuda/matmul/portable/matmul.h"
 
 namespace kernelwire::cuda {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "kernels/cuda/grid.h"
-#include "kernels/cuda/matmul/matmul.h"
-#include "kernels/cuda/team.cuh"
+#include "kernels/cuda/matmul/portable/matmul.h"
+#include "kernels/cuda/thread_group.cuh"
 
 namespace kernelwire::cuda {
 namespace {

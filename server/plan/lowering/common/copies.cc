@@ -1,4 +1,4 @@
-#include "server/plan/copies.h"
+#include "server/plan/lowering/common/copies.h"
 
 #include <algorithm>
 #include <array>
@@ -6,8 +6,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "graph/data_type.h"
-#include "server/plan/strides.h"
+#include "graph/ir/data_type.h"
+#include "server/plan/ir/strides.h"
 
 namespace kernelwire {
 namespace {

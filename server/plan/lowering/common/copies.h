@@ -1,9 +1,9 @@
 #pragma once
 
 #include "base/data_type.h"
-#include "server/plan/lowering.h"
-#include "server/plan/operation.h"
-#include "server/plan/value.h"
+#include "server/plan/ir/operation.h"
+#include "server/plan/ir/value.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Running sums, for both devices. See item_lowering.h and kernels/cumsum.h.
+// Running sums, for both devices. See item_lowering.h and kernels/common/rowwise/cumsum.h.
 
 #include <array>
 #include <cstdint>
@@ -8,10 +8,10 @@
 #include <type_traits>
 
 #include "absl/status/status_macros.h"
-#include "graph/data_type.h"
-#include "kernels/cumsum.h"
-#include "server/plan/lowering.h"
-#include "server/plan/row_layout.h"
+#include "graph/ir/data_type.h"
+#include "kernels/common/rowwise/cumsum.h"
+#include "server/plan/lowering/common/row_layout.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

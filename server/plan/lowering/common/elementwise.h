@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "absl/status/status_macros.h"
-#include "kernels/iota.h"
-#include "kernels/quantization.h"
-#include "server/plan/item_lowering.h"
+#include "kernels/common/elementwise/iota.h"
+#include "kernels/common/elementwise/quantization.h"
+#include "server/plan/lowering/common/item_lowering.h"
 
 namespace kernelwire {
 

@@ -7,10 +7,10 @@
 #include <cstdint>
 #include <optional>
 
-#include "kernels/cache_append.h"
-#include "kernels/gather.h"
-#include "kernels/rope.h"
-#include "server/plan/item_lowering.h"
+#include "kernels/common/indexing/cache_append.h"
+#include "kernels/common/indexing/gather.h"
+#include "kernels/common/indexing/rope.h"
+#include "server/plan/lowering/common/item_lowering.h"
 
 namespace kernelwire {
 

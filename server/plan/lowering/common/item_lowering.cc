@@ -1,10 +1,10 @@
-#include "server/plan/item_lowering.h"
+#include "server/plan/lowering/common/item_lowering.h"
 
 #include <algorithm>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "graph/operands.h"
+#include "graph/ir/operands.h"
 
 namespace kernelwire {
 namespace {

@@ -5,7 +5,7 @@
 // Run(work, context) does all the items, and whose kMaxWordBytes is the most that one should copy.
 
 #include "absl/status/status.h"
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -1,10 +1,10 @@
-#include "server/plan/matmul_operands.h"
+#include "server/plan/lowering/common/matmul_operands.h"
 
 #include <algorithm>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 
 namespace kernelwire {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "kernels/matmul.h"
-#include "server/plan/lowering.h"
+#include "kernels/common/matmul.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

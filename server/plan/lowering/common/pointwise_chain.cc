@@ -1,4 +1,4 @@
-#include "server/plan/pointwise_chain.h"
+#include "server/plan/lowering/common/pointwise_chain.h"
 
 #include <array>
 #include <limits>
@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/check.h"
 #include "base/element.h"
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 
 namespace kernelwire {
 namespace {

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/element_space.h"
-#include "kernels/pointwise_program.h"
-#include "server/plan/lowering.h"
+#include "kernels/common/elementwise/element_space.h"
+#include "kernels/common/elementwise/pointwise_program.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/plan/row_layout.h"
+#include "server/plan/lowering/common/row_layout.h"
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/plan/rowwise.h"
+#include "server/plan/lowering/common/rowwise.h"
 
 #include <algorithm>
 #include <initializer_list>
@@ -7,8 +7,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "graph/data_type.h"
-#include "server/plan/row_layout.h"
+#include "graph/ir/data_type.h"
+#include "server/plan/lowering/common/row_layout.h"
 
 namespace kernelwire {
 namespace {

@@ -3,8 +3,8 @@
 #include <array>
 
 #include "absl/status/status.h"
-#include "kernels/rowwise.h"
-#include "server/plan/lowering.h"
+#include "kernels/common/rowwise/row_op.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
-#include "server/plan/attention_merge.h"
-#include "server/plan/attention_operands.h"
-#include "server/plan/attention_problem.h"
-#include "server/plan/cpu/lowerings.h"
+#include "server/plan/lowering/common/attention/merge.h"
+#include "server/plan/lowering/common/attention/operands.h"
+#include "server/plan/lowering/common/attention/problem.h"
+#include "server/plan/lowering/cpu/lowerings.h"
 
 namespace kernelwire::cpu {
 namespace {

@@ -1,11 +1,12 @@
+#include "server/plan/lowering/common/elementwise.h"
+
 #include <array>
 
 #include "kernels/cpu/elementwise/pointwise.h"
-#include "server/plan/cpu/item_runner.h"
-#include "server/plan/cpu/lowerings.h"
-#include "server/plan/elementwise_lowerings.h"
-#include "server/plan/item_lowering.h"
-#include "server/plan/pointwise_chain.h"
+#include "server/plan/lowering/common/item_lowering.h"
+#include "server/plan/lowering/common/pointwise_chain.h"
+#include "server/plan/lowering/cpu/item_runner.h"
+#include "server/plan/lowering/cpu/lowerings.h"
 
 namespace kernelwire::cpu {
 namespace {

@@ -1,6 +1,7 @@
-#include "server/plan/cpu/item_runner.h"
-#include "server/plan/cpu/lowerings.h"
-#include "server/plan/indexing_lowerings.h"
+#include "server/plan/lowering/common/indexing.h"
+
+#include "server/plan/lowering/cpu/item_runner.h"
+#include "server/plan/lowering/cpu/lowerings.h"
 
 namespace kernelwire::cpu {
 

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "server/plan/cpu/lowerings.h"
-#include "server/plan/matmul_operands.h"
+#include "server/plan/lowering/common/matmul_operands.h"
+#include "server/plan/lowering/cpu/lowerings.h"
 
 namespace kernelwire::cpu {
 namespace {

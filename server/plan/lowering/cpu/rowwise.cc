@@ -1,7 +1,7 @@
-#include "server/plan/rowwise.h"
+#include "server/plan/lowering/common/rowwise.h"
 
 #include "kernels/cpu/rowwise/rowwise.h"
-#include "server/plan/cpu/lowerings.h"
+#include "server/plan/lowering/cpu/lowerings.h"
 
 namespace kernelwire::cpu {
 namespace {

@@ -5,12 +5,12 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/plan/attention_merge.h"
-#include "server/plan/attention_operands.h"
-#include "server/plan/attention_problem.h"
-#include "server/plan/cuda/hopper_attention.h"
-#include "server/plan/cuda/launch_status.h"
-#include "server/plan/cuda/lowerings.h"
+#include "server/plan/lowering/common/attention/merge.h"
+#include "server/plan/lowering/common/attention/operands.h"
+#include "server/plan/lowering/common/attention/problem.h"
+#include "server/plan/lowering/cuda/hopper/attention.h"
+#include "server/plan/lowering/cuda/launch_status.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 namespace {

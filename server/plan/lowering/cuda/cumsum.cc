@@ -1,6 +1,7 @@
-#include "server/plan/cuda/item_runner.h"
-#include "server/plan/cuda/lowerings.h"
-#include "server/plan/cumsum_lowering.h"
+#include "server/plan/lowering/common/cumsum.h"
+
+#include "server/plan/lowering/cuda/item_runner.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 

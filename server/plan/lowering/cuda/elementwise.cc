@@ -1,14 +1,15 @@
+#include "server/plan/lowering/common/elementwise.h"
+
 #include <array>
 #include <span>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/elementwise/pointwise.h"
-#include "server/plan/cuda/item_runner.h"
-#include "server/plan/cuda/launch_status.h"
-#include "server/plan/cuda/lowerings.h"
-#include "server/plan/elementwise_lowerings.h"
-#include "server/plan/item_lowering.h"
-#include "server/plan/pointwise_chain.h"
+#include "server/plan/lowering/common/item_lowering.h"
+#include "server/plan/lowering/common/pointwise_chain.h"
+#include "server/plan/lowering/cuda/item_runner.h"
+#include "server/plan/lowering/cuda/launch_status.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 namespace {

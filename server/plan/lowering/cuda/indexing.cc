@@ -1,6 +1,7 @@
-#include "server/plan/cuda/item_runner.h"
-#include "server/plan/cuda/lowerings.h"
-#include "server/plan/indexing_lowerings.h"
+#include "server/plan/lowering/common/indexing.h"
+
+#include "server/plan/lowering/cuda/item_runner.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 

@@ -2,7 +2,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/cuda/for_each.h"
-#include "server/plan/cuda/launch_status.h"
+#include "server/plan/lowering/cuda/launch_status.h"
 #include "server/plan/step.h"
 
 namespace kernelwire::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire::cuda {
 

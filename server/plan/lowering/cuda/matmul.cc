@@ -1,13 +1,13 @@
-#include "kernels/cuda/matmul/matmul.h"
+#include "kernels/cuda/matmul/portable/matmul.h"
 
 #include <array>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "server/plan/cuda/launch_status.h"
-#include "server/plan/cuda/lowerings.h"
-#include "server/plan/cuda/matmul_blas.h"
-#include "server/plan/matmul_operands.h"
+#include "server/plan/lowering/common/matmul_operands.h"
+#include "server/plan/lowering/cuda/cublaslt/matmul.h"
+#include "server/plan/lowering/cuda/launch_status.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 namespace {

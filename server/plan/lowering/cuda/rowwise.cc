@@ -1,8 +1,8 @@
-#include "server/plan/rowwise.h"
+#include "server/plan/lowering/common/rowwise.h"
 
 #include "kernels/cuda/rowwise/rowwise.h"
-#include "server/plan/cuda/launch_status.h"
-#include "server/plan/cuda/lowerings.h"
+#include "server/plan/lowering/cuda/launch_status.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 namespace {

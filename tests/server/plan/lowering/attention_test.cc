@@ -11,8 +11,8 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/plan/plan.h"
-#include "tests/graph/parse_graph.h"
-#include "tests/status_is.h"
+#include "tests/support/parse_graph.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

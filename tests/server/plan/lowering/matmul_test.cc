@@ -15,10 +15,10 @@
 #include "absl/strings/str_join.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/plan/cuda/matmul_layout.h"
+#include "server/plan/lowering/cuda/cublaslt/layout.h"
 #include "server/plan/plan.h"
-#include "tests/server/plan/h100.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/h100.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire::cuda {
 namespace {

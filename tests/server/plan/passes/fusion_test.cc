@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire {
 namespace {

@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire {
 namespace {

@@ -10,11 +10,11 @@
 #include "absl/strings/str_format.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/plan/lowering_table.h"
+#include "server/plan/lowering/lowering_table.h"
+#include "server/plan/passes/variant_planner.h"
 #include "server/plan/plan.h"
-#include "server/plan/variant_planner.h"
-#include "tests/server/plan/h100.h"
-#include "tests/server/plan/sketch.h"
+#include "tests/support/h100.h"
+#include "tests/support/sketch.h"
 
 namespace kernelwire {
 namespace {

@@ -1,6 +1,6 @@
 // Kernel choice and Variant::Enqueue, over tables of made-up kernels.
 
-#include "server/plan/variant_planner.h"
+#include "server/plan/passes/variant_planner.h"
 
 #include <cstdint>
 #include <string>
@@ -9,10 +9,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/status/status_matchers.h"
 #include "gmock/gmock.h"
-#include "graph/fault.h"
+#include "graph/validate/fault.h"
 #include "gtest/gtest.h"
-#include "tests/server/plan/sketch.h"
-#include "tests/status_is.h"
+#include "tests/support/sketch.h"
+#include "tests/support/status_is.h"
 
 namespace kernelwire {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/plan/workspace.h"
+#include "server/plan/passes/workspace.h"
 
 #include <cstdint>
 #include <limits>

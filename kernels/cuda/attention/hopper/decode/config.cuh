@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/attention.h"
-#include "kernels/attention_sequences.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
 

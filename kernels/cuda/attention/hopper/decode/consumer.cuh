@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/attention/hopper/decode_config.cuh"
-#include "kernels/cuda/attention/hopper/decode_output.cuh"
-#include "kernels/cuda/attention/hopper/decode_shares.cuh"
+#include "kernels/cuda/attention/hopper/decode/config.cuh"
+#include "kernels/cuda/attention/hopper/decode/output.cuh"
+#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/products.cuh"
 #include "kernels/cuda/attention/hopper/scores.cuh"

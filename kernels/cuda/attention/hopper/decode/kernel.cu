@@ -8,10 +8,10 @@
 
 #include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
-#include "kernels/cuda/attention/hopper/decode_config.cuh"
-#include "kernels/cuda/attention/hopper/decode_consumer.cuh"
-#include "kernels/cuda/attention/hopper/decode_shares.cuh"
-#include "kernels/cuda/attention/hopper/widen.cuh"
+#include "kernels/cuda/attention/hopper/decode/config.cuh"
+#include "kernels/cuda/attention/hopper/decode/consumer.cuh"
+#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
+#include "kernels/cuda/attention/hopper/decode/widen.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {

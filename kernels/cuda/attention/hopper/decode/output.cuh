@@ -5,12 +5,12 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/attention_rules.h"
-#include "kernels/cuda/attention/hopper/decode_shares.cuh"
+#include "kernels/common/attention/rules.h"
+#include "kernels/common/half_pair.h"
+#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 #include "kernels/cuda/attention/hopper/epilogue.cuh"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda::hopper {
 

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kernels/attention_rules.h"
-#include "kernels/attention_sequences.h"
+#include "kernels/common/attention/rules.h"
+#include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 
 namespace kernelwire::cuda::hopper {

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/attention.h"
+#include "kernels/common/attention/params.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
-#include "kernels/cuda/attention/hopper/output_sums.cuh"
+#include "kernels/cuda/attention/hopper/prefill/output_accumulator.cuh"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"

@@ -2,7 +2,7 @@
 
 #include "kernels/cuda/attention/hopper/epilogue.cuh"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
-#include "kernels/cuda/attention/hopper/prefill_config.cuh"
+#include "kernels/cuda/attention/hopper/prefill/config.cuh"
 #include "kernels/cuda/attention/hopper/products.cuh"
 #include "kernels/cuda/attention/hopper/scores.cuh"
 

@@ -1,4 +1,4 @@
-#include "kernels/cuda/attention/hopper/prefill.cuh"
+#include "kernels/cuda/attention/hopper/prefill/kernel.cuh"
 
 namespace kernelwire::cuda::hopper {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "kernels/cuda/attention/hopper/prefill.cuh"
-#include "kernels/cuda/attention/hopper/transpose_values.cuh"
+#include "kernels/cuda/attention/hopper/prefill/kernel.cuh"
+#include "kernels/cuda/attention/hopper/prefill/transpose_values.cuh"
 #include "kernels/cuda/grid.h"
 
 namespace kernelwire::cuda::hopper {

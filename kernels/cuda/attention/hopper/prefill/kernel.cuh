@@ -8,10 +8,10 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention/hopper/attention.h"
-#include "kernels/cuda/attention/hopper/consumer.cuh"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
-#include "kernels/cuda/attention/hopper/prefill_config.cuh"
-#include "kernels/cuda/attention/hopper/producer.cuh"
+#include "kernels/cuda/attention/hopper/prefill/config.cuh"
+#include "kernels/cuda/attention/hopper/prefill/consumer.cuh"
+#include "kernels/cuda/attention/hopper/prefill/producer.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "kernels/common/half_pair.h"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda::hopper {
 

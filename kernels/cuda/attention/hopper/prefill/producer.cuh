@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/attention/hopper/prefill_config.cuh"
+#include "kernels/cuda/attention/hopper/prefill/config.cuh"
 
 namespace kernelwire::cuda::hopper {
 

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kernels/attention.h"
-#include "kernels/attention_rules.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/attention.h"
 
 namespace kernelwire::cuda::hopper {

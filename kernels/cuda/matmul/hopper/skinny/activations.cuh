@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/matmul/hopper/row_norm.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_config.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/config.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace kernelwire::cuda::hopper {

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/matmul/hopper/skinny_config.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_numbers.cuh"
-#include "kernels/matmul.h"
+#include "kernels/common/matmul.h"
+#include "kernels/cuda/matmul/hopper/skinny/config.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/numbers.cuh"
 
 namespace kernelwire::cuda::hopper {
 

@@ -5,9 +5,9 @@
 #include <bit>
 
 #include "kernels/cuda/hopper/launch.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_config.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_multiplier.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_writer.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/config.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/epilogue.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/mainloop.cuh"
 
 namespace kernelwire::cuda::hopper {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/matmul/hopper/skinny_config.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_numbers.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_piece.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_rows.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_sums.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/activations.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/config.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/numbers.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/reduction.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/weight_fragment.cuh"
 #include "kernels/cuda/tensor_core.cuh"
 
 namespace kernelwire::cuda::hopper {

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <cute/config.hpp>
 
+#include "kernels/common/half_pair.h"
 #include "kernels/cuda/hopper/widen_pair.cuh"
 #include "kernels/cuda/matmul/hopper/linear.h"
-#include "kernels/half_pair.h"
 
 namespace kernelwire::cuda::hopper {
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/matmul/hopper/skinny_config.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/config.cuh"
 
 namespace kernelwire::cuda::hopper {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/hopper/widen_pair.cuh"
-#include "kernels/cuda/matmul/hopper/skinny_config.cuh"
+#include "kernels/cuda/matmul/hopper/skinny/config.cuh"
 
 namespace kernelwire::cuda::hopper {
 

@@ -9,8 +9,8 @@
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/cuda/matmul/hopper/tiled_schedule.h"
-#include "kernels/cuda/matmul/hopper/tiled_shapes.h"
+#include "kernels/cuda/matmul/hopper/tiled/schedule.h"
+#include "kernels/cuda/matmul/hopper/tiled/shapes.h"
 
 namespace kernelwire::cuda::hopper::tiled {
 

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/cuda/matmul/hopper/tiled_config.cuh"
-#include "kernels/half_pair.h"
-#include "kernels/scalar_math.h"
+#include "kernels/common/half_pair.h"
+#include "kernels/common/scalar_math.h"
+#include "kernels/cuda/matmul/hopper/tiled/config.cuh"
 
 namespace kernelwire::cuda::hopper::tiled {
 

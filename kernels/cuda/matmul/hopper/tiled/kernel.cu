@@ -8,9 +8,9 @@
 
 #include "kernels/cuda/hopper/launch.cuh"
 #include "kernels/cuda/hopper/tensor_map.h"
-#include "kernels/cuda/matmul/hopper/tiled.h"
-#include "kernels/cuda/matmul/hopper/tiled_config.cuh"
-#include "kernels/cuda/matmul/hopper/tiled_epilogue.cuh"
+#include "kernels/cuda/matmul/hopper/tiled/config.cuh"
+#include "kernels/cuda/matmul/hopper/tiled/epilogue.cuh"
+#include "kernels/cuda/matmul/hopper/tiled/tiled.h"
 
 namespace kernelwire::cuda::hopper {
 namespace tiled {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "kernels/attention.h"
-#include "kernels/tensor_ref.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
 

@@ -1,11 +1,11 @@
-#include "server/plan/attention_merge.h"
+#include "server/plan/lowering/common/attention/merge.h"
 
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "graph/data_type.h"
-#include "server/plan/attention_axes.h"
+#include "graph/ir/data_type.h"
+#include "server/plan/lowering/common/attention/axes.h"
 
 namespace kernelwire {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "kernels/attention_merge.h"
-#include "server/plan/lowering.h"
+#include "kernels/common/attention/merge.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -1,13 +1,13 @@
-#include "server/plan/attention_operands.h"
+#include "server/plan/lowering/common/attention/operands.h"
 
 #include <algorithm>
 #include <cstring>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "server/plan/attention_axes.h"
-#include "server/plan/attention_problem.h"
-#include "server/plan/cuda/launch_status.h"
+#include "server/plan/lowering/common/attention/axes.h"
+#include "server/plan/lowering/common/attention/problem.h"
+#include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire {
 namespace {

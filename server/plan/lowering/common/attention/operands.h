@@ -7,9 +7,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
-#include "kernels/attention.h"
-#include "server/plan/attention_sequences.h"
-#include "server/plan/lowering.h"
+#include "kernels/common/attention/params.h"
+#include "server/plan/lowering/common/attention/sequences.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

@@ -1,4 +1,4 @@
-#include "server/plan/attention_problem.h"
+#include "server/plan/lowering/common/attention/problem.h"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "graph/data_type.h"
-#include "server/plan/attention_axes.h"
+#include "graph/ir/data_type.h"
+#include "server/plan/lowering/common/attention/axes.h"
 
 namespace kernelwire {
 

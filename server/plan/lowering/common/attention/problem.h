@@ -4,7 +4,7 @@
 
 #include "absl/status/status.h"
 #include "base/data_type.h"
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

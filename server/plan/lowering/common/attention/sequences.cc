@@ -1,4 +1,4 @@
-#include "server/plan/attention_sequences.h"
+#include "server/plan/lowering/common/attention/sequences.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -7,8 +7,8 @@
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cuda/attention/attention.h"
-#include "server/plan/attention_axes.h"
-#include "server/plan/cuda/launch_status.h"
+#include "server/plan/lowering/common/attention/axes.h"
+#include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire {
 namespace {

@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "kernels/attention.h"
-#include "kernels/attention_sequences.h"
-#include "server/plan/lowering.h"
+#include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 

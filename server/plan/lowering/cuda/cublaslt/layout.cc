@@ -1,4 +1,4 @@
-#include "server/plan/cuda/matmul_layout.h"
+#include "server/plan/lowering/cuda/cublaslt/layout.h"
 
 #include <array>
 #include <vector>

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire::cuda {
 

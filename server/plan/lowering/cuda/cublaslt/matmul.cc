@@ -1,4 +1,4 @@
-#include "server/plan/cuda/matmul_blas.h"
+#include "server/plan/lowering/cuda/cublaslt/matmul.h"
 
 #include <optional>
 #include <string>
@@ -9,11 +9,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/cuda/matmul/blas_lt.h"
-#include "kernels/cuda/matmul/matmul.h"
-#include "server/plan/cuda/launch_status.h"
-#include "server/plan/cuda/matmul_recipe.h"
-#include "server/plan/matmul_operands.h"
+#include "kernels/cuda/matmul/cublaslt/blas_lt.h"
+#include "kernels/cuda/matmul/portable/matmul.h"
+#include "server/plan/lowering/common/matmul_operands.h"
+#include "server/plan/lowering/cuda/cublaslt/recipe.h"
+#include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire::cuda {
 namespace {

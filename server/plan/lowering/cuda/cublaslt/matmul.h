@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire::cuda {
 

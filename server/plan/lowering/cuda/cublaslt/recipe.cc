@@ -1,4 +1,4 @@
-#include "server/plan/cuda/matmul_recipe.h"
+#include "server/plan/lowering/cuda/cublaslt/recipe.h"
 
 #include <utility>
 

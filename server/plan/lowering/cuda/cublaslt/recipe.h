@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "server/plan/cuda/matmul_layout.h"
-#include "server/plan/lowering.h"
-#include "server/plan/matmul_operands.h"
+#include "server/plan/lowering/common/matmul_operands.h"
+#include "server/plan/lowering/cuda/cublaslt/layout.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire::cuda {
 

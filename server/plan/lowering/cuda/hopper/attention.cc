@@ -1,4 +1,4 @@
-#include "server/plan/cuda/hopper_attention.h"
+#include "server/plan/lowering/cuda/hopper/attention.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -6,11 +6,11 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/attention/hopper/attention.h"
-#include "server/plan/attention_axes.h"
-#include "server/plan/attention_operands.h"
-#include "server/plan/attention_problem.h"
-#include "server/plan/cuda/hopper_launch.h"
-#include "server/plan/cuda/launch_status.h"
+#include "server/plan/lowering/common/attention/axes.h"
+#include "server/plan/lowering/common/attention/operands.h"
+#include "server/plan/lowering/common/attention/problem.h"
+#include "server/plan/lowering/cuda/hopper/launch.h"
+#include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire::cuda {
 namespace {

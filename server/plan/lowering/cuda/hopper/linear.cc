@@ -1,5 +1,7 @@
 // When the Hopper kernels for linear layers are chosen.
 
+#include "kernels/cuda/matmul/hopper/linear.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -9,16 +11,15 @@
 
 #include "absl/status/status_macros.h"
 #include "base/portable.h"
-#include "graph/data_type.h"
+#include "graph/ir/data_type.h"
 #include "kernels/cuda/hopper/launch.h"
-#include "kernels/cuda/matmul/hopper/linear.h"
-#include "kernels/cuda/matmul/hopper/tiled.h"
-#include "kernels/cuda/matmul/hopper/tiled_shapes.h"
-#include "server/plan/cuda/hopper_launch.h"
-#include "server/plan/cuda/launch_status.h"
-#include "server/plan/cuda/linear_operands.h"
-#include "server/plan/cuda/lowerings.h"
-#include "server/plan/strides.h"
+#include "kernels/cuda/matmul/hopper/tiled/shapes.h"
+#include "kernels/cuda/matmul/hopper/tiled/tiled.h"
+#include "server/plan/ir/strides.h"
+#include "server/plan/lowering/cuda/hopper/launch.h"
+#include "server/plan/lowering/cuda/hopper/linear_operands.h"
+#include "server/plan/lowering/cuda/launch_status.h"
+#include "server/plan/lowering/cuda/lowerings.h"
 
 namespace kernelwire::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "server/plan/cuda/linear_operands.h"
+#include "server/plan/lowering/cuda/hopper/linear_operands.h"
 
 namespace kernelwire::cuda {
 namespace {

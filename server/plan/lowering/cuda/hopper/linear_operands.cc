@@ -1,4 +1,4 @@
-#include "server/plan/cuda/linear_operands.h"
+#include "server/plan/lowering/cuda/hopper/linear_operands.h"
 
 #include <algorithm>
 #include <bit>
@@ -10,7 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/hopper/launch.h"
-#include "server/plan/strides.h"
+#include "server/plan/ir/strides.h"
 
 namespace kernelwire::cuda {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cuda/matmul/hopper/linear.h"
-#include "server/plan/lowering.h"
+#include "server/plan/lowering/lowering.h"
 
 namespace kernelwire::cuda {
 

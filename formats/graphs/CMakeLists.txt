@@ -1,0 +1,1 @@
+kernelwire_library(graph_files HEADERS messages SOURCES *.cc DEPS kernelwire_graph)

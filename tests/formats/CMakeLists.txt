@@ -1,0 +1,1 @@
+kernelwire_test(formats SOURCES *.cc DEPS kernelwire_graph_files)

@@ -1,1 +1,0 @@
-kernelwire_test(attention SOURCES *.cc DEPS kernelwire_plan)

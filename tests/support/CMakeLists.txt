@@ -1,0 +1,1 @@
+kernelwire_library(test_support HEADERS messages SOURCES *.cc DEPS kernelwire_graph)
