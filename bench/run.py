@@ -13,35 +13,31 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))  # For the accuracy rule.
 
-import attention_suites
-import batching_suite
-import dense_suites
-import service
-import service_suites
-import sharing_suites
-import step_suite
 import torch
-from timing import Report
+
+from harness import loopback
+from harness.timing import Report
+from suites import attention, batching, dense, service, sharing, step
 
 SUITES = {
-    "prefill": attention_suites.prefill,
-    "decode": attention_suites.decode,
-    "variants": attention_suites.variants,
-    "uneven": attention_suites.uneven,
-    "portable": attention_suites.portable,
-    "gemm": dense_suites.gemm,
-    "swiglu": dense_suites.swiglu,
-    "encoder": dense_suites.encoder,
-    "pointwise": dense_suites.pointwise,
-    "compile": service_suites.compile_time,
-    "step": step_suite.step,
-    "rpc": service_suites.rpc,
-    "throughput": service_suites.throughput,
-    "batching": batching_suite.batching,
-    "upload": service_suites.upload,
-    "idle": service_suites.idle,
-    "neighbours": sharing_suites.neighbours,
-    "graph_size": sharing_suites.graph_size,
+    "prefill": attention.prefill,
+    "decode": attention.decode,
+    "variants": attention.variants,
+    "uneven": attention.uneven,
+    "portable": attention.portable,
+    "gemm": dense.gemm,
+    "swiglu": dense.swiglu,
+    "encoder": dense.encoder,
+    "pointwise": dense.pointwise,
+    "compile": service.compile_time,
+    "step": step.step,
+    "rpc": service.rpc,
+    "throughput": service.throughput,
+    "batching": batching.batching,
+    "upload": service.upload,
+    "idle": service.idle,
+    "neighbours": sharing.neighbours,
+    "graph_size": sharing.graph_size,
 }
 RUN_WITHOUT_GPU = {"neighbours", "graph_size"}
 
@@ -52,8 +48,8 @@ def main() -> None:
     parser.add_argument("--server-flags", default="", help="more flags for each server")
     parser.add_argument("--client-flags", default="", help="more flags for the C++ client")
     args = parser.parse_args()
-    service.SERVER_FLAGS += shlex.split(args.server_flags)
-    service.CLIENT_FLAGS += shlex.split(args.client_flags)
+    loopback.SERVER_FLAGS += shlex.split(args.server_flags)
+    loopback.CLIENT_FLAGS += shlex.split(args.client_flags)
     suites = args.suites or list(SUITES)
     if unknown := [name for name in suites if name not in SUITES]:
         parser.error(f"no suite is named {', '.join(unknown)}")

@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 import pytest
 
-from credentials import Certificates, Tokens
-from servers import Server, has_gpu
+from support.credentials import Certificates, Tokens
+from support.servers import Server, has_gpu
 
 DEVICES = ("cpu", "cuda")
 # The servers that a test used, for its report.

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-import manual
+from support import manual
 
 STOCK_PROGRAMS = ("grpcurl", "curl", "openssl")
 # A shell block that starts with any other builds or deploys the project, as tests/deploy/ does.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import torch
-from compiled_graph import CompiledGraph, Tensors
 
+from harness.compiled_graph import CompiledGraph, Tensors
 from reference.accuracy import assert_accurate
 
 OURS = "kernelwire"

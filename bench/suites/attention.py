@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import torch
-from attention_case import Attention
-from timing import OURS, Report
+
+from harness.timing import OURS, Report
+from suites.attention_case import Attention
 
 FP8 = torch.float8_e4m3fn
 HOPPER_KERNELS = "flash_attn/hopper"

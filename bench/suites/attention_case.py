@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from compiled_graph import CompiledGraph, Tensors
-from timing import Report, Work, check, rand, rotation
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from harness.compiled_graph import CompiledGraph, Tensors
+from harness.timing import Report, Work, check, rand, rotation
 from reference.accuracy import FP8_RELATIVE_RMS_ERROR
 
 PEERS = {

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-from service import Timed, serve, time_calls
-from timing import OURS, Report
 from torch.nn import functional
 
 import kernelwire as kw
+from harness.loopback import Timed, serve, time_calls
+from harness.timing import OURS, Report
 from kernelwire.models import Encoder
 
 # The architecture of all-MiniLM-L6-v2. The weights are random, so that nothing is downloaded.

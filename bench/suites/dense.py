@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from compiled_graph import CompiledGraph, Tensors
-from timing import OURS, Report, Work, check, rand, rotation
 from torch.nn import functional
+
+from harness.compiled_graph import CompiledGraph, Tensors
+from harness.timing import OURS, Report, Work, check, rand, rotation
 
 # The four projections of a Llama-3-8B layer: name, columns, depth.
 PROJECTIONS = [

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from dense_suites import PROJECTIONS
-from timing import rand
 from torch import Tensor
 from torch.nn import functional
 
 import kernelwire as kw
+from harness.timing import rand
+from suites.dense import PROJECTIONS
 
 LAYERS, HIDDEN, VOCABULARY = 32, 4096, 128256
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128

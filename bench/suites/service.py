@@ -10,14 +10,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from attention_case import PEERS
-from python_client import Array, linear_graph
-from rpc_peer import remote_linear
-from service import Server, Timed, cpp_client, python_client, request_for, serve, time_calls
-from timing import OURS, Report, check, rand, rotation
 from torch.nn.attention import sdpa_kernel
 
 import kernelwire as kw
+from harness.loopback import (
+    Server,
+    Timed,
+    cpp_client,
+    python_client,
+    request_for,
+    serve,
+    time_calls,
+)
+from harness.python_client import Array, linear_graph
+from harness.rpc_peer import remote_linear
+from harness.timing import OURS, Report, check, rand, rotation
+from suites.attention_case import PEERS
 
 NEW_LENGTHS = range(300, 2000, 111)
 HEADS, HEAD_DIM = 32, 128

@@ -12,10 +12,10 @@ from functools import partial
 
 import grpc
 import numpy as np
-import service
-from timing import OURS, Report
 
 import kernelwire as kw
+from harness import loopback
+from harness.timing import OURS, Report
 
 PREFILL_TOKENS = {"cuda": (4096, 32768), "cpu": (512,)}
 HEADS, HEAD_DIM = 32, 128
@@ -92,7 +92,7 @@ def neighbours(report: Report) -> None:
     with tempfile.NamedTemporaryFile("w") as token_file:
         print(f"quiet {quiet_token}\nbusy {busy_token}", file=token_file, flush=True)
         with (
-            service.serve("--device=auto", f"--token_file={token_file.name}") as server,
+            loopback.serve("--device=auto", f"--token_file={token_file.name}") as server,
             kw.Client(server.address, token=quiet_token) as quiet,
             kw.Client(server.address, token=busy_token) as busy,
             grpc.insecure_channel(server.address) as channel,
@@ -115,7 +115,7 @@ def _layers(nodes: int, width: int) -> kw.proto.CompileRequest:
 
 def graph_size(report: Report) -> None:
     """Compile calls for graphs that the server has not seen, which should be linear in nodes."""
-    with service.serve("--device=auto") as server:
+    with loopback.serve("--device=auto") as server:
         for nodes in GRAPH_NODES:
             requests = [_layers(nodes, width) for width in range(64, 384, 64)]
             times = [_microseconds(partial(server.client.rpc.Compile, each)) for each in requests]

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import llama
 import numpy as np
 import torch
-from llama import Cache, Int4, Weights
-from service import Server, request_for, serve, time_calls
-from timing import OURS, Report, check
 
 import kernelwire as kw
+from harness.loopback import Server, request_for, serve, time_calls
+from harness.timing import OURS, Report, check
+from suites import llama
+from suites.llama import Cache, Int4, Weights
 
 CALLS = 100  # The first fifth only warms up.
 CHUNK_BYTES = 1 << 20

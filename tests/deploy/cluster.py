@@ -18,8 +18,8 @@ from deploy.deployment import (
     require,
     running,
 )
-from server.rpc.wire import wait_until
-from servers import Server
+from support.servers import Server
+from support.wire import wait_until
 
 DOMAIN = "kernelwire.svc.cluster.local"
 NAME = "kernelwire.kernelwire.svc"

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from deploy.deployment import ROOT, needs_checkout, run
-from servers import Server, has_gpu
+from support.servers import Server, has_gpu
 
 BASE = os.environ.get("KERNELWIRE_TEST_ROOT")
 LOOPBACK = ("--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0")

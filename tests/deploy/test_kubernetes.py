@@ -7,7 +7,6 @@ import secrets
 
 import pytest
 
-import manual
 from deploy.deployment import (
     ROOT,
     free_port,
@@ -20,7 +19,8 @@ from deploy.deployment import (
     running,
     succeeds,
 )
-from server.rpc.wire import wait_until
+from support import manual
+from support.wire import wait_until
 
 pytestmark = needs_checkout
 

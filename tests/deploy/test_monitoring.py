@@ -22,7 +22,7 @@ from deploy.deployment import (
     running,
     succeeds,
 )
-from server.rpc.wire import wait_until
+from support.wire import wait_until
 
 pytestmark = needs_checkout
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import tomllib
 
-import manual
-from client.python.checkpoints import save_words
 from deploy.deployment import ROOT, needs_checkout, replaced, run, succeeds
+from support import manual
+from support.checkpoints import save_words
 
 pytestmark = needs_checkout
 

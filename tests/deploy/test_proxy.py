@@ -15,7 +15,7 @@ import kernelwire as kw
 from deploy.cluster import DOMAIN, NAME, Cluster
 from deploy.deployment import needs_checkout
 from kernelwire import proto
-from server.rpc.wire import wait_until
+from support.wire import wait_until
 
 pytestmark = needs_checkout
 

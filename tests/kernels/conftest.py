@@ -1,6 +1,6 @@
 import pytest
 
-from linear_layers import Layers
+from support.linear_layers import Layers
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import E4M3
+from support.one_call import E4M3
 
 HALF = np.float16
 SPANS = [2**30 + 128, 2**31 + 128, 2**32 + 128]

@@ -1,6 +1,6 @@
 import pytest
 
-from server.serving.fake_server import FakeDeviceServer, Peer
+from support.fake_server import FakeDeviceServer, Peer
 
 
 @pytest.fixture

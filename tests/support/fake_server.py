@@ -6,8 +6,8 @@ import grpc
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import inline, pointwise, wait_until
-from servers import Server
+from support.servers import Server
+from support.wire import inline, pointwise, wait_until
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 PUSHBACK = "grpc-retry-pushback-ms"

@@ -3,9 +3,9 @@
 import numpy as np
 
 import kernelwire as kw
-from one_call import BFLOAT16
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
+from support.one_call import BFLOAT16
 
 SKINNY, TILED, NORM = "skinny_matmul", "tiled_matmul", "row_norm"
 HALVES = [np.float16, BFLOAT16]

@@ -1,15 +1,15 @@
 """Runs attention, matmul and whole graphs on a kernelwire server."""
 
 from kernelwire import aio, proto
-from kernelwire._call import Outputs
-from kernelwire._client import Client
-from kernelwire._dim import Dim
+from kernelwire._client.client import Client
+from kernelwire._client.plan import BoundPlan, Model, Plan
+from kernelwire._client.stream import Stream
 from kernelwire._error import Error, Fault
-from kernelwire._explanation import Explanation
-from kernelwire._plan import BoundPlan, Model, Plan
-from kernelwire._resident import ResidentTensor
-from kernelwire._stream import Stream
-from kernelwire._tls import Tls
+from kernelwire._execution.call import Outputs
+from kernelwire._execution.explanation import Explanation
+from kernelwire._rpc.tls import Tls
+from kernelwire._tensors.dim import Dim
+from kernelwire._tensors.resident import ResidentTensor
 from kernelwire.builder import Graph, Tensor
 
 __version__ = "0.1.0"

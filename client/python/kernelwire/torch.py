@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelwire._client import Client
+from kernelwire._client.client import Client
 from kernelwire._error import invalid
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from servers import freeze
+from support.servers import freeze
 
 pytestmark = pytest.mark.cpu
 

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from servers import freeze
+from support.servers import freeze
 
 BRIEF = ["--warmup=0s", "--duration=200ms", "--timeout=120s", "--check_percent=100"]
 TRANSPORTS = pytest.mark.parametrize("transport", ["--streams=0", "--streams=2"])
@@ -135,7 +135,9 @@ def test_a_resident_output_is_not_said_to_be_checked(load, server, matmul):
 
 
 def test_a_saved_model_takes_random_inputs_in_their_ranges(load, start_server, pytestconfig):
-    server = start_server(f"--model_dir={pytestconfig.rootpath}/tests/server/models/version_1")
+    server = start_server(
+        f"--model_dir={pytestconfig.rootpath}/tests/server/engine/models/version_1"
+    )
     inputs = ["--size=batch=1", "--size=seq=5", "--range=tokens=0:7", "--range=lengths=1:seq"]
     (step,) = load(server, "--model=version_1", *inputs, "--concurrency=16")["steps"]
     assert step["calls"] == step["ok"] == step["checked"] > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kernelwire as kw
-from client.python.proxy import Proxy
+from support.proxy import Proxy
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from servers import freeze
+from support.servers import freeze
 
 pytestmark = pytest.mark.cpu
 

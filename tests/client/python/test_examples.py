@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-import manual
+from support import manual
 
 
 def test_the_models_page_runs(server, download):

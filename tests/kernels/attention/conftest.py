@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from attention_kernels import DECODE, GENERAL_KERNELS, HOPPER, PORTABLE, Kernel, case_on
+from support.attention_kernels import DECODE, GENERAL_KERNELS, HOPPER, PORTABLE, Kernel, case_on
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
-from attention_kernels import check_fp8
-from one_call import E4M3
+from support.attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
+from support.attention_kernels import check_fp8
+from support.one_call import E4M3
 
 pytestmark = pytest.mark.gpu
 

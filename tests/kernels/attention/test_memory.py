@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from attention_inputs import qkv
 from reference import attention as reference
 from reference.accuracy import assert_accurate
+from support.attention_inputs import qkv
 
 
 def peak_bytes_of(server):

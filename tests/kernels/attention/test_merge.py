@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from attention_inputs import HALVES, normal, qkv
 from reference import attention as reference
 from reference.accuracy import assert_accurate
+from support.attention_inputs import HALVES, normal, qkv
 
 
 def merge(client, outputs, lses):

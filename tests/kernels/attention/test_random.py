@@ -9,7 +9,7 @@ import os
 import numpy as np
 import pytest
 
-from attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
+from support.attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
 
 CASES = int(os.environ.get("KERNELWIRE_ATTENTION_CASES", "300"))
 CASES_PER_TEST = 25

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from attention_inputs import (
+from support.attention_inputs import (
     BFLOAT16,
     FP8S,
     HALVES,
@@ -17,7 +17,7 @@ from attention_inputs import (
     poisoned,
     qkv,
 )
-from attention_kernels import (
+from support.attention_kernels import (
     DECODE,
     GENERAL_KERNELS,
     HOPPER,

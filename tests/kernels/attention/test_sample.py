@@ -8,8 +8,8 @@ choose their kernels by shape, so that one server runs them all.
 import numpy as np
 import pytest
 
-from attention_inputs import BFLOAT16, FP8S, HALVES, normal, offsets_of, packed, paged, qkv
-from attention_kernels import HOPPER, MATH, MEM_EFFICIENT, PORTABLE, Kernel, check_fp8
+from support.attention_inputs import BFLOAT16, FP8S, HALVES, normal, offsets_of, packed, paged, qkv
+from support.attention_kernels import HOPPER, MATH, MEM_EFFICIENT, PORTABLE, Kernel, check_fp8
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from attention_inputs import normal, offsets_of, packed, paged, qkv
-from attention_kernels import GENERAL_KERNELS, only_on
 from reference import attention as reference
 from reference.accuracy import assert_accurate
+from support.attention_inputs import normal, offsets_of, packed, paged, qkv
+from support.attention_kernels import GENERAL_KERNELS, only_on
 
 
 def assert_refused(call, *words):

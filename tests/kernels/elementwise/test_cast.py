@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import (
+from support.one_call import (
     ALL_TYPES,
     BFLOAT16,
     E8M0,

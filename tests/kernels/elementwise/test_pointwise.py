@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from one_call import WIDE_FLOATS, assert_same_bits, call, random_codes
 from reference import pointwise as reference
+from support.one_call import WIDE_FLOATS, assert_same_bits, call, random_codes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import ALL_TYPES, BFLOAT16, E4M3, INT4, assert_same_bits, call, random_codes
 from reference import pointwise as reference
 from reference.accuracy import assert_accurate
+from support.one_call import ALL_TYPES, BFLOAT16, E4M3, INT4, assert_same_bits, call, random_codes
 
 TYPES = [np.float32, np.float16, BFLOAT16]
 

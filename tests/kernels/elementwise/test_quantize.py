@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from one_call import (
+from reference import quantization as reference
+from support.one_call import (
     BFLOAT16,
     E2M1,
     E2M3,
@@ -17,7 +18,6 @@ from one_call import (
     call,
     random_codes,
 )
-from reference import quantization as reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

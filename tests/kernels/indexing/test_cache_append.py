@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import BFLOAT16, E4M3, E5M2, WIDE_FLOATS, assert_same_bits, random_codes
 from reference import indexing as reference
 from reference.quantization import quantize
+from support.one_call import BFLOAT16, E4M3, E5M2, WIDE_FLOATS, assert_same_bits, random_codes
 
 BATCH, NEW, HEADS, CAPACITY, PAGE_SIZE, PAGES = 4, 5, 3, 12, 3, 20
 POSITIONS = np.int32([0, 7, 2, 4])

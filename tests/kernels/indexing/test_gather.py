@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import ALL_TYPES, BFLOAT16, assert_same_bits, call, random_codes
+from support.one_call import ALL_TYPES, BFLOAT16, assert_same_bits, call, random_codes
 
 
 @pytest.mark.parametrize("dtype", ALL_TYPES)

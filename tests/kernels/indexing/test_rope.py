@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import BFLOAT16, WIDE_FLOATS, assert_same_bits, call
 from reference import indexing as reference
 from reference.accuracy import assert_accurate
+from support.one_call import BFLOAT16, WIDE_FLOATS, assert_same_bits, call
 
 
 def tables(rng, shape, dtype):

@@ -9,10 +9,10 @@ import safetensors.numpy
 import kernelwire as kw
 from kernelwire.models import LanguageModel
 from kernelwire.models.quantization import FORMATS
-from linear_layers import SKINNY, kernels_of, normal, weights
-from one_call import BFLOAT16
 from reference.accuracy import assert_accurate
 from reference.matmul import scaled
+from support.linear_layers import SKINNY, kernels_of, normal, weights
+from support.one_call import BFLOAT16
 
 HIDDEN, INNER, VOCABULARY, LAYERS = 256, 192, 97, 2
 PROMPTS = [[5, 8, 13, 21, 34], [7], [9, 40, 2]]

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from one_call import BFLOAT16, E4M3, assert_same_bits
+from support.one_call import BFLOAT16, E4M3, assert_same_bits
 
 
 def layouts(array):

@@ -3,9 +3,17 @@
 import numpy as np
 import pytest
 
-from linear_layers import ACTIVATIONS, HALVES, NORM, SKINNY, compile_formula, normal, weights
-from one_call import BFLOAT16, E2M1, E4M3, INT4, random_codes
 from reference.quantization import saturate
+from support.linear_layers import (
+    ACTIVATIONS,
+    HALVES,
+    NORM,
+    SKINNY,
+    compile_formula,
+    normal,
+    weights,
+)
+from support.one_call import BFLOAT16, E2M1, E4M3, INT4, random_codes
 
 DEPTH, COLUMNS = 264, 45
 NORMS = {

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from linear_layers import NORM, SKINNY, TILED, compile_formula, normal, weights
-from one_call import BFLOAT16, INT4, assert_same_bits, random_codes
+from support.linear_layers import NORM, SKINNY, TILED, compile_formula, normal, weights
+from support.one_call import BFLOAT16, INT4, assert_same_bits, random_codes
 
 DEPTH, PAGE_SIZE, PAGES_EACH = 160, 4, 3
 CAPACITY = PAGE_SIZE * PAGES_EACH

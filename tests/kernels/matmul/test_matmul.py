@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import BFLOAT16, INT4, WIDE_FLOATS, assert_same_bits, call
 from reference import matmul as reference
 from reference.accuracy import assert_accurate
+from support.one_call import BFLOAT16, INT4, WIDE_FLOATS, assert_same_bits, call
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import (
+from reference import matmul as reference
+from reference.accuracy import assert_accurate
+from reference.quantization import saturate
+from support.one_call import (
     BFLOAT16,
     E2M1,
     E2M3,
@@ -17,9 +20,6 @@ from one_call import (
     assert_same_bits,
     random_codes,
 )
-from reference import matmul as reference
-from reference.accuracy import assert_accurate
-from reference.quantization import saturate
 
 # Aligned, odd and batched.
 SHAPES = [((32, 64), (64, 48)), ((1, 64), (64, 16)), ((5, 37), (37, 19)), ((4, 3, 32), (2, 32, 16))]

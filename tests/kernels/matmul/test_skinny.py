@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from linear_layers import HALVES, SKINNY, compile_formula, normal, weights
-from one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits, random_codes
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
 from reference.quantization import saturate
+from support.linear_layers import HALVES, SKINNY, compile_formula, normal, weights
+from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits, random_codes
 
 # The weights' type, whether they have zero points, and the smallest block of scales.
 PACKED = {

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from linear_layers import ACTIVATIONS, HALVES, NORM, TILED, normal, weights
-from one_call import BFLOAT16
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
+from support.linear_layers import ACTIVATIONS, HALVES, NORM, TILED, normal, weights
+from support.one_call import BFLOAT16
 
 
 def swiglu(g, x, w):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import BFLOAT16, INT4, assert_same_bits, call, random_codes
+from support.one_call import BFLOAT16, INT4, assert_same_bits, call, random_codes
 
 # A shape and its axis. Rows are scanned in segments of 32, whose totals are scanned in turn.
 CASES = [

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import BFLOAT16, E2M1, WIDE_FLOATS, assert_same_bits, call
 from reference import rowwise as reference
 from reference.accuracy import assert_accurate
+from support.one_call import BFLOAT16, E2M1, WIDE_FLOATS, assert_same_bits, call
 
 # From part of a warp to more than a block, with rows that are aligned and rows that are not.
 SHAPES = [(3, 1), (5, 7), (2, 3, 256), (3, 769), (2, 4096), (2, 9001), (1100, 264), (66_000, 2)]

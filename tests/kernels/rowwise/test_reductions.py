@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import ALL_TYPES, BFLOAT16, WIDE_FLOATS, assert_same_bits, call, random_codes
 from reference.accuracy import assert_accurate
+from support.one_call import ALL_TYPES, BFLOAT16, WIDE_FLOATS, assert_same_bits, call, random_codes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

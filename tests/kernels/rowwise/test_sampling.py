@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from one_call import BFLOAT16, call
 from reference.rowwise import token_probabilities
+from support.one_call import BFLOAT16, call
 
 SETTINGS = {
     "temperature": np.float32,

@@ -8,9 +8,9 @@ from numpy.testing import assert_array_equal
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import floats, refused, wait_until
-from server.serving.fake_server import NEGATE, large_reply
-from server.serving.test_overload import host_bytes
+from server.engine.admission.test_overload import host_bytes
+from support.fake_server import NEGATE, large_reply
+from support.wire import floats, refused, wait_until
 
 KIB, MIB = 1 << 10, 1 << 20
 

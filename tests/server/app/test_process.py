@@ -14,10 +14,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernelwire as kw
-import manual
 from kernelwire import proto
-from server.rpc.wire import floats, inline, subtract, wait_until
-from servers import Server
+from support import manual
+from support.servers import Server
+from support.wire import floats, inline, subtract, wait_until
 
 SERVICE = "kernelwire.v1.KernelService"
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"

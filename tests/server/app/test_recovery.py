@@ -5,8 +5,7 @@ import signal
 import pytest
 
 from kernelwire import proto
-from server.rpc.wire import floats, wait_until
-from server.serving.fake_server import (
+from support.fake_server import (
     NEGATE,
     NOT_SERVING,
     SERVING,
@@ -15,6 +14,7 @@ from server.serving.fake_server import (
     product,
     small,
 )
+from support.wire import floats, wait_until
 
 DEVICE_LOST = ("UNAVAILABLE", "DEVICE_LOST")
 SHUTTING_DOWN = ("UNAVAILABLE", "SHUTTING_DOWN")

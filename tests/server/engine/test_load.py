@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import kernelwire as kw
 from kernelwire import proto
 from kernelwire._error import from_stream_error
-from server.rpc.wire import execute, floats, inline, pointwise, refused, subtract, wait_until
+from support.wire import execute, floats, inline, pointwise, refused, subtract, wait_until
 
 MIB = 1 << 20
 

@@ -13,7 +13,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import inline, subtract
+from support.wire import inline, subtract
 
 pytestmark = pytest.mark.cpu
 

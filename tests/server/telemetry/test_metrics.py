@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-import manual
 from kernelwire import proto
-from server.rpc.wire import execute, inline, refused, subtract, wait_until
+from support import manual
+from support.wire import execute, inline, refused, subtract, wait_until
 
 MONITORED = "--metrics_listen=127.0.0.1:0"
 ONES = np.ones((2, 4), np.float32)

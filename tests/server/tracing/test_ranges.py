@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from server.rpc.wire import execute, inline, subtract
+from support.wire import execute, inline, subtract
 
 
 @pytest.mark.cpu

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import grpc
 
-from kernelwire import _runner
 from kernelwire._cache import LruCache
-from kernelwire._dtypes import DTypeLike, to_python
-from kernelwire._endpoint import Endpoint, Metadata
-from kernelwire._explanation import Explanation
-from kernelwire._runner import GraphRunner
-from kernelwire._session import Session
-from kernelwire._single_op import SingleOp
-from kernelwire._tls import StrPath, Tls
-from kernelwire._transport import Transport
+from kernelwire._client.single_op import SingleOp
+from kernelwire._execution import runner
+from kernelwire._execution.explanation import Explanation
+from kernelwire._execution.runner import GraphRunner
+from kernelwire._rpc.endpoint import Endpoint, Metadata
+from kernelwire._rpc.session import Session
+from kernelwire._rpc.tls import StrPath, Tls
+from kernelwire._rpc.transport import Transport
+from kernelwire._tensors.dtypes import DTypeLike, to_python
 from kernelwire.builder import Graph, files
 
 GraphLike: TypeAlias = Graph | StrPath | Mapping[str, Any]
@@ -101,7 +101,7 @@ class BaseClient:
             message = files.read(graph)
         else:
             message = files.from_dict(graph) if isinstance(graph, Mapping) else graph
-        return await _runner.compile_graph(self._session, message)
+        return await runner.compile_graph(self._session, message)
 
     async def _run(self, op: SingleOp) -> Any:
         """Returns the op's result, or a tuple if it has several."""

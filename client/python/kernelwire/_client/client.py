@@ -6,14 +6,17 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelwire import _resident, _runner, _single_op, proto
-from kernelwire._base_client import BaseClient, GraphLike, MatmulOptions
-from kernelwire._blocking import BlockingTransport, Stub, block, block_to_free
-from kernelwire._dtypes import Array, DTypeLike
-from kernelwire._explanation import Explanation
-from kernelwire._plan import Model, Plan
-from kernelwire._resident import ResidentTensor
-from kernelwire._stream import Stream
+from kernelwire import proto
+from kernelwire._client import single_op
+from kernelwire._client.base import BaseClient, GraphLike, MatmulOptions
+from kernelwire._client.plan import Model, Plan
+from kernelwire._client.stream import Stream
+from kernelwire._execution import runner
+from kernelwire._execution.explanation import Explanation
+from kernelwire._rpc.blocking import BlockingTransport, Stub, block, block_to_free
+from kernelwire._tensors import resident
+from kernelwire._tensors.dtypes import Array, DTypeLike
+from kernelwire._tensors.resident import ResidentTensor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,11 +58,11 @@ class Client(BaseClient):
 
     def upload(self, array: Any) -> ResidentTensor:
         """Copies an array to the server, where it is packed row-major."""
-        return block(_resident.upload(ResidentTensor, self._session, array))
+        return block(resident.upload(ResidentTensor, self._session, array))
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> ResidentTensor:
         """Makes a resident tensor of zeros."""
-        return block(_resident.allocate(ResidentTensor, self._session, shape, dtype))
+        return block(resident.allocate(ResidentTensor, self._session, shape, dtype))
 
     def compile(self, graph: GraphLike) -> Plan:
         """Takes a builder, a graph file's path, its JSON as a dict, or a `proto.Graph`."""
@@ -67,7 +70,7 @@ class Client(BaseClient):
 
     def model(self, name: str) -> Model:
         """A saved model that the server has loaded."""
-        return Model(block(_runner.find_model(self._session, name)))
+        return Model(block(runner.find_model(self._session, name)))
 
     def stream(self) -> Stream:
         block(self._session.lease.id())
@@ -82,7 +85,7 @@ class Client(BaseClient):
         **options: Unpack[MatmulOptions],
     ) -> Array:
         """activation(x @ w + bias), with "relu", "gelu", "gelu_tanh" or "swish"."""
-        y: Array = block(self._run(_single_op.matmul(x, w, bias, activation, options)))
+        y: Array = block(self._run(single_op.matmul(x, w, bias, activation, options)))
         return y
 
     def explain_matmul(
@@ -93,16 +96,16 @@ class Client(BaseClient):
         activation: str | None = None,
         **options: Unpack[MatmulOptions],
     ) -> Explanation:
-        return block(self._explain(_single_op.matmul(x, w, bias, activation, options)))
+        return block(self._explain(single_op.matmul(x, w, bias, activation, options)))
 
     def attention(self, q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
         """softmax(q k^T) v, for operands of [batch, length, heads, head_dim].
 
         Returns the output, or a tuple of it, the log-sum-exp and the weights, as asked for.
         """
-        return block(self._run(_single_op.attention(q, k, v, options)))
+        return block(self._run(single_op.attention(q, k, v, options)))
 
     def explain_attention(
         self, q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]
     ) -> Explanation:
-        return block(self._explain(_single_op.attention(q, k, v, options)))
+        return block(self._explain(single_op.attention(q, k, v, options)))

@@ -6,11 +6,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kernelwire import proto
-from kernelwire._blocking import block, block_to_free
-from kernelwire._call import Outputs
-from kernelwire._explanation import Explanation
-from kernelwire._runner import BoundRunner, GraphRunner, ModelRunner, Runner, Values, merged
-from kernelwire._saved_model import BatchOptions, Folder
+from kernelwire._execution.call import Outputs
+from kernelwire._execution.explanation import Explanation
+from kernelwire._execution.runner import (
+    BoundRunner,
+    GraphRunner,
+    ModelRunner,
+    Runner,
+    Values,
+    merged,
+)
+from kernelwire._rpc.blocking import block, block_to_free
+from kernelwire._saving.saved_model import BatchOptions, Folder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelwire import _dtypes, _layout
-from kernelwire._dtypes import FLOAT32, FLOAT64, INT32, Array, DType
 from kernelwire._error import invalid
-from kernelwire._port import alignment_of
-from kernelwire._resident import Resident
+from kernelwire._execution.graph_io import alignment_of
+from kernelwire._tensors import dtypes, layout
+from kernelwire._tensors.dtypes import FLOAT32, FLOAT64, INT32, Array, DType
+from kernelwire._tensors.resident import Resident
 from kernelwire.builder import Graph
 from kernelwire.builder.attention import OPTIONAL_INPUTS, AttentionOptions
 
@@ -75,15 +75,15 @@ def _split(
         raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
     op = SingleOp({}, {}, make_graph)
     arrays = [arguments[name] for name in _DATA if getattr(arguments.get(name), "ndim", 0)]
-    types = (_dtypes.as_dtype(array.dtype) for array in arrays)
-    float_type = next(filter(_dtypes.is_wide_float, types), None)
+    types = (dtypes.as_dtype(array.dtype) for array in arrays)
+    float_type = next(filter(dtypes.is_wide_float, types), None)
     for name, value in sorted(arguments.items()):
         if value is None:
             if name in _REQUIRED:
                 raise invalid(f"{name} is None; expected an array", "ATTRIBUTE_NOT_SET")
         elif name in attribute_names:
             # The key holds its repr, and an array's repr leaves digits out.
-            op.attributes[name] = _dtypes.to_python(value)
+            op.attributes[name] = dtypes.to_python(value)
         elif isinstance(value, Resident):
             op.operands[name] = value
         else:
@@ -97,17 +97,17 @@ def _as_operand(name: str, value: Any, float_type: DType | None) -> Array:
     # Whatever NumPy made of a list of scales, slopes or sinks is taken as that list is.
     if is_factor and (value.dtype == FLOAT64 or value.dtype.kind in "iu"):
         value = value.tolist()
-    return _dtypes.as_array(value, dtype)
+    return dtypes.as_array(value, dtype)
 
 
 def _signature(value: Array | Resident) -> tuple[Hashable, ...]:
     if isinstance(value, Resident):
         return value.dtype, value.shape, value.strides, alignment_of(value)
-    return value.dtype, value.shape, value.flags.c_contiguous or _layout.dense_strides(value)
+    return value.dtype, value.shape, value.flags.c_contiguous or layout.dense_strides(value)
 
 
 def _io_type(operand: Array | Resident) -> DType:
-    return operand.dtype if _dtypes.is_wide_float(operand.dtype) else _dtypes.as_dtype("bfloat16")
+    return operand.dtype if dtypes.is_wide_float(operand.dtype) else dtypes.as_dtype("bfloat16")
 
 
 def _matmul_graph(op: SingleOp) -> Graph:
@@ -118,11 +118,11 @@ def _matmul_graph(op: SingleOp) -> Graph:
     tensors = op.declare(graph)
     x, w, bias = tensors.pop("x"), tensors.pop("w"), tensors.pop("bias", None)
     # The product is stored in `dtype` unless an epilogue follows and that would round it early.
-    narrow = dtype is not None and not _dtypes.is_wide_float(_dtypes.as_dtype(dtype))
+    narrow = dtype is not None and not dtypes.is_wide_float(dtypes.as_dtype(dtype))
     has_epilogue = bias is not None or activation is not None
     y = graph.matmul(x, w, **tensors, dtype=None if narrow and has_epilogue else dtype)
-    is_exact = activation in (None, "relu") and (bias is None or _dtypes.is_integer(bias.dtype))
-    epilogue_type = FLOAT32 if _dtypes.is_integer(y.dtype) and not is_exact else y.dtype
+    is_exact = activation in (None, "relu") and (bias is None or dtypes.is_integer(bias.dtype))
+    epilogue_type = FLOAT32 if dtypes.is_integer(y.dtype) and not is_exact else y.dtype
     if bias is not None:
         y = graph.pointwise("add", y, bias, dtype=epilogue_type)
     if activation is not None:

@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from kernelwire._blocking import BlockingEvent, block, block_to_free
-from kernelwire._call import Outputs
-from kernelwire._pipeline import PipelineOwner
-from kernelwire._plan import Runnable
-from kernelwire._runner import Runner, Values
-from kernelwire._signals import HeldSignals
+from kernelwire._client.plan import Runnable
+from kernelwire._concurrency.signals import HeldSignals
+from kernelwire._execution.call import Outputs
+from kernelwire._execution.pipeline import PipelineOwner
+from kernelwire._execution.runner import Runner, Values
+from kernelwire._rpc.blocking import BlockingEvent, block, block_to_free
 
 
 class _Future(Future[Outputs]):

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelwire._task import Event, wait_or_raise
+from kernelwire._concurrency.task import Event, wait_or_raise
 
 
 class Access(NamedTuple):

@@ -6,14 +6,15 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from kernelwire import _resident, proto
-from kernelwire._dtypes import Array
+from kernelwire import proto
+from kernelwire._concurrency.order import Access
+from kernelwire._concurrency.task import Abandoned
 from kernelwire._error import Error
-from kernelwire._order import Access
-from kernelwire._port import Port
-from kernelwire._resident import Resident
-from kernelwire._session import Handle, Session
-from kernelwire._task import Abandoned
+from kernelwire._execution.graph_io import Port
+from kernelwire._rpc.session import Handle, Session
+from kernelwire._tensors import resident
+from kernelwire._tensors.dtypes import Array
+from kernelwire._tensors.resident import Resident
 
 
 class Outputs(dict[Any, Array]):
@@ -85,7 +86,7 @@ class Call:
             port = self.ports[output.uid]
             outputs[port.key] = port.decode(output.data)
         for port, tensor in self.large_outputs.items():
-            outputs[port.key] = await _resident.download(tensor)
+            outputs[port.key] = await resident.download(tensor)
         for tensor in self.temporaries:
             await tensor._handle.release()
         return outputs

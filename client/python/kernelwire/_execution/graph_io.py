@@ -11,12 +11,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kernelwire import _dim, _dtypes, _layout, _resident, proto
-from kernelwire._dtypes import Array
+from kernelwire import proto
 from kernelwire._error import invalid
-from kernelwire._layout import Ints
-from kernelwire._resident import Resident
-from kernelwire._session import Session
+from kernelwire._rpc.session import Session
+from kernelwire._tensors import dim, dtypes, layout, resident
+from kernelwire._tensors.dtypes import Array
+from kernelwire._tensors.layout import Ints
+from kernelwire._tensors.resident import Resident
 
 DEFAULT_ALIGNMENT = 16
 
@@ -35,15 +36,15 @@ _View: TypeAlias = tuple[proto.TensorView, Relayout | None]
 
 
 def alignment_of(tensor: Resident, at_most: int = DEFAULT_ALIGNMENT) -> int:
-    offset_bytes = tensor.offset * _dtypes.bits(tensor.dtype) // 8
+    offset_bytes = tensor.offset * dtypes.bits(tensor.dtype) // 8
     return min(at_most, offset_bytes & -offset_bytes or at_most)
 
 
-def _shape_of(descriptor: proto.Tensor) -> _dim.Shape:
+def _shape_of(descriptor: proto.Tensor) -> dim.Shape:
     """Only good for evaluating: the names do not know their maxima."""
     names = descriptor.dim_names or [""] * len(descriptor.dims)
     return tuple(
-        _dim.parse(name, dict.fromkeys(_dim.names_in(name), 0)) if name else size
+        dim.parse(name, dict.fromkeys(dim.names_in(name), 0)) if name else size
         for name, size in zip(names, descriptor.dims, strict=True)
     )
 
@@ -51,12 +52,10 @@ def _shape_of(descriptor: proto.Tensor) -> _dim.Shape:
 def lower_maxima(graph: proto.Graph, sizes: Mapping[str, int]) -> None:
     """Makes these sizes the maxima of their names."""
     named = [(tensor, _shape_of(tensor)) for tensor in graph.tensors if tensor.dim_names]
-    maxima = _dim.solve(
-        (pair for t, shape in named for pair in zip(shape, t.dims, strict=True)), {}
-    )
+    maxima = dim.solve((pair for t, shape in named for pair in zip(shape, t.dims, strict=True)), {})
     maxima.update({name: min(max(size, 1), maxima[name]) for name, size in sizes.items()})
     for tensor, shape in named:
-        tensor.dims[:] = [_dim.evaluate(size, maxima) for size in shape]
+        tensor.dims[:] = [dim.evaluate(size, maxima) for size in shape]
 
 
 class Port:
@@ -64,23 +63,23 @@ class Port:
         self.descriptor = descriptor
         self.uid: int = descriptor.uid
         self.key: str | int = descriptor.name or descriptor.uid
-        self.dtype = _dtypes.FROM_WIRE[descriptor.data_type]
+        self.dtype = dtypes.FROM_WIRE[descriptor.data_type]
         self.is_scalar: bool = descriptor.is_runtime_value or descriptor.HasField("value")
         self._strides = tuple(descriptor.strides)
         # Whether its elements lie in a message as they do in a plain NumPy array.
-        self._is_plain = not self._strides and _dtypes.group_size(self.dtype) == 1
+        self._is_plain = not self._strides and dtypes.group_size(self.dtype) == 1
         self._alignment: int = descriptor.alignment or DEFAULT_ALIGNMENT
         self.max_bytes = self.size_bytes(descriptor.dims)
         self._views: weakref.WeakKeyDictionary[Resident, _View] = weakref.WeakKeyDictionary()
 
     @functools.cached_property
-    def shape(self) -> _dim.Shape:
+    def shape(self) -> dim.Shape:
         return _shape_of(self.descriptor)
 
     def shape_at(self, sizes: Mapping[str, int]) -> Ints | None:
         """None unless `sizes` settles it."""
         try:
-            shape = tuple(_dim.evaluate(size, sizes) for size in self.shape)
+            shape = tuple(dim.evaluate(size, sizes) for size in self.shape)
         except KeyError:
             return None
         fits = all(0 <= n <= most for n, most in zip(shape, self.descriptor.dims, strict=True))
@@ -90,21 +89,21 @@ class Port:
         """A value of the wrong rank, or too large, is sent packed, for the server to refuse."""
         if len(self._strides) == len(shape) and all(map(operator.le, shape, self.descriptor.dims)):
             return self._strides
-        return _layout.packed_strides(shape)
+        return layout.packed_strides(shape)
 
     def size_bytes(self, shape: Sequence[int]) -> int:
         if self._is_plain:
             return math.prod(shape) * self.dtype.itemsize
-        return _dtypes.size_bytes(self.dtype, _layout.span(shape, self.strides_at(shape)))
+        return dtypes.size_bytes(self.dtype, layout.span(shape, self.strides_at(shape)))
 
     def encode(self, array: Array, data: proto.TensorData) -> None:
-        data.data_type = _dtypes.TO_WIRE[array.dtype]
+        data.data_type = dtypes.TO_WIRE[array.dtype]
         data.dims.extend(array.shape)
         if self._is_plain and array.dtype == self.dtype:
             data.raw = array.tobytes()
         else:
-            storage = _layout.to_storage(array, self.strides_at(array.shape))
-            data.raw = _dtypes.pack(storage).tobytes()
+            storage = layout.to_storage(array, self.strides_at(array.shape))
+            data.raw = dtypes.pack(storage).tobytes()
 
     def decode(self, data: proto.TensorData) -> Array:
         shape = tuple(data.dims)
@@ -112,18 +111,18 @@ class Port:
             return np.ndarray(shape, self.dtype, bytearray(data.raw))
         strides = self.strides_at(shape)
         raw = np.frombuffer(data.raw, np.uint8).copy()
-        storage = _dtypes.unpack(raw, self.dtype, _layout.span(shape, strides))
-        return _layout.from_storage(storage, shape, strides)
+        storage = dtypes.unpack(raw, self.dtype, layout.span(shape, strides))
+        return layout.from_storage(storage, shape, strides)
 
     async def upload(self, session: Session, array: Array) -> Resident:
         strides = self.strides_at(array.shape)
-        storage = await _resident.upload(Resident, session, _layout.to_storage(array, strides))
+        storage = await resident.upload(Resident, session, layout.to_storage(array, strides))
         return storage.view(array.shape, strides)
 
     async def allocate(self, session: Session, shape: Ints) -> Resident:
         strides = self.strides_at(shape)
-        storage = await _resident.allocate(
-            Resident, session, [_layout.span(shape, strides)], self.dtype
+        storage = await resident.allocate(
+            Resident, session, [layout.span(shape, strides)], self.dtype
         )
         return storage.view(shape, strides)
 
@@ -138,7 +137,7 @@ class Port:
         alignment = alignment_of(tensor, self._alignment)
         relayout = None
         if tensor.ndim == len(self.descriptor.dims):
-            if not _layout.same_layout(tensor.shape, tensor.strides, strides):
+            if not layout.same_layout(tensor.shape, tensor.strides, strides):
                 strides = tensor.strides
                 relayout = self._relayout(tensor, alignment)
             elif alignment != self._alignment:
@@ -149,13 +148,11 @@ class Port:
         return view, relayout
 
     def _relayout(self, tensor: Resident, alignment: int) -> Relayout:
-        if tensor.strides == _layout.packed_strides(tensor.shape):
+        if tensor.strides == layout.packed_strides(tensor.shape):
             return Relayout(self.uid, (), alignment)
-        cramped = _layout.may_overlap(self.descriptor.dims, tensor.strides)
+        cramped = layout.may_overlap(self.descriptor.dims, tensor.strides)
         shape = (
-            tensor.shape
-            if cramped and not _layout.may_overlap(tensor.shape, tensor.strides)
-            else ()
+            tensor.shape if cramped and not layout.may_overlap(tensor.shape, tensor.strides) else ()
         )
         return Relayout(self.uid, tensor.strides, alignment, shape)
 
@@ -168,7 +165,7 @@ class Port:
         if tensor.HasField("ragged_offset_uid"):
             # The offsets must still point at the same rows.
             scaled = (tensor.ragged_offset_multiplier or 1) * (
-                relayout.strides or _layout.packed_strides(dims)
+                relayout.strides or layout.packed_strides(dims)
             )[0]
             if row_stride == 0 or scaled % row_stride:
                 raise invalid(

@@ -13,13 +13,14 @@ from typing import Protocol
 
 import grpc
 
-from kernelwire import _order, proto
-from kernelwire._call import Call, Outputs, Variant
+from kernelwire import proto
+from kernelwire._concurrency import order
+from kernelwire._concurrency.signals import HeldSignals
+from kernelwire._concurrency.task import Event
 from kernelwire._error import Error, from_stream_error
-from kernelwire._retry import Idempotence, Retry
-from kernelwire._session import Session
-from kernelwire._signals import HeldSignals
-from kernelwire._task import Event
+from kernelwire._execution.call import Call, Outputs, Variant
+from kernelwire._rpc.retry import Idempotence, Retry
+from kernelwire._rpc.session import Session
 
 # A graph this small is cheap to send with every call, and is not worth a bound plan.
 _MAX_UNPINNED_GRAPH_BYTES = 512
@@ -60,7 +61,7 @@ class Pipeline:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._key = object()  # Stands for it in `_order`, which must not keep it alive.
+        self._key = object()  # Stands for it in `order`, which must not keep it alive.
         self._lock = threading.Lock()
         self._sender_bell = session.transport.new_doorbell()
         self._pending: deque[_Pending] = deque()
@@ -77,7 +78,7 @@ class Pipeline:
 
     async def submit(self, call: Call, depends_on_previous: bool, future: Future) -> None:
         transport = self._session.transport
-        await _order.wait(call.accesses, transport.timeout, self._key)
+        await order.wait(call.accesses, transport.timeout, self._key)
         request = proto.ExecuteStreamRequest(
             call=call.request, depends_on_previous=bool(depends_on_previous)
         )
@@ -90,7 +91,7 @@ class Pipeline:
                 raise Error(self._refusal.code, self._refusal.message, self._refusal.faults)
             self._sender_bell.ring()
             self._pending.append(pending)
-            _order.record(self._key, call.accesses, pending.ended)
+            order.record(self._key, call.accesses, pending.ended)
 
     def close_later(self) -> None:
         """Ends the RPC after the calls that were submitted. Safe to call from a finalizer."""

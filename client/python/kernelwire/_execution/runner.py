@@ -8,18 +8,22 @@ import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from kernelwire import _dim, _dtypes, _order, _saved_model, _seeds, proto
+from kernelwire import proto
 from kernelwire._cache import LruCache
-from kernelwire._call import Call, Outputs, Variant
-from kernelwire._dtypes import Array
+from kernelwire._concurrency import order
+from kernelwire._concurrency.order import Access
 from kernelwire._error import Error, invalid
-from kernelwire._explanation import Explanation
-from kernelwire._order import Access
-from kernelwire._port import Port, Relayout, lower_maxima
-from kernelwire._resident import Resident
-from kernelwire._retry import Idempotence
-from kernelwire._saved_model import BatchOptions, Folder
-from kernelwire._session import Handle, Session
+from kernelwire._execution import seeds
+from kernelwire._execution.call import Call, Outputs, Variant
+from kernelwire._execution.explanation import Explanation
+from kernelwire._execution.graph_io import Port, Relayout, lower_maxima
+from kernelwire._rpc.retry import Idempotence
+from kernelwire._rpc.session import Handle, Session
+from kernelwire._saving import saved_model
+from kernelwire._saving.saved_model import BatchOptions, Folder
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dtypes import Array
+from kernelwire._tensors.resident import Resident
 
 # By tensor name or uid: arrays, resident tensors, and numbers for run-time scalars.
 Values: TypeAlias = Mapping[Any, Any]
@@ -38,7 +42,7 @@ def merged(values: Values | None, named: Values) -> Values:
 
 
 async def compile_graph(session: Session, graph: proto.Graph) -> GraphRunner:
-    graph = _seeds.with_seed_scalars(graph)
+    graph = seeds.with_seed_scalars(graph)
     return GraphRunner(session, await _compile(session, graph=graph), graph)
 
 
@@ -47,7 +51,7 @@ async def find_model(session: Session, name: str) -> ModelRunner:
 
 
 async def _compile(session: Session, **fields: Any) -> proto.CompileResponse:
-    request = proto.CompileRequest(**_dtypes.to_python(fields))
+    request = proto.CompileRequest(**dtypes.to_python(fields))
     return await session.transport.call("Compile", request, Idempotence.STATELESS)
 
 
@@ -58,8 +62,8 @@ class Runner(abc.ABC):
         self.session = session
         self.compiled = compiled
         inputs = list(map(Port, compiled.inputs))
-        self._seeds = [port for port in inputs if _seeds.is_seed_scalar(port.descriptor)]
-        self.inputs = [p for p in inputs if not _seeds.is_seed_scalar(p.descriptor)]
+        self._seeds = [port for port in inputs if seeds.is_seed_scalar(port.descriptor)]
+        self.inputs = [p for p in inputs if not seeds.is_seed_scalar(p.descriptor)]
         self.outputs = list(map(Port, compiled.outputs))
         self._output_uids = {port.uid for port in self.outputs}
         self.ports = {key: p for p in self.inputs + self.outputs for key in (p.key, p.uid)}
@@ -82,7 +86,7 @@ class Runner(abc.ABC):
         idempotence = Idempotence.NONE if call.handles else Idempotence.STATELESS
         send = functools.partial(transport.call, "Execute", call.request, idempotence, timeout)
         try:
-            await _order.wait(call.accesses, timeout)
+            await order.wait(call.accesses, timeout)
             reply = await (call.variant.send(call.request, send) if call.variant else send())
             return await call.finish(reply)
         except Error as error:
@@ -96,7 +100,7 @@ class Runner(abc.ABC):
     ) -> Call:
         tied = self._tie(values)
         accesses = self.accesses_of(tied)
-        sizes = _dtypes.to_python(dim_sizes) if dim_sizes else {}
+        sizes = dtypes.to_python(dim_sizes) if dim_sizes else {}
         large_outputs: dict[Port, Resident] = {}
         temporaries: dict[Port, Resident] = {}
         if not self._surely_fits_inline(tied):
@@ -106,7 +110,7 @@ class Runner(abc.ABC):
         request = proto.ExecuteRequest(dim_sizes=sizes, return_timings=bool(return_timings))
         relayouts = _add_bindings(request.bindings, tied)
         for port in self._seeds:
-            request.bindings.add(uid=port.uid).scalar.int64 = _seeds.fresh_seed()
+            request.bindings.add(uid=port.uid).scalar.int64 = seeds.fresh_seed()
         handles = [value._handle for value in tied.values() if isinstance(value, Resident)]
         call = Call(
             request, self.ports, self, handles, accesses, list(temporaries.values()), large_outputs
@@ -138,7 +142,7 @@ class Runner(abc.ABC):
             if not isinstance(value, Resident):
                 if port.uid in self._output_uids:
                     raise invalid(f"output {key!r} can only be written to a resident tensor")
-                value = _dtypes.as_array(value, port.dtype)  # noqa: PLW2901
+                value = dtypes.as_array(value, port.dtype)  # noqa: PLW2901
             tied[port] = value
         return tied
 
@@ -164,7 +168,7 @@ class Runner(abc.ABC):
             for port, value in {**self.fixed, **tied}.items()
             for equation in zip(port.shape, value.shape, strict=False)
         ]
-        sizes = _dim.solve(equations, dim_sizes)
+        sizes = dim.solve(equations, dim_sizes)
         shapes = {port: shape for port in inline if (shape := port.shape_at(sizes))}
         large = await self._overflow({p: p.size_bytes(shape) for p, shape in shapes.items()})
         return {port: await port.allocate(self.session, shapes[port]) for port in large}
@@ -193,7 +197,7 @@ def _add_bindings(bindings: Any, tied: _Tied) -> _Relayouts:
             if relayout is not None:
                 relayouts.append(relayout)
         elif port.is_scalar:
-            binding.scalar.CopyFrom(_dtypes.to_scalar(value, port.dtype))
+            binding.scalar.CopyFrom(dtypes.to_scalar(value, port.dtype))
         else:
             port.encode(value, binding.data)
     return frozenset(relayouts)
@@ -228,7 +232,7 @@ class GraphRunner(Runner):
             raise invalid(f"{outputs[0]!r} is an output, so it cannot be a weight")
         views = [port.view(value) for port, value in tied.items() if isinstance(value, Resident)]
         graph = self._variant(frozenset(relayout for _, relayout in views if relayout)).graph
-        await _saved_model.save(folder, graph, tied, _dtypes.to_python(options))
+        await saved_model.save(folder, graph, tied, dtypes.to_python(options))
 
     async def fix(self, fixed: Mapping[Port, Resident], others: _Relayouts) -> tuple[str, Handle]:
         """Makes a bound plan on the server, for calls whose own tensors need `others`."""
@@ -252,13 +256,13 @@ class GraphRunner(Runner):
     def _redeclared(self, relayouts: _Relayouts) -> proto.Graph:
         graph = copy.deepcopy(self.graph)
         tensors = {tensor.uid: tensor for tensor in graph.tensors}
-        limits: list[tuple[_dim.Size, int]] = []
+        limits: list[tuple[dim.Size, int]] = []
         for relayout in relayouts:
             port = self.ports[relayout.uid]
             port.redeclare(tensors[relayout.uid], relayout)
             limits += zip(port.shape, relayout.shape, strict=False)
         if limits:
-            lower_maxima(graph, _dim.solve(limits, {}))
+            lower_maxima(graph, dim.solve(limits, {}))
         return graph
 
 
@@ -274,7 +278,7 @@ class BoundRunner(Runner):
         self.fixed = {self.ports[port.uid]: tensor for port, tensor in fixed.items()}
         self.id, self._handle = bound
         self.written_uids = unbound.written_uids
-        self._accesses = [_order.reading(self.id), *self.accesses_of(self.fixed)]
+        self._accesses = [order.reading(self.id), *self.accesses_of(self.fixed)]
         self._unbound = unbound
         self._uploads = uploads
         self._siblings: LruCache[tuple[str, Handle]] = LruCache(_MAX_LAYOUTS)

@@ -16,12 +16,13 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kernelwire import _fork, proto
-from kernelwire._endpoint import Metadata
+from kernelwire import proto
+from kernelwire._concurrency import fork
+from kernelwire._concurrency.signals import GuardedLocks, HeldSignals
+from kernelwire._concurrency.task import Event
 from kernelwire._error import from_rpc_error
-from kernelwire._signals import GuardedLocks, HeldSignals
-from kernelwire._task import Event
-from kernelwire._transport import Transport
+from kernelwire._rpc.endpoint import Metadata
+from kernelwire._rpc.transport import Transport
 
 _T = TypeVar("_T")
 
@@ -32,7 +33,7 @@ _SIGNAL_POLL_SECONDS = 0.2
 def block(coroutine: Coroutine[Any, Any, _T]) -> _T:
     """Runs a coroutine that awaits only a BlockingTransport, and so is never suspended."""
     try:
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         coroutine.send(None)
     except StopIteration as end:
         result: _T = end.value
@@ -44,7 +45,7 @@ def block(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 def block_to_free(coroutine: Coroutine[Any, Any, None]) -> None:
     """Like `block`, for closing and releasing, which a forked child leaves to its parent."""
-    if _fork.has_inherited_grpc:
+    if fork.has_inherited_grpc:
         coroutine.close()
     else:
         block(coroutine)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from kernelwire import _fork
+from kernelwire._concurrency import fork
 from kernelwire._error import invalid
-from kernelwire._tls import StrPath, Tls, make_credentials
+from kernelwire._rpc.tls import StrPath, Tls, make_credentials
 
 Metadata: TypeAlias = Sequence[tuple[str, str]]
 
@@ -82,7 +82,7 @@ class Endpoint:
             channel = api.insecure_channel(self._target, options)
         else:
             channel = api.secure_channel(self._target, self._credentials, options)
-        _fork.note_channel(channel)
+        fork.note_channel(channel)
         return channel
 
 

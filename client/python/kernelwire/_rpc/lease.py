@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kernelwire import _fork, proto
-from kernelwire._blocking import block
+from kernelwire import proto
+from kernelwire._concurrency import fork
+from kernelwire._concurrency.task import Abandoned, Doorbell, Task
 from kernelwire._error import Error, Fault, client_closed
-from kernelwire._retry import Idempotence, is_outage
-from kernelwire._task import Abandoned, Doorbell, Task
-from kernelwire._transport import Transport
+from kernelwire._rpc.blocking import block
+from kernelwire._rpc.retry import Idempotence, is_outage
+from kernelwire._rpc.transport import Transport
 
 _T = TypeVar("_T")
 
@@ -120,7 +121,7 @@ class Lease:
     def close_at_exit(self) -> None:
         """Counts on no other thread, and on no event loop."""
         self._is_closing = True
-        if not _fork.has_inherited_grpc:  # Otherwise the lease is the parent's.
+        if not fork.has_inherited_grpc:  # Otherwise the lease is the parent's.
             block(self._end(self._blocking_transport))
 
     async def _open(self) -> str:

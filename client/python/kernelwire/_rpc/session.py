@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import weakref
 
-from kernelwire import _fork, _order, proto
-from kernelwire._lease import Lease
-from kernelwire._retry import Idempotence
-from kernelwire._transport import Transport
+from kernelwire import proto
+from kernelwire._concurrency import fork, order
+from kernelwire._rpc.lease import Lease
+from kernelwire._rpc.retry import Idempotence
+from kernelwire._rpc.transport import Transport
 
 # A payload this small is sent without first asking for the server's limit.
 _SMALL_BYTES = 16 << 10
@@ -25,7 +26,7 @@ class Session:
         weakref.finalize(self, self.lease.close_later).atexit = False  # type: ignore[misc]
 
     async def close(self) -> None:
-        if not _fork.has_inherited_grpc:
+        if not fork.has_inherited_grpc:
             await self.lease.close()
             await self.transport.close()
 
@@ -57,9 +58,9 @@ class Handle:
 
     async def release(self) -> None:
         transport = self._session.transport
-        if self._finalizer.alive and not transport.closed and not _fork.has_inherited_grpc:
+        if self._finalizer.alive and not transport.closed and not fork.has_inherited_grpc:
             ids = (*self._request.tensor_ids, *self._request.bound_plan_ids)
-            await _order.wait([_order.writing(*ids)], transport.timeout)
+            await order.wait([order.writing(*ids)], transport.timeout)
             await self._session.lease.release(self._request)
             self._finalizer.detach()
 

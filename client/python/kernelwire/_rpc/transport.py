@@ -15,11 +15,13 @@ from typing import Any, ClassVar, TypeVar
 
 import grpc
 
-from kernelwire import _fork, _tls, proto
-from kernelwire._endpoint import Endpoint, Metadata
+from kernelwire import proto
+from kernelwire._concurrency import fork
+from kernelwire._concurrency.task import Abandoned, Doorbell, Event, Task
 from kernelwire._error import Error, Fault, client_closed, is_failure_to_connect
-from kernelwire._retry import Idempotence, Retry
-from kernelwire._task import Abandoned, Doorbell, Event, Task
+from kernelwire._rpc import tls
+from kernelwire._rpc.endpoint import Endpoint, Metadata
+from kernelwire._rpc.retry import Idempotence, Retry
 
 _T = TypeVar("_T")
 
@@ -50,7 +52,7 @@ class Transport(abc.ABC):
         """gRPC's callable for an RPC. A request may be a message or its bytes."""
         if self.closed:
             raise client_closed()
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         if (name, connection) not in self._methods:
             if connection not in self._channels:
                 self._channels.setdefault(connection, self._endpoint.open_channel(self._api))
@@ -130,9 +132,9 @@ class Transport(abc.ABC):
     async def _tls_mistake(self, error: Error) -> Error | None:
         if not is_failure_to_connect(error.code, error.message):
             return None
-        if (mistake := _tls.named_mistake(error)) or self._has_been_answered:
+        if (mistake := tls.named_mistake(error)) or self._has_been_answered:
             return mistake
-        return await self._offload(lambda: _tls.probe_for_mistake(error, self._endpoint.uses_tls))
+        return await self._offload(lambda: tls.probe_for_mistake(error, self._endpoint.uses_tls))
 
     def _patience(self) -> float:
         limit = math.inf if self._has_been_answered else _FIRST_CONTACT_PATIENCE_SECONDS

@@ -14,19 +14,21 @@ from typing import Any, BinaryIO, TypeAlias, TypedDict
 import grpc
 from google.protobuf import json_format
 
-from kernelwire import _dim, _dtypes, _layout, _model_folder, proto
-from kernelwire._dtypes import Array
+from kernelwire import proto
 from kernelwire._error import Error, invalid
-from kernelwire._layout import Ints
-from kernelwire._port import Port
-from kernelwire._resident import Resident, download
+from kernelwire._execution.graph_io import Port
+from kernelwire._saving import model_folder
+from kernelwire._tensors import dim, dtypes, layout
+from kernelwire._tensors.dtypes import Array
+from kernelwire._tensors.layout import Ints
+from kernelwire._tensors.resident import Resident, download
 
 FORMAT_VERSION = 2
 
 Folder: TypeAlias = str | os.PathLike[str]
 
 _SAFETENSORS_TYPES = {
-    _dtypes.as_dtype(ours): theirs
+    dtypes.as_dtype(ours): theirs
     for ours, theirs in {
         "float32": "F32",
         "float16": "F16",
@@ -68,7 +70,7 @@ class _Entry:
 
     @property
     def size_bytes(self) -> int:
-        return _dtypes.size_bytes(self.value.dtype, _layout.span(self.value.shape, self.strides))
+        return dtypes.size_bytes(self.value.dtype, layout.span(self.value.shape, self.strides))
 
     def describe(self, offset_bytes: int) -> dict[str, Any]:
         flat = [self.size_bytes // self.value.dtype.itemsize]
@@ -80,7 +82,7 @@ class _Entry:
 
     async def read(self) -> memoryview:
         array = await download(self.value) if isinstance(self.value, Resident) else self.value
-        return _dtypes.pack(_layout.to_storage(array, self.strides)).data
+        return dtypes.pack(layout.to_storage(array, self.strides)).data
 
 
 async def save(
@@ -99,7 +101,7 @@ async def save(
     _check_names(model)
     _add_batching(model, options)
     try:
-        with _model_folder.replacing(Path(folder).resolve()) as (model_file, weights_file):
+        with model_folder.replacing(Path(folder).resolve()) as (model_file, weights_file):
             model.entry_sha256.update(await _write_safetensors(weights_file, entries))
             model_file.write(_to_json(model))
     except OSError as error:
@@ -123,7 +125,7 @@ def _add_weights(model: proto.SavedModel, weights: Mapping[Port, Array | Residen
             strides = tuple(port.view(value)[0].strides)
         else:
             strides = port.strides_at(value.shape)
-        is_packed = _layout.same_layout(value.shape, strides, _layout.packed_strides(value.shape))
+        is_packed = layout.same_layout(value.shape, strides, layout.packed_strides(value.shape))
         storage = _storage_of(value, strides)
         if entry := entries.get(storage):
             entry.is_flat |= not is_packed or value.shape != entry.value.shape
@@ -142,7 +144,7 @@ def _check_fits(port: Port, value: Array | Resident) -> None:
     if value.dtype != port.dtype:
         message = f"weight {port.key!r} is {value.dtype}; expected {port.dtype}"
         raise invalid(message, "TYPE_MISMATCH")
-    if value.shape != port.shape_at(_dim.solve(zip(port.shape, value.shape, strict=False), {})):
+    if value.shape != port.shape_at(dim.solve(zip(port.shape, value.shape, strict=False), {})):
         message = f"weight {port.key!r} is {list(value.shape)}; expected {list(port.shape)}"
         raise invalid(message, "SHAPE_MISMATCH")
 
@@ -152,8 +154,8 @@ def _storage_of(value: Array | Resident, strides: Ints) -> Hashable:
     if not isinstance(value, Resident):
         return id(value), strides
     count = math.prod(value.shape)
-    is_dense = count == _layout.span(value.shape, strides)
-    is_dense = is_dense and not _layout.may_overlap(value.shape, strides)
+    is_dense = count == layout.span(value.shape, strides)
+    is_dense = is_dense and not layout.may_overlap(value.shape, strides)
     return value.id, value.offset, count if is_dense else (value.shape, strides)
 
 
@@ -184,7 +186,7 @@ def _add_batching(model: proto.SavedModel, options: BatchOptions) -> None:
             raise invalid(f"{option} has {sorted(unknown)}; expected some of {sorted(known)}")
 
     weights = {weight.uid for weight in model.weights}
-    dims = {name for t in graph.tensors for text in t.dim_names for name in _dim.names_in(text)}
+    dims = {name for t in graph.tensors for text in t.dim_names for name in dim.names_in(text)}
     named = {
         t.name: t for t in graph.tensors if t.name and not t.is_virtual and t.uid not in weights
     }
@@ -194,8 +196,8 @@ def _add_batching(model: proto.SavedModel, options: BatchOptions) -> None:
     require("length_inputs", padding.length_inputs, named)
     require("length_inputs", padding.length_inputs.values(), list(padding.dim_names))
     for name, value in padding.values.items():
-        dtype = _dtypes.FROM_WIRE[named[name].data_type or graph.io_data_type]
-        if not _dtypes.can_hold(dtype, value):
+        dtype = dtypes.FROM_WIRE[named[name].data_type or graph.io_data_type]
+        if not dtypes.can_hold(dtype, value):
             raise invalid(f"pad_values: {name!r} is {dtype}, which cannot hold {value}")
 
 

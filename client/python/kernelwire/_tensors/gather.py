@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from kernelwire import _dtypes, _layout, proto
-from kernelwire._dtypes import Array, DType
-from kernelwire._layout import Ints
-from kernelwire._retry import Idempotence
-from kernelwire._session import Session
+from kernelwire import proto
+from kernelwire._rpc.retry import Idempotence
+from kernelwire._rpc.session import Session
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dtypes import Array, DType
+from kernelwire._tensors.layout import Ints, span
 
 # Downloading fewer bytes than this for nothing is quicker than having a graph planned.
 _MIN_SKIPPED_BYTES = 1 << 20
@@ -22,8 +23,8 @@ _MAX_PART_RANK = 7
 def is_sparse(dtype: DType, shape: Ints, strides: Ints) -> bool:
     """Whether a plain download, from the first element to the last, would be mostly waste."""
     size = math.prod(shape)
-    skipped = _layout.span(shape, strides) - size
-    return skipped >= size and _dtypes.size_bytes(dtype, skipped) >= _MIN_SKIPPED_BYTES
+    skipped = span(shape, strides) - size
+    return skipped >= size and dtypes.size_bytes(dtype, skipped) >= _MIN_SKIPPED_BYTES
 
 
 async def gather(
@@ -54,11 +55,11 @@ async def _gather_part(
     """`layout` has each axis's size and stride. The result is flat."""
     size = math.prod(size for size, _ in layout)
     # A view must start on a byte, so one that does not is the last row of a view that does.
-    skipped = offset % _dtypes.group_size(dtype)
+    skipped = offset % dtypes.group_size(dtype)
     dims, strides = zip(*([(2, skipped)] if skipped else []), *layout, strict=True)
     count = math.prod(dims)
     graph = proto.Graph(
-        io_data_type=_dtypes.TO_WIRE[dtype],
+        io_data_type=dtypes.TO_WIRE[dtype],
         compute_data_type=proto.DATA_TYPE_FLOAT32,
         tensors=[{"uid": 0, "dims": dims, "strides": strides, "alignment": 1}, {"uid": 1}],
         nodes=[{"reshape": {"input": 0, "output": 1, "dims": [count]}}],
@@ -69,4 +70,4 @@ async def _gather_part(
     request = proto.ExecuteRequest(graph=graph, bindings=[{"uid": 0, "resident": view}])
     reply = await session.transport.call("Execute", request, Idempotence.READ_ONLY)
     data = np.frombuffer(reply.outputs[0].data.raw, np.uint8)
-    return _dtypes.unpack(data, dtype, count)[-size:]
+    return dtypes.unpack(data, dtype, count)[-size:]

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kernelwire._dtypes import Array, to_python
 from kernelwire._error import invalid
+from kernelwire._tensors.dtypes import Array, to_python
 
 Ints: TypeAlias = tuple[int, ...]
 

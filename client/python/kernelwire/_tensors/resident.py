@@ -8,13 +8,15 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kernelwire import _dtypes, _gather, _layout, _order, _transfers, proto
-from kernelwire._blocking import block, block_to_free
-from kernelwire._dtypes import Array, DType, DTypeLike
+from kernelwire import proto
+from kernelwire._concurrency import order
+from kernelwire._concurrency.task import Abandoned
 from kernelwire._error import Error, invalid
-from kernelwire._layout import Ints
-from kernelwire._session import Handle, Session
-from kernelwire._task import Abandoned
+from kernelwire._rpc.blocking import block, block_to_free
+from kernelwire._rpc.session import Handle, Session
+from kernelwire._tensors import dtypes, gather, layout, transfers
+from kernelwire._tensors.dtypes import Array, DType, DTypeLike
+from kernelwire._tensors.layout import Ints
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,7 +47,7 @@ class Resident:
     ) -> Self:
         """Any view of the storage, from `offset` past this view's start. The server checks it."""
         shape = tuple(map(operator.index, shape))
-        strides = _layout.packed_strides(shape) if strides is None else strides
+        strides = layout.packed_strides(shape) if strides is None else strides
         strides, offset = tuple(map(operator.index, strides)), operator.index(offset)
         if len(strides) != len(shape) or min((*shape, *strides, self.offset + offset)) < 0:
             raise invalid(f"no view has shape {shape}, strides {strides} and offset {offset}")
@@ -57,7 +59,7 @@ class Resident:
         """Takes integers, slices with positive steps, `...` and None."""
         shape, strides, offset = [], [], 0
         axes = zip(self.shape, self.strides, strict=True)
-        for entry in _layout.expand_index(index, self.ndim):
+        for entry in layout.expand_index(index, self.ndim):
             size, stride = (1, 1) if entry is None else next(axes)
             kept = range(size) if entry is None else range(size)[entry]
             if isinstance(kept, range):
@@ -69,7 +71,7 @@ class Resident:
         return self.view(shape, strides, offset)
 
     def transpose(self, *permutation: int | Sequence[int]) -> Self:
-        axes = _layout.spread(permutation)
+        axes = layout.spread(permutation)
         if sorted(axis + self.ndim * (axis < 0) for axis in axes) != list(range(self.ndim)):
             raise invalid(f"{list(axes)} is not a permutation of {self.ndim} dimensions")
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
@@ -81,12 +83,12 @@ class Resident:
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """One -1 is inferred. Fails where NumPy would copy."""
-        sizes = _layout.spread(shape)
+        sizes = layout.spread(shape)
         known = math.prod(size for size in sizes if size != -1)
         new_shape = tuple(self.size // max(known, 1) if size == -1 else size for size in sizes)
         if math.prod(new_shape) != self.size or min(new_shape, default=0) < 0:
             raise invalid(f"cannot reshape {list(self.shape)} to {list(sizes)}")
-        strides = _layout.reshaped_strides(self.shape, self.strides, new_shape)
+        strides = layout.reshaped_strides(self.shape, self.strides, new_shape)
         if strides is None:
             raise invalid(f"reshaping {self} to {list(sizes)} takes a copy; do it in a graph")
         return self.view(new_shape, strides)
@@ -128,7 +130,7 @@ _R = TypeVar("_R", bound=Resident)
 
 
 async def allocate(kind: type[_R], session: Session, shape: Sequence[int], dtype: DTypeLike) -> _R:
-    dims, element = [operator.index(size) for size in shape] or [1], _dtypes.as_dtype(dtype)
+    dims, element = [operator.index(size) for size in shape] or [1], dtypes.as_dtype(dtype)
 
     async def make(lease_id: str, abandoned: Abandoned) -> _R:
         request = _request(lease_id, dims, element)
@@ -141,14 +143,14 @@ async def allocate(kind: type[_R], session: Session, shape: Sequence[int], dtype
 async def upload(kind: type[_R], session: Session, values: Any) -> _R:
     """A failed upload leaves no tensor behind."""
     array = await _as_array(values)
-    data = _dtypes.pack(array)
+    data = dtypes.pack(array)
 
     async def make(lease_id: str, abandoned: Abandoned) -> _R:
         request = _request(lease_id, array.shape, array.dtype)
-        reply = await _transfers.upload_new(session, request, data, abandoned)
+        reply = await transfers.upload_new(session, request, data, abandoned)
         return _adopt(kind, session, lease_id, reply.tensor)
 
-    if _transfers.stripe_count(session, data.size) == 1:
+    if transfers.stripe_count(session, data.size) == 1:
         return await session.lease.create(make)
     tensor = await allocate(kind, session, array.shape, array.dtype)
     try:
@@ -162,24 +164,24 @@ async def upload(kind: type[_R], session: Session, values: Any) -> _R:
 
 
 async def download(tensor: Resident) -> Array:
-    skipped = tensor.offset % _dtypes.group_size(tensor.dtype)
-    count = skipped + _layout.span(tensor.shape, tensor.strides)
-    await _order.wait([_order.reading(tensor.id)], tensor._session.transport.timeout)
+    skipped = tensor.offset % dtypes.group_size(tensor.dtype)
+    count = skipped + layout.span(tensor.shape, tensor.strides)
+    await order.wait([order.reading(tensor.id)], tensor._session.transport.timeout)
     try:
-        if _gather.is_sparse(tensor.dtype, tensor.shape, tensor.strides):
+        if gather.is_sparse(tensor.dtype, tensor.shape, tensor.strides):
             view = tensor.dtype, tensor.shape, tensor.strides, tensor.offset
-            return await _gather.gather(tensor._session, tensor.id, *view)
-        data = await _transfers.download(
+            return await gather.gather(tensor._session, tensor.id, *view)
+        data = await transfers.download(
             tensor._session,
             tensor.id,
-            _dtypes.size_bytes(tensor.dtype, tensor.offset - skipped),
-            _dtypes.size_bytes(tensor.dtype, count),
+            dtypes.size_bytes(tensor.dtype, tensor.offset - skipped),
+            dtypes.size_bytes(tensor.dtype, count),
         )
     except Error as error:
         await tensor._session.lease.raise_if_lost(error, [tensor._handle.lease_id])
         raise
-    storage = _dtypes.unpack(data, tensor.dtype, count)[skipped:]
-    array = _layout.from_storage(storage, tensor.shape, tensor.strides)
+    storage = dtypes.unpack(data, tensor.dtype, count)[skipped:]
+    array = layout.from_storage(storage, tensor.shape, tensor.strides)
     return array if array.flags.c_contiguous else array.copy()
 
 
@@ -187,34 +189,34 @@ async def write(tensor: Resident, values: Any) -> None:
     array = await _as_array(values, tensor.dtype)
     if (array.dtype, array.shape) != (tensor.dtype, tensor.shape):
         raise invalid(f"cannot write {array.dtype} {list(array.shape)} to {tensor}")
-    group = _dtypes.group_size(tensor.dtype)
-    packed = _layout.same_layout(tensor.shape, tensor.strides, _layout.packed_strides(tensor.shape))
+    group = dtypes.group_size(tensor.dtype)
+    packed = layout.same_layout(tensor.shape, tensor.strides, layout.packed_strides(tensor.shape))
     if not packed or tensor.offset % group or tensor.size % group:
         raise invalid(f"can only write to contiguous, whole bytes, not to {tensor}")
-    await _write_bytes(tensor, _dtypes.pack(array))
+    await _write_bytes(tensor, dtypes.pack(array))
 
 
 async def _as_array(values: Any, dtype: DType | None = None) -> Array:
     if isinstance(values, Resident):
         return await download(values)
-    return _dtypes.as_array(values, dtype)
+    return dtypes.as_array(values, dtype)
 
 
-async def _write_bytes(tensor: Resident, data: _transfers.Bytes) -> None:
-    offset_bytes = _dtypes.size_bytes(tensor.dtype, tensor.offset)
+async def _write_bytes(tensor: Resident, data: transfers.Bytes) -> None:
+    offset_bytes = dtypes.size_bytes(tensor.dtype, tensor.offset)
     try:
-        await _transfers.upload_region(tensor._session, tensor.id, offset_bytes, data)
+        await transfers.upload_region(tensor._session, tensor.id, offset_bytes, data)
     except Error as error:
         await tensor._session.lease.raise_if_lost(error, [tensor._handle.lease_id])
         raise
 
 
 def _request(lease_id: str, shape: Sequence[int], dtype: DType) -> proto.AllocateRequest:
-    return proto.AllocateRequest(lease_id=lease_id, data_type=_dtypes.TO_WIRE[dtype], dims=shape)
+    return proto.AllocateRequest(lease_id=lease_id, data_type=dtypes.TO_WIRE[dtype], dims=shape)
 
 
 def _adopt(kind: type[_R], session: Session, lease_id: str, tensor: proto.ResidentTensor) -> _R:
     shape = tuple(tensor.dims)
     handle = Handle(session, lease_id, proto.ReleaseRequest(tensor_ids=[tensor.tensor_id]))
-    dtype = _dtypes.FROM_WIRE[tensor.data_type]
-    return kind(tensor.tensor_id, dtype, shape, _layout.packed_strides(shape), 0, session, handle)
+    dtype = dtypes.FROM_WIRE[tensor.data_type]
+    return kind(tensor.tensor_id, dtype, shape, layout.packed_strides(shape), 0, session, handle)

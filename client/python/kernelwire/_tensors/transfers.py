@@ -10,14 +10,15 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelwire import _order, proto
-from kernelwire._endpoint import Metadata
+from kernelwire import proto
+from kernelwire._concurrency import order
+from kernelwire._concurrency.signals import HeldSignals
+from kernelwire._concurrency.task import Abandoned
 from kernelwire._error import Error
-from kernelwire._retry import Idempotence
-from kernelwire._session import Session
-from kernelwire._signals import HeldSignals
-from kernelwire._task import Abandoned
-from kernelwire._transport import raise_if_set
+from kernelwire._rpc.endpoint import Metadata
+from kernelwire._rpc.retry import Idempotence
+from kernelwire._rpc.session import Session
+from kernelwire._rpc.transport import raise_if_set
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -46,13 +47,13 @@ async def upload_region(session: Session, tensor_id: str, offset_bytes: int, dat
     If the caller leaves early, no more chunks are sent. Those that are on their way still land, and
     the thread's next use of the tensor waits for that.
     """
-    transport, accesses, abandoned = session.transport, [_order.writing(tensor_id)], Abandoned()
-    await _order.wait(accesses, transport.timeout)
+    transport, accesses, abandoned = session.transport, [order.writing(tensor_id)], Abandoned()
+    await order.wait(accesses, transport.timeout)
     try:
         with HeldSignals():
             work = _upload_stripes(session, tensor_id, offset_bytes, data, abandoned)
             task = transport.spawn("kw-write", work)
-            _order.record(task.ended, accesses, task.ended)
+            order.record(task.ended, accesses, task.ended)
         await task.result(transport.timeout)
     finally:
         abandoned.set()

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelwire import _resident, _runner, _single_op, proto
-from kernelwire._base_client import BaseClient, GraphLike, MatmulOptions
-from kernelwire._dtypes import Array, DTypeLike
-from kernelwire._explanation import Explanation
+from kernelwire import proto
+from kernelwire._client import single_op
+from kernelwire._client.base import BaseClient, GraphLike, MatmulOptions
+from kernelwire._execution import runner
+from kernelwire._execution.explanation import Explanation
+from kernelwire._tensors import resident
+from kernelwire._tensors.dtypes import Array, DTypeLike
 from kernelwire.aio._plan import Model, Plan
 from kernelwire.aio._resident import ResidentTensor
 from kernelwire.aio._stream import Stream
@@ -38,16 +41,16 @@ class Client(BaseClient):
         return await self._session.server_info()
 
     async def upload(self, array: Any) -> ResidentTensor:
-        return await _resident.upload(ResidentTensor, self._session, array)
+        return await resident.upload(ResidentTensor, self._session, array)
 
     async def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> ResidentTensor:
-        return await _resident.allocate(ResidentTensor, self._session, shape, dtype)
+        return await resident.allocate(ResidentTensor, self._session, shape, dtype)
 
     async def compile(self, graph: GraphLike) -> Plan:
         return Plan(await self._compile(graph))
 
     async def model(self, name: str) -> Model:
-        return Model(await _runner.find_model(self._session, name))
+        return Model(await runner.find_model(self._session, name))
 
     async def stream(self) -> Stream:
         await self._session.lease.id()
@@ -61,7 +64,7 @@ class Client(BaseClient):
         activation: str | None = None,
         **options: Unpack[MatmulOptions],
     ) -> Array:
-        y: Array = await self._run(_single_op.matmul(x, w, bias, activation, options))
+        y: Array = await self._run(single_op.matmul(x, w, bias, activation, options))
         return y
 
     async def explain_matmul(
@@ -72,12 +75,12 @@ class Client(BaseClient):
         activation: str | None = None,
         **options: Unpack[MatmulOptions],
     ) -> Explanation:
-        return await self._explain(_single_op.matmul(x, w, bias, activation, options))
+        return await self._explain(single_op.matmul(x, w, bias, activation, options))
 
     async def attention(self, q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
-        return await self._run(_single_op.attention(q, k, v, options))
+        return await self._run(single_op.attention(q, k, v, options))
 
     async def explain_attention(
         self, q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]
     ) -> Explanation:
-        return await self._explain(_single_op.attention(q, k, v, options))
+        return await self._explain(single_op.attention(q, k, v, options))

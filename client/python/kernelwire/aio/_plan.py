@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kernelwire._call import Outputs
-from kernelwire._explanation import Explanation
-from kernelwire._plan import Compiled, RunnerT_co
-from kernelwire._runner import BoundRunner, GraphRunner, ModelRunner, Values, merged
-from kernelwire._saved_model import BatchOptions, Folder
+from kernelwire._client.plan import Compiled, RunnerT_co
+from kernelwire._execution.call import Outputs
+from kernelwire._execution.explanation import Explanation
+from kernelwire._execution.runner import BoundRunner, GraphRunner, ModelRunner, Values, merged
+from kernelwire._saving.saved_model import BatchOptions, Folder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

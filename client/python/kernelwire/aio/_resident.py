@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelwire import _resident
-from kernelwire._dtypes import Array
+from kernelwire._tensors import resident
+from kernelwire._tensors.dtypes import Array
 
 
-class ResidentTensor(_resident.Resident):
+class ResidentTensor(resident.Resident):
     """Like `kernelwire.ResidentTensor`. Views need no call, and so no await."""
 
     async def numpy(self) -> Array:
-        return await _resident.download(self)
+        return await resident.download(self)
 
     async def write(self, values: Any) -> None:
-        await _resident.write(self, values)
+        await resident.write(self, values)
 
     async def release(self) -> None:
         await self._handle.release()

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import grpc.aio
 
-from kernelwire import _fork
-from kernelwire._blocking import BlockingTransport
-from kernelwire._endpoint import Endpoint, Metadata
+from kernelwire._concurrency import fork
+from kernelwire._concurrency.task import Event
 from kernelwire._error import Error, from_rpc_error
-from kernelwire._task import Event
-from kernelwire._transport import Transport
+from kernelwire._rpc.blocking import BlockingTransport
+from kernelwire._rpc.endpoint import Endpoint, Metadata
+from kernelwire._rpc.transport import Transport
 
 _T = TypeVar("_T")
 
@@ -30,7 +30,7 @@ class _Event:
         return self._event.is_set()
 
     async def wait(self, timeout: float | None = None) -> bool:
-        _fork.refuse_if_forked()
+        fork.refuse_if_forked()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._event.wait(), timeout)
         return self._event.is_set()

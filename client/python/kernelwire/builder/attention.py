@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from kernelwire._dim import Size
-from kernelwire._dtypes import FLOAT32, INT32, INT64, DTypeLike, to_python
 from kernelwire._error import enum_value, invalid
+from kernelwire._tensors.dim import Size
+from kernelwire._tensors.dtypes import FLOAT32, INT32, INT64, DTypeLike, to_python
 from kernelwire.builder.core import GraphCore, NodeOptions, Operand, Result
 from kernelwire.builder.tensor import Tensor
 

@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, cast
 
 import numpy as np
 
-from kernelwire import _dim, _dtypes, _layout, proto
-from kernelwire._dim import Dim, Shape, Size, SizeLike
-from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, DTypeLike, Number
+from kernelwire import proto
 from kernelwire._error import invalid
-from kernelwire._port import DEFAULT_ALIGNMENT, alignment_of
-from kernelwire._resident import Resident
+from kernelwire._execution.graph_io import DEFAULT_ALIGNMENT, alignment_of
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dim import Dim, Shape, Size, SizeLike, maximum_of, parse
+from kernelwire._tensors.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    DTypeLike,
+    Number,
+)
+from kernelwire._tensors.layout import dense_strides, packed_strides, same_layout
+from kernelwire._tensors.resident import Resident
 from kernelwire.builder import files
 from kernelwire.builder.tensor import Tensor
 
@@ -58,16 +69,16 @@ class GraphCore:
             batch_dim: Names the dimension whose rows are independent of each other.
             name: For people.
         """
-        self.dtype = _dtypes.as_dtype(dtype)
-        self._intermediate = self.dtype if intermediate is None else _dtypes.as_dtype(intermediate)
+        self.dtype = dtypes.as_dtype(dtype)
+        self._intermediate = self.dtype if intermediate is None else dtypes.as_dtype(intermediate)
         if compute is None:
             compute = FLOAT64 if self.dtype == FLOAT64 else FLOAT32
         # The message being built. Edit it for anything that the builder has no words for.
         self.proto = proto.Graph(
             name=name,
-            io_data_type=_dtypes.TO_WIRE[self.dtype],
-            intermediate_data_type=_dtypes.TO_WIRE[self._intermediate],
-            compute_data_type=_dtypes.TO_WIRE[_dtypes.as_dtype(compute)],
+            io_data_type=dtypes.TO_WIRE[self.dtype],
+            intermediate_data_type=dtypes.TO_WIRE[self._intermediate],
+            compute_data_type=dtypes.TO_WIRE[dtypes.as_dtype(compute)],
             allow_tf32=bool(allow_tf32),
             batch_dim_name=batch_dim,
         )
@@ -83,8 +94,8 @@ class GraphCore:
         """Reads a graph file: Protobuf JSON, text or binary."""
         message = files.read(path)
         graph = cls(
-            _dtypes.FROM_WIRE.get(message.io_data_type, FLOAT32),
-            intermediate=_dtypes.FROM_WIRE.get(message.intermediate_data_type),
+            dtypes.FROM_WIRE.get(message.io_data_type, FLOAT32),
+            intermediate=dtypes.FROM_WIRE.get(message.intermediate_data_type),
         )
         graph.proto = message
         graph._last_uid = max((tensor.uid for tensor in message.tensors), default=0)
@@ -113,10 +124,10 @@ class GraphCore:
         sizes = self._shape(shape) or (1,)
         return self._add_tensor(
             sizes,
-            None if dtype is None else _dtypes.as_dtype(dtype),
+            None if dtype is None else dtypes.as_dtype(dtype),
             name=name,
-            strides=_dtypes.to_python(strides),
-            alignment=_dtypes.to_python(alignment),
+            strides=dtypes.to_python(strides),
+            alignment=dtypes.to_python(alignment),
             **shape_fields(sizes),
         )
 
@@ -125,9 +136,9 @@ class GraphCore:
         if isinstance(value, Resident):
             strides, alignment = value.strides, alignment_of(value)
         else:
-            value = _dtypes.as_array(value)
-            strides, alignment = _layout.dense_strides(value), DEFAULT_ALIGNMENT
-        packed = _layout.same_layout(value.shape, strides, _layout.packed_strides(value.shape))
+            value = dtypes.as_array(value)
+            strides, alignment = dense_strides(value), DEFAULT_ALIGNMENT
+        packed = same_layout(value.shape, strides, packed_strides(value.shape))
         return self.input(
             name,
             value.shape,
@@ -139,12 +150,12 @@ class GraphCore:
     def scalar(self, name: str, default: Number | None = None, dtype: DTypeLike = None) -> Tensor:
         """A number that calls set without recompiling, and must set if it has no default."""
         dtype = self._number_type(0.0 if default is None else default, dtype)
-        value = None if default is None else _dtypes.to_scalar(default, dtype)
+        value = None if default is None else dtypes.to_scalar(default, dtype)
         return self._add_tensor((1,), dtype, name=name, value=value, is_runtime_value=True)
 
     def constant(self, value: Number, dtype: DTypeLike = None) -> Tensor:
         dtype = self._number_type(value, dtype)
-        return self._add_tensor((1,), dtype, value=_dtypes.to_scalar(value, dtype))
+        return self._add_tensor((1,), dtype, value=dtypes.to_scalar(value, dtype))
 
     def output(
         self,
@@ -159,17 +170,17 @@ class GraphCore:
         self._check_owner(tensor)
         if dtype is None:
             dtype = self.dtype if tensor._follows_graph else tensor.dtype
-        dtype = _dtypes.as_dtype(dtype)
+        dtype = dtypes.as_dtype(dtype)
         retypable = tensor.uid in self._retypable
         if not tensor.descriptor.is_virtual or (dtype != tensor.dtype and not retypable):
             tensor = tensor.astype(dtype)
         tensor.dtype = dtype
         descriptor = tensor.descriptor
         descriptor.name, descriptor.is_virtual = name, False
-        descriptor.data_type = _dtypes.TO_WIRE[dtype]
+        descriptor.data_type = dtypes.TO_WIRE[dtype]
         if strides is not None:
             del descriptor.dims[:], descriptor.dim_names[:]
-            layout = {"strides": _dtypes.to_python(strides), **shape_fields(tensor.shape)}
+            layout = {"strides": dtypes.to_python(strides), **shape_fields(tensor.shape)}
             descriptor.MergeFrom(proto.Tensor(**layout))
         if alignment is not None:
             descriptor.alignment = alignment
@@ -177,7 +188,7 @@ class GraphCore:
 
     def _size(self, size: SizeLike) -> Size:
         if isinstance(size, str):
-            return _dim.parse(size, self._maxima)
+            return parse(size, self._maxima)
         if not isinstance(size, Dim):
             return operator.index(size)
         for name, maximum in size.maxima.items():
@@ -190,10 +201,10 @@ class GraphCore:
 
     def _number_type(self, value: Number, dtype: DTypeLike) -> DType:
         if dtype is not None:
-            return _dtypes.as_dtype(dtype)
-        value = _dtypes.to_number(value)
+            return dtypes.as_dtype(dtype)
+        value = dtypes.to_number(value)
         if isinstance(value, np.generic):
-            return _dtypes.as_dtype(value.dtype)
+            return dtypes.as_dtype(value.dtype)
         if isinstance(value, bool):
             return BOOL
         if isinstance(value, int):
@@ -204,7 +215,7 @@ class GraphCore:
         """Turns a number into a constant, of `dtype` if that is given."""
         if isinstance(value, Tensor):
             return value
-        if not isinstance(value, (int, float)) and not _dtypes.is_scalar(value):
+        if not isinstance(value, (int, float)) and not dtypes.is_scalar(value):
             raise invalid(
                 f"an operand is a {type(value).__name__}; expected a number or a tensor of the "
                 "graph. Declare data with Graph.input, and pass it to the plan"
@@ -216,9 +227,9 @@ class GraphCore:
 
     def _float_type(self, *operands: Tensor) -> DType | None:
         """The type of a float result: the graph's, unless an operand has one of its own."""
-        types = {t.dtype for t in operands if _dtypes.is_wide_float(t.dtype) and not t._is_scalar}
+        types = {t.dtype for t in operands if dtypes.is_wide_float(t.dtype) and not t._is_scalar}
         if types <= {self.dtype, self._intermediate}:
-            return None if _dtypes.is_wide_float(self._intermediate) else FLOAT32
+            return None if dtypes.is_wide_float(self._intermediate) else FLOAT32
         if len(types) == 1:
             return types.pop()
         return FLOAT64 if FLOAT64 in types else FLOAT32
@@ -247,7 +258,7 @@ class GraphCore:
             dtype = self._intermediate if descriptor.is_virtual else self.dtype
             follows_graph = descriptor.is_virtual
         else:
-            descriptor.data_type, follows_graph = _dtypes.TO_WIRE[dtype], False
+            descriptor.data_type, follows_graph = dtypes.TO_WIRE[dtype], False
         if descriptor.is_runtime_value or descriptor.HasField("value"):
             descriptor.dims[:] = [1]
         return Tensor(cast("Graph", self), descriptor, tuple(shape) or (1,), dtype, follows_graph)
@@ -281,7 +292,7 @@ class GraphCore:
                 return value.uid
             if isinstance(value, (list, tuple)):
                 return list(map(to_wire, value))
-            return _dtypes.to_python(value)
+            return dtypes.to_python(value)
 
         message = {field: to_wire(value) for field, value in fields.items()}
         try:
@@ -293,7 +304,7 @@ class GraphCore:
         outputs: list[Tensor] = []
         for field, (shape, dtype) in results.items():
             chosen = None if outputs else options.get("dtype")
-            result_type = dtype if chosen is None else _dtypes.as_dtype(chosen)
+            result_type = dtype if chosen is None else dtypes.as_dtype(chosen)
             outputs.append(self._add_tensor(shape, result_type, is_virtual=True))
             setattr(getattr(node, op), field, outputs[-1].uid)
             if result_type is None:
@@ -304,7 +315,7 @@ class GraphCore:
         if compute is None and has_float64 and self.dtype != FLOAT64:
             compute = FLOAT64
         if compute is not None:
-            node.compute_data_type = _dtypes.TO_WIRE[_dtypes.as_dtype(compute)]
+            node.compute_data_type = dtypes.TO_WIRE[dtypes.as_dtype(compute)]
         self.proto.nodes.append(node)
         return outputs
 
@@ -325,20 +336,20 @@ class GraphCore:
 def shape_fields(shape: Sequence[Size]) -> dict[str, Any]:
     """The `dims` and `dim_names` fields of a message."""
     names = [str(size) if isinstance(size, Dim) else "" for size in shape]
-    return {"dims": list(map(_dim.maximum_of, shape)), "dim_names": names if any(names) else None}
+    return {"dims": list(map(maximum_of, shape)), "dim_names": names if any(names) else None}
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     """Takes the largest size in each dimension, whether or not the others broadcast to it."""
     rank = max(map(len, shapes), default=0)
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
-    return tuple(max(sizes, key=lambda s: (s != 1, _dim.maximum_of(s))) for sizes in columns)
+    return tuple(max(sizes, key=lambda s: (s != 1, maximum_of(s))) for sizes in columns)
 
 
 def integer_type(*operands: Tensor) -> DType | None:
     """The type that holds every operand, if they are integers and bools, and not only bools."""
     types = {tensor.dtype for tensor in operands} - {BOOL}
-    if not types or not all(map(_dtypes.is_integer, types)):
+    if not types or not all(map(dtypes.is_integer, types)):
         return None
     if len(types) == 1:
         return types.pop()
@@ -347,7 +358,7 @@ def integer_type(*operands: Tensor) -> DType | None:
 
 def is_counted(*operands: Tensor) -> bool:
     """Whether they are all integers or bools."""
-    return all(tensor.dtype == BOOL or _dtypes.is_integer(tensor.dtype) for tensor in operands)
+    return all(tensor.dtype == BOOL or dtypes.is_integer(tensor.dtype) for tensor in operands)
 
 
 def exact_type(*operands: Tensor) -> DType | None:

@@ -14,8 +14,8 @@ import grpc
 from google.protobuf import json_format, message, text_format
 
 from kernelwire import proto
-from kernelwire._dtypes import to_python
 from kernelwire._error import Error, invalid
+from kernelwire._tensors.dtypes import to_python
 
 _TEXT_SUFFIXES = (".txtpb", ".textproto", ".pbtxt", ".txt")
 _BINARY_SUFFIXES = (".binpb", ".pb", ".bin")

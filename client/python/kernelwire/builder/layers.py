@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kernelwire import _dtypes, _layout
-from kernelwire._dim import Size
-from kernelwire._dtypes import FLOAT32, FLOAT64, INT32, INT64
 from kernelwire._error import enum_value
+from kernelwire._tensors import dtypes, layout
+from kernelwire._tensors.dim import Size
+from kernelwire._tensors.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from kernelwire.builder.core import (
     GraphCore,
     NodeOptions,
@@ -125,14 +125,14 @@ class LayerOps(GraphCore):
 
         Of integers and bools, a sum or a product is int64, and a mean is at least float32.
         """
-        axes = [] if axes is None else _layout.spread((axes,))
+        axes = [] if axes is None else layout.spread((axes,))
         number = enum_value("REDUCE_MODE", mode)
         fields = {"mode": number, "x": x, "axes": axes, "keep_dims": keep_dims}
         exact = None if mode == "mean" else exact_type(x)
         if mode in ("sum", "prod") and is_counted(x):
             exact = INT64
         dtype = self._wide_float_type(x) if exact is None else exact
-        if mode in ("min", "max") and not _dtypes.is_wide_float(x.dtype):
+        if mode in ("min", "max") and not dtypes.is_wide_float(x.dtype):
             dtype = x.dtype
         result = _reduced(x, axes or range(x.ndim), keep_dims), dtype
         return self._add_node("reduce", fields, {"y": result}, options, exact=exact)[0]
@@ -202,7 +202,7 @@ class LayerOps(GraphCore):
 
         The scale is [1], one per index of `axis`, or has x's shape with `axis` cut into blocks.
         """
-        dtype = zero_point.dtype if isinstance(zero_point, Tensor) else _dtypes.as_dtype("int8")
+        dtype = zero_point.dtype if isinstance(zero_point, Tensor) else dtypes.as_dtype("int8")
         fields = self._quantization(x, scale, zero_point, axis, block_size)
         return self._add_node("quantize", fields, {"y": (x.shape, dtype)}, options)[0]
 

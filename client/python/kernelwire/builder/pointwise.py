@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kernelwire import _dtypes, proto
-from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, DType, DTypeLike
+from kernelwire import proto
 from kernelwire._error import enum_value
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, DType, DTypeLike
 from kernelwire.builder.core import (
     GraphCore,
     NodeOptions,
@@ -74,7 +75,7 @@ class PointwiseOps(GraphCore):
         )
         if all(t._is_scalar for t in tensors) and options.get("dtype") is None:
             result._is_scalar = True
-            result._follows_graph = self._float_type() is None and _dtypes.is_wide_float(
+            result._follows_graph = self._float_type() is None and dtypes.is_wide_float(
                 result.dtype
             )
         return result
@@ -82,10 +83,10 @@ class PointwiseOps(GraphCore):
     def _promote_numbers(self, values: tuple[Operand, ...]) -> list[Tensor]:
         """Gives numbers a type that suits the tensors beside them."""
         types = {value.dtype for value in values if isinstance(value, Tensor)} - {BOOL}
-        has_only_integers = all(map(_dtypes.is_integer, types))
+        has_only_integers = all(map(dtypes.is_integer, types))
 
         def constant_type(value: Operand) -> DType | None:
-            number = _dtypes.to_python(value)
+            number = dtypes.to_python(value)
             if type(number) not in (int, float) or not types:
                 return None
             if type(number) is int and has_only_integers:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from kernelwire import _dim, _layout, proto
-from kernelwire._dim import Shape, SizeLike
-from kernelwire._dtypes import DType, DTypeLike, Number
+from kernelwire import proto
 from kernelwire._error import invalid
+from kernelwire._tensors import dim, layout
+from kernelwire._tensors.dim import Shape, SizeLike
+from kernelwire._tensors.dtypes import DType, DTypeLike, Number
 
 if TYPE_CHECKING:
     from kernelwire.builder import Graph
@@ -66,7 +67,7 @@ class Tensor:
         self.graph._check_owner(offsets)
         if multiplier is None:
             strides = self.descriptor.strides
-            row = strides[0] if strides else _dim.volume(self.shape[1:])
+            row = strides[0] if strides else dim.volume(self.shape[1:])
             if not isinstance(row, int):
                 raise invalid(f"the rows of ragged {self} must have a fixed size")
             multiplier = row
@@ -80,10 +81,10 @@ class Tensor:
 
     def reshape(self, *shape: SizeLike | Sequence[SizeLike]) -> Tensor:
         """0 copies a dimension, and one -1 is inferred."""
-        return self.graph.reshape(self, _layout.spread(shape))
+        return self.graph.reshape(self, layout.spread(shape))
 
     def transpose(self, *permutation: int | Sequence[int]) -> Tensor:
-        return self.graph.transpose(self, _layout.spread(permutation))
+        return self.graph.transpose(self, layout.spread(permutation))
 
     @property
     def T(self) -> Tensor:  # noqa: N802

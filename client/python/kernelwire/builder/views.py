@@ -7,10 +7,11 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelwire import _dim, _layout, proto
-from kernelwire._dim import Dim, Size, SizeLike
-from kernelwire._dtypes import INT32, to_python
+from kernelwire import proto
 from kernelwire._error import invalid
+from kernelwire._tensors import dim, layout
+from kernelwire._tensors.dim import Dim, Size, SizeLike
+from kernelwire._tensors.dtypes import INT32, to_python
 from kernelwire.builder.core import GraphCore, NodeOptions, integer_type, is_counted, shape_fields
 from kernelwire.builder.tensor import Tensor
 
@@ -36,7 +37,7 @@ class ViewOps(GraphCore):
         asked = self._shape(shape) or (1,)
         sizes = [x.shape[i] if size == 0 and i < x.ndim else size for i, size in enumerate(asked)]
         if sizes.count(-1) == 1:
-            sizes[sizes.index(-1)] = _dim.divide(_dim.volume(x.shape), -_dim.volume(sizes))
+            sizes[sizes.index(-1)] = dim.divide(dim.volume(x.shape), -dim.volume(sizes))
         return self._add_move("reshape", {"input": x, **shape_fields(asked)}, x, sizes, options)
 
     def transpose(
@@ -58,7 +59,7 @@ class ViewOps(GraphCore):
         ranges = []
         sliced: list[Size] = []
         shape: list[Size] = []
-        for entry in _layout.expand_index(index, x.ndim):
+        for entry in layout.expand_index(index, x.ndim):
             if entry is None:
                 shape.append(1)
                 continue
@@ -88,7 +89,7 @@ class ViewOps(GraphCore):
 
         if not isinstance(entry, builtins.slice):
             begin = position(entry)
-            if isinstance(begin, int) and not 0 <= begin < _dim.maximum_of(size):
+            if isinstance(begin, int) and not 0 <= begin < dim.maximum_of(size):
                 raise IndexError(f"index {entry} is outside a dimension of {size}")
             return begin, begin + 1, 1
         step = 1 if entry.step is None else operator.index(entry.step)
@@ -139,4 +140,4 @@ def _count(extent: Size, step: int) -> Size:
     if isinstance(extent, int):
         return len(range(0, extent, step))
     constant = extent.evaluate(dict.fromkeys(extent.maxima, 0))
-    return _dim.divide(extent - constant, step) - (-constant // step)
+    return dim.divide(extent - constant, step) - (-constant // step)

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelwire._dtypes import Array
 from kernelwire._error import invalid
+from kernelwire._tensors.dtypes import Array
 
 # Text, or token ids.
 Prompt: TypeAlias = str | Sequence[int] | Array

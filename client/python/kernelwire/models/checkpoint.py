@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import tqdm
 
-from kernelwire._dtypes import Array
+from kernelwire._tensors.dtypes import Array
 from kernelwire.models.config import Config, read_json
 from kernelwire.models.errors import unavailable, unsupported
 from kernelwire.models.tensor_files import TensorFiles

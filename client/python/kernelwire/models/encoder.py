@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._error import invalid
-from kernelwire._saved_model import Folder
+from kernelwire._saving.saved_model import Folder
+from kernelwire._tensors.dtypes import Array, DTypeLike
 from kernelwire.models.arguments import Prompt, to_integer, to_token_ids
 from kernelwire.models.bert import Bert
 from kernelwire.models.checkpoint import Checkpoint, Source

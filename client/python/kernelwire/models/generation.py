@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelwire._dtypes import Array
+from kernelwire._tensors.dtypes import Array
 from kernelwire.models.arguments import to_integer, to_real
 from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.config import Config

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._dtypes import Array, DTypeLike
 from kernelwire._error import invalid
+from kernelwire._tensors.dtypes import Array, DTypeLike
 from kernelwire.models.arguments import Prompt, to_integer, to_token_ids
 from kernelwire.models.checkpoint import Checkpoint, Source
 from kernelwire.models.decoder import Capacity, Decoder, Step

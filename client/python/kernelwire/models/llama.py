@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._dtypes import Array
+from kernelwire._tensors.dtypes import Array
 from kernelwire.models.config import Config
 from kernelwire.models.decoder import Decoder, Step
 from kernelwire.models.errors import require

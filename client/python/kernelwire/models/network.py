@@ -12,8 +12,8 @@ import numpy as np
 import tqdm
 
 import kernelwire as kw
-from kernelwire._dtypes import Array, DType, DTypeLike, as_dtype, size_bytes
 from kernelwire._error import invalid
+from kernelwire._tensors.dtypes import Array, DType, DTypeLike, as_dtype, size_bytes
 from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.config import Config
 from kernelwire.models.errors import require

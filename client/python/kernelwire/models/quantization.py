@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from kernelwire._dtypes import Array, DType
+from kernelwire._tensors.dtypes import Array, DType
 
 Quantization: TypeAlias = Literal["int4", "fp8", "mxfp4"]
 

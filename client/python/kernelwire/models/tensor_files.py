@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from kernelwire._dtypes import Array
 from kernelwire._error import invalid
+from kernelwire._tensors.dtypes import Array
 from kernelwire.models.errors import require, unsupported
 
 # A weight of any other type is quantized, and means nothing without its scales.

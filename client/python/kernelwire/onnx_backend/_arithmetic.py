@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Size
-from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from kernelwire._error import Error
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dim import Size
+from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import supported
 from kernelwire.onnx_backend._value import Value, can_fold
@@ -24,11 +24,11 @@ class _UndecidedError(Exception):
 
 
 def _divide_numbers(a: Array, b: Array) -> Any:
-    return (a - np.fmod(a, b)) // b if _dtypes.is_integer(a.dtype) else a / b
+    return (a - np.fmod(a, b)) // b if dtypes.is_integer(a.dtype) else a / b
 
 
 def _raise_numbers(base: Array, exponent: Array) -> Any:
-    if not (_dtypes.is_integer(base.dtype) and _dtypes.is_integer(exponent.dtype)):
+    if not (dtypes.is_integer(base.dtype) and dtypes.is_integer(exponent.dtype)):
         return np.float_power(base, exponent)
     # A negative power truncates to 0, except that of 1 or -1.
     power = np.power(base, np.where(exponent < 0, exponent % 2, exponent).astype(base.dtype))
@@ -36,28 +36,28 @@ def _raise_numbers(base: Array, exponent: Array) -> Any:
 
 
 def _is_less(a: Size, b: Size) -> bool:
-    low, high = _dim.bounds(a - b)
+    low, high = dim.bounds(a - b)
     if low < 0 <= high:
         raise _UndecidedError
     return high < 0
 
 
 def _is_equal(a: Size, b: Size) -> bool:
-    low, high = _dim.bounds(a - b)
+    low, high = dim.bounds(a - b)
     if a != b and low <= 0 <= high:
         raise _UndecidedError
     return a == b
 
 
 def _least(a: Size, b: Size) -> Size:
-    return a if _dim.bounds(a - b)[1] <= 0 or _is_less(a, b) else b
+    return a if dim.bounds(a - b)[1] <= 0 or _is_less(a, b) else b
 
 
 def _divide_sizes(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int) and b != 0:
         return abs(a) // abs(b) * (-1 if a * b < 0 else 1)
     try:
-        return _dim.divide(a, b)
+        return dim.divide(a, b)
     except Error:
         raise _UndecidedError from None
 
@@ -140,7 +140,7 @@ def apply(
 
 def working_type(dtype: DType) -> DType:
     """For what lies between the steps of a composed op: float32 in place of a 16-bit float."""
-    return FLOAT32 if _dtypes.is_wide_float(dtype) and dtype.itemsize == 2 else dtype
+    return FLOAT32 if dtypes.is_wide_float(dtype) and dtype.itemsize == 2 else dtype
 
 
 def headroom_type(dtype: DType) -> DType:
@@ -168,9 +168,9 @@ def _fold(mode: str, arrays: list[Array], dtype: DType) -> Any:
 
 def _widened(array: Array) -> Array:
     """NumPy computes in its operands' type, which may be narrower than the result's."""
-    if array.dtype == BOOL or array.dtype not in _dtypes.TO_WIRE:
+    if array.dtype == BOOL or array.dtype not in dtypes.TO_WIRE:
         return array
-    return array.astype(INT64 if _dtypes.is_integer(array.dtype) else FLOAT64)
+    return array.astype(INT64 if dtypes.is_integer(array.dtype) else FLOAT64)
 
 
 def _rounds_twice(array: Array, dtype: DType) -> bool:

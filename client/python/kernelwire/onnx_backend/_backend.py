@@ -13,9 +13,9 @@ import onnx.parser
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
-from kernelwire._client import Client
+from kernelwire._client.client import Client
 from kernelwire._error import Error, invalid
-from kernelwire._resident import ResidentTensor
+from kernelwire._tensors.resident import ResidentTensor
 from kernelwire.onnx_backend._importer import import_model
 from kernelwire.onnx_backend._inputs import by_name, fed_inputs
 from kernelwire.onnx_backend._prepared import PreparedModel

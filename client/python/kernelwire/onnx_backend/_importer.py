@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 import onnx
 
-from kernelwire._dim import Shape
 from kernelwire._error import Error, Fault, invalid
+from kernelwire._tensors.dim import Shape
 from kernelwire.onnx_backend import _ops, _table  # noqa: F401 (_ops fills the table)
 from kernelwire.onnx_backend._inputs import SymbolicDims, fed_inputs
 from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require, supported

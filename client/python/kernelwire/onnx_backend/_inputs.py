@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Dim, Shape, Size
 from kernelwire._error import invalid
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dim import Dim, Shape, Size, bounds
 from kernelwire.onnx_backend._refusal import require
 from kernelwire.onnx_backend._sizes import substituted
 
@@ -51,7 +51,7 @@ class SymbolicDims:
             name = re.sub(r"\W+|^(?=\d)", "_", symbol, flags=re.ASCII)
             while name in self._free:
                 name += "_"
-            maximum = _dtypes.to_python(max_dims.get(symbol, DEFAULT_MAX_DIM))
+            maximum = dtypes.to_python(max_dims.get(symbol, DEFAULT_MAX_DIM))
             if not isinstance(maximum, int) or maximum < 1:
                 raise invalid(f"max_dims[{symbol!r}] is {maximum!r}; expected an integer from 1")
             self._names[symbol] = name
@@ -90,7 +90,7 @@ class SymbolicDims:
 
 def _can_define(name: str, size: Size) -> bool:
     if isinstance(size, Dim):
-        return name not in size.maxima and _dim.bounds(size)[0] >= 0
+        return name not in size.maxima and bounds(size)[0] >= 0
     return size > 0
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from onnx.backend.base import BackendRep, namedtupledict
 
-from kernelwire import _dim, _dtypes
-from kernelwire._client import Client
-from kernelwire._dim import Dim
-from kernelwire._dtypes import Array
+from kernelwire._client.client import Client
+from kernelwire._client.plan import BoundPlan, Plan
 from kernelwire._error import invalid
-from kernelwire._plan import BoundPlan, Plan
-from kernelwire._resident import ResidentTensor
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dim import Dim, evaluate, solve
+from kernelwire._tensors.dtypes import Array
+from kernelwire._tensors.resident import ResidentTensor
 from kernelwire.onnx_backend._importer import Importer
 from kernelwire.onnx_backend._inputs import by_name
 from kernelwire.onnx_backend._value import Value
@@ -67,7 +67,7 @@ class PreparedModel(BackendRep):
 
     def _as_input(self, name: str, value: Any) -> Array | ResidentTensor:
         _, dtype = self._inputs[name]
-        array = value if isinstance(value, ResidentTensor) else _dtypes.as_array(value, dtype)
+        array = value if isinstance(value, ResidentTensor) else dtypes.as_array(value, dtype)
         if array.dtype != dtype:
             raise invalid(f"input {name!r} is {array.dtype}; expected {dtype}", "TYPE_MISMATCH")
         return array
@@ -77,13 +77,11 @@ class PreparedModel(BackendRep):
         pairs = [
             p for name, a in arrays.items() for p in zip(declared[name], a.shape, strict=False)
         ]
-        sizes = _dim.solve(pairs, {})
+        sizes = solve(pairs, {})
         for name, array in arrays.items():
             dims = [size for size in declared[name] if isinstance(size, Dim)]
             is_settled = all(dim.maxima.keys() <= sizes.keys() for dim in dims)
-            if not is_settled or array.shape != tuple(
-                _dim.evaluate(n, sizes) for n in declared[name]
-            ):
+            if not is_settled or array.shape != tuple(evaluate(n, sizes) for n in declared[name]):
                 shapes = f"{list(array.shape)}; expected {list(declared[name])}"
                 raise invalid(f"input {name!r} is {shapes}, with {sizes}", "SHAPE_MISMATCH")
             for dim, maximum in (item for each in dims for item in each.maxima.items()):
@@ -106,7 +104,5 @@ class _Output:
     def array(self, computed: Mapping[int, Array], sizes: Mapping[str, int]) -> Array:
         elements: Any = computed[self._uid] if self.data is None else self.data.copy()
         if elements.dtype == object:
-            elements = [_dim.evaluate(size, sizes) for size in elements.flat]
-        return np.asarray(elements, self._dtype).reshape(
-            [_dim.evaluate(n, sizes) for n in self._shape]
-        )
+            elements = [evaluate(size, sizes) for size in elements.flat]
+        return np.asarray(elements, self._dtype).reshape([evaluate(n, sizes) for n in self._shape])

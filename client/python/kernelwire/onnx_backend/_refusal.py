@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from kernelwire import _dtypes
-from kernelwire._dtypes import DType
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dtypes import DType
 
 
 class RefusalError(Exception):
@@ -19,7 +19,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def supported(dtype: DType) -> DType:
-    require(dtype in _dtypes.TO_WIRE, f"kernelwire has no data type {dtype}")
+    require(dtype in dtypes.TO_WIRE, f"kernelwire has no data type {dtype}")
     return dtype
 
 

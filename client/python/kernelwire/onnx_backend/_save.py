@@ -6,12 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kernelwire import _dim, _saved_model, proto
-from kernelwire._blocking import block
-from kernelwire._dim import Dim
-from kernelwire._dtypes import INT64
+from kernelwire import proto
 from kernelwire._error import invalid
-from kernelwire._port import Port
+from kernelwire._execution.graph_io import Port
+from kernelwire._rpc.blocking import block
+from kernelwire._saving import saved_model
+from kernelwire._tensors.dim import Dim, bounds
+from kernelwire._tensors.dtypes import INT64
 from kernelwire.builder import Graph, Tensor
 from kernelwire.onnx_backend._backend import Model, load
 from kernelwire.onnx_backend._importer import Importer, import_model
@@ -27,7 +28,7 @@ def save(
     *,
     max_dims: Mapping[str, int] | None = None,
     allow_tf32: bool = False,
-    **batching: Unpack[_saved_model.BatchOptions],
+    **batching: Unpack[saved_model.BatchOptions],
 ) -> None:
     """Writes a folder for `kernelwire-server --model_dir`, like `Plan.save`. It asks no server."""
     imported = import_model(load(model), max_dims or {}, allow_tf32, {})
@@ -39,7 +40,7 @@ def save(
         _require_not_negative(graph, margin)
     tensors = {tensor.uid: tensor for tensor in graph.proto.tensors}
     weights = {Port(tensors[uid]): array for uid, array in target.weights.items()}
-    block(_saved_model.save(folder, graph.proto, weights, batching))
+    block(saved_model.save(folder, graph.proto, weights, batching))
 
 
 def _name_outputs(imported: Importer) -> None:
@@ -69,5 +70,5 @@ def _compute_size(graph: Graph, size: Dim, scalar: Tensor) -> None:
 
 def _require_not_negative(graph: Graph, margin: Dim) -> None:
     """Adds a slice that never runs, and is out of range exactly when `margin` is negative."""
-    room = _dim.bounds(margin)[1] + 1
+    room = bounds(margin)[1] + 1
     graph.slice(graph.iota(room), slice(room - margin), name=f"the model needs {margin} >= 0")

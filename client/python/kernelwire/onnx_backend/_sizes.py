@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kernelwire._dim import Dim, Shape, Size
+from kernelwire._tensors.dim import Dim, Shape, Size
 from kernelwire.onnx_backend._refusal import RefusalError, require
 
 

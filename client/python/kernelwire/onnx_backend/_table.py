@@ -15,8 +15,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import onnx
 
-from kernelwire import _dtypes
-from kernelwire._dtypes import DType
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dtypes import DType
 from kernelwire.onnx_backend._refusal import RefusalError, require
 from kernelwire.onnx_backend._target import Target
 from kernelwire.onnx_backend._value import Value
@@ -93,7 +93,7 @@ def check_types(op: str, opset: int, inputs: Sequence[Value | None]) -> None:
             value.dtype == dtype, f"its inputs are {dtype} and {value.dtype}; expected one type"
         )
         if formal.types <= {"tensor(int32)", "tensor(int64)"}:
-            require(_dtypes.is_integer(dtype), f"{formal.name} is {dtype}; expected integers")
+            require(dtypes.is_integer(dtype), f"{formal.name} is {dtype}; expected integers")
 
 
 def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Dim, Size
-from kernelwire._dtypes import INT64, Array, DType
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dim import Dim, Size
+from kernelwire._tensors.dtypes import INT64, Array, DType
 from kernelwire.builder import Graph, Tensor
 from kernelwire.onnx_backend._refusal import require, supported
 
-_BY_VALUE_TYPES = frozenset(map(_dtypes.as_dtype, ["float32", "float64", "int32", "int64", "bool"]))
+_BY_VALUE_TYPES = frozenset(map(dtypes.as_dtype, ["float32", "float64", "int32", "int64", "bool"]))
 
 
 class Target:
@@ -29,7 +29,7 @@ class Target:
     def assume_at_least(self, size: Size, least: Size) -> None:
         """Makes each call check what its sizes alone can settle."""
         margin = size - least
-        low, high = _dim.bounds(margin)
+        low, high = dim.bounds(margin)
         require(high >= 0, f"{size} is below {least}")
         if isinstance(margin, Dim) and low < 0:
             self.assumptions.add(margin)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Dim, Shape, Size
-from kernelwire._dtypes import INT64, Array, DType
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dim import Dim, Shape, Size
+from kernelwire._tensors.dtypes import INT64, Array, DType
 from kernelwire.builder import Graph, Tensor
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require
@@ -111,14 +111,14 @@ class Value:
         """The numbers and named sizes in it, which a shape is about to depend on."""
         data = self.data
         if data is None and self.sample is not None:
-            data = _dtypes.as_array(self.sample, self.dtype)
+            data = dtypes.as_array(self.sample, self.dtype)
             require(data.dtype == self.dtype, f"{what} is {data.dtype}; expected {self.dtype}")
         if data is None:
             raise RefusalError(f"{what} must follow from constants and shapes, not from input data")
         return list(data.reshape(-1).tolist())
 
     def element(self, what: str) -> Any:
-        require(_dim.volume(self.shape) == 1, f"{what} must be one number")
+        require(dim.volume(self.shape) == 1, f"{what} must be one number")
         return self.elements(what)[0]
 
     def ints(self, what: str) -> list[int]:
@@ -126,7 +126,7 @@ class Value:
 
     def reshape(self, shape: Sequence[Size]) -> Value:
         shape = tuple(shape)
-        _sizes.common(_dim.volume(self.shape), _dim.volume(shape))
+        _sizes.common(dim.volume(self.shape), dim.volume(shape))
         if shape == self.shape:
             return self
         if 0 in shape:
@@ -151,14 +151,14 @@ class Value:
 
     def broadcast(self, shape: Sequence[Size]) -> Value:
         """Repeats it as an operation with a tensor of that shape would."""
-        require(all(_dim.bounds(size)[1] >= 0 for size in shape), f"{shape} has a negative size")
+        require(all(dim.bounds(size)[1] >= 0 for size in shape), f"{shape} has a negative size")
         shape = _sizes.broadcast(self.shape, shape)
         if shape == self.shape:
             return self
         if 0 in shape:
             return Value.empty(self.target, shape, self.dtype)
         if self.data is not None and can_fold(shape):
-            return self.constant(np.broadcast_to(self.data, tuple(map(_dim.maximum_of, shape))))
+            return self.constant(np.broadcast_to(self.data, tuple(map(dim.maximum_of, shape))))
         return self.like(self.graph.broadcast(self.tensor, shape), shape)
 
     def slice(self, axis: int, begin: Size, end: Size, step: int = 1) -> Value:
@@ -182,8 +182,8 @@ class Value:
             index = indices.data.item()
             if isinstance(index, int) and isinstance(size, int):
                 require(-size <= index < size, f"index {index} is outside a dimension of {size}")
-            begin = index + size if _dim.bounds(index)[1] < 0 else index
-            if isinstance(index, int) or _dim.bounds(index)[0] >= 0:
+            begin = index + size if dim.bounds(index)[1] < 0 else index
+            if isinstance(index, int) or dim.bounds(index)[0] >= 0:
                 self.target.assume_at_least(begin, 0)
                 self.target.assume_at_least(size, begin + 1)
                 return self.slice(axis, begin, begin + 1).reshape(shape)
@@ -197,7 +197,7 @@ class Value:
 
 
 def can_fold(shape: Sequence[Size]) -> bool:
-    return _sizes.is_static(shape) and _dim.maximum_of(_dim.volume(shape)) <= MAX_FOLDED_ELEMENTS
+    return _sizes.is_static(shape) and dim.maximum_of(dim.volume(shape)) <= MAX_FOLDED_ELEMENTS
 
 
 def concatenate(values: Sequence[Value], axis: int) -> Value:

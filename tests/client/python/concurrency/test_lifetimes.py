@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from server.rpc.wire import wait_until
+from support.wire import wait_until
 
 pytestmark = pytest.mark.cpu
 

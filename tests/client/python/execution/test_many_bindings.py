@@ -3,7 +3,7 @@
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._port import Port
+from kernelwire._execution.graph_io import Port
 
 
 def test_no_binding_is_compared_with_every_other(client, monkeypatch):

@@ -6,7 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from client.python.checkpoints import (
+from kernelwire.models import Encoder, LanguageModel
+from reference.accuracy import assert_accurate
+from support.checkpoints import (
     PROMPTS,
     edit_json,
     load,
@@ -15,8 +17,6 @@ from client.python.checkpoints import (
     save_words,
     write_tensors,
 )
-from kernelwire.models import Encoder, LanguageModel
-from reference.accuracy import assert_accurate
 
 INDEX = "model.safetensors.index.json"
 EMBEDDINGS = {"llama": "model.embed_tokens.weight", "gpt2": "transformer.wte.weight"}

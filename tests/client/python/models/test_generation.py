@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from client.python.checkpoints import PROMPTS, edit_json, load, refused, save_words
 from kernelwire.models import Sampling
+from support.checkpoints import PROMPTS, edit_json, load, refused, save_words
 
 
 def draw(model, prompts=PROMPTS, count=8, **settings):

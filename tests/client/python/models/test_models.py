@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from client.python.checkpoints import PROMPTS, edit_json, load
-from kernelwire._call import Call
+from kernelwire._execution.call import Call
 from kernelwire.models import Encoder
 from reference.accuracy import assert_accurate
+from support.checkpoints import PROMPTS, edit_json, load
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from client.python.checkpoints import edit_json, refused, save_words
 from kernelwire.models import Checkpoint, Encoder
+from support.checkpoints import edit_json, refused, save_words
 
 TEXTS = [
     "The Café sold 1234 crêpes, didn't it?",

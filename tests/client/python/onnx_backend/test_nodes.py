@@ -10,7 +10,7 @@ import pytest
 import kernelwire as kw
 from kernelwire import onnx_backend
 from kernelwire.onnx_backend._table import CONVERTERS
-from onnx_cases import node_cases
+from support.onnx_cases import node_cases
 
 CORE_OPS = {
     *("Attention", "RotaryEmbedding", "MatMul", "Gemm", "LayerNormalization", "RMSNormalization"),

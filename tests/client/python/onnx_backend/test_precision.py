@@ -13,7 +13,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import onnx_backend
-from one_call import BFLOAT16
+from support.one_call import BFLOAT16
 
 f16, f32, f64, i32, i64, u8 = np.float16, np.float32, np.float64, np.int32, np.int64, np.uint8
 LAST = 2**63 - 1

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from server.rpc.wire import wait_until
-from servers import freeze
+from support.servers import freeze
+from support.wire import wait_until
 
 pytestmark = pytest.mark.cpu
 

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 import kernelwire as kw
-from credentials import Authority
+from support.credentials import Authority
 
 pytestmark = pytest.mark.cpu
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from kernelwire import _dtypes, _layout, _transfers
+from kernelwire._tensors import dtypes, layout, transfers
 
-PROTO_ROOT = Path(__file__).parents[3] / "proto"
+PROTO_ROOT = Path(__file__).parents[4] / "proto"
 
 
 def test_descriptor_set_matches_the_protos(tmp_path):
@@ -46,9 +46,9 @@ def test_import_needs_no_optional_package():
 )
 def test_elements_pack_as_the_wire_format_says(dtype, values, expected):
     array = np.array(values).astype(dtype)
-    assert _dtypes.pack(array).tobytes().hex() == expected
+    assert dtypes.pack(array).tobytes().hex() == expected
     data = np.frombuffer(bytes.fromhex(expected), np.uint8)
-    assert _dtypes.unpack(data, array.dtype, len(values)).tolist() == values
+    assert dtypes.unpack(data, array.dtype, len(values)).tolist() == values
 
 
 def test_reshaped_strides_agree_with_numpy():
@@ -61,23 +61,23 @@ def test_reshaped_strides_agree_with_numpy():
         for shape in itertools.product(factors, repeat=3):
             if math.prod(shape) != array.size:
                 continue
-            found = _layout.reshaped_strides(array.shape, strides, shape)
+            found = layout.reshaped_strides(array.shape, strides, shape)
             expected = array.reshape(shape)
             assert (found is not None) == np.shares_memory(expected, base)
             if found is not None:
                 storage = base.reshape(-1)[array.flat[0] :]
-                assert np.array_equal(_layout.from_storage(storage, shape, found), expected)
+                assert np.array_equal(layout.from_storage(storage, shape, found), expected)
 
 
 def test_overlapping_strides_must_suit_the_array():
-    assert _layout.to_storage(np.array([[1, 2], [1, 2]]), (0, 1)).tolist() == [1, 2]
+    assert layout.to_storage(np.array([[1, 2], [1, 2]]), (0, 1)).tolist() == [1, 2]
     with pytest.raises(kw.Error, match="overlap"):
-        _layout.to_storage(np.array([[1, 2], [3, 4]]), (0, 1))
+        layout.to_storage(np.array([[1, 2], [3, 4]]), (0, 1))
 
 
 def test_an_upload_chunk_that_is_still_held_survives_the_reuse_of_its_buffer(rng):
     buffer = io.BytesIO()
     chunks = [rng.integers(0, 256, size, np.uint8) for size in (300, 300, 0, 5, 70_000, 127, 128)]
-    held = [_transfers._with_chunk(buffer, b"", chunk) for chunk in chunks]
+    held = [transfers._with_chunk(buffer, b"", chunk) for chunk in chunks]
     for message, chunk in zip(held, chunks, strict=True):
         assert kw.proto.UploadRequest.FromString(message).chunk == chunk.tobytes()

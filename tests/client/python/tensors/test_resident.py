@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from kernelwire import _dtypes
+from kernelwire._tensors import dtypes
 
 
-@pytest.mark.parametrize("dtype", _dtypes.TO_WIRE, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.TO_WIRE, ids=str)
 def test_every_type_comes_back_bit_for_bit(client, rng, dtype):
-    codes = 2 if dtype == np.bool_ else min(256, 2 ** _dtypes.bits(dtype))
+    codes = 2 if dtype == np.bool_ else min(256, 2 ** dtypes.bits(dtype))
     array = rng.integers(codes, size=(5, 7 * dtype.itemsize), dtype=np.uint8).view(dtype)
     with client.upload(array) as tensor:
         assert (tensor.dtype, tensor.shape) == (dtype, (5, 7))

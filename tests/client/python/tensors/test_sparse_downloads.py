@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kernelwire as kw
-from kernelwire import _dtypes
+from kernelwire._tensors import dtypes
 
 MIB = 1 << 20
 
@@ -23,9 +23,9 @@ def test_a_column_costs_no_more_than_a_few_columns(client):
     assert peak_bytes < MIB
 
 
-@pytest.mark.parametrize("dtype", _dtypes.TO_WIRE, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.TO_WIRE, ids=str)
 def test_a_sparse_view_keeps_every_bit(client, rng, dtype):
-    most = 2 if dtype == np.bool_ else 2 ** min(_dtypes.bits(dtype), 8)
+    most = 2 if dtype == np.bool_ else 2 ** min(dtypes.bits(dtype), 8)
     codes = rng.integers(most, size=(6, 600, 1001 * dtype.itemsize), dtype=np.uint8)
     values = codes.view(dtype)
     tensor = client.upload(values)

@@ -9,8 +9,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import floats, inline, pointwise, refused, wait_until
-from server.serving.fake_server import (
+from support.fake_server import (
     NEGATE,
     chain,
     failure,
@@ -19,6 +18,7 @@ from server.serving.fake_server import (
     pushback_ms,
     small,
 )
+from support.wire import floats, inline, pointwise, refused, wait_until
 
 KIB = 1 << 10
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from kernelwire import proto
-from server.rpc.wire import floats, inline, pointwise, wait_until
-from server.serving.fake_server import SERVING, chain, failure, large_reply, pushback_ms, small
+from support.fake_server import SERVING, chain, failure, large_reply, pushback_ms, small
+from support.wire import floats, inline, pointwise, wait_until
 
 MIB = 1 << 20
 OVERLOADED = ("RESOURCE_EXHAUSTED", "OVERLOADED")

@@ -5,8 +5,8 @@ import queue
 import pytest
 
 from kernelwire import proto
-from server.rpc.wire import floats, pointwise, wait_until
-from server.serving.fake_server import NEGATE, SERVING, failure, product, pushback_ms, small
+from support.fake_server import NEGATE, SERVING, failure, product, pushback_ms, small
+from support.wire import floats, pointwise, wait_until
 
 
 @pytest.fixture

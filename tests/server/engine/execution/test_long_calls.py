@@ -6,8 +6,8 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import inline, wait_until
-from server.serving.fake_server import Peer, small
+from support.fake_server import Peer, small
+from support.wire import inline, wait_until
 
 pytestmark = pytest.mark.cpu
 

@@ -8,7 +8,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import execute, pointwise
+from support.wire import execute, pointwise
 
 LITTER_BYTES = 1 << 20
 X = np.linspace(-1, 1, 2 * 4 * 2 * 64, dtype=np.float16).reshape(2, 4, 2, 64)

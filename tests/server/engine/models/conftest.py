@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2
 
-PROTO_ROOT = Path(__file__).parents[3] / "proto"
+PROTO_ROOT = Path(__file__).parents[4] / "proto"
 
 
 @pytest.fixture

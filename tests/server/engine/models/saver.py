@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import kernelwire as kw
-from kernelwire import _saved_model
-from kernelwire._blocking import block
-from kernelwire._port import Port
+from kernelwire._execution.graph_io import Port
+from kernelwire._rpc.blocking import block
+from kernelwire._saving import saved_model
 
 
 def save_number(folder, number):
@@ -22,7 +22,7 @@ def save_number(folder, number):
     weight = g.input("w", [1], "float32")
     g.output("weight", g.identity(weight))
     g.output("constant", g.identity(g.constant(float(number))))
-    block(_saved_model.save(folder, g.proto, {Port(weight.descriptor): np.float32([number])}, {}))
+    block(saved_model.save(folder, g.proto, {Port(weight.descriptor): np.float32([number])}, {}))
 
 
 def is_killed_saving(folder, number, is_last_step):

@@ -5,7 +5,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import proto
-from server.models.small_models import embedded, float_outputs, model_call, save_embedder
+from server.engine.models.small_models import embedded, float_outputs, model_call, save_embedder
 
 CALLS = 60
 

@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 from numpy.testing import assert_array_equal
 
 import kernelwire as kw
-from kernelwire._dtypes import as_dtype
-from server.models.small_models import embedded, save_embedder
+from kernelwire._tensors.dtypes import as_dtype
+from server.engine.models.small_models import embedded, save_embedder
 
 SERVICE = "inference.GRPCInferenceService"
 # By the protocol's name: ours, and the field of typed contents.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from server.models.saver import save_number
+from server.engine.models.saver import save_number
 
 pytestmark = pytest.mark.cpu
 

@@ -17,15 +17,16 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kernelwire as kw
-from kernelwire import _dtypes, proto
-from server.models.small_models import (
+from kernelwire import proto
+from kernelwire._tensors import dtypes
+from server.engine.models.small_models import (
     TABLE,
     embedded,
     float_outputs,
     model_call,
     save_embedder,
 )
-from server.rpc.wire import refused
+from support.wire import refused
 
 # Written by the first release. It must load for ever, so never regenerate it.
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -90,7 +91,7 @@ def test_a_folder_of_version_1_loads_also_as_the_model_dir_itself(start_server):
 
 def test_weights_of_every_type_and_layout_survive(client, serve, tmp_path, rng):
     g, weights, expected = kw.Graph(), {}, {}
-    for dtype in _dtypes.TO_WIRE:
+    for dtype in dtypes.TO_WIRE:
         array = np.abs(rng.normal(0, 3, (7, 9)).round()).astype(np.float32).astype(dtype)
         resident = client.upload(array)
         layouts = {

@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import kernelwire as kw
-from server.models.small_models import TABLE, embedder, save_embedder
+from server.engine.models.small_models import TABLE, embedder, save_embedder
 
 pytestmark = pytest.mark.cpu
 

@@ -16,8 +16,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from numpy.testing import assert_allclose
 
 import kernelwire as kw
-import manual
-from server.models.small_models import model_call
+from server.engine.models.small_models import model_call
+from support import manual
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [

@@ -9,9 +9,9 @@ import subprocess
 import grpc
 import pytest
 
-from credentials import Authority
 from kernelwire import proto
-from server.rpc.wire import wait_until
+from support.credentials import Authority
+from support.wire import wait_until
 
 pytestmark = pytest.mark.cpu
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kernelwire import proto
-from server.rpc.wire import FLOAT32, floats, inline, subtract
+from support.wire import FLOAT32, floats, inline, subtract
 
 ONES = np.ones((2, 4), np.float32)
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import execute, floats, inline, pointwise, refused, subtract, view
+from support.wire import execute, floats, inline, pointwise, refused, subtract, view
 
 A = np.arange(8, dtype=np.float32).reshape(2, 4)
 B = np.ones((2, 4), np.float32)

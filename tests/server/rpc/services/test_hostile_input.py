@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import FLOAT32, execute, inline, refused, subtract, view
+from support.wire import FLOAT32, execute, inline, refused, subtract, view
 
 ROWS = np.ones((2, 4), np.float32)
 HUGE = 2**62

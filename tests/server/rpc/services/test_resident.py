@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernelwire import proto
-from server.rpc.wire import refused, wait_until
+from support.wire import refused, wait_until
 
 MIB = 1 << 20
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from server.rpc.wire import floats
-from server.serving.fake_server import small
+from support.fake_server import small
+from support.wire import floats
 
 
 @pytest.mark.parametrize("spin_us", [0, 2000])

@@ -8,7 +8,7 @@ import pytest
 
 import kernelwire as kw
 from kernelwire import proto
-from server.rpc.wire import wait_until
+from support.wire import wait_until
 
 MIB = 1 << 20
 TENSOR_BYTES = 16 * MIB

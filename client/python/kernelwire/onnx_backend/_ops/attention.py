@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Size
-from kernelwire._dtypes import BOOL, INT64, DType
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dim import Size
+from kernelwire._tensors.dtypes import BOOL, INT64, DType
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast, working_type
 from kernelwire.onnx_backend._ops.layers import compute_type, product
@@ -95,10 +95,10 @@ def attention(
 
 def _fit_mask(node: Node, mask: Value, scores_shape: Sequence[Size], scores_type: DType) -> Value:
     mask = mask.reshape(_sizes.padded(mask.shape, 4))
-    if _dtypes.is_integer(mask.dtype):
+    if dtypes.is_integer(mask.dtype):
         mask = cast(mask, scores_type)
     missing = scores_shape[3] - mask.shape[3]
-    if node.opset >= 24 and isinstance(mask.shape[3], int) and _dim.bounds(missing)[1] > 0:
+    if node.opset >= 24 and isinstance(mask.shape[3], int) and dim.bounds(missing)[1] > 0:
         node.target.assume_at_least(missing, 0)
         hidden = mask.constant(False if mask.dtype == BOOL else -math.inf)
         mask = concatenate([mask, hidden.broadcast([*mask.shape[:3], missing])], 3)
@@ -109,7 +109,7 @@ def _fit_mask(node: Node, mask: Value, scores_shape: Sequence[Size], scores_type
 def _scores(q: Value, k: Value, scale: float | None, softcap: float) -> Value:
     batch, q_len, heads, head_dim = q.shape
     _, kv_len, kv_heads, _ = k.shape
-    groups = _swap(q).reshape([batch, kv_heads, _dim.divide(heads, kv_heads) * q_len, head_dim])
+    groups = _swap(q).reshape([batch, kv_heads, dim.divide(heads, kv_heads) * q_len, head_dim])
     scores = product(groups, k.transpose(0, 2, 3, 1), working_type(q.dtype))
     if scale is None:
         scale = 1 / math.sqrt(_sizes.static(head_dim, "the head size"))
@@ -179,7 +179,7 @@ def _split_heads(x: Value, heads: int | None) -> Value:
         return _swap(x)
     if heads is None or heads < 1:
         raise RefusalError("an input of rank 3 needs its number of heads")
-    return x.reshape([*x.shape[:2], heads, _dim.divide(x.shape[2], heads)])
+    return x.reshape([*x.shape[:2], heads, dim.divide(x.shape[2], heads)])
 
 
 def _join_heads(x: Value, rank: int) -> Value:

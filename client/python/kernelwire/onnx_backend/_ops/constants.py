@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import onnx
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Dim
-from kernelwire._dtypes import FLOAT32, FLOAT64, INT64
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dim import Dim
+from kernelwire._tensors.dtypes import FLOAT32, FLOAT64, INT64
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast
 from kernelwire.onnx_backend._refusal import RefusalError, require
@@ -42,7 +42,7 @@ def shape_of(_: Node, x: Value, *, start: int = 0, end: int | None = None) -> Va
 
 @converts("Size")
 def size_of(_: Node, x: Value) -> Value:
-    return x.constant(_dim.volume(x.shape), INT64)
+    return x.constant(dim.volume(x.shape), INT64)
 
 
 @converts("ConstantOfShape")
@@ -65,13 +65,13 @@ def range_of(
     first = start.element("start")
     extent = limit.element("limit") - first
     if isinstance(extent, Dim):
-        count = _dim.divide(extent, step)
+        count = dim.divide(extent, step)
         node.target.assume_at_least(count, 0)
     else:
         require(math.isfinite(extent / step), "its bounds are not finite")
         count = max(int(-(-extent // step)), 0)
     result = cast(
-        Value.iota(node.target, count), INT64 if _dtypes.is_integer(start.dtype) else FLOAT64
+        Value.iota(node.target, count), INT64 if dtypes.is_integer(start.dtype) else FLOAT64
     )
     result = result if step == 1 else apply("mul", result, step)
     return cast(result if first == 0 else apply("add", result, first), start.dtype)

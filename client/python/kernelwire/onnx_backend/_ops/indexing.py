@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelwire import _dim
-from kernelwire._dim import Size
-from kernelwire._dtypes import INT64
+from kernelwire._tensors import dim
+from kernelwire._tensors.dim import Size
+from kernelwire._tensors.dtypes import INT64
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply
 from kernelwire.onnx_backend._refusal import require
@@ -57,7 +57,7 @@ def _slice(
         else:
             first, last = (_position(x, axis, bound, -1) for bound in (start, end))
             extent = _no_less(x, first, last) - last
-            count = -(extent // step) if isinstance(extent, int) else _dim.divide(extent, -step)
+            count = -(extent // step) if isinstance(extent, int) else dim.divide(extent, -step)
             x = x.take(apply("add", apply("mul", Value.iota(x.target, count), step), first), axis)
     return x
 
@@ -68,14 +68,14 @@ def _position(x: Value, axis: int, bound: Size, shift: int) -> Size:
     Where clamping would depend on a call's sizes, it is left out, and calls that need it fail.
     """
     size = x.shape[axis]
-    if bound != 0 and _dim.bounds(bound)[1] <= 0:
+    if bound != 0 and dim.bounds(bound)[1] <= 0:
         x.target.assume_at_least(-1, bound)
         bound = bound + size
     else:
         x.target.assume_at_least(bound, 0)
-    if _dim.bounds(bound - size)[0] >= shift:
+    if dim.bounds(bound - size)[0] >= shift:
         return size + shift
-    if _dim.bounds(bound)[1] <= shift:
+    if dim.bounds(bound)[1] <= shift:
         return shift
     x.target.assume_at_least(bound, shift)
     x.target.assume_at_least(size + shift, bound)
@@ -83,7 +83,7 @@ def _position(x: Value, axis: int, bound: Size, shift: int) -> Size:
 
 
 def _no_less(x: Value, size: Size, least: Size) -> Size:
-    if _dim.bounds(size - least)[1] <= 0:
+    if dim.bounds(size - least)[1] <= 0:
         return least
     x.target.assume_at_least(size, least)
     return size
@@ -120,7 +120,7 @@ def _gather_at(data: Value, coordinates: Sequence[Value]) -> Value:
         place = Value.iota(data.target, size).take(coordinate, 0)
         row = apply("add", apply("mul", row, size), place)
     depth = len(coordinates)
-    return data.reshape([_dim.volume(data.shape[:depth]), *data.shape[depth:]]).take(row, 0)
+    return data.reshape([dim.volume(data.shape[:depth]), *data.shape[depth:]]).take(row, 0)
 
 
 @converts("Trilu")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dtypes import FLOAT64, DType
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dtypes import FLOAT64, DType
 from kernelwire.builder import Tensor
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast, working_type
@@ -50,7 +50,7 @@ def gemm(
 ) -> Value:
     require(a.rank == b.rank == 2, f"its operands have ranks {a.rank} and {b.rank}, not 2")
     is_whole = float(alpha).is_integer() and float(beta).is_integer()
-    require(is_whole or not _dtypes.is_integer(a.dtype), "integers need a whole alpha and beta")
+    require(is_whole or not dtypes.is_integer(a.dtype), "integers need a whole alpha and beta")
     a, b = a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b
     if beta == 0:
         c = None
@@ -131,5 +131,5 @@ def softmax(node: Node, x: Value, *, axis: int = -1) -> Value:
 @converts("Softmax", "LogSoftmax")
 def softmax_over_trailing_axes(node: Node, x: Value, *, axis: int = 1) -> Value:
     axis = _sizes.axis_in(axis, x.rank)
-    rows = x.reshape([*x.shape[:axis], _dim.volume(x.shape[axis:])])
+    rows = x.reshape([*x.shape[:axis], dim.volume(x.shape[axis:])])
     return softmax(node, rows).reshape(x.shape)

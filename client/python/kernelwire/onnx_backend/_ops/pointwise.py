@@ -6,8 +6,8 @@ import functools
 import math
 from collections.abc import Sequence
 
-from kernelwire import _dtypes
-from kernelwire._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from kernelwire._tensors import dtypes
+from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from kernelwire.onnx_backend._arithmetic import apply, cast, headroom_type, working_type
 from kernelwire.onnx_backend._refusal import dtype_of, require, supported
 from kernelwire.onnx_backend._table import Node, converts
@@ -23,7 +23,7 @@ _BINARY |= {
     "Less": "lt",
     "LessOrEqual": "le",
 }
-_FP8_TYPES = _dtypes.as_dtype("fp8_e4m3"), _dtypes.as_dtype("fp8_e5m2")
+_FP8_TYPES = dtypes.as_dtype("fp8_e4m3"), dtypes.as_dtype("fp8_e5m2")
 
 
 @converts(*_UNARY)
@@ -38,9 +38,9 @@ def binary(node: Node, a: Value, b: Value) -> Value:
 
 @converts("Pow")
 def power(_: Node, base: Value, exponent: Value) -> Value:
-    if not _dtypes.is_integer(base.dtype):
+    if not dtypes.is_integer(base.dtype):
         return apply("pow", base, exponent, compute=FLOAT64 if _exceeds_float32(exponent) else None)
-    if _dtypes.is_integer(exponent.dtype):
+    if dtypes.is_integer(exponent.dtype):
         return apply("pow", base, exponent)
     # Whole powers are computed in integers, as float64 holds only 53 of their bits.
     is_whole = apply("eq", exponent, apply("floor", exponent))
@@ -50,7 +50,7 @@ def power(_: Node, base: Value, exponent: Value) -> Value:
 
 def _exceeds_float32(x: Value) -> bool:
     """Whether it may hold an integer that float32 would round, and so turn from odd to even."""
-    if not _dtypes.is_integer(x.dtype):
+    if not dtypes.is_integer(x.dtype):
         return False
     return (
         x.data is None or x.data.dtype == object or bool((x.data.astype(FLOAT32) != x.data).any())
@@ -87,7 +87,7 @@ def where(_: Node, condition: Value, x: Value, y: Value) -> Value:
 
 @converts("Mod")
 def mod(_: Node, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    require(_dtypes.is_integer(a.dtype), f"it is supported for integers, not for {a.dtype}")
+    require(dtypes.is_integer(a.dtype), f"it is supported for integers, not for {a.dtype}")
     rest = apply("sub", a, apply("mul", apply("div", a, b), b))
     if fmod:
         return rest
@@ -115,7 +115,7 @@ def is_inf(_: Node, x: Value, *, detect_negative: int = 1, detect_positive: int 
 
 @converts("Relu")
 def relu(_: Node, x: Value) -> Value:
-    return apply("max", x, 0) if _dtypes.is_integer(x.dtype) else apply("relu", x)
+    return apply("max", x, 0) if dtypes.is_integer(x.dtype) else apply("relu", x)
 
 
 @converts("LeakyRelu")
@@ -186,7 +186,7 @@ def cast_to(
 def cast_like(
     _: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: bytes = b"up"
 ) -> Value:
-    is_e8m0 = like.dtype == _dtypes.as_dtype("fp8_e8m0")
+    is_e8m0 = like.dtype == dtypes.as_dtype("fp8_e8m0")
     rounding = round_mode.decode(errors="replace")
     require(not is_e8m0, f"rounding {rounding} to {like.dtype} is not supported")
     if saturate and like.dtype in _FP8_TYPES:

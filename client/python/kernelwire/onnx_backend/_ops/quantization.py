@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dtypes import FLOAT64, INT32
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dtypes import FLOAT64, INT32
 from kernelwire.builder import Tensor
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast
@@ -14,7 +14,7 @@ from kernelwire.onnx_backend._refusal import dtype_of, require, supported
 from kernelwire.onnx_backend._table import Node, converts
 from kernelwire.onnx_backend._value import Value, tensor_or_none
 
-_UINT8 = _dtypes.as_dtype("uint8")
+_UINT8 = dtypes.as_dtype("uint8")
 
 
 @converts("QuantizeLinear")
@@ -32,7 +32,7 @@ def quantize(
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else _UINT8
     require(not zero_point or zero_point.dtype == dtype, "output_dtype is not the zero point's")
-    is_fp8 = _dtypes.bits(supported(dtype)) == 8 and not _dtypes.is_integer(dtype)
+    is_fp8 = dtypes.bits(supported(dtype)) == 8 and not dtypes.is_integer(dtype)
     require(saturate or not is_fp8, "saturate=0 is not supported")
     operands, layout = _scaling(x, scale, zero_point, axis, block_size)
     compute = compute_type(precision)
@@ -59,11 +59,11 @@ def _scaling(
     x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int
 ) -> tuple[tuple[Tensor, Tensor, Tensor | None], dict[str, Any]]:
     layout = {}
-    if _dim.volume(scale.shape) == 1:
+    if dim.volume(scale.shape) == 1:
         scale = scale.reshape([1])
     else:
         layout = {"axis": _sizes.axis_in(axis, x.rank), "block_size": block_size}
-    if _dtypes.is_integer(scale.dtype):
+    if dtypes.is_integer(scale.dtype):
         scale = cast(scale, FLOAT64)
     zero_point = zero_point and zero_point.reshape(scale.shape)
     return (x.tensor, scale.tensor, tensor_or_none(zero_point)), layout

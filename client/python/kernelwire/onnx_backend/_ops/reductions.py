@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelwire import _dim, _dtypes
-from kernelwire._dim import Size
-from kernelwire._dtypes import FLOAT64, INT64, DType
+from kernelwire._tensors import dim, dtypes
+from kernelwire._tensors.dim import Size
+from kernelwire._tensors.dtypes import FLOAT64, INT64, DType
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast, headroom_type, working_type
 from kernelwire.onnx_backend._table import Node, converts
@@ -77,7 +77,7 @@ def _l2_norm(x: Value, axes: Sequence[int]) -> Value:
         scale = apply("select", apply("gt", peak, 2.0**480), 2.0**-600, scale)
         squares = _sum_of_squares(apply("mul", x, scale), axes, FLOAT64)
         return apply("div", apply("sqrt", squares), scale)
-    if not _dtypes.is_integer(x.dtype):
+    if not dtypes.is_integer(x.dtype):
         return apply("sqrt", _sum_of_squares(x, axes, headroom_type(x.dtype)), dtype=x.dtype)
     # Float64 finds the nearest integer, which may be one too many. Its square is so near the sum
     # that their difference is right in int64 even where both wrap around.
@@ -92,12 +92,12 @@ def _product(x: Value, axes: Sequence[int]) -> Value:
         # Of a shape, so that another shape can depend on it.
         return x.constant(np.prod(x.data, keepdims=True))
     # Partial products leave float32's range long before the whole one does.
-    return _along("prod", x, axes, None if _dtypes.is_integer(x.dtype) else FLOAT64)
+    return _along("prod", x, axes, None if dtypes.is_integer(x.dtype) else FLOAT64)
 
 
 def _int64_mean(x: Value, axes: Sequence[int]) -> Value:
     """Sums quotients and remainders apart, as the sum of the elements may not fit."""
-    count = _dim.volume(x.shape[axis] for axis in axes)
+    count = dim.volume(x.shape[axis] for axis in axes)
 
     def divided(dividend: Value) -> tuple[Value, Value]:
         quotient = apply("div", dividend, count)
@@ -125,7 +125,7 @@ def arg_extreme(
     last = x.shape[axis] - 1
     if node.op == "ArgMin":
         # Unlike -x, this cannot overflow.
-        x = apply("sub", -1, cast(x, INT64)) if _dtypes.is_integer(x.dtype) else apply("neg", x)
+        x = apply("sub", -1, cast(x, INT64)) if dtypes.is_integer(x.dtype) else apply("neg", x)
     if select_last_index:
         x = x.take(apply("sub", last, Value.iota(x.target, last + 1)), axis)
     tensor = x.graph.argmax(x.tensor, axis, keep_dims=bool(keepdims))

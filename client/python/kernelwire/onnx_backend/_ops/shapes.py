@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from kernelwire import _dim
-from kernelwire._dim import Size
+from kernelwire._tensors import dim
+from kernelwire._tensors.dim import Size
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import require
 from kernelwire.onnx_backend._table import Node, converts
@@ -20,7 +20,7 @@ def reshape(_: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         require(0 not in sizes[x.rank :], f"{sizes} copies a dimension beyond rank {x.rank}")
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = _dim.divide(_dim.volume(x.shape), -_dim.volume(sizes))
+        sizes[sizes.index(-1)] = dim.divide(dim.volume(x.shape), -dim.volume(sizes))
     for size in sizes:
         x.target.assume_at_least(size, 0)
     return x.reshape(sizes)
@@ -29,7 +29,7 @@ def reshape(_: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 @converts("Flatten")
 def flatten(_: Node, x: Value, *, axis: int = 1) -> Value:
     require(-x.rank <= axis <= x.rank, f"axis {axis} is outside rank {x.rank}")
-    return x.reshape([_dim.volume(x.shape[:axis]), _dim.volume(x.shape[axis:])])
+    return x.reshape([dim.volume(x.shape[:axis]), dim.volume(x.shape[axis:])])
 
 
 @converts("Squeeze")
@@ -101,7 +101,7 @@ def split_by_attribute(
         part = -(-size // parts)
         split = [min(part, max(size - index * part, 0)) for index in range(parts)]
     elif split is None:
-        split = [_dim.divide(size, parts)] * parts
+        split = [dim.divide(size, parts)] * parts
     require(len(split) == parts, f"it has {len(split)} sizes for {parts} outputs")
     for length in split:
         node.target.assume_at_least(length, 0)

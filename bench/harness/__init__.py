@@ -1,0 +1,1 @@
+"""How the suites run, time and check a case, in this process or through a server."""

@@ -1,0 +1,1 @@
+"""Background tasks, the order of a thread's work, and safety from signals and forks."""

@@ -1,0 +1,1 @@
+"""Writes saved models, the folders that a server loads."""
