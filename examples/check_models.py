@@ -64,7 +64,7 @@ def check_minilm(client: kw.Client, folder: Path, dtype: str) -> bool:
 
 
 def check_llama(client: kw.Client, folder: Path, dtype: str) -> bool:
-    """Reads packed prompts, then decodes over the paged cache."""
+    """Reads a ragged batch of prompts, then decodes over the paged cache."""
     rng = np.random.default_rng(0)
     prompts = [rng.integers(2048, size=length).tolist() for length in (300, 1, 77, 129)]
     model = LanguageModel(client, folder, dtype=dtype, progress=False)

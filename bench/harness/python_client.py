@@ -22,7 +22,7 @@ Array = NDArray[Any]
 
 WARM_UP_SHARE = 5
 UPLOADS = 3
-PIECE_WORDS = 8 << 20
+CHUNK_WORDS = 8 << 20
 
 
 def linear_graph(n: int, k: int) -> kw.Graph:
@@ -97,9 +97,9 @@ def time_uploads(options: dict[str, Any], size_bytes: int) -> dict[str, float]:
                 us.append((time.perf_counter() - start) * 1e6)
                 if len(us) > 1:  # Later ones may find the right bytes in reused memory.
                     continue
-                for first in range(0, words.size, PIECE_WORDS):
-                    piece = slice(first, first + PIECE_WORDS)
-                    if not np.array_equal(tensor[piece].numpy(), words[piece]):
+                for first in range(0, words.size, CHUNK_WORDS):
+                    chunk = slice(first, first + CHUNK_WORDS)
+                    if not np.array_equal(tensor[chunk].numpy(), words[chunk]):
                         raise AssertionError("the tensor came back changed")
     return {"median_us": statistics.median(us), "first_us": us[0]}
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from harness.compiled_graph import CompiledGraph, Tensors
 from harness.timing import OURS, Report, Work, check, rand, rotation
 
-# The four projections of a Llama-3-8B layer: name, columns, depth.
+# The four projections of a Llama-3-8B layer: name, N (columns), K.
 PROJECTIONS = [
     ("qkv", 6144, 4096),
     ("out", 4096, 4096),
@@ -44,8 +44,8 @@ CHAINS: list[tuple[str, str, Callable[..., Any], Callable[..., Any]]] = [
 ]
 
 
-def _weights(columns: int, depth: int) -> Tensors:
-    return {"w": rand(columns, depth)}
+def _weights(columns: int, k: int) -> Tensors:
+    return {"w": rand(columns, k)}
 
 
 def _linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
@@ -53,12 +53,12 @@ def _linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
 
 
 def gemm(report: Report) -> None:
-    for name, columns, depth in PROJECTIONS:
-        weights = rotation(partial(_weights, columns, depth))
+    for name, columns, k in PROJECTIONS:
+        weights = rotation(partial(_weights, columns, k))
         for rows in (1, 16, 128, 4096):
-            x = rand(rows, depth)
+            x = rand(rows, k)
             sets = [{"x": x, **w} for w in weights]
-            case = f"gemm {name} m{rows} n{columns} k{depth}"
+            case = f"gemm {name} m{rows} n{columns} k{k}"
             plan = CompiledGraph(lambda _, x, w: x @ w.T, sets[0])
             w = sets[-1]["w"]
             work = Work(flops=2 * rows * w.numel()) if rows > 128 else Work(size_bytes=w.nbytes)
@@ -78,16 +78,16 @@ def _gate(both: torch.Tensor) -> torch.Tensor:
 
 def swiglu(report: Report) -> None:
     """The gate and up projections and their product, against cuBLAS and one kernel after it."""
-    _, columns, depth = PROJECTIONS[2]
+    _, columns, k = PROJECTIONS[2]
     rows, half = 4096, columns // 2
 
     def formula(g: Any, x: Any, w: Any) -> Any:
         both = x @ w.T
         return g.swish(both[:, :half]) * both[:, half:]
 
-    x = rand(rows, depth) * depth**-0.5
-    sets = [{"x": x, **w} for w in rotation(partial(_weights, columns, depth))]
-    case, work = f"swiglu m{rows} n{columns} k{depth}", Work(flops=2 * rows * columns * depth)
+    x = rand(rows, k) * k**-0.5
+    sets = [{"x": x, **w} for w in rotation(partial(_weights, columns, k))]
+    case, work = f"swiglu m{rows} n{columns} k{k}", Work(flops=2 * rows * columns * k)
     fused_gate = torch.compile(_gate, dynamic=False)
     plan = CompiledGraph(formula, sets[0])
     theirs = report.time(case, "cublas+triton", lambda x, w: fused_gate(_linear(x, w)), sets, work)

@@ -29,10 +29,10 @@ class Int4:
     scales: Tensor
 
     @classmethod
-    def random(cls, rows: int, depth: int) -> "Int4":
-        codes = torch.randint(256, (rows, depth // 2), dtype=torch.uint8, device="cuda")
+    def random(cls, rows: int, k: int) -> "Int4":
+        codes = torch.randint(256, (rows, k // 2), dtype=torch.uint8, device="cuda")
         # Uniform codes have a deviation of 4.6. Random signs keep the weights' mean at 0.
-        return cls(codes, rand(rows, depth // GROUP) * (WEIGHT_SCALE / 4.6))
+        return cls(codes, rand(rows, k // GROUP) * (WEIGHT_SCALE / 4.6))
 
     def to(self, dtype: torch.dtype) -> Tensor:
         signed = self.codes.view(torch.int8)

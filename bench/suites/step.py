@@ -128,5 +128,5 @@ def step(report: Report) -> None:
         weights = llama.random_weights(int4=True)
         model = RemoteModel(server, weights, _upload(server.client, weights))
         case, tokens, caches = _case(1)
-        packed = model.time(report, f"{case} int4", tokens, caches)
-        report.compare("step with INT4 weights against our bfloat16", ours[1], packed)
+        quantized = model.time(report, f"{case} int4", tokens, caches)
+        report.compare("step with INT4 weights against our bfloat16", ours[1], quantized)

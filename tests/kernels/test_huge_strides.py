@@ -47,7 +47,7 @@ CASES = {
     "one row": (halves((1, 64), (64, 3)), lambda g, a, b: a @ b),
     "float32 matmul": ([((3, 64), np.float32), ((64, 8), np.float32)], lambda g, a, b: a @ b),
     "fp8 matmul": ([((32, 64), E4M3), ((16, 64), E4M3)], lambda g, a, b: a @ b.T),
-    "packed matmul": ([((3, 64), HALF), ((64, 16), E4M3)], lambda g, a, b: a @ b),
+    "quantized matmul": ([((3, 64), HALF), ((64, 16), E4M3)], lambda g, a, b: a @ b),
     "skinny": linear(3, lambda g, x, w, r: g.rms_norm(x) @ w.T + r),
     "skinny fp8": linear(3, lambda g, x, w, r: x @ w.T + r, E4M3),
     "tiled": linear(40, lambda g, x, w, r: x @ w.T + r),

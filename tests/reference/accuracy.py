@@ -76,8 +76,8 @@ def measure(
     Args:
         actual: In the type that it was computed in.
         reference: In float64, from the same rounded inputs.
-        baseline: The plain formula with float32 sums and every intermediate rounded to the input
-            type; for a model, `transformers` in the same type.
+        baseline: The plain formula with float32 accumulators and every intermediate rounded to the
+            input type; for a model, `transformers` in the same type.
         sum_length: For float32 and float64, where the order of a sum decides the error. The
             baseline's error is then at least that of so many roundings in a random walk.
     """

@@ -26,7 +26,7 @@ def philox(key, counter):
 
 
 def kept_by_dropout(probability, seed, offset, batch, shape):
-    """Which weights of one sequence, [heads, rows, keys], dropout keeps."""
+    """Which probabilities of one sequence, [heads, rows, keys], dropout keeps."""
     heads, rows, keys = shape
     seed, offset = seed % 2**64, offset % 2**64
     words = philox(seed, (offset & 0xFFFFFFFF, offset >> 32, 0, 0))
@@ -39,8 +39,8 @@ def kept_by_dropout(probability, seed, offset, batch, shape):
 def attention(q, k, v, *, round_to=np.float64, **options):
     """Takes the arguments of `Client.attention`, as arrays.
 
-    With `round_to` it is the accuracy rule's baseline: sums are float32, and every intermediate is
-    rounded to that type.
+    With `round_to` it is the accuracy rule's baseline: accumulators are float32, and every
+    intermediate is rounded to that type.
     """
     formula = _Formula(round_to, options)
     offsets = options.get("q_ragged_offsets")
@@ -68,8 +68,8 @@ def merge(outputs, lses):
     """Joins partial results into (o, lse)."""
     lses = np.array(lses, np.float64).swapaxes(-1, -2)
     lse = np.logaddexp.reduce(lses)
-    weights = np.exp(lses - np.where(np.isneginf(lse), 0, lse))[..., None]
-    o = (weights * np.where(weights == 0, 0, np.array(outputs, np.float64))).sum(0)
+    scales = np.exp(lses - np.where(np.isneginf(lse), 0, lse))[..., None]
+    o = (scales * np.where(scales == 0, 0, np.array(outputs, np.float64))).sum(0)
     return o, lse.swapaxes(-1, -2)
 
 
@@ -109,11 +109,11 @@ class _Formula:
         top = scores.max(-1, keepdims=True, initial=-np.inf)
         is_blind = np.isneginf(top)
         top = np.where(is_blind, 0, np.maximum(top, sinks))
-        weights = self._round(np.exp(self._round(scores - top)))
-        total = weights.sum(-1, keepdims=True) + np.exp(np.where(is_blind, 0, sinks - top))
-        weights = self._drop(index, self._round(weights / total))
+        probabilities = self._round(np.exp(self._round(scores - top)))
+        total = probabilities.sum(-1, keepdims=True) + np.exp(np.where(is_blind, 0, sinks - top))
+        probabilities = self._drop(index, self._round(probabilities / total))
         lse = np.where(is_blind, -np.inf, top + np.log(total))
-        return Result(self._round(weights @ v).swapaxes(0, 1), lse[..., 0].T, weights)
+        return Result(self._round(probabilities @ v).swapaxes(0, 1), lse[..., 0].T, probabilities)
 
     def _numbers(self, values):
         return np.asarray(values).astype(self._sum_type)
@@ -158,12 +158,12 @@ class _Formula:
                 scores = self._round(scores + self._numbers(mask))
         return np.where(visible, scores, -np.inf)
 
-    def _drop(self, index, weights):
+    def _drop(self, index, probabilities):
         probability = self._options.get("dropout", 0)
         if not (probability and self._options.get("training")):
-            return weights
+            return probabilities
         seed, offset = (
             _of_sequence(self._options.get(n, 0), 0) for n in ("seed", "dropout_offset")
         )
-        kept = kept_by_dropout(probability, seed, offset, index, weights.shape)
-        return self._round(np.where(kept, weights / (1 - probability), 0))
+        kept = kept_by_dropout(probability, seed, offset, index, probabilities.shape)
+        return self._round(np.where(kept, probabilities / (1 - probability), 0))

@@ -29,9 +29,10 @@ class ArrayOps:
 
     def matmul(self, a, b, *, b_scale=None, b_zero_point=None, dtype=None):
         exact = a.dtype == np.float64
-        sums = np.float64 if exact else np.float32
+        accumulator = np.float64 if exact else np.float32
         weights = matmul.scaled(b, b_scale, b_zero_point).astype(a.dtype)
-        return (a.astype(sums) @ weights.astype(sums)).astype(sums if exact else dtype or a.dtype)
+        product = a.astype(accumulator) @ weights.astype(accumulator)
+        return product.astype(accumulator if exact else dtype or a.dtype)
 
     def layer_norm(self, x, scale=None, bias=None, **options):
         return rowwise.layer_norm(x, scale, bias, **options)[0].astype(x.dtype)

@@ -46,8 +46,8 @@ def matmul(a, b, bias=None, activation=None, *, rounding=np.float64):
     def rounded(x):
         return x.astype(rounding).astype(np.float64)
 
-    sums = np.float64 if rounding == np.float64 else np.float32
-    result = rounded(product(rounded(a).astype(sums), rounded(b).astype(sums)))
+    accumulator = np.float64 if rounding == np.float64 else np.float32
+    result = rounded(product(rounded(a).astype(accumulator), rounded(b).astype(accumulator)))
     if bias is not None:
         result = rounded(result + bias.astype(np.float64))
     return rounded(ACTIVATIONS[activation](result))

@@ -19,16 +19,16 @@ def layer_norm(x, scale=None, bias=None, *, epsilon=1e-5, axis=-1, centered=True
 
 def softmax(x, axis=-1):
     x = x.astype(np.float64)
-    weights = np.exp(x - x.max(axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
+    exponentials = np.exp(x - x.max(axis, keepdims=True))
+    return exponentials / exponentials.sum(axis, keepdims=True)
 
 
 def token_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0):
     """How likely sampling is to draw each token of one row."""
-    weights = softmax(logits.astype(np.float64) / temperature)
+    unfiltered = softmax(logits.astype(np.float64) / temperature)
     order = np.argsort(-logits.astype(np.float64), kind="stable")[: top_k or None]
-    share = np.cumsum(weights[order]) / weights[order].sum()
+    share = np.cumsum(unfiltered[order]) / unfiltered[order].sum()
     kept = order[: np.searchsorted(share, top_p) + 1] if top_p < 1 else order
-    probabilities = np.zeros_like(weights)
-    probabilities[kept] = weights[kept] / weights[kept].sum()
+    probabilities = np.zeros_like(unfiltered)
+    probabilities[kept] = unfiltered[kept] / unfiltered[kept].sum()
     return probabilities

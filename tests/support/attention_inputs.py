@@ -33,7 +33,7 @@ def offsets_of(lengths):
     return np.cumsum([0, *lengths]).astype(np.int32)
 
 
-def packed(padded, lengths, spare_rows=0):
+def ragged(padded, lengths, spare_rows=0):
     """The sequences end to end, then rows of NaN that belong to none."""
     spare = np.full((spare_rows, *padded.shape[2:]), np.nan, padded.dtype)
     return np.concatenate([*(s[:n] for s, n in zip(padded, lengths, strict=True)), spare])

@@ -66,7 +66,7 @@ class Kernel:
         narrowest = min(types, key=lambda dtype: ml_dtypes.finfo(dtype).nmant)
         baseline = reference.attention(q, k, v, round_to=narrowest, **options)
 
-        # A score's roundings are relative to its size, and exp makes them relative to its weight.
+        # A score's roundings are relative to its size; after exp, to its probability.
         table = options.get("page_table")
         roundings = 8 + q.shape[-1] + k.shape[-3] * (1 if table is None else table.shape[1])
         size = 1 + np.abs(expected.lse[np.isfinite(expected.lse)]).max(initial=0)

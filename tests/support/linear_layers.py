@@ -22,9 +22,9 @@ def normal(rng, dtype, *shape):
     return rng.standard_normal(shape, np.float32).astype(dtype)
 
 
-def weights(rng, dtype, columns, depth):
+def weights(rng, dtype, columns, k):
     """As PyTorch stores them, and so small that a product's elements are about 1."""
-    return (normal(rng, np.float32, columns, depth) * depth**-0.5).astype(dtype)
+    return (normal(rng, np.float32, columns, k) * k**-0.5).astype(dtype)
 
 
 def compile_formula(client, formula, inputs):

@@ -30,7 +30,7 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional.scaled_dot_product_attention`, except that it has no backward pass.
 
     Without a `client`, it calls the server that KERNELWIRE_SERVER names, or else the one at
-    127.0.0.1:50051. Dropout follows `torch.manual_seed`, but drops other weights than PyTorch does.
+    127.0.0.1:50051. Dropout follows `torch.manual_seed`, but its mask is not PyTorch's.
     """
     if client is None:
         client = _shared_client(os.environ.get("KERNELWIRE_SERVER"))

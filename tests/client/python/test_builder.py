@@ -44,10 +44,10 @@ def every_op(g):
     yield from (g.rope(x, table, table, ids), g.cumsum(ids), g.cumsum(x > 0))
     yield g.dequantize(g.quantize(x, 0.5), 0.5)
     cache = g.cache_append(g.input("cache", [batch, 32, 4, 16]), x, 0)
-    o, lse, weights = g.attention(x, cache, cache, return_lse=True, return_softmax=True)
-    packed = x.reshape(-1, 4, 16).ragged(g.input("offsets", [batch + 1], "int32"))
-    yield from g.attention(packed, packed, packed, return_lse=True, return_softmax=True)
-    yield from (weights, *g.merge_attention([o, o], [lse, lse]))
+    o, lse, probabilities = g.attention(x, cache, cache, return_lse=True, return_softmax=True)
+    ragged = x.reshape(-1, 4, 16).ragged(g.input("offsets", [batch + 1], "int32"))
+    yield from g.attention(ragged, ragged, ragged, return_lse=True, return_softmax=True)
+    yield from (probabilities, *g.merge_attention([o, o], [lse, lse]))
 
 
 def test_tracked_shapes_and_types_are_the_servers(client):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
+from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, poisoned, qkv, ragged
 from support.attention_kernels import check_fp8
 from support.one_call import E4M3
 
@@ -49,7 +49,7 @@ def test_fp8_takes_lengths_windows_scales_and_sinks(hopper_client, rng, k_scale)
     q, k, v = qkv(rng, 300, 500, batch=3, dtype=E4M3)
     check_fp8(
         hopper_client,
-        packed(q, q_lens, spare_rows=7),
+        ragged(q, q_lens, spare_rows=7),
         poisoned(k, kv_lens),
         poisoned(v, kv_lens),
         q_ragged_offsets=offsets_of(q_lens),
@@ -67,6 +67,6 @@ def test_long_fp8_rows_keep_adding_up(hopper_client, rng, head_dim, growth):
     q, k, v = qkv(
         rng, 70, 30000, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
     )
-    # Values of one sign make the sums grow, and growing scores rescale what was carried out.
+    # Values of one sign grow the accumulators, and growing scores rescale what was carried out.
     q[..., 0], k[..., 0] = 8, np.linspace(0, growth, 30000)[:, None]
     check_fp8(hopper_client, *(x.astype(E4M3) for x in (q, k, v + 2)))

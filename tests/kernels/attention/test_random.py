@@ -9,7 +9,7 @@ import os
 import numpy as np
 import pytest
 
-from support.attention_inputs import FP8S, HALVES, normal, offsets_of, packed, paged, poisoned, qkv
+from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, poisoned, qkv, ragged
 
 CASES = int(os.environ.get("KERNELWIRE_ATTENTION_CASES", "300"))
 CASES_PER_TEST = 25
@@ -207,7 +207,7 @@ class Case:
             if has_lengths:
                 room = self._between(lengths, self._q_len)
             spare_rows = self._pick(0, 0, 1, 130) if sum(room) else 1
-            arguments["q"] = packed(arguments["q"], room, spare_rows)
+            arguments["q"] = ragged(arguments["q"], room, spare_rows)
             arguments["q_ragged_offsets"] = self._indices(offsets_of(room))
 
     def _draw_key_lengths(self):
@@ -228,7 +228,7 @@ class Case:
             if has_lengths:
                 room = self._between(lengths, self._kv_len)
             spare_rows = self._pick(0, 5) if sum(room) else 1
-            k, v = packed(k, room, spare_rows), packed(v, room, spare_rows)
+            k, v = ragged(k, room, spare_rows), ragged(v, room, spare_rows)
             arguments["kv_ragged_offsets"] = self._indices(offsets_of(room))
         arguments |= {"k": k, "v": v}
 

@@ -12,10 +12,10 @@ from support.attention_inputs import (
     HALVES,
     normal,
     offsets_of,
-    packed,
     paged,
     poisoned,
     qkv,
+    ragged,
 )
 from support.attention_kernels import (
     DECODE,
@@ -63,7 +63,7 @@ def test_every_tiling_of_a_call_that_fills_the_gpu(kernel, rng, dtype, head_dim,
     lengths = int32(200, 150)
     if variants == "positions":
         k, v, table = paged(rng, k, v, lengths, 128)
-        q = packed(q, [140, 100], spare_rows=20)
+        q = ragged(q, [140, 100], spare_rows=20)
         options = {"q_ragged_offsets": offsets_of([140, 100]), "page_table": table}
         options |= {"causal": True, "window": (130, 0), "sinks": normal(rng, 36, np.float32)}
     else:
@@ -94,7 +94,7 @@ def test_nan_in_the_tail_of_the_last_page_has_no_effect(kernel, rng, page_size):
 @only_on(*GENERAL_KERNELS)
 def test_nan_in_one_ragged_sequence_stays_there(kernel, rng):
     lengths = [5, 70, 9]
-    q, k, v = (packed(x, lengths) for x in qkv(rng, 70, 70, batch=3))
+    q, k, v = (ragged(x, lengths) for x in qkv(rng, 70, 70, batch=3))
     offsets = {"q_ragged_offsets": offsets_of(lengths), "kv_ragged_offsets": offsets_of(lengths)}
     clean = kernel.check(q, k, v, **offsets)
     q[5:75] = k[5:75] = v[5:75] = np.nan
@@ -118,7 +118,7 @@ def test_very_low_scores_give_an_ordinary_softmax(kernel, rng):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_huge_scores_pick_the_largest(kernel, rng, dtype, sign):
-    # Scores of some 10^10, where one rounding of an exponent is enough to overflow its weight.
+    # Scores of some 10^10, where one rounding of an exponent is enough to overflow its probability.
     q, k, v = qkv(rng, 3, 200, batch=1, heads=(1, 1), dtype=dtype)
     q[...], k[...] = 0, 0
     q[..., 0], k[..., 0] = sign * 30000, 128 * (50 + rng.permutation(200)[:, None])
@@ -243,19 +243,21 @@ def test_concurrent_calls_of_one_plan_get_their_own_bits(kernel, rng):
 def test_dropout_drops_its_share_and_only_in_training(client, rng):
     q, k, v = (np.zeros_like(x) for x in qkv(rng, 64, 256, dtype=np.float32))
     _, idle = client.attention(q, k, v, dropout=0.3, return_softmax=True)
-    _, weights = client.attention(q, k, v, dropout=0.3, training=True, seed=0, return_softmax=True)
+    _, probabilities = client.attention(
+        q, k, v, dropout=0.3, training=True, seed=0, return_softmax=True
+    )
     np.testing.assert_allclose(idle, 1 / 256)
-    np.testing.assert_allclose(weights[weights > 0], 1 / 256 / 0.7, rtol=1e-6)
-    assert np.mean(weights == 0) == pytest.approx(0.3, abs=0.01)
+    np.testing.assert_allclose(probabilities[probabilities > 0], 1 / 256 / 0.7, rtol=1e-6)
+    assert np.mean(probabilities == 0) == pytest.approx(0.3, abs=0.01)
 
 
 @only_on(*GENERAL_KERNELS)
-def test_packed_prompts_and_decode_steps_share_a_paged_cache(kernel, rng):
+def test_ragged_prompts_and_decode_steps_share_a_paged_cache(kernel, rng):
     q_lens, kv_lens = [1, 200, 0, 1, 37], [500, 200, 9, 1, 300]
     q, k, v = qkv(rng, 200, 500, batch=5, head_dims=(128, 128), dtype=BFLOAT16)
     k, v, table = paged(rng, k, v, kv_lens, 64)
     kernel.check(
-        packed(q, q_lens),
+        ragged(q, q_lens),
         k,
         v,
         q_ragged_offsets=offsets_of(q_lens),

@@ -8,7 +8,7 @@ choose their kernels by shape, so that one server runs them all.
 import numpy as np
 import pytest
 
-from support.attention_inputs import BFLOAT16, FP8S, HALVES, normal, offsets_of, packed, paged, qkv
+from support.attention_inputs import BFLOAT16, FP8S, HALVES, normal, offsets_of, paged, qkv, ragged
 from support.attention_kernels import HOPPER, MATH, MEM_EFFICIENT, PORTABLE, Kernel, check_fp8
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
@@ -45,9 +45,9 @@ def test_hopper_with_ragged_sequences(hopper_client, rng, head_dim, general):
     q_lens, kv_lens = [200, 0, 5], [300, 7, 0]
     q, k, v = qkv(rng, 200, 300, batch=3, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=BFLOAT16)
     Kernel(HOPPER, hopper_client).check(
-        packed(q, q_lens),
-        packed(k, kv_lens),
-        packed(v, kv_lens),
+        ragged(q, q_lens),
+        ragged(k, kv_lens),
+        ragged(v, kv_lens),
         q_ragged_offsets=offsets_of(q_lens),
         kv_ragged_offsets=offsets_of(kv_lens),
         causal=True,
@@ -61,7 +61,7 @@ def test_hopper_in_fp8(hopper_client, rng, head_dim, dtype):
     q, k, v = qkv(
         rng, 10, 1100, batch=batch, heads=(7, 1), head_dims=(head_dim,) * 2, dtype=FP8S[0]
     )
-    # The first sequence is long enough for its sums to be carried out.
+    # The first sequence is long enough for its accumulators to be carried out.
     lengths = np.int32([1100] + [40] * (batch - 1))
     check_fp8(hopper_client, q, k, v, dtype, kv_lens=lengths)
 

@@ -7,7 +7,7 @@ import pytest
 import kernelwire as kw
 from reference import attention as reference
 from reference.accuracy import assert_accurate
-from support.attention_inputs import normal, offsets_of, packed, paged, qkv
+from support.attention_inputs import normal, offsets_of, paged, qkv, ragged
 from support.attention_kernels import GENERAL_KERNELS, only_on
 
 
@@ -42,7 +42,7 @@ def test_a_query_offset_out_of_all_range_is_refused(kernel, rng):
 @pytest.mark.parametrize("name", ["q_ragged_offsets", "kv_ragged_offsets"])
 @only_on(*GENERAL_KERNELS)
 def test_bad_offsets_fail_only_their_call(kernel, rng, name):
-    operands = [packed(x, [10, 20, 10]) for x in qkv(rng, 20, 20, batch=3)]
+    operands = [ragged(x, [10, 20, 10]) for x in qkv(rng, 20, 20, batch=3)]
     good = dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"], np.array([0, 10, 30, 40]))
     for bad in (
         [1, 10, 30, 40],
@@ -72,7 +72,7 @@ def test_a_bad_page_fails_only_its_call(kernel, rng):
 
 @only_on(*GENERAL_KERNELS)
 def test_a_ragged_sequence_may_not_outgrow_its_room_or_its_mask(kernel, rng):
-    operands = [packed(x, [10, 20]) for x in qkv(rng, 20, 20)]
+    operands = [ragged(x, [10, 20]) for x in qkv(rng, 20, 20)]
     offsets = dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"], offsets_of([10, 20]))
     for more in (
         {"q_lens": np.array([11, 20])},
@@ -85,7 +85,7 @@ def test_a_ragged_sequence_may_not_outgrow_its_room_or_its_mask(kernel, rng):
 
 def test_offsets_may_count_elements(client, rng):
     rows = offsets_of([3, 9])
-    q, k, v = (packed(x, [3, 9]) for x in qkv(rng, 9, 9, head_dims=(32, 16)))
+    q, k, v = (ragged(x, [3, 9]) for x in qkv(rng, 9, 9, head_dims=(32, 16)))
     graph = kw.Graph(np.float16)
     operands = {"q": q, "k": k, "v": v}
     offsets = {f"{name}_at": rows * x[0].size for name, x in operands.items()}

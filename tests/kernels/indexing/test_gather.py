@@ -20,9 +20,9 @@ def test_rows_of_every_type_and_width(client, rng, dtype):
 @pytest.mark.parametrize("axis", [0, 1, 2, -1])
 @pytest.mark.parametrize("index_shape", [(1,), (8,), (2, 3, 4)])
 def test_any_axis_and_strides(client, rng, axis, index_shape):
-    packed = random_codes(rng, (4, 6, 8), np.float32)
+    contiguous = random_codes(rng, (4, 6, 8), np.float32)
     indices = rng.integers(-4, 4, index_shape[::-1]).T
-    for data in [packed, np.asfortranarray(packed)]:
+    for data in [contiguous, np.asfortranarray(contiguous)]:
         result = call(
             client, lambda g, *xs: g.gather(*xs, axis=axis, wrap_negative=True), data, indices
         )

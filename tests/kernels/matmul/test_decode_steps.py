@@ -80,9 +80,9 @@ def load(client, folder, config, tensors, dtype="bfloat16", **options):
 
 
 def rounded(matrix, quantize):
-    packed = FORMATS[quantize]
-    scales = packed.scales(matrix)
-    return scaled(packed.values(matrix, scales), scales)
+    quantized = FORMATS[quantize]
+    scales = quantized.scales(matrix)
+    return scaled(quantized.values(matrix, scales), scales)
 
 
 @pytest.mark.parametrize("quantize", [None, *FORMATS])
@@ -100,7 +100,7 @@ def test_a_decode_step_is_four_matmuls_and_attention_per_layer(
         assert kernels == LAYERS * layer + [SKINNY], str(explanation)
         assert kernels_of(explanation).count("pointwise") <= 2, str(explanation)
 
-    # The same weights, unfused and unpacked, are the baseline. In float64 they are the reference.
+    # The same weights, unfused and unquantized, are the baseline. In float64, the reference.
     for name, matrix in tensors.items():
         if quantize and matrix.ndim == 2 and name.startswith(("layers.", "h.")):
             by_output = (

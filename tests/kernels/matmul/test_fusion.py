@@ -1,4 +1,4 @@
-"""Norms, gates and residuals around a matmul of few rows, with fusion and without."""
+"""Prologue and epilogue fusion: norms, gates and residuals around a matmul of few rows."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from support.linear_layers import (
 )
 from support.one_call import BFLOAT16, E2M1, E4M3, INT4, random_codes
 
-DEPTH, COLUMNS = 264, 45
+K, COLUMNS = 264, 45
 NORMS = {
     "rms": lambda g, x, scale, bias: g.rms_norm(x, scale, epsilon=0.01),
     "rms_without_scale": lambda g, x, scale, bias: g.rms_norm(x),
@@ -24,13 +24,13 @@ NORMS = {
 }
 
 
-def operands(rng, rows, columns=COLUMNS, dtype=BFLOAT16, depth=DEPTH):
-    return {"x": normal(rng, dtype, rows, depth), "w": weights(rng, dtype, columns, depth)}
+def operands(rng, rows, columns=COLUMNS, dtype=BFLOAT16, k=K):
+    return {"x": normal(rng, dtype, rows, k), "w": weights(rng, dtype, columns, k)}
 
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(
-    ("dtype", "rows", "depth", "kernels"),
+    ("dtype", "rows", "k", "kernels"),
     [
         pytest.param(BFLOAT16, 1, 4104, [SKINNY], marks=pytest.mark.sanitize),
         (np.float16, 1, 8, [SKINNY]),
@@ -40,17 +40,17 @@ def operands(rng, rows, columns=COLUMNS, dtype=BFLOAT16, depth=DEPTH):
         pytest.param(BFLOAT16, 16, 4104, [NORM, SKINNY], marks=pytest.mark.sanitize),
     ],
 )
-def test_a_norm_before(layers, rng, norm, dtype, rows, depth, kernels):
+def test_a_norm_before(layers, rng, norm, dtype, rows, k, kernels):
     def formula(g, x, w, affine):
         return {"y": g.matmul(NORMS[norm](g, x, affine[0], affine[1]), w.T)}
 
-    inputs = operands(rng, rows, dtype=dtype, depth=depth)
+    inputs = operands(rng, rows, dtype=dtype, k=k)
     inputs["x"] = (inputs["x"] * 3 + 2).astype(dtype)
-    layers.check_fusion(formula, kernels, **inputs, affine=normal(rng, dtype, 2, depth))
+    layers.check_fusion(formula, kernels, **inputs, affine=normal(rng, dtype, 2, k))
 
 
 @pytest.mark.parametrize("w_type", [E4M3, INT4, E2M1])
-def test_a_norm_before_a_reshape_and_packed_weights(layers, rng, w_type):
+def test_a_norm_before_a_reshape_and_quantized_weights(layers, rng, w_type):
     def formula(g, x, w, scale):
         return {"y": g.matmul(g.rms_norm(x[..., 8:]).reshape(1, 2176), w.T, b_scale=scale)}
 
@@ -107,7 +107,7 @@ def test_a_gate_of_two_matmuls_takes_their_norm_and_a_residual(layers, rng, colu
         return {"y": g.matmul(h, up.T) * g.swish(g.matmul(h, w.T)) + residual}
 
     others = {
-        "up": weights(rng, BFLOAT16, columns, DEPTH),
+        "up": weights(rng, BFLOAT16, columns, K),
         "residual": normal(rng, BFLOAT16, 1, columns),
     }
     layers.check_fusion(formula, [SKINNY], **operands(rng, 1, columns), **others)
@@ -115,7 +115,7 @@ def test_a_gate_of_two_matmuls_takes_their_norm_and_a_residual(layers, rng, colu
 
 @pytest.mark.parametrize(("rows", "order"), [(1, "C"), (1, "F"), (9, "C"), (9, "F")])
 @pytest.mark.parametrize("scale_shape", [(1,), (92,), (8, 92)], ids=str)
-def test_a_gate_on_packed_weights(layers, rng, rows, order, scale_shape):
+def test_a_gate_on_quantized_weights(layers, rng, rows, order, scale_shape):
     def formula(g, x, w, scale, zero):
         h = g.matmul(x, w.T, b_scale=scale, b_zero_point=zero)
         return {"y": g.gelu_tanh(h[:, :46]) * h[:, 46:]}
@@ -142,14 +142,14 @@ def normed_is_the_residual(g, x, w):
 
 def normed_is_the_weights_too(g, x, w):
     h = g.rms_norm(x)
-    return {"y": g.matmul(h, g.broadcast(h, (40, DEPTH)).T)}
+    return {"y": g.matmul(h, g.broadcast(h, (40, K)).T)}
 
 
 @pytest.mark.parametrize(
     "formula", [normed_is_an_output, normed_is_the_residual, normed_is_the_weights_too]
 )
 def test_a_norm_that_others_need_stays_apart(layers, rng, formula):
-    layers.check_fusion(formula, [NORM, SKINNY], **operands(rng, 1, DEPTH))
+    layers.check_fusion(formula, [NORM, SKINNY], **operands(rng, 1, K))
 
 
 def product_is_an_output(g, x, w):
@@ -198,8 +198,8 @@ def factors_have_different_rows(g, x, w):
         (factors_have_different_rows, [SKINNY, SKINNY, "pointwise"]),
     ],
 )
-def test_what_only_looks_like_a_neighbour_stays_apart(layers, rng, formula, kernels):
-    layers.check_fusion(formula, kernels, **operands(rng, 4, DEPTH))
+def test_what_only_looks_like_a_prologue_or_epilogue_stays_apart(layers, rng, formula, kernels):
+    layers.check_fusion(formula, kernels, **operands(rng, 4, K))
 
 
 def test_a_cast_before_a_residual_still_rounds(layers):

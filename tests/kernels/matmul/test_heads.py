@@ -9,7 +9,7 @@ import kernelwire as kw
 from support.linear_layers import NORM, SKINNY, TILED, compile_formula, normal, weights
 from support.one_call import BFLOAT16, INT4, assert_same_bits, random_codes
 
-DEPTH, PAGE_SIZE, PAGES_EACH = 160, 4, 3
+K, PAGE_SIZE, PAGES_EACH = 160, 4, 3
 CAPACITY = PAGE_SIZE * PAGES_EACH
 
 
@@ -25,7 +25,7 @@ class Qkv:
     pairs: int = 16  # 0 leaves RoPE out.
     interleaved: bool = False
     paged: bool = True
-    packed: bool = False
+    quantized: bool = False
     dtype: type = BFLOAT16
     table_type: type = np.float32
     cache_type: type | None = None
@@ -41,8 +41,8 @@ class Qkv:
         cache = (self.cache_type or self.dtype, *slots, self.kv_heads, self.head_dim)
         starts = rng.integers(0, CAPACITY - self.tokens + 1, self.batch, np.int32)
         inputs = {
-            "x": normal(rng, self.dtype, self.batch, self.tokens, DEPTH),
-            "w": weights(rng, self.dtype, columns, DEPTH),
+            "x": normal(rng, self.dtype, self.batch, self.tokens, K),
+            "w": weights(rng, self.dtype, columns, K),
             "bias": normal(rng, self.dtype, columns),
             "k_cache": normal(rng, *cache),
             "v_cache": normal(rng, *cache),
@@ -55,9 +55,9 @@ class Qkv:
             inputs["positions"] = starts[:, None] + np.arange(self.tokens, dtype=np.int32)
         if self.paged:
             inputs["page_table"] = rng.permutation(pages).astype(np.int32).reshape(self.batch, -1)
-        if self.packed:
-            inputs["w"] = random_codes(rng, (columns, DEPTH), INT4)
-            inputs["scale"] = rng.uniform(0.01, 0.03, (DEPTH // 32, columns)).astype(self.dtype)
+        if self.quantized:
+            inputs["w"] = random_codes(rng, (columns, K), INT4)
+            inputs["scale"] = rng.uniform(0.01, 0.03, (K // 32, columns)).astype(self.dtype)
         return inputs
 
     def __call__(
@@ -98,7 +98,7 @@ class Qkv:
         {"pairs": 0},
         {"pairs": 0, "paged": False, "head_dim": 6, "tokens": 2},
         {"head_dim": 96},
-        pytest.param({"batch": 1, "head_dim": 64, "packed": True}, marks=pytest.mark.sanitize),
+        pytest.param({"batch": 1, "head_dim": 64, "quantized": True}, marks=pytest.mark.sanitize),
         {"batch": 1, "interleaved": True, "paged": False, "dtype": np.float16},
         {"pairs": 1, "head_dim": 2, "heads": 13, "interleaved": True},
         {"interleaved": True, "table_type": BFLOAT16},
@@ -110,7 +110,7 @@ class Qkv:
         {"tokens": 5, "pairs": 32, "head_dim": 96},
         {"batch": 1, "tokens": 12, "paged": False},
         {"cache_type": np.float32},
-        {"packed": True, "tokens": 3},
+        {"quantized": True, "tokens": 3},
     ],
     ids=str,
 )

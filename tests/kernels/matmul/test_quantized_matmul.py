@@ -1,4 +1,4 @@
-"""Matmul of FP8, of integers, and with packed weights."""
+"""Matmul of FP8, of integers, and with quantized weights."""
 
 import numpy as np
 import pytest
@@ -143,7 +143,7 @@ WEIGHTS = [
 @pytest.mark.parametrize(
     ("rows", "a_type"), [(1, BFLOAT16), (7, np.float16), (16, np.float32), (40, BFLOAT16)]
 )
-def test_packed_weights(client, device, rng, b_type, scale_type, has_zero_point, rows, a_type):
+def test_quantized_weights(client, device, rng, b_type, scale_type, has_zero_point, rows, a_type):
     k, n = 1152, 24
     a, b = values(rng, (rows, k), a_type), values(rng, (k, n), b_type)
     for stored, scale_shape in zip(
@@ -170,7 +170,7 @@ def test_packed_weights(client, device, rng, b_type, scale_type, has_zero_point,
     ],
 )
 @pytest.mark.parametrize("b_type", [INT4, E2M3])
-def test_packed_weights_in_batches_and_odd_blocks(
+def test_quantized_weights_in_batches_and_odd_blocks(
     client, rng, a_shape, b_shape, scale_shape, b_type
 ):
     a, b = values(rng, a_shape, np.float16), values(rng, b_shape, b_type)

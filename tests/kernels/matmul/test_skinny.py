@@ -1,4 +1,4 @@
-"""Matmuls of at most 16 rows whose weights are contiguous along the depth."""
+"""Matmuls of at most 16 rows whose weights are contiguous along K."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from support.linear_layers import HALVES, SKINNY, compile_formula, normal, weigh
 from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits, random_codes
 
 # The weights' type, whether they have zero points, and the smallest block of scales.
-PACKED = {
+QUANTIZED = {
     "e4m3": (E4M3, False, 64),
     "int4": (INT4, False, 32),
     "int4_zero_points": (INT4, True, 32),
@@ -27,16 +27,16 @@ def scaled_product(g, x, w, scale=None, zero=None):
     return {"y": g.matmul(x, w.T, b_scale=scale, b_zero_point=zero)}
 
 
-def packed(rng, kind, x, columns, scale_shape, order="C", scale_type=None):
+def quantized(rng, kind, x, columns, scale_shape, order="C", scale_type=None):
     """Inputs of `scaled_product`, with its tables in C or Fortran order."""
-    dtype, has_zero_points, _ = PACKED[kind]
-    depth = x.shape[-1]
+    dtype, has_zero_points, _ = QUANTIZED[kind]
+    k = x.shape[-1]
     if dtype == E4M3:
-        w = saturate(3 * rng.standard_normal((columns, depth)), dtype)
+        w = saturate(3 * rng.standard_normal((columns, k)), dtype)
     else:
-        w = random_codes(rng, (columns, depth), dtype)
+        w = random_codes(rng, (columns, k), dtype)
     usual_scale_type = E8M0 if dtype == E2M1 and x.dtype == BFLOAT16 else x.dtype
-    scale = (rng.uniform(0.1, 1, scale_shape) * depth**-0.5).astype(scale_type or usual_scale_type)
+    scale = (rng.uniform(0.1, 1, scale_shape) * k**-0.5).astype(scale_type or usual_scale_type)
     tables = {"scale": scale}
     if has_zero_points:
         tables["zero"] = random_codes(rng, scale_shape, INT4)
@@ -46,21 +46,21 @@ def packed(rng, kind, x, columns, scale_shape, order="C", scale_type=None):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("rows", [1, 3, 11])
-@pytest.mark.parametrize("kind", [None, *PACKED])
+@pytest.mark.parametrize("kind", [None, *QUANTIZED])
 def test_every_instantiation(layers, rng, dtype, rows, kind):
-    columns, depth = 37, 1152
-    x = normal(rng, dtype, rows, depth)
+    columns, k = 37, 1152
+    x = normal(rng, dtype, rows, k)
     if kind is None:
-        layers.check(product, [SKINNY], x=x, w=weights(rng, dtype, columns, depth))
+        layers.check(product, [SKINNY], x=x, w=weights(rng, dtype, columns, k))
         return
-    for block in (PACKED[kind][2], 128):
-        inputs = packed(rng, kind, x, columns, (depth // block, columns))
+    for block in (QUANTIZED[kind][2], 128):
+        inputs = quantized(rng, kind, x, columns, (k // block, columns))
         layers.check(scaled_product, [SKINNY], **inputs)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"),
+    ("rows", "columns", "k"),
     [
         (1, 32, 8),
         (16, 32, 4096),
@@ -74,51 +74,53 @@ def test_every_instantiation(layers, rng, dtype, rows, kind):
         (15, 35, 40008),
     ],
 )
-def test_awkward_sizes(layers, rng, dtype, rows, columns, depth):
-    x, w = normal(rng, dtype, rows, depth), weights(rng, dtype, columns, depth)
+def test_awkward_sizes(layers, rng, dtype, rows, columns, k):
+    x, w = normal(rng, dtype, rows, k), weights(rng, dtype, columns, k)
     layers.check(product, [SKINNY], x=x, w=w)
 
 
-@pytest.mark.parametrize("kind", PACKED)
+@pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"),
+    ("rows", "columns", "k"),
     [(1, 32, 32), (16, 33, 96), (8, 4357, 160), (9, 133, 2080), (1, 70, 14336), (13, 35, 40000)],
 )
-def test_awkward_sizes_with_packed_weights(layers, rng, kind, rows, columns, depth):
-    blocks = depth // PACKED[kind][2] if depth % PACKED[kind][2] == 0 else 1
-    inputs = packed(rng, kind, normal(rng, BFLOAT16, rows, depth), columns, (blocks, columns), "F")
+def test_awkward_sizes_with_quantized_weights(layers, rng, kind, rows, columns, k):
+    blocks = k // QUANTIZED[kind][2] if k % QUANTIZED[kind][2] == 0 else 1
+    inputs = quantized(rng, kind, normal(rng, BFLOAT16, rows, k), columns, (blocks, columns), "F")
     layers.check(scaled_product, [SKINNY], **inputs)
 
 
 @pytest.mark.parametrize(
     ("kind", "block"),
-    [(kind, 2**n) for kind in PACKED for n in range(5, 11) if PACKED[kind][2] <= 2**n],
+    [(kind, 2**n) for kind in QUANTIZED for n in range(5, 11) if QUANTIZED[kind][2] <= 2**n],
 )
 def test_blocks_of_scales_in_both_layouts(layers, rng, kind, block):
-    columns, depth = 45, 3072
+    columns, k = 45, 3072
     for rows, dtype, order in [
         (1, BFLOAT16, "C"),
         (1, np.float16, "F"),
         (12, np.float16, "C"),
         (12, BFLOAT16, "F"),
     ]:
-        x = normal(rng, dtype, rows, depth)
-        inputs = packed(rng, kind, x, columns, (depth // block, columns), order)
+        x = normal(rng, dtype, rows, k)
+        inputs = quantized(rng, kind, x, columns, (k // block, columns), order)
         layers.check(scaled_product, [SKINNY], **inputs)
 
 
-@pytest.mark.parametrize("kind", PACKED)
+@pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize("scale_shape", [(1,), (39,), (1, 39), (9, 1)], ids=str)
 def test_scales_that_do_not_vary_both_ways(layers, rng, kind, scale_shape):
     for rows in (1, 4):
-        inputs = packed(rng, kind, normal(rng, BFLOAT16, rows, 1152), 39, scale_shape)
+        inputs = quantized(rng, kind, normal(rng, BFLOAT16, rows, 1152), 39, scale_shape)
         layers.check(scaled_product, [SKINNY], **inputs)
 
 
 @pytest.mark.parametrize("scale_type", [np.float16, BFLOAT16, np.float32, E4M3, E8M0])
 @pytest.mark.parametrize("kind", ["e4m3", "int4"])
 def test_large_blocks_take_every_type_of_scale(layers, rng, kind, scale_type):
-    inputs = packed(rng, kind, normal(rng, np.float16, 2, 256), 39, (2, 39), scale_type=scale_type)
+    inputs = quantized(
+        rng, kind, normal(rng, np.float16, 2, 256), 39, (2, 39), scale_type=scale_type
+    )
     layers.check(scaled_product, [SKINNY], **inputs)
 
 
@@ -133,12 +135,14 @@ def test_large_blocks_take_every_type_of_scale(layers, rng, kind, scale_type):
     ],
 )
 def test_small_blocks_need_scales_that_float16_holds(layers, rng, kind, scale_type, kernel):
-    inputs = packed(rng, kind, normal(rng, np.float16, 2, 256), 40, (8, 40), scale_type=scale_type)
+    inputs = quantized(
+        rng, kind, normal(rng, np.float16, 2, 256), 40, (8, 40), scale_type=scale_type
+    )
     layers.check(scaled_product, [kernel], **inputs)
 
 
-def test_packed_weights_need_no_scale(layers, rng):
-    inputs = packed(rng, "int4_zero_points", normal(rng, BFLOAT16, 2, 256), 39, (2, 39))
+def test_quantized_weights_need_no_scale(layers, rng):
+    inputs = quantized(rng, "int4_zero_points", normal(rng, BFLOAT16, 2, 256), 39, (2, 39))
     for unwanted in ("scale", "zero"):
         del inputs[unwanted]
         layers.check(scaled_product, [SKINNY], **inputs)
@@ -146,7 +150,7 @@ def test_packed_weights_need_no_scale(layers, rng):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("w_type", [E4M3, INT4, E2M1])
-def test_every_code_of_a_packed_type_is_decoded_exactly(layers, dtype, w_type):
+def test_every_code_of_a_quantized_type_is_decoded_exactly(layers, dtype, w_type):
     codes = np.arange(256 if w_type == E4M3 else 16, dtype=np.uint8).view(w_type)
     finite = codes[np.isfinite(codes.astype(np.float32))]
     w = np.stack([np.roll(np.tile(finite, 2), -shift) for shift in range(32)], axis=1)
@@ -217,7 +221,7 @@ def test_one_plan_serves_every_number_of_rows(layers, rng):
 def test_each_launch_of_a_chain_waits_for_what_the_last_one_wrote(layers, rng):
     def formula(g, x, w, narrow, wide):
         for _ in range(3):
-            # The next product's weights, which a reshape makes 32 columns of depth 512.
+            # The next product's weights, which a reshape makes 32 columns with a K of 512.
             computed = g.matmul(narrow, w.T).reshape(32, 512)
             bias = g.matmul(x[:1], w[:32, :512].T)
             x = g.matmul(g.relu(g.matmul(x, computed.T) + bias), wide.T)

@@ -17,7 +17,7 @@ def swiglu(g, x, w):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rows", "columns", "depth"),
+    ("dtype", "rows", "columns", "k"),
     [
         pytest.param(BFLOAT16, 129, 8328, 72, marks=pytest.mark.sanitize),
         pytest.param(np.float16, 28161, 8, 8, marks=pytest.mark.sanitize),
@@ -29,8 +29,8 @@ def swiglu(g, x, w):
         pytest.param(BFLOAT16, 2687, 2040, 1096, marks=pytest.mark.gpu),
     ],
 )
-def test_a_gate_at_the_edges_of_tiles(layers, rng, dtype, rows, columns, depth):
-    x, w = normal(rng, dtype, rows, depth), weights(rng, dtype, 2 * columns, depth)
+def test_a_gate_at_the_edges_of_tiles(layers, rng, dtype, rows, columns, k):
+    x, w = normal(rng, dtype, rows, k), weights(rng, dtype, 2 * columns, k)
     layers.check(swiglu, [TILED], x=x, w=w)
 
 
@@ -41,13 +41,13 @@ def test_a_gate_of_two_matmuls_with_biases_and_a_residual(layers, rng, activatio
         h = ACTIVATIONS[activation](g, h) if activation else h
         return {"y": h * (g.matmul(x, up.T) + biases[137:]) + residual[..., 8:]}
 
-    dtype, batch, depth = np.float16, (2, 4200), 40
+    dtype, batch, k = np.float16, (2, 4200), 40
     layers.check_fusion(
         formula,
         [TILED],
-        x=normal(rng, dtype, *batch, depth),
-        gate=weights(rng, dtype, 136, depth),
-        up=weights(rng, dtype, 136, depth),
+        x=normal(rng, dtype, *batch, k),
+        gate=weights(rng, dtype, 136, k),
+        up=weights(rng, dtype, 136, k),
         biases=normal(rng, dtype, 273),
         residual=normal(rng, dtype, *batch, 144),
     )
@@ -76,7 +76,7 @@ def test_clamp_and_swish_need_no_second_pass(layers, rng, dtype, activation, has
 
 # tests/kernels/matmul/tiled_shapes_test.cc has the tiles that each gets.
 @pytest.mark.parametrize(
-    ("dtype", "rows", "columns", "depth"),
+    ("dtype", "rows", "columns", "k"),
     [
         pytest.param(BFLOAT16, 17, 8, 8, marks=pytest.mark.sanitize),
         pytest.param(np.float16, 65, 72, 520, marks=pytest.mark.sanitize),
@@ -87,13 +87,11 @@ def test_clamp_and_swish_need_no_second_pass(layers, rng, dtype, activation, has
         (BFLOAT16, 8400, 264, 24),
     ],
 )
-def test_the_exact_gelu_and_a_residual_in_tiles_of_each_shape(
-    layers, rng, dtype, rows, columns, depth
-):
+def test_the_exact_gelu_and_a_residual_in_tiles_of_each_shape(layers, rng, dtype, rows, columns, k):
     def formula(g, x, w, bias, residual):
         return {"y": residual + g.gelu(g.matmul(x, w.T) + bias)}
 
-    x, w = normal(rng, dtype, rows, depth), weights(rng, dtype, columns, depth)
+    x, w = normal(rng, dtype, rows, k), weights(rng, dtype, columns, k)
     others = {"bias": normal(rng, dtype, columns), "residual": normal(rng, dtype, rows, columns)}
     layers.check_fusion(formula, [TILED], x=x, w=w, **others)
 
@@ -154,6 +152,6 @@ def test_each_call_of_one_plan_gets_tiles_for_its_own_rows(client, rng):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_long_depth_of_too_few_tiles_stays_with_cublaslt(layers, rng, dtype):
+def test_a_long_k_of_too_few_tiles_stays_with_cublaslt(layers, rng, dtype):
     x, w = normal(rng, dtype, 200, 2056), weights(rng, dtype, 96, 2056)
     layers.check_fusion(swiglu, ["cublaslt", "pointwise"], x=x, w=w)

@@ -57,7 +57,7 @@ class Client(BaseClient):
         return block(self._session.server_info())
 
     def upload(self, array: Any) -> ResidentTensor:
-        """Copies an array to the server, where it is packed row-major."""
+        """Copies an array to the server, where it is contiguous and row-major."""
         return block(resident.upload(ResidentTensor, self._session, array))
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> ResidentTensor:
@@ -101,7 +101,7 @@ class Client(BaseClient):
     def attention(self, q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
         """softmax(q k^T) v, for operands of [batch, length, heads, head_dim].
 
-        Returns the output, or a tuple of it, the log-sum-exp and the weights, as asked for.
+        Returns the output, or a tuple of it, the log-sum-exp and the probabilities, as asked for.
         """
         return block(self._run(single_op.attention(q, k, v, options)))
 

@@ -31,8 +31,8 @@ class Compiled(Generic[RunnerT_co]):
     def __init__(self, runner: RunnerT_co) -> None:
         self._runner = runner
         # The descriptors, with types and dims resolved.
-        self.inputs: dict[Any, proto.Tensor] = {port.key: port.descriptor for port in runner.inputs}
-        self.outputs: dict[Any, proto.Tensor] = {p.key: p.descriptor for p in runner.outputs}
+        self.inputs: dict[Any, proto.Tensor] = {io.key: io.descriptor for io in runner.inputs}
+        self.outputs: dict[Any, proto.Tensor] = {io.key: io.descriptor for io in runner.outputs}
 
 
 class Runnable(Compiled[RunnerT_co]):

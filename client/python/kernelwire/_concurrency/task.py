@@ -24,10 +24,10 @@ class Event(Protocol):
         """Whether it was set in time."""
 
 
-class Doorbell(Protocol):
-    """Wakes one waiter for each ring."""
+class Semaphore(Protocol):
+    """Wakes one waiter for each post."""
 
-    def ring(self) -> None:
+    def post(self) -> None:
         """Safe to call from a finalizer."""
 
     async def wait(self, timeout: float | None = None) -> None: ...

@@ -10,7 +10,7 @@ from kernelwire import proto
 from kernelwire._concurrency.order import Access
 from kernelwire._concurrency.task import Abandoned
 from kernelwire._error import Error
-from kernelwire._execution.graph_io import Port
+from kernelwire._execution.graph_io import IoTensor
 from kernelwire._rpc.session import Handle, Session
 from kernelwire._tensors import resident
 from kernelwire._tensors.dtypes import Array
@@ -61,14 +61,14 @@ class Variant:
 @dataclasses.dataclass
 class Call:
     request: proto.ExecuteRequest
-    ports: Mapping[Any, Port]
+    io_tensors: Mapping[Any, IoTensor]
     # These must outlive the call: what it runs on, and all on the server that the request names.
     runner: object
     handles: list[Handle]
     accesses: list[Access]  # To what is not temporary.
     # What was made for this call alone.
     temporaries: list[Resident]
-    large_outputs: dict[Port, Resident]
+    large_outputs: dict[IoTensor, Resident]
     variant: Variant | None = None  # None if the request names a bound plan or a model.
 
     @property
@@ -83,10 +83,10 @@ class Call:
         if reply.HasField("timings"):
             outputs.timings = reply.timings
         for output in reply.outputs:
-            port = self.ports[output.uid]
-            outputs[port.key] = port.decode(output.data)
-        for port, tensor in self.large_outputs.items():
-            outputs[port.key] = await resident.download(tensor)
+            io = self.io_tensors[output.uid]
+            outputs[io.key] = io.decode(output.data)
+        for io, tensor in self.large_outputs.items():
+            outputs[io.key] = await resident.download(tensor)
         for tensor in self.temporaries:
             await tensor._handle.release()
         return outputs

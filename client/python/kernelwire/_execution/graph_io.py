@@ -1,4 +1,4 @@
-"""An input or output of a compiled graph, and how values are tied to it."""
+"""How the values of a graph's inputs and outputs are laid out, encoded and decoded."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Relayout(NamedTuple):
     """How a descriptor has to change to describe a resident tensor."""
 
     uid: int
-    strides: Ints  # Empty for packed.
+    strides: Ints  # Empty for contiguous.
     alignment: int
     # Set if the strides leave no room for the declared maxima, which must then shrink to this.
     shape: Ints = ()
@@ -58,7 +58,9 @@ def lower_maxima(graph: proto.Graph, sizes: Mapping[str, int]) -> None:
         tensor.dims[:] = [dim.evaluate(size, maxima) for size in shape]
 
 
-class Port:
+class IoTensor:
+    """An input or output of a compiled graph."""
+
     def __init__(self, descriptor: proto.Tensor) -> None:
         self.descriptor = descriptor
         self.uid: int = descriptor.uid
@@ -86,10 +88,10 @@ class Port:
         return shape if fits else None
 
     def strides_at(self, shape: Sequence[int]) -> Ints:
-        """A value of the wrong rank, or too large, is sent packed, for the server to refuse."""
+        """A value of the wrong rank, or too large, is sent contiguous, for the server to refuse."""
         if len(self._strides) == len(shape) and all(map(operator.le, shape, self.descriptor.dims)):
             return self._strides
-        return layout.packed_strides(shape)
+        return layout.contiguous_strides(shape)
 
     def size_bytes(self, shape: Sequence[int]) -> int:
         if self._is_plain:
@@ -148,7 +150,7 @@ class Port:
         return view, relayout
 
     def _relayout(self, tensor: Resident, alignment: int) -> Relayout:
-        if tensor.strides == layout.packed_strides(tensor.shape):
+        if tensor.strides == layout.contiguous_strides(tensor.shape):
             return Relayout(self.uid, (), alignment)
         cramped = layout.may_overlap(self.descriptor.dims, tensor.strides)
         shape = (
@@ -157,7 +159,7 @@ class Port:
         return Relayout(self.uid, tensor.strides, alignment, shape)
 
     def redeclare(self, tensor: proto.Tensor, relayout: Relayout) -> None:
-        """Gives this port's tensor in a copy of the graph another layout."""
+        """Gives this tensor in a copy of the graph another layout."""
         dims = self.descriptor.dims
         row_stride = self.strides_at(dims)[0]
         tensor.dims[:], tensor.dim_names[:] = dims, self.descriptor.dim_names
@@ -165,7 +167,7 @@ class Port:
         if tensor.HasField("ragged_offset_uid"):
             # The offsets must still point at the same rows.
             scaled = (tensor.ragged_offset_multiplier or 1) * (
-                relayout.strides or layout.packed_strides(dims)
+                relayout.strides or layout.contiguous_strides(dims)
             )[0]
             if row_stride == 0 or scaled % row_stride:
                 raise invalid(

@@ -63,7 +63,7 @@ class Pipeline:
         self._session = session
         self._key = object()  # Stands for it in `order`, which must not keep it alive.
         self._lock = threading.Lock()
-        self._sender_bell = session.transport.new_doorbell()
+        self._sender_wakeups = session.transport.new_semaphore()
         self._pending: deque[_Pending] = deque()
         self._sent_count = 0  # Of the pending calls.
         self._pause_end = 0.0  # The server has asked for no call before this.
@@ -89,7 +89,7 @@ class Pipeline:
         with HeldSignals(), self._lock:
             if self._refusal is not None:
                 raise Error(self._refusal.code, self._refusal.message, self._refusal.faults)
-            self._sender_bell.ring()
+            self._sender_wakeups.post()
             self._pending.append(pending)
             order.record(self._key, call.accesses, pending.ended)
 
@@ -97,7 +97,7 @@ class Pipeline:
         """Ends the RPC after the calls that were submitted. Safe to call from a finalizer."""
         closed = Error(grpc.StatusCode.FAILED_PRECONDITION, "the stream is closed")
         self._refusal = self._refusal or closed
-        self._sender_bell.ring()
+        self._sender_wakeups.post()
 
     async def close(self) -> None:
         self.close_later()
@@ -127,7 +127,7 @@ class Pipeline:
 
     async def _next_request(self) -> proto.ExecuteStreamRequest | None:
         while True:
-            await self._sender_bell.wait()
+            await self._sender_wakeups.wait()
             if (pause := self._pause_end - time.monotonic()) > 0:
                 await self._session.transport.sleep(pause)
             with self._lock:
@@ -148,7 +148,7 @@ class Pipeline:
             with self._lock:
                 self._refusal = self._refusal or ending
                 unanswered, self._pending = self._pending, deque()
-            self._sender_bell.ring()
+            self._sender_wakeups.post()
             unsent = Error(ending.code, ending.message, ending.faults, run_began=False)
             for place, pending in enumerate(unanswered):
                 pending.settle(ending if place < self._sent_count else unsent)
@@ -172,7 +172,7 @@ class Pipeline:
             self._sent_count -= 1
             self._previous_failed = error is not None
             if self._refusal is not None and not self._pending:
-                self._sender_bell.ring()
+                self._sender_wakeups.post()
         oldest.settle(outcome)
 
     def _send_again(self, refused: _Pending, error: Error) -> bool:
@@ -186,7 +186,7 @@ class Pipeline:
                 return False
             refused.request.depends_on_previous = False  # It would depend on its own refusal.
             self._sent_count = 0
-            self._sender_bell.ring()
+            self._sender_wakeups.post()
         return True
 
 

@@ -16,7 +16,7 @@ from kernelwire._error import Error, invalid
 from kernelwire._execution import seeds
 from kernelwire._execution.call import Call, Outputs, Variant
 from kernelwire._execution.explanation import Explanation
-from kernelwire._execution.graph_io import Port, Relayout, lower_maxima
+from kernelwire._execution.graph_io import IoTensor, Relayout, lower_maxima
 from kernelwire._rpc.retry import Idempotence
 from kernelwire._rpc.session import Handle, Session
 from kernelwire._saving import saved_model
@@ -27,7 +27,7 @@ from kernelwire._tensors.resident import Resident
 
 # By tensor name or uid: arrays, resident tensors, and numbers for run-time scalars.
 Values: TypeAlias = Mapping[Any, Any]
-_Tied: TypeAlias = Mapping[Port, Array | Resident]
+_Arguments: TypeAlias = Mapping[IoTensor, Array | Resident]
 _Relayouts: TypeAlias = frozenset[Relayout]
 
 _MAX_LAYOUTS = 32
@@ -61,16 +61,16 @@ class Runner(abc.ABC):
     def __init__(self, session: Session, compiled: proto.CompileResponse) -> None:
         self.session = session
         self.compiled = compiled
-        inputs = list(map(Port, compiled.inputs))
-        self._seeds = [port for port in inputs if seeds.is_seed_scalar(port.descriptor)]
-        self.inputs = [p for p in inputs if not seeds.is_seed_scalar(p.descriptor)]
-        self.outputs = list(map(Port, compiled.outputs))
-        self._output_uids = {port.uid for port in self.outputs}
-        self.ports = {key: p for p in self.inputs + self.outputs for key in (p.key, p.uid)}
-        self.fixed: dict[Port, Resident] = {}
+        inputs = list(map(IoTensor, compiled.inputs))
+        self._seeds = [io for io in inputs if seeds.is_seed_scalar(io.descriptor)]
+        self.inputs = [io for io in inputs if not seeds.is_seed_scalar(io.descriptor)]
+        self.outputs = list(map(IoTensor, compiled.outputs))
+        self._output_uids = {io.uid for io in self.outputs}
+        self.io_tensors = {key: io for io in self.inputs + self.outputs for key in (io.key, io.uid)}
+        self.fixed: dict[IoTensor, Resident] = {}
         # Those whose tensors a call may write. Without the graph, that could be any.
-        self.written_uids = {port.uid for port in self.ports.values()}
-        self._max_output_bytes = sum(port.max_bytes for port in self.outputs)
+        self.written_uids = {io.uid for io in self.io_tensors.values()}
+        self._max_output_bytes = sum(io.max_bytes for io in self.outputs)
 
     async def run(
         self,
@@ -98,108 +98,107 @@ class Runner(abc.ABC):
     async def prepare(
         self, values: Values, dim_sizes: Mapping[str, int] | None, return_timings: bool
     ) -> Call:
-        tied = self._tie(values)
-        accesses = self.accesses_of(tied)
+        arguments = self._match_arguments(values)
+        accesses = self.accesses_of(arguments)
         sizes = dtypes.to_python(dim_sizes) if dim_sizes else {}
-        large_outputs: dict[Port, Resident] = {}
-        temporaries: dict[Port, Resident] = {}
-        if not self._surely_fits_inline(tied):
-            large_outputs = await self._allocate_large_outputs(tied, sizes)
-            temporaries = {**await self._upload_large_inputs(tied), **large_outputs}
-            tied.update(temporaries)
+        large_outputs: dict[IoTensor, Resident] = {}
+        temporaries: dict[IoTensor, Resident] = {}
+        if not self._surely_fits_inline(arguments):
+            large_outputs = await self._allocate_large_outputs(arguments, sizes)
+            temporaries = {**await self._upload_large_inputs(arguments), **large_outputs}
+            arguments.update(temporaries)
         request = proto.ExecuteRequest(dim_sizes=sizes, return_timings=bool(return_timings))
-        relayouts = _add_bindings(request.bindings, tied)
-        for port in self._seeds:
-            request.bindings.add(uid=port.uid).scalar.int64 = seeds.fresh_seed()
-        handles = [value._handle for value in tied.values() if isinstance(value, Resident)]
-        call = Call(
-            request, self.ports, self, handles, accesses, list(temporaries.values()), large_outputs
-        )
+        relayouts = _add_bindings(request.bindings, arguments)
+        for io in self._seeds:
+            request.bindings.add(uid=io.uid).scalar.int64 = seeds.fresh_seed()
+        handles = [value._handle for value in arguments.values() if isinstance(value, Resident)]
+        made = list(temporaries.values())
+        call = Call(request, self.io_tensors, self, handles, accesses, made, large_outputs)
         await self._choose_plan(call, relayouts)
         return call
 
-    def accesses_of(self, tied: _Tied) -> list[Access]:
+    def accesses_of(self, arguments: _Arguments) -> list[Access]:
         reads: list[str] = []
         writes: list[str] = []
-        for port, value in tied.items():
+        for io, value in arguments.items():
             if isinstance(value, Resident):
-                (writes if port.uid in self.written_uids else reads).append(value.id)
+                (writes if io.uid in self.written_uids else reads).append(value.id)
         return [Access(frozenset(reads), frozenset(writes))] if reads or writes else []
 
     @abc.abstractmethod
     async def _choose_plan(self, call: Call, relayouts: _Relayouts) -> None: ...
 
-    def _tie(self, values: Values) -> dict[Port, Array | Resident]:
-        tied: dict[Port, Array | Resident] = {}
+    def _match_arguments(self, values: Values) -> dict[IoTensor, Array | Resident]:
+        arguments: dict[IoTensor, Array | Resident] = {}
         for key, value in values.items():
-            port = self.ports.get(key)
-            if port is None:
+            io = self.io_tensors.get(key)
+            if io is None:
                 known = [each.key for each in self.inputs + self.outputs]
                 message = f"the graph has no input or output {key!r}; it has {known}"
                 raise invalid(message, "TENSOR_NOT_FOUND")
-            if port in tied:
-                raise invalid(f"{port.key!r} is given twice, by name and by uid")
+            if io in arguments:
+                raise invalid(f"{io.key!r} is given twice, by name and by uid")
             if not isinstance(value, Resident):
-                if port.uid in self._output_uids:
+                if io.uid in self._output_uids:
                     raise invalid(f"output {key!r} can only be written to a resident tensor")
-                value = dtypes.as_array(value, port.dtype)  # noqa: PLW2901
-            tied[port] = value
-        return tied
+                value = dtypes.as_array(value, io.dtype)  # noqa: PLW2901
+            arguments[io] = value
+        return arguments
 
-    def _surely_fits_inline(self, tied: _Tied) -> bool:
+    def _surely_fits_inline(self, arguments: _Arguments) -> bool:
         input_bytes = sum(
-            p.size_bytes(a.shape) for p, a in tied.items() if not isinstance(a, Resident)
+            io.size_bytes(a.shape) for io, a in arguments.items() if not isinstance(a, Resident)
         )
         return max(input_bytes, self._max_output_bytes) <= self.session.known_inline_bytes
 
-    async def _upload_large_inputs(self, tied: _Tied) -> dict[Port, Resident]:
-        arrays = {port: a for port, a in tied.items() if not isinstance(a, Resident)}
-        large = await self._overflow({p: p.size_bytes(a.shape) for p, a in arrays.items()})
-        return {port: await port.upload(self.session, arrays[port]) for port in large}
+    async def _upload_large_inputs(self, arguments: _Arguments) -> dict[IoTensor, Resident]:
+        arrays = {io: a for io, a in arguments.items() if not isinstance(a, Resident)}
+        large = await self._overflow({io: io.size_bytes(a.shape) for io, a in arrays.items()})
+        return {io: await io.upload(self.session, arrays[io]) for io in large}
 
     async def _allocate_large_outputs(
-        self, tied: _Tied, dim_sizes: Mapping[str, int]
-    ) -> dict[Port, Resident]:
-        inline = [port for port in self.outputs if port not in tied and port not in self.fixed]
-        if not await self._overflow({port: port.max_bytes for port in inline}):
+        self, arguments: _Arguments, dim_sizes: Mapping[str, int]
+    ) -> dict[IoTensor, Resident]:
+        inline = [io for io in self.outputs if io not in arguments and io not in self.fixed]
+        if not await self._overflow({io: io.max_bytes for io in inline}):
             return {}
         equations = [
             equation
-            for port, value in {**self.fixed, **tied}.items()
-            for equation in zip(port.shape, value.shape, strict=False)
+            for io, value in {**self.fixed, **arguments}.items()
+            for equation in zip(io.shape, value.shape, strict=False)
         ]
         sizes = dim.solve(equations, dim_sizes)
-        shapes = {port: shape for port in inline if (shape := port.shape_at(sizes))}
-        large = await self._overflow({p: p.size_bytes(shape) for p, shape in shapes.items()})
-        return {port: await port.allocate(self.session, shapes[port]) for port in large}
+        shapes = {io: shape for io in inline if (shape := io.shape_at(sizes))}
+        large = await self._overflow({io: io.size_bytes(shape) for io, shape in shapes.items()})
+        return {io: await io.allocate(self.session, shapes[io]) for io in large}
 
-    async def _overflow(self, sizes_bytes: Mapping[Port, int]) -> list[Port]:
+    async def _overflow(self, sizes_bytes: Mapping[IoTensor, int]) -> list[IoTensor]:
         """The largest tensors, which must leave a message for the rest to fit."""
         total_bytes = sum(sizes_bytes.values())
         room_bytes = await self.session.inline_bytes(total_bytes)
         large = []
-        for port in sorted(sizes_bytes, key=sizes_bytes.__getitem__, reverse=True):
+        for io in sorted(sizes_bytes, key=sizes_bytes.__getitem__, reverse=True):
             if total_bytes <= room_bytes:
                 break
-            large.append(port)
-            total_bytes -= sizes_bytes[port]
+            large.append(io)
+            total_bytes -= sizes_bytes[io]
         return large
 
 
-def _add_bindings(bindings: Any, tied: _Tied) -> _Relayouts:
+def _add_bindings(bindings: Any, arguments: _Arguments) -> _Relayouts:
     """Fills a request's repeated field, and says which descriptors have to change."""
     relayouts = []
-    for port, value in tied.items():
-        binding = bindings.add(uid=port.uid)
+    for io, value in arguments.items():
+        binding = bindings.add(uid=io.uid)
         if isinstance(value, Resident):
-            view, relayout = port.view(value)
+            view, relayout = io.view(value)
             binding.resident.CopyFrom(view)
             if relayout is not None:
                 relayouts.append(relayout)
-        elif port.is_scalar:
-            binding.scalar.CopyFrom(dtypes.to_scalar(value, port.dtype))
+        elif io.is_scalar:
+            binding.scalar.CopyFrom(dtypes.to_scalar(value, io.dtype))
         else:
-            port.encode(value, binding.data)
+            io.encode(value, binding.data)
     return frozenset(relayouts)
 
 
@@ -218,23 +217,25 @@ class GraphRunner(Runner):
         return Explanation.from_proto(compiled.explanation)
 
     async def bind(self, values: Values) -> BoundRunner:
-        tied = self._tie(values)
+        arguments = self._match_arguments(values)
         fixed = {
-            port: value if isinstance(value, Resident) else await port.upload(self.session, value)
-            for port, value in tied.items()
+            io: value if isinstance(value, Resident) else await io.upload(self.session, value)
+            for io, value in arguments.items()
         }
-        uploads = [tensor._handle for port, tensor in fixed.items() if tensor is not tied[port]]
+        uploads = [tensor._handle for io, tensor in fixed.items() if tensor is not arguments[io]]
         return BoundRunner(self, fixed, uploads, await self.fix(fixed, frozenset()))
 
     async def save(self, folder: Folder, weights: Values, options: BatchOptions) -> None:
-        tied = self._tie(weights)
-        if outputs := [port.key for port in self.outputs if port in tied]:
+        arguments = self._match_arguments(weights)
+        if outputs := [io.key for io in self.outputs if io in arguments]:
             raise invalid(f"{outputs[0]!r} is an output, so it cannot be a weight")
-        views = [port.view(value) for port, value in tied.items() if isinstance(value, Resident)]
+        views = [io.view(value) for io, value in arguments.items() if isinstance(value, Resident)]
         graph = self._variant(frozenset(relayout for _, relayout in views if relayout)).graph
-        await saved_model.save(folder, graph, tied, dtypes.to_python(options))
+        await saved_model.save(folder, graph, arguments, dtypes.to_python(options))
 
-    async def fix(self, fixed: Mapping[Port, Resident], others: _Relayouts) -> tuple[str, Handle]:
+    async def fix(
+        self, fixed: Mapping[IoTensor, Resident], others: _Relayouts
+    ) -> tuple[str, Handle]:
         """Makes a bound plan on the server, for calls whose own tensors need `others`."""
         request = proto.BindRequest()
         variant = self._variant(_add_bindings(request.bindings, fixed) | others)
@@ -258,9 +259,9 @@ class GraphRunner(Runner):
         tensors = {tensor.uid: tensor for tensor in graph.tensors}
         limits: list[tuple[dim.Size, int]] = []
         for relayout in relayouts:
-            port = self.ports[relayout.uid]
-            port.redeclare(tensors[relayout.uid], relayout)
-            limits += zip(port.shape, relayout.shape, strict=False)
+            io = self.io_tensors[relayout.uid]
+            io.redeclare(tensors[relayout.uid], relayout)
+            limits += zip(io.shape, relayout.shape, strict=False)
         if limits:
             lower_maxima(graph, dim.solve(limits, {}))
         return graph
@@ -270,12 +271,12 @@ class BoundRunner(Runner):
     def __init__(
         self,
         unbound: GraphRunner,
-        fixed: dict[Port, Resident],
+        fixed: dict[IoTensor, Resident],
         uploads: list[Handle],
         bound: tuple[str, Handle],
     ) -> None:
         super().__init__(unbound.session, unbound.compiled)
-        self.fixed = {self.ports[port.uid]: tensor for port, tensor in fixed.items()}
+        self.fixed = {self.io_tensors[io.uid]: tensor for io, tensor in fixed.items()}
         self.id, self._handle = bound
         self.written_uids = unbound.written_uids
         self._accesses = [order.reading(self.id), *self.accesses_of(self.fixed)]

@@ -126,16 +126,16 @@ class BlockingEvent:
         return self._is_set
 
 
-class _Doorbell:
+class _Semaphore:
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._posts: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def ring(self) -> None:
-        self._rings.put(None)
+    def post(self) -> None:
+        self._posts.put(None)
 
     async def wait(self, timeout: float | None = None) -> None:
         with contextlib.suppress(queue.Empty):
-            self._rings.get(timeout=timeout)
+            self._posts.get(timeout=timeout)
 
 
 class BlockingTransport(Transport):
@@ -172,8 +172,8 @@ class BlockingTransport(Transport):
     def new_event(self) -> BlockingEvent:
         return BlockingEvent()
 
-    def new_doorbell(self) -> _Doorbell:
-        return _Doorbell()
+    def new_semaphore(self) -> _Semaphore:
+        return _Semaphore()
 
     def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None:
         def run() -> None:

@@ -17,7 +17,7 @@ import grpc
 
 from kernelwire import proto
 from kernelwire._concurrency import fork
-from kernelwire._concurrency.task import Abandoned, Doorbell, Task
+from kernelwire._concurrency.task import Abandoned, Semaphore, Task
 from kernelwire._error import Error, Fault, client_closed
 from kernelwire._rpc.blocking import block
 from kernelwire._rpc.retry import Idempotence, is_outage
@@ -54,8 +54,8 @@ class Lease:
         self._renewed_at = 0.0
         self._keeper: Task[None] | None = None
         # Finalizers write to the rest, which therefore take no lock that they could be holding.
-        self._keeper_bell: Doorbell | None = None
-        self._standby_bell = self._blocking_transport.new_doorbell()
+        self._keeper_wakeups: Semaphore | None = None
+        self._standby_wakeups = self._blocking_transport.new_semaphore()
         self._garbage: deque[proto.ReleaseRequest] = deque()
         self._is_closing = False
 
@@ -97,8 +97,8 @@ class Lease:
     def release_later(self, request: proto.ReleaseRequest) -> None:
         """Safe to call from a finalizer."""
         self._garbage.append(request)
-        if self._keeper_bell is not None:
-            self._keeper_bell.ring()
+        if self._keeper_wakeups is not None:
+            self._keeper_wakeups.post()
 
     async def collect_garbage(self, timeout: float | None = None) -> None:
         """Returns once the garbage has made room. What the server cannot take now is left."""
@@ -109,14 +109,14 @@ class Lease:
     def close_later(self) -> None:
         """Safe to call from a finalizer."""
         self._stop_keeper()
-        self._standby_bell.ring()
+        self._standby_wakeups.post()
 
     async def close(self) -> None:
         self._stop_keeper()
         if self._keeper is not None:
             await self._keeper.ended.wait()
         await self._end(self._transport)  # The keeper has not, if its task was cancelled.
-        self._standby_bell.ring()
+        self._standby_wakeups.post()
 
     def close_at_exit(self) -> None:
         """Counts on no other thread, and on no event loop."""
@@ -145,15 +145,15 @@ class Lease:
         _kept.add(self)
         if multiprocessing.parent_process() is not None:  # Such a process may skip `atexit`.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
-        self._keeper_bell = self._transport.new_doorbell()
-        self._keeper = self._transport.spawn("kw-lease", self._keep(self._keeper_bell))
+        self._keeper_wakeups = self._transport.new_semaphore()
+        self._keeper = self._transport.spawn("kw-lease", self._keep(self._keeper_wakeups))
         if self._blocking_transport is not self._transport:
             self._blocking_transport.spawn("kw-lease-standby", self._stand_by())
 
     def _stop_keeper(self) -> None:
         self._is_closing = True
-        if self._keeper_bell is not None:
-            self._keeper_bell.ring()
+        if self._keeper_wakeups is not None:
+            self._keeper_wakeups.post()
 
     def _set_route(self, route: str) -> None:
         self._transport.set_route(route)
@@ -210,7 +210,7 @@ class Lease:
         self._renewed_at = time.monotonic()
         return True
 
-    async def _keep(self, bell: Doorbell) -> None:
+    async def _keep(self, wakeups: Semaphore) -> None:
         due = time.monotonic() + self._ttl_seconds / _RENEWALS_PER_TTL
         can_release = True
         while not self._is_closing:
@@ -222,13 +222,13 @@ class Lease:
             elif self._garbage and can_release:
                 can_release = await self._release_oldest()
             else:
-                await bell.wait(left)
+                await wakeups.wait(left)
         await self._end(self._transport)
 
     async def _stand_by(self) -> None:
         transport = self._blocking_transport
         while True:
-            await self._standby_bell.wait(self._ttl_seconds / _RENEWALS_PER_TTL_AFTER_A_FAILURE)
+            await self._standby_wakeups.wait(self._ttl_seconds / _RENEWALS_PER_TTL_AFTER_A_FAILURE)
             if self._is_closing:
                 break
             if self._id and time.monotonic() > self._renewed_at + self._ttl_seconds / 2:

@@ -17,7 +17,7 @@ import grpc
 
 from kernelwire import proto
 from kernelwire._concurrency import fork
-from kernelwire._concurrency.task import Abandoned, Doorbell, Event, Task
+from kernelwire._concurrency.task import Abandoned, Event, Semaphore, Task
 from kernelwire._error import Error, Fault, client_closed, is_failure_to_connect
 from kernelwire._rpc import tls
 from kernelwire._rpc.endpoint import Endpoint, Metadata
@@ -168,7 +168,7 @@ class Transport(abc.ABC):
     def new_event(self) -> Event: ...
 
     @abc.abstractmethod
-    def new_doorbell(self) -> Doorbell: ...
+    def new_semaphore(self) -> Semaphore: ...
 
     @abc.abstractmethod
     def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None: ...

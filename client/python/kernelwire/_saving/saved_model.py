@@ -16,7 +16,7 @@ from google.protobuf import json_format
 
 from kernelwire import proto
 from kernelwire._error import Error, invalid
-from kernelwire._execution.graph_io import Port
+from kernelwire._execution.graph_io import IoTensor
 from kernelwire._saving import model_folder
 from kernelwire._tensors import dim, dtypes, layout
 from kernelwire._tensors.dtypes import Array
@@ -88,7 +88,7 @@ class _Entry:
 async def save(
     folder: Folder,
     graph: proto.Graph,
-    weights: Mapping[Port, Array | Resident],
+    weights: Mapping[IoTensor, Array | Resident],
     options: BatchOptions,
 ) -> None:
     """`graph` must declare the layouts that the resident weights have."""
@@ -109,43 +109,45 @@ async def save(
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, message) from error
 
 
-def _add_weights(model: proto.SavedModel, weights: Mapping[Port, Array | Resident]) -> list[_Entry]:
+def _add_weights(
+    model: proto.SavedModel, weights: Mapping[IoTensor, Array | Resident]
+) -> list[_Entry]:
     updated = {n.cache_append.cache for n in model.graph.nodes if n.HasField("cache_append")}
     entries: dict[Hashable, _Entry] = {}
     names = {"__metadata__"}
-    for port, value in weights.items():
-        uid = port.uid
+    for io, value in weights.items():
+        uid = io.uid
         if uid in updated:
             raise invalid(
-                f"the graph updates {port.key!r}, and every caller of a saved model would share "
+                f"the graph updates {io.key!r}, and every caller of a saved model would share "
                 "it; leave it out, so that each call binds its own"
             )
-        _check_fits(port, value)
+        _check_fits(io, value)
         if isinstance(value, Resident):
-            strides = tuple(port.view(value)[0].strides)
+            strides = tuple(io.view(value)[0].strides)
         else:
-            strides = port.strides_at(value.shape)
-        is_packed = layout.same_layout(value.shape, strides, layout.packed_strides(value.shape))
+            strides = io.strides_at(value.shape)
+        is_contiguous = layout.is_contiguous(value.shape, strides)
         storage = _storage_of(value, strides)
         if entry := entries.get(storage):
-            entry.is_flat |= not is_packed or value.shape != entry.value.shape
+            entry.is_flat |= not is_contiguous or value.shape != entry.value.shape
         else:
-            name = port.descriptor.name or f"uid {uid}"
+            name = io.descriptor.name or f"uid {uid}"
             while name in names:
                 name += "_"
             names.add(name)
-            is_flat = not is_packed or value.dtype not in _SAFETENSORS_TYPES
+            is_flat = not is_contiguous or value.dtype not in _SAFETENSORS_TYPES
             entry = entries[storage] = _Entry(name, value, strides, is_flat)
         model.weights.add(uid=uid, dims=value.shape, entry=entry.name)
     return list(entries.values())
 
 
-def _check_fits(port: Port, value: Array | Resident) -> None:
-    if value.dtype != port.dtype:
-        message = f"weight {port.key!r} is {value.dtype}; expected {port.dtype}"
+def _check_fits(io: IoTensor, value: Array | Resident) -> None:
+    if value.dtype != io.dtype:
+        message = f"weight {io.key!r} is {value.dtype}; expected {io.dtype}"
         raise invalid(message, "TYPE_MISMATCH")
-    if value.shape != port.shape_at(dim.solve(zip(port.shape, value.shape, strict=False), {})):
-        message = f"weight {port.key!r} is {list(value.shape)}; expected {list(port.shape)}"
+    if value.shape != io.shape_at(dim.solve(zip(io.shape, value.shape, strict=False), {})):
+        message = f"weight {io.key!r} is {list(value.shape)}; expected {list(io.shape)}"
         raise invalid(message, "SHAPE_MISMATCH")
 
 

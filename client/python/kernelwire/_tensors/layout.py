@@ -15,7 +15,7 @@ from kernelwire._tensors.dtypes import Array, to_python
 Ints: TypeAlias = tuple[int, ...]
 
 
-def packed_strides(shape: Sequence[int]) -> Ints:
+def contiguous_strides(shape: Sequence[int]) -> Ints:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -31,6 +31,10 @@ def same_layout(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> boo
     return 0 in shape or all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
 
 
+def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return same_layout(shape, strides, contiguous_strides(shape))
+
+
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """False if each dimension steps past all that the ones with smaller strides cover."""
     covered = 1
@@ -42,13 +46,13 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def dense_strides(array: Array) -> Ints:
-    """The array's own strides if it is a transposed packed array, and packed ones otherwise."""
+    """The array's own strides if it is a transposed contiguous array, or else row-major ones."""
     if array.flags.c_contiguous:
-        return packed_strides(array.shape)
+        return contiguous_strides(array.shape)
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     if not array.transpose(order).flags.c_contiguous:
-        return packed_strides(array.shape)
-    strides = packed_strides([array.shape[axis] for axis in order])
+        return contiguous_strides(array.shape)
+    strides = contiguous_strides([array.shape[axis] for axis in order])
     return tuple(strides[order.index(axis)] for axis in range(array.ndim))
 
 
@@ -79,7 +83,7 @@ def to_storage(array: Array, strides: Sequence[int]) -> Array:
 def reshaped_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None:
     """The strides that show the same elements in a new shape, or None if that takes a copy."""
     if 0 in shape:
-        return packed_strides(new_shape)
+        return contiguous_strides(new_shape)
     old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
     result = []
     # Each new dimension is cut from the inner end of a run of `left` evenly spaced elements.

@@ -47,7 +47,7 @@ class Resident:
     ) -> Self:
         """Any view of the storage, from `offset` past this view's start. The server checks it."""
         shape = tuple(map(operator.index, shape))
-        strides = layout.packed_strides(shape) if strides is None else strides
+        strides = layout.contiguous_strides(shape) if strides is None else strides
         strides, offset = tuple(map(operator.index, strides)), operator.index(offset)
         if len(strides) != len(shape) or min((*shape, *strides, self.offset + offset)) < 0:
             raise invalid(f"no view has shape {shape}, strides {strides} and offset {offset}")
@@ -190,8 +190,8 @@ async def write(tensor: Resident, values: Any) -> None:
     if (array.dtype, array.shape) != (tensor.dtype, tensor.shape):
         raise invalid(f"cannot write {array.dtype} {list(array.shape)} to {tensor}")
     group = dtypes.group_size(tensor.dtype)
-    packed = layout.same_layout(tensor.shape, tensor.strides, layout.packed_strides(tensor.shape))
-    if not packed or tensor.offset % group or tensor.size % group:
+    contiguous = layout.is_contiguous(tensor.shape, tensor.strides)
+    if not contiguous or tensor.offset % group or tensor.size % group:
         raise invalid(f"can only write to contiguous, whole bytes, not to {tensor}")
     await _write_bytes(tensor, dtypes.pack(array))
 
@@ -219,4 +219,5 @@ def _adopt(kind: type[_R], session: Session, lease_id: str, tensor: proto.Reside
     shape = tuple(tensor.dims)
     handle = Handle(session, lease_id, proto.ReleaseRequest(tensor_ids=[tensor.tensor_id]))
     dtype = dtypes.FROM_WIRE[tensor.data_type]
-    return kind(tensor.tensor_id, dtype, shape, layout.packed_strides(shape), 0, session, handle)
+    strides = layout.contiguous_strides(shape)
+    return kind(tensor.tensor_id, dtype, shape, strides, 0, session, handle)

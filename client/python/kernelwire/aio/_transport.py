@@ -36,18 +36,18 @@ class _Event:
         return self._event.is_set()
 
 
-class _Doorbell:
+class _Semaphore:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._rings: asyncio.Queue[None] = asyncio.Queue()
+        self._posts: asyncio.Queue[None] = asyncio.Queue()
 
-    def ring(self) -> None:
+    def post(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
-            self._loop.call_soon_threadsafe(self._rings.put_nowait, None)
+            self._loop.call_soon_threadsafe(self._posts.put_nowait, None)
 
     async def wait(self, timeout: float | None = None) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._rings.get(), timeout)
+            await asyncio.wait_for(self._posts.get(), timeout)
 
 
 class AsyncioTransport(Transport):
@@ -89,8 +89,8 @@ class AsyncioTransport(Transport):
     def new_event(self) -> _Event:
         return _Event()
 
-    def new_doorbell(self) -> _Doorbell:
-        return _Doorbell()
+    def new_semaphore(self) -> _Semaphore:
+        return _Semaphore()
 
     def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None:
         task = asyncio.create_task(work, name=name)

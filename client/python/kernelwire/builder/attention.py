@@ -56,7 +56,7 @@ class AttentionOptions(TypedDict, total=False):
     v_scale: Any
     dropout: float  # It applies only when `training` is set.
     training: bool
-    seed: Any  # With dropout_offset, it decides which weights drop. The default is a fresh one.
+    seed: Any  # With dropout_offset, it decides dropout's mask. The default is a fresh one.
     dropout_offset: Any
     return_lse: bool
     return_softmax: bool
@@ -73,7 +73,7 @@ class AttentionOps(GraphCore):
     ) -> Any:
         """softmax(q k^T) v, for operands of [batch, length, heads, head_dim].
 
-        Returns the output, or a tuple of it, the log-sum-exp and the weights, as asked for.
+        Returns the output, or a tuple of it, the log-sum-exp and the probabilities, as asked for.
         """
         rest: dict[str, Any] = {name: v for name, v in options.items() if v is not None}
         if "q_ragged_offsets" in rest:

@@ -24,7 +24,7 @@ from kernelwire._tensors.dtypes import (
     DTypeLike,
     Number,
 )
-from kernelwire._tensors.layout import dense_strides, packed_strides, same_layout
+from kernelwire._tensors.layout import dense_strides, is_contiguous
 from kernelwire._tensors.resident import Resident
 from kernelwire.builder import files
 from kernelwire.builder.tensor import Tensor
@@ -120,7 +120,7 @@ class GraphCore:
         strides: Sequence[int] | None = None,
         alignment: int | None = None,
     ) -> Tensor:
-        """A tensor that calls supply. Strides count elements, and default to packed row-major."""
+        """A tensor that calls supply. Strides count elements, and default to row-major."""
         sizes = self._shape(shape) or (1,)
         return self._add_tensor(
             sizes,
@@ -138,12 +138,11 @@ class GraphCore:
         else:
             value = dtypes.as_array(value)
             strides, alignment = dense_strides(value), DEFAULT_ALIGNMENT
-        packed = same_layout(value.shape, strides, packed_strides(value.shape))
         return self.input(
             name,
             value.shape,
             value.dtype,
-            strides=None if packed else strides,
+            strides=None if is_contiguous(value.shape, strides) else strides,
             alignment=None if alignment == DEFAULT_ALIGNMENT else alignment,
         )
 

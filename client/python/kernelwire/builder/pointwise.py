@@ -20,7 +20,7 @@ from kernelwire.builder.tensor import Tensor
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or", "xor"})
+PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or", "xor"})
 # The modes that take integers to integers. The others make floats of them.
 _EXACT = frozenset({"identity", "neg", "abs", "add", "sub", "mul", "div", "min", "max", "select"})
 # So do these, unless an attribute has a fraction.
@@ -60,7 +60,7 @@ class PointwiseOps(GraphCore):
         tensors = [*map(self._operand, inputs[:conditions]), *values]
 
         dtype: DType | None
-        if mode in _PREDICATES or (mode in _EXACT and all(t.dtype == BOOL for t in values)):
+        if mode in PREDICATES or (mode in _EXACT and all(t.dtype == BOOL for t in values)):
             dtype = BOOL
         elif not _keeps_integers(mode, fields) or (dtype := integer_type(*values)) is None:
             # A choice between two numbers, or a mask times one, stays in the graph's type.

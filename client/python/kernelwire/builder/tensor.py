@@ -60,7 +60,7 @@ class Tensor:
         return f"Tensor({self.descriptor.name or self.uid!r}, {self.dtype}, {list(self.shape)})"
 
     def ragged(self, offsets: Tensor, multiplier: int | None = None) -> Tensor:
-        """Marks this tensor as sequences packed along its first dimension, and returns it.
+        """Marks this tensor as ragged: sequences end to end along its first dimension. Returns it.
 
         The batch + 1 offsets count rows, or else units of `multiplier` elements.
         """

@@ -77,7 +77,7 @@ class Decoder(Network, abc.ABC):
             self._head,
             outputs=[self.vocabulary],
             bias=False,
-            may_pack=False,
+            may_quantize=False,
         )
         scores = self.output("logits", logits)
         seen = None

@@ -1,4 +1,4 @@
-"""The client's side of generation: pages, packing and the loop over a stream."""
+"""The client's side of generation: pages, ragged batches and the loop over a stream."""
 
 from __future__ import annotations
 
@@ -273,9 +273,9 @@ def _prefill_calls(prompts: list[Array], max_tokens: int) -> Iterator[dict[str, 
     share = longest if lengths.sum() <= max_tokens else max_tokens // len(prompts)
     for later in reversed(range(0, longest, share)):
         starts, ends = np.maximum(lengths - later - share, 0), np.maximum(lengths - later, 0)
-        pieces = [prompt[a:b] for prompt, a, b in zip(prompts, starts, ends, strict=True)]
+        chunks = [prompt[a:b] for prompt, a, b in zip(prompts, starts, ends, strict=True)]
         yield {
-            "tokens": np.concatenate(pieces),
+            "tokens": np.concatenate(chunks),
             "positions": np.concatenate(list(map(np.arange, starts, ends)), dtype=np.int32),
             "offsets": np.cumsum([0, *(ends - starts)], dtype=np.int32),
             "starts": starts,

@@ -17,7 +17,7 @@ from kernelwire._tensors.dtypes import Array, DType, DTypeLike, as_dtype, size_b
 from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.config import Config
 from kernelwire.models.errors import require
-from kernelwire.models.quantization import FORMATS, PackedFormat, Quantization
+from kernelwire.models.quantization import FORMATS, Quantization, QuantizedFormat
 
 # From the names in config.json to pointwise modes.
 _ACTIVATIONS = {
@@ -49,7 +49,7 @@ class Weights:
     client: kw.Client
     checkpoint: Checkpoint
     dtype: DType
-    packed_format: PackedFormat | None = None  # Of the layers' matrices.
+    quantized_format: QuantizedFormat | None = None  # Of the layers' matrices.
     resident: dict[str, kw.ResidentTensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -109,7 +109,7 @@ class Network(kw.Graph):
         outputs: Sequence[int] | None = None,
         bias: bool = True,
         transposed: bool = False,
-        may_pack: bool = True,
+        may_quantize: bool = True,
     ) -> kw.Tensor:
         """PyTorch's Linear. Several layers run as one, with their results side by side.
 
@@ -132,16 +132,16 @@ class Network(kw.Graph):
             stacked = self._read(names)
             return np.ascontiguousarray(stacked.T) if transposed else stacked
 
-        packed = self._weights.packed_format
-        if packed is None or not may_pack:
+        target = self._weights.quantized_format
+        if target is None or not may_quantize:
             w, scale = self._declare(name, shape, self.dtype, read), None
         else:
-            scales = functools.cache(lambda: packed.scales(read()))
-            w = self._declare(name, shape, packed.dtype, lambda: packed.values(read(), scales()))
+            scales = functools.cache(lambda: target.scales(read()))
+            w = self._declare(name, shape, target.dtype, lambda: target.values(read(), scales()))
             scale = self._declare(
                 f"{name}.scale",
-                [shape[0], packed.groups(inputs)],
-                packed.scale_dtype(self.dtype),
+                [shape[0], target.groups(inputs)],
+                target.scale_dtype(self.dtype),
                 scales,
             ).T
         y = self.matmul(x, w.T, b_scale=scale, name=layers[0])

@@ -1,4 +1,4 @@
-"""The packed formats that a model's layer weights can be rounded to as they load."""
+"""The quantized formats that a model's layer weights can be rounded to as they load."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedFormat:
+class QuantizedFormat:
     """Each row of an [outputs, inputs] matrix is cut into groups, and a group shares a scale."""
 
     dtype: DType
-    fixed_scale_dtype: DType | None  # None is the type of the weights before they are packed.
+    fixed_scale_dtype: DType | None  # None is the type of the weights before quantization.
     group_size: int  # 0 is a whole row.
     reach: float  # What a group's largest magnitude is scaled to, at most.
 
-    def scale_dtype(self, unpacked: DType) -> DType:
-        return unpacked if self.fixed_scale_dtype is None else self.fixed_scale_dtype
+    def scale_dtype(self, unquantized: DType) -> DType:
+        return unquantized if self.fixed_scale_dtype is None else self.fixed_scale_dtype
 
     def groups(self, inputs: int) -> int:
         """In a row. Where the group size does not divide it, their common divisor takes over."""
@@ -55,9 +55,9 @@ class PackedFormat:
         return weights.astype(np.float32).reshape(outputs, self.groups(inputs), -1)
 
 
-FORMATS: dict[Quantization, PackedFormat] = {
+FORMATS: dict[Quantization, QuantizedFormat] = {
     # A weight that is scaled to 7.5 and stored as 7 is no further off than any other.
-    "int4": PackedFormat(np.dtype(ml_dtypes.int4), None, 128, 7.5),
-    "fp8": PackedFormat(np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.float32), 0, 448),
-    "mxfp4": PackedFormat(np.dtype(ml_dtypes.float4_e2m1fn), _E8M0, 32, 6),
+    "int4": QuantizedFormat(np.dtype(ml_dtypes.int4), None, 128, 7.5),
+    "fp8": QuantizedFormat(np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.float32), 0, 448),
+    "mxfp4": QuantizedFormat(np.dtype(ml_dtypes.float4_e2m1fn), _E8M0, 32, 6),
 }

@@ -12,11 +12,10 @@ from kernelwire._error import Error
 from kernelwire._tensors import dim, dtypes
 from kernelwire._tensors.dim import Size
 from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType
+from kernelwire.builder.pointwise import PREDICATES
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import supported
 from kernelwire.onnx_backend._value import Value, can_fold
-
-_PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "not", "and", "or", "xor"})
 
 
 class _UndecidedError(Exception):
@@ -127,7 +126,7 @@ def apply(
     values = [x if isinstance(x, Value) else model.constant(x, number_type) for x in operands]
     shape = _sizes.broadcast(*(value.shape for value in values))
     if dtype is None:
-        dtype = BOOL if mode in _PREDICATES else model.dtype
+        dtype = BOOL if mode in PREDICATES else model.dtype
     arrays = [value.data for value in values if value.data is not None]
     if len(arrays) == len(values) and can_fold(shape):
         with np.errstate(all="ignore"):
@@ -158,7 +157,7 @@ def _fold(mode: str, arrays: list[Array], dtype: DType) -> Any:
         if mode not in _ON_NUMBERS or (mode == "cast" and _rounds_twice(arrays[0], dtype)):
             return None
         return _ON_NUMBERS[mode](*map(_widened, arrays))
-    if mode not in _ON_SIZES or dtype not in ((BOOL,) if mode in _PREDICATES else (INT32, INT64)):
+    if mode not in _ON_SIZES or dtype not in ((BOOL,) if mode in PREDICATES else (INT32, INT64)):
         return None
     try:
         return np.frompyfunc(_ON_SIZES[mode], len(arrays), 1)(*arrays)

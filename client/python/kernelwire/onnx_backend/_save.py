@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelwire import proto
 from kernelwire._error import invalid
-from kernelwire._execution.graph_io import Port
+from kernelwire._execution.graph_io import IoTensor
 from kernelwire._rpc.blocking import block
 from kernelwire._saving import saved_model
 from kernelwire._tensors.dim import Dim, bounds
@@ -39,7 +39,7 @@ def save(
     for margin in sorted(target.assumptions, key=str):
         _require_not_negative(graph, margin)
     tensors = {tensor.uid: tensor for tensor in graph.proto.tensors}
-    weights = {Port(tensors[uid]): array for uid, array in target.weights.items()}
+    weights = {IoTensor(tensors[uid]): array for uid, array in target.weights.items()}
     block(saved_model.save(folder, graph.proto, weights, batching))
 
 

@@ -145,10 +145,6 @@ class Value:
         tensor = self.tensor.transpose(permutation)
         return self.like(tensor, tensor.shape)
 
-    def move_axis(self, source: int, destination: int) -> Value:
-        order = [axis for axis in range(self.rank) if axis != source]
-        return self.transpose(*order[:destination], source, *order[destination:])
-
     def broadcast(self, shape: Sequence[Size]) -> Value:
         """Repeats it as an operation with a tensor of that shape would."""
         require(all(dim.bounds(size)[1] >= 0 for size in shape), f"{shape} has a negative size")

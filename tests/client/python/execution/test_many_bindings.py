@@ -3,7 +3,7 @@
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._execution.graph_io import Port
+from kernelwire._execution.graph_io import IoTensor
 
 
 def test_no_binding_is_compared_with_every_other(client, monkeypatch):
@@ -11,7 +11,7 @@ def test_no_binding_is_compared_with_every_other(client, monkeypatch):
     g = kw.Graph(np.float32)
     for index in range(count):
         g.output(f"y{index}", -g.input(f"x{index}", [1]))
-    monkeypatch.setattr(Port, "__eq__", lambda a, b: comparisons.append(a) or a is b)
+    monkeypatch.setattr(IoTensor, "__eq__", lambda a, b: comparisons.append(a) or a is b)
 
     outputs = client.compile(g)({f"x{index}": [index] for index in range(count)})
     assert [outputs[f"y{index}"].item() for index in range(count)] == list(range(0, -count, -1))

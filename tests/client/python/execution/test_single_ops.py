@@ -40,8 +40,8 @@ def test_options_may_be_numpy_values_and_keep_every_digit(client):
     q, k = np.ones((1, 1, 1, 1)), np.float64([0, 1]).reshape(1, 2, 1, 1)
     for scale in (0.5, 0.5 + 1e-10):
         options = {"scale": np.array(scale), "window": np.array([1, 1]), "training": np.False_}
-        weight = client.attention(q, k, k, **options).item()
-        assert weight == pytest.approx(1 / (1 + np.exp(-scale)), abs=1e-14)
+        probability = client.attention(q, k, k, **options).item()
+        assert probability == pytest.approx(1 / (1 + np.exp(-scale)), abs=1e-14)
 
 
 def test_dropout_without_a_seed_drops_anew_in_every_call(client, rng, monkeypatch):
@@ -79,10 +79,12 @@ def test_a_repeated_call_is_one_rpc(client, monkeypatch):
 )
 def test_attention_options_reach_the_server(client, options, visible):
     q, k = np.zeros((1, 2, 1, 4), np.float32), np.eye(4, dtype=np.float32).reshape(1, 4, 1, 4)
-    o, lse, weights = client.attention(q, k, k, return_lse=True, return_softmax=True, **options)
-    assert ["".join(str(int(weight > 0)) for weight in row) for row in o[0, :, 0]] == visible
+    o, lse, probabilities = client.attention(
+        q, k, k, return_lse=True, return_softmax=True, **options
+    )
+    assert ["".join(str(int(p > 0)) for p in row) for row in o[0, :, 0]] == visible
     np.testing.assert_allclose(np.exp(lse[0, 0]), [row.count("1") for row in visible], rtol=1e-6)
-    np.testing.assert_allclose(weights[0, 0], o[0, :, 0], rtol=1e-6)
+    np.testing.assert_allclose(probabilities[0, 0], o[0, :, 0], rtol=1e-6)
 
 
 def test_ragged_resident_views_keep_their_rows(client, rng):
@@ -92,9 +94,9 @@ def test_ragged_resident_views_keep_their_rows(client, rng):
     q, k, v = (g.input(name, [5, 2, 8]).ragged(offsets) for name in "qkv")
     g.output("o", g.attention(q, k, v))
     plan, resident = client.compile(g), client.upload(qkv)
-    packed = plan(q=qkv[:, 0], k=qkv[:, 1], v=qkv[:, 2], offsets=[0, 2, 5])["o"]
+    contiguous = plan(q=qkv[:, 0], k=qkv[:, 1], v=qkv[:, 2], offsets=[0, 2, 5])["o"]
     strided = plan(q=resident[:, 0], k=resident[:, 1], v=resident[:, 2], offsets=[0, 2, 5])["o"]
-    np.testing.assert_allclose(strided, packed, atol=1e-6)
+    np.testing.assert_allclose(strided, contiguous, atol=1e-6)
 
 
 def test_unknown_options_are_refused(client):

@@ -36,7 +36,7 @@ CORE_REFUSALS = {
 }
 
 # In onnx 1.23 these cases' outputs are up to 1.4 units in the last place from the exact ones, which
-# leaves no room for a GPU's float16 softmax weights. There they are held to the exact ones instead.
+# leaves no room for a GPU's float16 probabilities. There they are held to the exact ones instead.
 INEXACT_CASES = {"attention_4d_fp16", "attention_4d_causal_fp16"}
 
 # The other ops' cases are refused if they have one of these types, or a name that matches below.

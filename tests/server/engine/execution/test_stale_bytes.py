@@ -12,7 +12,7 @@ from support.wire import execute, pointwise
 
 LITTER_BYTES = 1 << 20
 X = np.linspace(-1, 1, 2 * 4 * 2 * 64, dtype=np.float16).reshape(2, 4, 2, 64)
-PACKED = X.reshape(8, 2, 64)
+RAGGED = X.reshape(8, 2, 64)
 TABLE = np.ones((4, 32), np.float32)
 
 
@@ -66,8 +66,8 @@ CASES = {
     "no keys": (lambda g, x, n: g.attention(x, x, x, kv_lens=n), [X, np.int32([0, 2])], False),
     "bad length": (lambda g, x, n: g.attention(x, x, x, kv_lens=n), [X, np.int32([2, 9])], True),
     "bad page": (paged, [X, np.int32([[0], [7]])], True),
-    "rows after the last sequence": (ragged, [PACKED, np.int32([0, 2, 5])], False),
-    "bad offsets": (ragged, [PACKED, np.int32([0, 6, 5])], True),
+    "rows after the last sequence": (ragged, [RAGGED, np.int32([0, 2, 5])], False),
+    "bad offsets": (ragged, [RAGGED, np.int32([0, 6, 5])], True),
 }
 
 
@@ -91,8 +91,8 @@ def test_an_intermediate_result_is_written_in_full(client, case):
 
 def test_a_product_over_nothing_is_written(client):
     graph = kw.Graph(np.float16)
-    depth = graph.dim("depth", 64)
-    graph.output("y", graph.matmul(graph.input("a", [4, depth]), graph.input("b", [depth, 64])))
+    k = graph.dim("k", 64)
+    graph.output("y", graph.matmul(graph.input("a", [4, k]), graph.input("b", [k, 64])))
     litter(client, 0x11)
     empty = {"a": np.ones((4, 0), np.float16), "b": np.ones((0, 64), np.float16)}
     assert not client.compile(graph)(empty)["y"].any()

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._execution.graph_io import Port
+from kernelwire._execution.graph_io import IoTensor
 from kernelwire._rpc.blocking import block
 from kernelwire._saving import saved_model
 
@@ -22,7 +22,9 @@ def save_number(folder, number):
     weight = g.input("w", [1], "float32")
     g.output("weight", g.identity(weight))
     g.output("constant", g.identity(g.constant(float(number))))
-    block(saved_model.save(folder, g.proto, {Port(weight.descriptor): np.float32([number])}, {}))
+    block(
+        saved_model.save(folder, g.proto, {IoTensor(weight.descriptor): np.float32([number])}, {})
+    )
 
 
 def is_killed_saving(folder, number, is_last_step):

@@ -41,7 +41,7 @@ def signed(model):
 
 @contextlib.contextmanager
 def loading(model_dir):
-    """A server whose fake device holds the first piece of the first weight, and its orders."""
+    """A server whose fake device holds the first chunk of the first weight, and its orders."""
     command = ["fake-device-server", "--listen=127.0.0.1:0", f"--model_dir={model_dir}"]
     reader, writer = os.pipe()
     pipes = {"stdin": reader, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -95,7 +95,7 @@ def test_weights_of_every_type_and_layout_survive(client, serve, tmp_path, rng):
         array = np.abs(rng.normal(0, 3, (7, 9)).round()).astype(np.float32).astype(dtype)
         resident = client.upload(array)
         layouts = {
-            "packed": (array[:3, :5], array[:3, :5], None),
+            "contiguous": (array[:3, :5], array[:3, :5], None),
             "declared": (array[:3, :5], array[:3, :5], [2, 7]),
             "transposed": (resident.T, array.T, None),
             "tied": (resident, array, None),
@@ -198,7 +198,7 @@ def test_a_description_may_be_saved_as_editors_save_it(client, serve, tmp_path):
 @pytest.mark.cpu
 @pytest.mark.parametrize("change", ["truncated", "overwritten", "saved over"])
 def test_weights_that_change_during_a_load_are_refused_or_loaded_whole(client, tmp_path, change):
-    g, w = kw.Graph(), np.zeros(3 << 20, np.float32)  # Several pieces.
+    g, w = kw.Graph(), np.zeros(3 << 20, np.float32)  # Several chunks.
     g.output("y", g.input_like("w", w)[:1] + 1)
     plan, file = client.compile(g), tmp_path / "a" / "weights.safetensors"
     plan.save(tmp_path / "a", {"w": w})

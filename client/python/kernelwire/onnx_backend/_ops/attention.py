@@ -63,7 +63,7 @@ def attention(
 
     right = 0 if is_causal else right_window_size
     is_banded = max(left_window_size, right) >= 0
-    wants_weights = node.wants(3) and qk_matmul_output_mode == _SOFTMAX
+    wants_probabilities = node.wants(3) and qk_matmul_output_mode == _SOFTMAX
     result = q.graph.attention(
         q.tensor,
         k.tensor,
@@ -75,15 +75,15 @@ def attention(
         window=(left_window_size, right_window_size),
         q_offset=offset.tensor if is_banded else None,
         kv_lens=tensor_or_none(kv_lens),
-        return_softmax=wants_weights,
+        return_softmax=wants_probabilities,
         dtype=q.dtype,
         compute=compute_type(softmax_precision),
     )
-    o = result[0] if wants_weights else result
+    o = result[0] if wants_probabilities else result
     y = _join_heads(q.like(o, o.shape), query.rank)
     if not node.wants(3):
         return [y, *present]
-    if wants_weights:
+    if wants_probabilities:
         return [y, *present, cast(q.like(result[1], scores_shape), q.dtype)]
 
     # The attention op never stores its scores, so those that are asked for are computed beside it.
