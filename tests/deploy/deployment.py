@@ -1,17 +1,15 @@
 """What the tests of the deployment files share."""
 
+import atexit
 import contextlib
 import functools
 import shutil
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-
-needs_checkout = pytest.mark.skipif(not (ROOT / "dev").exists(), reason="needs a checkout")
+from support.checkout import ROOT
 
 
 def require(program):
@@ -42,17 +40,16 @@ def running(*command):
             process.terminate()
 
 
-_GIVEN_PORTS = set()
-
-
 def free_port():
-    """Never the same one twice, since an earlier one may not be in use yet."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        if port not in _GIVEN_PORTS:
-            _GIVEN_PORTS.add(port)
-            return port
+    """A port that stays bound, so that the system gives it to no test that runs beside this one.
+
+    Nothing listens on it, so a server that sets SO_REUSEADDR, as all of ours do, can take it.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    atexit.register(reservation.close)
+    return reservation.getsockname()[1]
 
 
 def is_listening(process, port):

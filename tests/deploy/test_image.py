@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deploy.deployment import ROOT, needs_checkout, run
+from deploy.deployment import run
+from support.checkout import ROOT, needs_checkout
 from support.servers import Server, has_gpu
 
 BASE = os.environ.get("KERNELWIRE_TEST_ROOT")

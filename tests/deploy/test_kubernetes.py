@@ -8,18 +8,17 @@ import secrets
 import pytest
 
 from deploy.deployment import (
-    ROOT,
     free_port,
     is_listening,
     manifest,
     manifests,
-    needs_checkout,
     pod_spec,
     run,
     running,
     succeeds,
 )
 from support import manual
+from support.checkout import ROOT, needs_checkout
 from support.wire import wait_until
 
 pytestmark = needs_checkout

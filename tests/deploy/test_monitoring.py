@@ -10,11 +10,9 @@ import numpy as np
 import pytest
 
 from deploy.deployment import (
-    ROOT,
     free_port,
     is_listening,
     manifest,
-    needs_checkout,
     parse_yaml,
     pod_spec,
     replaced,
@@ -22,6 +20,7 @@ from deploy.deployment import (
     running,
     succeeds,
 )
+from support.checkout import ROOT, needs_checkout
 from support.wire import wait_until
 
 pytestmark = needs_checkout

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import tomllib
 
-from deploy.deployment import ROOT, needs_checkout, replaced, run, succeeds
+from deploy.deployment import replaced, run, succeeds
 from support import manual
+from support.checkout import ROOT, needs_checkout
 from support.checkpoints import save_words
 
 pytestmark = needs_checkout

@@ -13,8 +13,8 @@ import pytest
 
 import kernelwire as kw
 from deploy.cluster import DOMAIN, NAME, Cluster
-from deploy.deployment import needs_checkout
 from kernelwire import proto
+from support.checkout import needs_checkout
 from support.wire import wait_until
 
 pytestmark = needs_checkout

@@ -1,11 +1,11 @@
 """Makes the operands of attention tests."""
 
-import ml_dtypes
 import numpy as np
 
-BFLOAT16 = ml_dtypes.bfloat16
+from support.one_call import BFLOAT16, E4M3, E5M2
+
 HALVES = (np.float16, BFLOAT16)
-FP8S = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+FP8S = (E4M3, E5M2)
 
 
 def normal(rng, shape, dtype):

@@ -18,6 +18,11 @@ INTEGERS = [np.uint8, np.int8, np.int32, np.int64, INT4]
 ALL_TYPES = [*WIDE_FLOATS, *NARROW_FLOATS, *INTEGERS, np.bool_]
 
 
+def both_layouts(array):
+    """The same matrices, row-major and column-major."""
+    return [array, np.ascontiguousarray(array.swapaxes(-1, -2)).swapaxes(-1, -2)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     y: np.ndarray

@@ -2,14 +2,12 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
 import kernelwire as kw
+from support.checkout import ROOT
 from support.proxy import Proxy
-
-EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def run_example(server, monkeypatch, capsys):
     def run(script, *arguments):
         monkeypatch.setattr(sys, "argv", [script, f"--server={server.address}", *arguments])
         with pytest.raises(SystemExit) as ending:
-            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+            runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
         output = capsys.readouterr().out
         assert ending.value.code == 0, output
         return output

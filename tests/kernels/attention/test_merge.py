@@ -1,7 +1,6 @@
 import itertools
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import kernelwire as kw
 from reference import attention as reference
 from reference.accuracy import assert_accurate
 from support.attention_inputs import HALVES, normal, qkv
+from support.checkout import ROOT
 
 
 def merge(client, outputs, lses):
@@ -69,7 +69,7 @@ def test_merged_parts_equal_attention_over_all_keys(client, rng):
 
 
 def test_the_example_splits_a_cache_over_two_servers(server, start_server):
-    example = Path(__file__).parents[3] / "examples" / "split_kv_cache.py"
+    example = ROOT / "examples" / "split_kv_cache.py"
     command = [sys.executable, example, server.address, start_server().address, "--tokens=4099"]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stdout + finished.stderr

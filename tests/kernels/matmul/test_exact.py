@@ -5,11 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from support.one_call import BFLOAT16, E4M3, assert_same_bits
-
-
-def layouts(array):
-    return [array, np.ascontiguousarray(array.swapaxes(-1, -2)).swapaxes(-1, -2)]
+from support.one_call import BFLOAT16, E4M3, assert_same_bits, both_layouts
 
 
 def sparse_signs(rng, shape, nonzero):
@@ -31,7 +27,7 @@ def test_a_long_sum_keeps_its_end(client, rng, dtype, k):
     for m, n in itertools.product([1, 17, 64, 128], [8, 64, 256]):
         a, b = sparse_signs(rng, (m, k), 100), rng.integers(0, 2, (k, n)).astype(np.float32)
         b[-16:] = 1
-        for stored in layouts(b.astype(dtype)):
+        for stored in both_layouts(b.astype(dtype)):
             y = client.matmul(a.astype(dtype), stored)
             assert_same_bits(y, (a @ b).astype(dtype), f"{m} x {k} x {n}, {stored.strides}")
 
@@ -44,7 +40,7 @@ def test_a_sweep_of_sizes(client, rng, dtype):
         m, n, k = (int(2 ** rng.uniform(0, bits)) * multiple for bits in (6, 6, 11))
         a = sparse_signs(rng, (batch, m, k), 100)
         b = rng.integers(0, 2, (rng.choice([1, batch]), k, n)).astype(np.float32)
-        x, w = (layouts(array.astype(dtype))[rng.integers(2)] for array in (a, b))
+        x, w = (both_layouts(array.astype(dtype))[rng.integers(2)] for array in (a, b))
         y = client.matmul(x, w)
         label = f"{[(array.shape, array.strides) for array in (x, w)]}"
         assert_same_bits(y, (a @ b).astype(y.dtype), label)

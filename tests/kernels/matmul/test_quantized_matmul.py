@@ -18,6 +18,7 @@ from support.one_call import (
     INT4,
     INTEGERS,
     assert_same_bits,
+    both_layouts,
     random_codes,
 )
 
@@ -33,10 +34,6 @@ def values(rng, shape, dtype):
 
 def scales(rng, shape, dtype=np.float32):
     return rng.uniform(0.01, 0.1, shape).astype(dtype)
-
-
-def both_layouts(array):
-    return [array, np.ascontiguousarray(array.swapaxes(-1, -2)).swapaxes(-1, -2)]
 
 
 def check(client, a, b, rounding, bias=None, activation=None, **options):

@@ -14,8 +14,9 @@ import pytest
 
 import kernelwire as kw
 from kernelwire._tensors import dtypes, layout, transfers
+from support.checkout import ROOT
 
-PROTO_ROOT = Path(__file__).parents[4] / "proto"
+PROTO_ROOT = ROOT / "proto"
 
 
 def test_descriptor_set_matches_the_protos(tmp_path):

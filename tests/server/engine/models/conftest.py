@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2
 
-PROTO_ROOT = Path(__file__).parents[4] / "proto"
+from support.checkout import ROOT
+
+PROTO_ROOT = ROOT / "proto"
 
 
 @pytest.fixture
