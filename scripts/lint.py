@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import layers
 import tidy
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,6 +58,7 @@ def main() -> None:
 
     passed = {
         "clang-format": run("clang-format --dry-run --Werror", cpp),
+        "layers": layers.check(cpp),
         "buf format": run("buf format --diff --exit-code", protos),
         "buf lint": run("buf lint", protos),
         "ruff format": run("ruff format --force-exclude --quiet --diff", python),
