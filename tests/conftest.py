@@ -1,5 +1,6 @@
 """Fixtures for every test that talks to a server. The same bodies run on each device."""
 
+import os
 import shlex
 import zlib
 
@@ -28,6 +29,17 @@ def pytest_configure(config):
     config.stash[WRAPPER_LOGS] = []
     if config.getoption("device") == "cuda" and not has_gpu():
         raise pytest.UsageError("--device=cuda needs an NVIDIA GPU and its driver")
+
+
+def cores_per_worker(workers):
+    return max(1, len(os.sched_getaffinity(0)) // workers)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """The workers inherit this. Without it, NumPy and PyTorch in each would use every core."""
+    for name in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
+        os.environ.setdefault(name, str(cores_per_worker(len(specs))))
 
 
 def pytest_generate_tests(metafunc):
@@ -101,6 +113,10 @@ class Launcher:
         self._tmp_path_factory = tmp_path_factory
         self._wrapper = shlex.split(config.getoption("server_wrapper"))
         self._flags = shlex.split(config.getoption("server_flags"))
+        if hasattr(config, "workerinput"):
+            # At least two, so that the CPU's kernels still split their work.
+            threads = max(2, cores_per_worker(config.workerinput["workercount"]))
+            self._flags.insert(0, f"--threads={threads}")
         self._shared = None
 
     def start(self, *flags):
