@@ -60,6 +60,12 @@ def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors])
     return statistics.median(times[WARM_UP_REPLAYS:])
 
 
+def wall_microseconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
 def check(case: str, actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tensor) -> None:
     """Holds a bfloat16 result to the accuracy rule."""
     ours, theirs = (t.float().cpu().numpy().astype(ml_dtypes.bfloat16) for t in (actual, baseline))

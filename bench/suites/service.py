@@ -13,40 +13,21 @@ import torch
 from torch.nn.attention import sdpa_kernel
 
 import kernelwire as kw
-from harness.loopback import (
-    Server,
-    Timed,
-    cpp_client,
-    python_client,
-    request_for,
-    serve,
-    time_calls,
-)
+from harness import loopback
+from harness.loopback import Server, Timed, request_for, serve, time_calls
 from harness.python_client import Array, linear_graph
 from harness.rpc_peer import remote_linear
-from harness.timing import OURS, Report, check, rand, rotation
+from harness.timing import OURS, Report, check, rand, rotation, wall_microseconds
 from suites.attention_case import PEERS
+from suites.sharing import HEAD_DIM, HEADS, prefill_graph
 
 NEW_LENGTHS = range(300, 2000, 111)
-HEADS, HEAD_DIM = 32, 128
 UPLOAD_BYTES = 4 << 30
 IDLE_SECONDS = 5
 
 
 def _median_microseconds(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> float:
-    times = []
-    for call in calls:
-        start = time.perf_counter()
-        call()
-        times.append((time.perf_counter() - start) * 1e6)
-    return statistics.median(times[warm_up:])
-
-
-def _attention_graph(length: int) -> kw.proto.Graph:
-    graph = kw.Graph("bfloat16")
-    q = graph.input("q", (1, length, HEADS, HEAD_DIM))
-    graph.output("o", graph.attention(q, q, q, causal=True))
-    return graph.proto
+    return statistics.median([wall_microseconds(call) for call in calls][warm_up:])
 
 
 def _cudnn(q: torch.Tensor) -> None:
@@ -69,14 +50,14 @@ def compile_time(report: Report) -> None:
         tensors["o"] = client.allocate(longest, "bfloat16")
         calls = []
         for length in NEW_LENGTHS:
-            request = kw.proto.ExecuteRequest(graph=_attention_graph(length))
+            request = kw.proto.ExecuteRequest(graph=prefill_graph(length).proto)
             for name, tensor in tensors.items():
                 view = kw.proto.TensorView(tensor_id=tensor.id, dims=(1, length, HEADS, HEAD_DIM))
                 request.bindings.add(name=name, resident=view)
             calls.append(partial(client.rpc.Execute, request))
         report.row(case, OURS, _median_microseconds(calls))
 
-        requests = [kw.proto.CompileRequest(graph=_attention_graph(n + 1)) for n in NEW_LENGTHS]
+        requests = [kw.proto.CompileRequest(graph=prefill_graph(n + 1).proto) for n in NEW_LENGTHS]
         calls = [partial(client.rpc.Compile, request) for request in requests]
         report.row("compile a new shape", OURS, _median_microseconds(calls))
 
@@ -124,7 +105,7 @@ def rpc(report: Report) -> None:
         np.save(Path(folder, "w"), _bits(torch.stack(weights)))
         np.save(Path(folder, "y"), [np.frombuffer(y, np.int16) for y in timed.outputs])
         for suffix, low_latency in (("", False), (" low_latency", True)):
-            forms = python_client(server, arrays=Path(folder), low_latency=low_latency)
+            forms = loopback.python_client(server, arrays=Path(folder), low_latency=low_latency)
             for form, figures in forms.items():
                 name = f"{OURS}{suffix}" if form == "plan" else f"{OURS}{suffix} {form}"
                 p99 = f"p99 {figures['p99_us']:.1f} us"
@@ -149,7 +130,7 @@ def throughput(report: Report) -> None:
 def upload(report: Report) -> None:
     """From pageable memory to a new resident tensor. The first one also grows the server's pool."""
     with serve() as server:
-        for language, client in (("c++", cpp_client), ("python", python_client)):
+        for language, client in (("c++", loopback.cpp_client), ("python", loopback.python_client)):
             figures = client(server, upload_bytes=UPLOAD_BYTES)
             rate, first = (UPLOAD_BYTES / figures[key] / 1e3 for key in ("median_us", "first_us"))
             case = f"upload {language} {UPLOAD_BYTES >> 30}GiB"

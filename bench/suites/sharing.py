@@ -15,7 +15,7 @@ import numpy as np
 
 import kernelwire as kw
 from harness import loopback
-from harness.timing import OURS, Report
+from harness.timing import OURS, Report, wall_microseconds
 
 PREFILL_TOKENS = {"cuda": (4096, 32768), "cpu": (512,)}
 HEADS, HEAD_DIM = 32, 128
@@ -24,13 +24,17 @@ MAX_SAMPLES, MAX_SECONDS = 500, 2.0
 GRAPH_NODES = (500, 5000)
 
 
+def prefill_graph(tokens: int) -> kw.Graph:
+    graph = kw.Graph("bfloat16")
+    q = graph.input("q", (1, tokens, HEADS, HEAD_DIM))
+    graph.output("o", graph.attention(q, q, q, causal=True))
+    return graph
+
+
 @contextlib.contextmanager
 def _prefilling(client: kw.Client, tokens: int) -> Iterator[None]:
     shape = 1, tokens, HEADS, HEAD_DIM
-    graph = kw.Graph("bfloat16")
-    q = graph.input("q", shape)
-    graph.output("o", graph.attention(q, q, q, causal=True))
-    plan = client.compile(graph)
+    plan = client.compile(prefill_graph(tokens))
     stop, all_warm = threading.Event(), threading.Barrier(PREFILLS_IN_FLIGHT + 1, timeout=120)
 
     def repeat() -> None:
@@ -69,19 +73,13 @@ def _probes(client: kw.Client, channel: grpc.Channel) -> dict[str, Callable[[], 
     }
 
 
-def _microseconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return (time.perf_counter() - start) * 1e6
-
-
 def _time_probes(report: Report, probes: dict[str, Callable[[], object]], beside: str) -> None:
     for name, probe in probes.items():
         probe()
         times: list[float] = []
         end = time.monotonic() + MAX_SECONDS
         while len(times) < MAX_SAMPLES and time.monotonic() < end:
-            times.append(_microseconds(probe))
+            times.append(wall_microseconds(probe))
         median, p99 = np.percentile(times, [50, 99])
         report.row(f"{name}, {beside}", OURS, median, f"p99 {p99:.1f} us", f"{len(times)} calls")
 
@@ -118,6 +116,8 @@ def graph_size(report: Report) -> None:
     with loopback.serve("--device=auto") as server:
         for nodes in GRAPH_NODES:
             requests = [_layers(nodes, width) for width in range(64, 384, 64)]
-            times = [_microseconds(partial(server.client.rpc.Compile, each)) for each in requests]
+            times = [
+                wall_microseconds(partial(server.client.rpc.Compile, each)) for each in requests
+            ]
             median = statistics.median(times)
             report.row(f"compile {nodes} nodes", OURS, median, f"{median / nodes:.1f} us a node")

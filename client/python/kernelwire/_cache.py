@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 _V = TypeVar("_V")
@@ -17,10 +17,6 @@ class LruCache(Generic[_V]):
         self._capacity = capacity
         self._lock = threading.Lock()
         self._values: OrderedDict[Hashable, _V] = OrderedDict()
-
-    def get(self, key: Hashable, make: Callable[[], _V]) -> _V:
-        found = self.find(key)
-        return self.add(key, make()) if found is None else found
 
     def find(self, key: Hashable) -> _V | None:
         with self._lock:

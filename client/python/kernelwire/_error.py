@@ -56,9 +56,14 @@ class Error(Exception):
         return f"{self.code.name}: {self.message}"
 
 
+def refusal(code: grpc.StatusCode, reason: str, message: str, field: str = "") -> Error:
+    """An error of the client's own, with one fault."""
+    return Error(code, message, [Fault(reason, field, message)])
+
+
 def invalid(message: str, reason: str = "INVALID_VALUE") -> Error:
     """A mistake that shows before anything is sent."""
-    return Error(grpc.StatusCode.INVALID_ARGUMENT, message, [Fault(reason, "", message)])
+    return refusal(grpc.StatusCode.INVALID_ARGUMENT, reason, message)
 
 
 def client_closed() -> Error:

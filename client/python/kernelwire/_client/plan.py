@@ -6,16 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kernelwire import proto
-from kernelwire._execution.call import Outputs
+from kernelwire._execution.call import Outputs, Values, merged
 from kernelwire._execution.explanation import Explanation
-from kernelwire._execution.runner import (
-    BoundRunner,
-    GraphRunner,
-    ModelRunner,
-    Runner,
-    Values,
-    merged,
-)
+from kernelwire._execution.runner import BoundRunner, GraphRunner, ModelRunner, Runner
 from kernelwire._rpc.blocking import block, block_to_free
 from kernelwire._saving.saved_model import BatchOptions, Folder
 

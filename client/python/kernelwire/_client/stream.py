@@ -8,9 +8,9 @@ from concurrent.futures import Future
 
 from kernelwire._client.plan import Runnable
 from kernelwire._concurrency.signals import HeldSignals
-from kernelwire._execution.call import Outputs
+from kernelwire._execution.call import Outputs, Values
 from kernelwire._execution.pipeline import PipelineOwner
-from kernelwire._execution.runner import Runner, Values
+from kernelwire._execution.runner import Runner
 from kernelwire._rpc.blocking import BlockingEvent, block, block_to_free
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from kernelwire._error import Error, Fault
+from kernelwire._error import refusal
 
 _REFUSAL = (
     "this process was forked after its parent had called a server, and gRPC does not survive that; "
@@ -30,8 +30,7 @@ def note_channel(channel: Any) -> None:
 
 def refuse_if_forked() -> None:
     if has_inherited_grpc:
-        fault = Fault("FORKED", "", _REFUSAL)
-        raise Error(grpc.StatusCode.FAILED_PRECONDITION, _REFUSAL, [fault])
+        raise refusal(grpc.StatusCode.FAILED_PRECONDITION, "FORKED", _REFUSAL)
 
 
 def _disown_grpc() -> None:

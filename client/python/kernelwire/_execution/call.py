@@ -1,10 +1,10 @@
-"""One execution, from its request to its outputs."""
+"""One execution, from its values to its outputs."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from kernelwire import proto
 from kernelwire._concurrency.order import Access
@@ -15,6 +15,17 @@ from kernelwire._rpc.session import Handle, Session
 from kernelwire._tensors import resident
 from kernelwire._tensors.dtypes import Array
 from kernelwire._tensors.resident import Resident
+
+# By tensor name or uid: arrays, resident tensors, and numbers for run-time scalars.
+Values: TypeAlias = Mapping[Any, Any]
+
+
+def merged(values: Values | None, named: Values) -> Values:
+    if values is None:
+        return named
+    if not isinstance(values, Mapping):
+        raise TypeError("a plan takes its tensors by name: plan(x=x), or plan({'x': x})")
+    return {**values, **named}
 
 
 class Outputs(dict[Any, Array]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
 import dataclasses
 import math
@@ -9,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Protocol
+from typing import TypeAlias
 
 import grpc
 
@@ -25,13 +27,7 @@ from kernelwire._rpc.session import Session
 # A graph this small is cheap to send with every call, and is not worth a bound plan.
 _MAX_UNPINNED_GRAPH_BYTES = 512
 
-
-class Future(Protocol):
-    """That of concurrent.futures or that of asyncio."""
-
-    def done(self) -> bool: ...
-    def set_result(self, result: Outputs, /) -> None: ...
-    def set_exception(self, exception: BaseException, /) -> None: ...
+Future: TypeAlias = concurrent.futures.Future[Outputs] | asyncio.Future[Outputs]
 
 
 @dataclasses.dataclass

@@ -14,7 +14,7 @@ from kernelwire._concurrency import order
 from kernelwire._concurrency.order import Access
 from kernelwire._error import Error, invalid
 from kernelwire._execution import seeds
-from kernelwire._execution.call import Call, Outputs, Variant
+from kernelwire._execution.call import Call, Outputs, Values, Variant
 from kernelwire._execution.explanation import Explanation
 from kernelwire._execution.graph_io import IoTensor, Relayout, lower_maxima
 from kernelwire._rpc.retry import Idempotence
@@ -25,20 +25,10 @@ from kernelwire._tensors import dim, dtypes
 from kernelwire._tensors.dtypes import Array
 from kernelwire._tensors.resident import Resident
 
-# By tensor name or uid: arrays, resident tensors, and numbers for run-time scalars.
-Values: TypeAlias = Mapping[Any, Any]
 _Arguments: TypeAlias = Mapping[IoTensor, Array | Resident]
 _Relayouts: TypeAlias = frozenset[Relayout]
 
 _MAX_LAYOUTS = 32
-
-
-def merged(values: Values | None, named: Values) -> Values:
-    if values is None:
-        return named
-    if not isinstance(values, Mapping):
-        raise TypeError("a plan takes its tensors by name: plan(x=x), or plan({'x': x})")
-    return {**values, **named}
 
 
 async def compile_graph(session: Session, graph: proto.Graph) -> GraphRunner:
@@ -252,7 +242,8 @@ class GraphRunner(Runner):
     def _variant(self, relayouts: _Relayouts) -> Variant:
         if not relayouts:
             return self._declared
-        return self._siblings.get(relayouts, lambda: Variant(self._redeclared(relayouts)))
+        found = self._siblings.find(relayouts)
+        return found or self._siblings.add(relayouts, Variant(self._redeclared(relayouts)))
 
     def _redeclared(self, relayouts: _Relayouts) -> proto.Graph:
         graph = copy.deepcopy(self.graph)

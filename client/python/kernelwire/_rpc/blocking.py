@@ -142,6 +142,7 @@ class BlockingTransport(Transport):
     """Thread-safe."""
 
     _api = grpc
+    new_lock, new_event, new_semaphore = _Lock, BlockingEvent, _Semaphore
 
     async def invoke(
         self, method: Any, request: Any, timeout: float | None, metadata: Metadata
@@ -165,15 +166,6 @@ class BlockingTransport(Transport):
 
     def as_blocking(self) -> Transport:
         return self
-
-    def new_lock(self) -> _Lock:
-        return _Lock()
-
-    def new_event(self) -> BlockingEvent:
-        return BlockingEvent()
-
-    def new_semaphore(self) -> _Semaphore:
-        return _Semaphore()
 
     def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None:
         def run() -> None:

@@ -18,7 +18,7 @@ import grpc
 from kernelwire import proto
 from kernelwire._concurrency import fork
 from kernelwire._concurrency.task import Abandoned, Semaphore, Task
-from kernelwire._error import Error, Fault, client_closed
+from kernelwire._error import Error, client_closed, refusal
 from kernelwire._rpc.blocking import block
 from kernelwire._rpc.retry import Idempotence, is_outage
 from kernelwire._rpc.transport import Transport
@@ -83,8 +83,8 @@ class Lease:
         if error.reason in ("RESIDENT_TENSOR_NOT_FOUND", "BOUND_PLAN_NOT_FOUND"):
             await self._renew(Idempotence.HOUSEKEEPING, _HOUSEKEEPING_TIMEOUT_SECONDS)
             if not all(map(self.is_current, lease_ids)):
-                fault = Fault("LEASE_NOT_FOUND", error.faults[0].field, _LOST)
-                raise Error(grpc.StatusCode.NOT_FOUND, _LOST, [fault]) from None
+                field = error.faults[0].field
+                raise refusal(grpc.StatusCode.NOT_FOUND, "LEASE_NOT_FOUND", _LOST, field) from None
 
     async def release(self, request: proto.ReleaseRequest) -> None:
         """What the server no longer has counts as released."""

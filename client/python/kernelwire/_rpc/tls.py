@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import grpc
 
-from kernelwire._error import Error, Fault, invalid
+from kernelwire._error import Error, invalid, refusal
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -129,5 +129,4 @@ def _is_greeted(connection: ssl.SSLSocket) -> bool:
 
 def _mistake(meaning: str, failure: Error) -> Error:
     message = f"the TLS handshake failed: {meaning} ({failure.message})"
-    fault = Fault("TLS_HANDSHAKE_FAILED", "", message)
-    return Error(grpc.StatusCode.UNAUTHENTICATED, message, [fault])
+    return refusal(grpc.StatusCode.UNAUTHENTICATED, "TLS_HANDSHAKE_FAILED", message)

@@ -1,7 +1,7 @@
 """Makes RPCs, with a client's credentials, route, deadlines and retries.
 
 All logic that waits is written once, as coroutines that await nothing but a Transport. The one in
-`aio` suspends them. The one in `_blocking` waits in place, so they run without an event loop.
+`aio` suspends them. The one in `blocking` waits in place, so they run without an event loop.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import grpc
 from kernelwire import proto
 from kernelwire._concurrency import fork
 from kernelwire._concurrency.task import Abandoned, Event, Semaphore, Task
-from kernelwire._error import Error, Fault, client_closed, is_failure_to_connect
+from kernelwire._error import Error, client_closed, is_failure_to_connect, refusal
 from kernelwire._rpc import tls
 from kernelwire._rpc.endpoint import Endpoint, Metadata
 from kernelwire._rpc.retry import Idempotence, Retry
@@ -33,6 +33,10 @@ class Transport(abc.ABC):
     """Its calls raise `Error`. Connection 0 is the client's; the others carry large uploads."""
 
     _api: ClassVar[Any]  # The module grpc or grpc.aio.
+    # Each transport has its own of these, which wait as it does.
+    new_lock: ClassVar[type[AbstractAsyncContextManager[Any]]]
+    new_event: ClassVar[type[Event]]
+    new_semaphore: ClassVar[type[Semaphore]]
 
     def __init__(self, endpoint: Endpoint, timeout: float | None, retry_timeout: float) -> None:
         self.timeout = timeout
@@ -162,15 +166,6 @@ class Transport(abc.ABC):
         """A transport to the same server that needs no event loop."""
 
     @abc.abstractmethod
-    def new_lock(self) -> AbstractAsyncContextManager[Any]: ...
-
-    @abc.abstractmethod
-    def new_event(self) -> Event: ...
-
-    @abc.abstractmethod
-    def new_semaphore(self) -> Semaphore: ...
-
-    @abc.abstractmethod
     def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None: ...
 
     @abc.abstractmethod
@@ -183,8 +178,7 @@ class Transport(abc.ABC):
 
 def raise_if_set(abandoned: Abandoned) -> None:
     if abandoned.is_set():
-        message = "the caller has left"
-        raise Error(grpc.StatusCode.CANCELLED, message, [Fault("ABANDONED", "", message)])
+        raise refusal(grpc.StatusCode.CANCELLED, "ABANDONED", "the caller has left")
 
 
 def _serialize(request: Any) -> Any:

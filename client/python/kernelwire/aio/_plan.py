@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kernelwire._client.plan import Compiled, RunnerT_co
-from kernelwire._execution.call import Outputs
+from kernelwire._execution.call import Outputs, Values, merged
 from kernelwire._execution.explanation import Explanation
-from kernelwire._execution.runner import BoundRunner, GraphRunner, ModelRunner, Values, merged
+from kernelwire._execution.runner import BoundRunner, GraphRunner, ModelRunner
 from kernelwire._saving.saved_model import BatchOptions, Folder
 
 if TYPE_CHECKING:

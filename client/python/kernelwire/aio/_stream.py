@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 
-from kernelwire._execution.call import Outputs
+from kernelwire._execution.call import Outputs, Values
 from kernelwire._execution.pipeline import PipelineOwner
-from kernelwire._execution.runner import Runner, Values
+from kernelwire._execution.runner import Runner
 from kernelwire.aio._plan import Runnable
 
 

@@ -19,21 +19,12 @@ from kernelwire._rpc.transport import Transport
 _T = TypeVar("_T")
 
 
-class _Event:
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
-
-    def set(self) -> None:
-        self._event.set()
-
-    def is_set(self) -> bool:
-        return self._event.is_set()
-
-    async def wait(self, timeout: float | None = None) -> bool:
+class _Event(asyncio.Event):
+    async def wait(self, timeout: float | None = None) -> bool:  # type: ignore[override]
         fork.refuse_if_forked()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._event.wait(), timeout)
-        return self._event.is_set()
+            await asyncio.wait_for(super().wait(), timeout)
+        return self.is_set()
 
 
 class _Semaphore:
@@ -54,6 +45,7 @@ class AsyncioTransport(Transport):
     """Belongs to the event loop that first uses it."""
 
     _api = grpc.aio
+    new_lock, new_event, new_semaphore = asyncio.Lock, _Event, _Semaphore
 
     def __init__(self, endpoint: Endpoint, timeout: float | None, retry_timeout: float) -> None:
         super().__init__(endpoint, timeout, retry_timeout)
@@ -82,15 +74,6 @@ class AsyncioTransport(Transport):
 
     def as_blocking(self) -> Transport:
         return BlockingTransport(self._endpoint, self.timeout, self.retry_timeout)
-
-    def new_lock(self) -> asyncio.Lock:
-        return asyncio.Lock()
-
-    def new_event(self) -> _Event:
-        return _Event()
-
-    def new_semaphore(self) -> _Semaphore:
-        return _Semaphore()
 
     def _start(self, name: str, work: Coroutine[Any, Any, None], ended: Event) -> None:
         task = asyncio.create_task(work, name=name)

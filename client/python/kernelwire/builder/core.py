@@ -14,16 +14,7 @@ from kernelwire._error import invalid
 from kernelwire._execution.graph_io import DEFAULT_ALIGNMENT, alignment_of
 from kernelwire._tensors import dtypes
 from kernelwire._tensors.dim import Dim, Shape, Size, SizeLike, maximum_of, parse
-from kernelwire._tensors.dtypes import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    INT64,
-    DType,
-    DTypeLike,
-    Number,
-)
+from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, DTypeLike
 from kernelwire._tensors.layout import dense_strides, is_contiguous
 from kernelwire._tensors.resident import Resident
 from kernelwire.builder import files
@@ -35,7 +26,7 @@ if TYPE_CHECKING:
     from kernelwire.builder import Graph
 
 # A number becomes a constant.
-Operand: TypeAlias = Tensor | Number
+Operand: TypeAlias = Tensor | dtypes.Number
 # A node's output: its shape, and its type, or None for the graph's.
 Result: TypeAlias = tuple[Sequence[Size], DType | None]
 
@@ -146,13 +137,15 @@ class GraphCore:
             alignment=None if alignment == DEFAULT_ALIGNMENT else alignment,
         )
 
-    def scalar(self, name: str, default: Number | None = None, dtype: DTypeLike = None) -> Tensor:
+    def scalar(
+        self, name: str, default: dtypes.Number | None = None, dtype: DTypeLike = None
+    ) -> Tensor:
         """A number that calls set without recompiling, and must set if it has no default."""
         dtype = self._number_type(0.0 if default is None else default, dtype)
         value = None if default is None else dtypes.to_scalar(default, dtype)
         return self._add_tensor((1,), dtype, name=name, value=value, is_runtime_value=True)
 
-    def constant(self, value: Number, dtype: DTypeLike = None) -> Tensor:
+    def constant(self, value: dtypes.Number, dtype: DTypeLike = None) -> Tensor:
         dtype = self._number_type(value, dtype)
         return self._add_tensor((1,), dtype, value=dtypes.to_scalar(value, dtype))
 
@@ -198,7 +191,7 @@ class GraphCore:
     def _shape(self, shape: Sequence[SizeLike]) -> Shape:
         return tuple(map(self._size, shape))
 
-    def _number_type(self, value: Number, dtype: DTypeLike) -> DType:
+    def _number_type(self, value: dtypes.Number, dtype: DTypeLike) -> DType:
         if dtype is not None:
             return dtypes.as_dtype(dtype)
         value = dtypes.to_number(value)

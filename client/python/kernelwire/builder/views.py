@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kernelwire import proto
 from kernelwire._error import invalid
 from kernelwire._tensors import dim, layout
-from kernelwire._tensors.dim import Dim, Size, SizeLike
+from kernelwire._tensors.dim import Dim, Shape, Size, SizeLike
 from kernelwire._tensors.dtypes import INT32, to_python
 from kernelwire.builder.core import GraphCore, NodeOptions, integer_type, is_counted, shape_fields
 from kernelwire.builder.tensor import Tensor
@@ -24,9 +24,9 @@ def from_front(axis: int, rank: int) -> int:
     return axis + rank if -rank <= axis < 0 else axis
 
 
-def replace_axis(shape: Sequence[Size], axis: int, sizes: Sequence[Size]) -> list[Size]:
+def replace_axis(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
     axis = from_front(axis, len(shape))
-    return [*shape[:axis], *sizes, *shape[axis + 1 :]]
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 class ViewOps(GraphCore):
@@ -109,7 +109,7 @@ class ViewOps(GraphCore):
         """Tensors of different types are joined in one that suits them all."""
         first, axis = tensors[0], to_python(axis)
         total = sum((tensor.shape[axis % tensor.ndim] for tensor in tensors), start=0)
-        shape = replace_axis(first.shape, axis, [total])
+        shape = replace_axis(first.shape, axis, total)
         fields = {"inputs": list(tensors), "axis": axis}
         if all(tensor.dtype == first.dtype for tensor in tensors):
             return self._add_move("concatenate", fields, first, shape, options)
@@ -127,7 +127,7 @@ class ViewOps(GraphCore):
     ) -> Tensor:
         """NumPy's take. An index outside the dimension fails the call."""
         fields = {"data": data, "indices": indices, "axis": axis, "wrap_negative": wrap_negative}
-        shape = replace_axis(data.shape, axis, indices.shape)
+        shape = replace_axis(data.shape, axis, *indices.shape)
         return self._add_move("gather", fields, data, shape, options)
 
 

@@ -7,17 +7,16 @@ from typing import Any
 
 import grpc
 
-from kernelwire._error import Error, Fault
+from kernelwire._error import Error, refusal
 
 
 def unsupported(field: str, message: str) -> Error:
     """For a valid checkpoint that would run with a wrong result."""
-    fault = Fault("UNSUPPORTED_MODEL", field, message)
-    return Error(grpc.StatusCode.UNIMPLEMENTED, message, [fault])
+    return refusal(grpc.StatusCode.UNIMPLEMENTED, "UNSUPPORTED_MODEL", message, field)
 
 
 def unavailable(message: str) -> Error:
-    return Error(grpc.StatusCode.NOT_FOUND, message, [Fault("MODEL_UNAVAILABLE", "", message)])
+    return refusal(grpc.StatusCode.NOT_FOUND, "MODEL_UNAVAILABLE", message)
 
 
 def require(setting: str, value: Any, supported: Iterable[Any], place: str = "") -> None:

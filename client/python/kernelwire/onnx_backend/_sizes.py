@@ -61,10 +61,6 @@ def axes_in(axes: Sequence[int], rank: int) -> list[int]:
     return result
 
 
-def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
 def substituted(size: Dim, values: Mapping[str, Any]) -> Any:
     """Evaluates a size on whatever can be added and multiplied, such as other sizes or tensors."""
     return sum(

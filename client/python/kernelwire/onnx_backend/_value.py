@@ -14,6 +14,7 @@ from kernelwire._tensors import dim, dtypes
 from kernelwire._tensors.dim import Dim, Shape, Size
 from kernelwire._tensors.dtypes import INT64, Array, DType
 from kernelwire.builder import Graph, Tensor
+from kernelwire.builder.views import replace_axis
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require
 from kernelwire.onnx_backend._target import Target
@@ -163,7 +164,7 @@ class Value:
             return self
         require(0 not in self.shape, "a tensor is always empty")
         if begin == end:
-            return Value.empty(self.target, _sizes.replaced(self.shape, axis, 0), self.dtype)
+            return Value.empty(self.target, replace_axis(self.shape, axis, 0), self.dtype)
         index = (*[slice(None)] * axis, slice(begin, end, step))
         if self.data is not None and _sizes.is_static([begin, end]):
             return self.constant(self.data[index])
@@ -173,7 +174,7 @@ class Value:
     def take(self, indices: Value, axis: int) -> Value:
         """NumPy's take: negative indices count from the end."""
         size = self.shape[axis]
-        shape = _sizes.replaced(self.shape, axis, *indices.shape)
+        shape = replace_axis(self.shape, axis, *indices.shape)
         if indices.data is not None and indices.data.size == 1:
             index = indices.data.item()
             if isinstance(index, int) and isinstance(size, int):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from kernelwire._tensors import dim
 from kernelwire._tensors.dim import Size
 from kernelwire._tensors.dtypes import INT64
+from kernelwire.builder.views import replace_axis
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply
 from kernelwire.onnx_backend._refusal import require
@@ -134,4 +135,4 @@ def trilu(_: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value
 def _along(x: Value, axis: int, rank: int) -> Value:
     """The coordinates along one of x's axes, ready to broadcast at `rank`."""
     size = x.shape[axis]
-    return Value.iota(x.target, size).reshape(_sizes.replaced((1,) * rank, axis, size))
+    return Value.iota(x.target, size).reshape(replace_axis((1,) * rank, axis, size))

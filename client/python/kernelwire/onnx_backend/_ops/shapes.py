@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from kernelwire._tensors import dim
 from kernelwire._tensors.dim import Size
+from kernelwire.builder.views import replace_axis
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import require
 from kernelwire.onnx_backend._table import Node, converts
@@ -80,9 +81,9 @@ def tile(_: Node, x: Value, repeats: Value) -> Value:
     for axis, count in enumerate(counts):
         shape, size = x.shape, x.shape[axis]
         if count != 1:
-            x = x.reshape(_sizes.replaced(shape, axis, 1, size))
-            x = x.broadcast(_sizes.replaced(shape, axis, count, size))
-            x = x.reshape(_sizes.replaced(shape, axis, count * size))
+            x = x.reshape(replace_axis(shape, axis, 1, size))
+            x = x.broadcast(replace_axis(shape, axis, count, size))
+            x = x.reshape(replace_axis(shape, axis, count * size))
     return x
 
 
@@ -146,7 +147,7 @@ def pad(
         node.target.assume_at_least(x.shape[axis], sum(cuts))
         x = x.slice(axis, cuts[0], x.shape[axis] - cuts[1])
         before, after = (
-            element.broadcast(_sizes.replaced(x.shape, axis, width + cut))
+            element.broadcast(replace_axis(x.shape, axis, width + cut))
             for width, cut in zip(ends, cuts, strict=True)
         )
         x = concatenate([before, x, after], axis)
