@@ -58,7 +58,7 @@ KW_HOST_DEVICE constexpr int BitsOf(DataType type) {
   }
 }
 
-// The bytes that `count` packed elements occupy.
+// The bytes that `count` contiguous elements occupy.
 KW_HOST_DEVICE constexpr int64_t BytesOf(DataType type, int64_t count) {
   return count / 8 * BitsOf(type) + CeilDiv(count % 8 * BitsOf(type), 8);
 }

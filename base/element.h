@@ -35,7 +35,7 @@ KW_HOST_DEVICE uint64_t LoadCode(const void* data, DataType type, int64_t index)
   }
 }
 
-// Elements narrower than a byte share bytes, so neighbours must not be stored concurrently.
+// Elements narrower than a byte share bytes, so adjacent ones must not be stored concurrently.
 KW_HOST_DEVICE void StoreCode(void* data, DataType type, int64_t index, uint64_t code) {
   auto* bytes = static_cast<uint8_t*>(data);
   switch (const int bits = BitsOf(type)) {

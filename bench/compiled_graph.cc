@@ -58,11 +58,12 @@ class CompiledGraph {
         {.tensors = tensors_,
          .sizes = graph_.symbol_maxima(),
          .workspace = scratch + kWorkspaceOffset,
-         .stream = {.fault = reinterpret_cast<DataFault*>(scratch),
-                    .cuda_stream = stream,
-                    .blas = blas_.get(),
-                    .blas_workspace = {scratch + kBlasOffset, cuda::BlasLt::kWorkspaceBytes},
-                    .counters = reinterpret_cast<uint32_t*>(scratch + kCountersOffset)}});
+         .launch_context = {
+             .fault = reinterpret_cast<DataFault*>(scratch),
+             .cuda_stream = stream,
+             .blas = blas_.get(),
+             .blas_workspace = {scratch + kBlasOffset, cuda::BlasLt::kWorkspaceBytes},
+             .counters = reinterpret_cast<uint32_t*>(scratch + kCountersOffset)}});
   }
 
   // Null for OK. The text lasts until the next call.

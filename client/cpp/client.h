@@ -47,7 +47,7 @@ class Client {
   absl::StatusOr<Plan> GetModel(std::string_view name,
                                 const std::map<std::string, int64_t>& dim_sizes = {}) const;
 
-  // Takes a packed row-major tensor of any size. A failed upload leaves no tensor behind.
+  // Takes a contiguous row-major tensor of any size. A failed upload leaves no tensor behind.
   absl::StatusOr<ResidentTensor> Upload(const HostTensor& tensor) const;
   // Makes a tensor of zeros.
   absl::StatusOr<ResidentTensor> Allocate(DataType type, const std::vector<int64_t>& dims) const;

@@ -14,7 +14,7 @@
 
 namespace kernelwire::client {
 
-// A packed row-major tensor on the server's device, from Client::Upload or Client::Allocate.
+// A contiguous row-major tensor on the server's device, from Client::Upload or Client::Allocate.
 // Destroying it releases it. Its const methods are thread-safe.
 class ResidentTensor {
  public:
@@ -24,7 +24,7 @@ class ResidentTensor {
   int64_t size_bytes() const { return size_bytes_; }
 
   // A part or another layout of it, to bind. Strides and offset are in elements, and empty strides
-  // mean packed.
+  // mean contiguous.
   v1::TensorView View(const std::vector<int64_t>& dims, const std::vector<int64_t>& strides = {},
                       int64_t offset = 0) const;
 

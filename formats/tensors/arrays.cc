@@ -20,7 +20,7 @@
 namespace kernelwire {
 namespace {
 
-// For dims that PackedBytes accepts.
+// For dims that ContiguousBytes accepts.
 int64_t CountOf(std::span<const int64_t> dims) { return *Shape(dims).Product(); }
 
 // Visits each element's row-major index and its offset under `strides`.
@@ -78,7 +78,7 @@ absl::StatusOr<HostTensor> ConvertElements(const HostTensor& tensor, DataType ty
 
 }  // namespace
 
-absl::StatusOr<int64_t> PackedBytes(DataType type, std::span<const int64_t> dims) {
+absl::StatusOr<int64_t> ContiguousBytes(DataType type, std::span<const int64_t> dims) {
   if (dims.size() > kMaxRank) {
     return Invalid("the shape has ", dims.size(), " dimensions; a tensor has at most ", kMaxRank);
   }

@@ -20,8 +20,8 @@ struct FileTensor {
   const ExtraInteger* extra = nullptr;
 };
 
-// The bytes of a packed tensor. Fails for dims that no tensor can have.
-absl::StatusOr<int64_t> PackedBytes(DataType type, std::span<const int64_t> dims);
+// The bytes of a contiguous tensor. Fails for dims that no tensor can have.
+absl::StatusOr<int64_t> ContiguousBytes(DataType type, std::span<const int64_t> dims);
 
 // The elements from a strided tensor's first to its last.
 int64_t SpanOf(std::span<const int64_t> dims, std::span<const int64_t> strides);

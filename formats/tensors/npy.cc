@@ -180,7 +180,7 @@ absl::StatusOr<FileTensor> ParseNpy(absl::Cord file) {
   ABSL_ASSIGN_OR_RETURN(const Header header, HeaderParser(bytes, text).Parse());
   ABSL_ASSIGN_OR_RETURN(FileTensor stored, ParseDescr(*header.descr));
   const DataType type = stored.tensor.type;
-  ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(type, *header.shape));
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ContiguousBytes(type, *header.shape));
 
   const int64_t data_at = text.data() + text.size() - bytes.data();
   if (const int64_t found = std::ssize(bytes) - data_at; found != size) {

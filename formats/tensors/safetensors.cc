@@ -76,7 +76,7 @@ absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, const FileRange& dat
   const DataType type = extra == nullptr ? known->type : extra->stand_in;
 
   ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> shape, ParseSizes(entry, "shape"));
-  ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(type, shape));
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ContiguousBytes(type, shape));
   ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> offsets, ParseSizes(entry, "data_offsets"));
   if (offsets.size() != 2 || offsets[1] - offsets[0] != size) {
     return Invalid("data_offsets should be two numbers ", size, " apart, for ", type_name, " [",

@@ -199,7 +199,7 @@ Dim Volume(std::span<const Dim> dims) {
   return volume;
 }
 
-Dims PackedStrides(std::span<const Dim> dims) {
+Dims ContiguousStrides(std::span<const Dim> dims) {
   Dims strides(dims.size(), 1);
   for (size_t axis = dims.size(); axis > 1; --axis) {
     strides[axis - 2] = strides[axis - 1] * dims[axis - 1];

@@ -78,7 +78,7 @@ using Dims = absl::InlinedVector<Dim, 4>;
 
 Dim Volume(std::span<const Dim> dims);
 // Row-major strides without gaps.
-Dims PackedStrides(std::span<const Dim> dims);
+Dims ContiguousStrides(std::span<const Dim> dims);
 // "[batch, 8]".
 std::string ToString(std::span<const Dim> dims, std::span<const std::string> names);
 

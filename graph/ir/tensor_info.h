@@ -11,7 +11,8 @@ namespace kernelwire {
 // Numbers a graph's tensors from 0.
 using TensorId = int32_t;
 
-// Sequences packed along the first dimension: sequence i starts at element offsets[i] * multiplier.
+// Sequences laid end to end along the first dimension: sequence i starts at element offsets[i] *
+// multiplier.
 struct Ragged {
   TensorId offsets = 0;
   int64_t multiplier = 1;
@@ -23,7 +24,7 @@ struct Ragged {
 struct TensorInfo {
   DataType type = DataType::kUnset;
   Dims dims;
-  Dims strides;  // In elements. Packed row-major unless has_declared_strides.
+  Dims strides;  // In elements. Contiguous row-major unless has_declared_strides.
   bool has_declared_strides = false;
   bool is_virtual = false;
   int64_t alignment_bytes = 16;

@@ -101,7 +101,7 @@ bool Draft::IsReady(int64_t index) const {
 TensorInfo* Draft::Resolve(int index, Dims dims, DataType type) {
   const v1::Tensor& tensor = graph_.tensors(index);
   const Topology::Tensor& links = topology_.tensors[index];
-  TensorInfo info = {.strides = PackedStrides(dims),
+  TensorInfo info = {.strides = ContiguousStrides(dims),
                      .is_virtual = tensor.is_virtual(),
                      .alignment_bytes = AlignmentOf(tensor),
                      .is_runtime_value = tensor.is_runtime_value()};

@@ -35,10 +35,10 @@ bool MayOverlap(Axes axes) {
   return false;
 }
 
-bool HasPackedStrides(const TensorInfo& tensor) {
-  const Dims packed = PackedStrides(tensor.dims);
-  for (size_t axis = 0; axis < packed.size(); ++axis) {
-    if (tensor.dims[axis] != 1 && tensor.strides[axis] != packed[axis]) return false;
+bool HasContiguousStrides(const TensorInfo& tensor) {
+  const Dims contiguous = ContiguousStrides(tensor.dims);
+  for (size_t axis = 0; axis < contiguous.size(); ++axis) {
+    if (tensor.dims[axis] != 1 && tensor.strides[axis] != contiguous[axis]) return false;
   }
   return true;
 }
@@ -66,8 +66,9 @@ bool CheckLayout(const TensorInfo& tensor, bool is_written, Sizes maxima,
   }
   if (!is_written || !tensor.has_declared_strides) return true;
   if (MayOverlap(axes)) return refuse("overlap; a tensor that is written may not overlap itself");
-  if (IsSubByte(tensor.type) && !HasPackedStrides(tensor)) {
-    return refuse(absl::StrCat("are not packed, as a written ", tensor.type, " tensor must be"));
+  if (IsSubByte(tensor.type) && !HasContiguousStrides(tensor)) {
+    return refuse(
+        absl::StrCat("are not contiguous, as a written ", tensor.type, " tensor must be"));
   }
   return true;
 }

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/element.h"
-#include "kernels/common/run.h"
+#include "kernels/common/fragment.h"
 #include "kernels/common/tensor_ref.h"
 
 namespace kernelwire {
@@ -47,13 +47,13 @@ struct BroadcastRef {
     return LoadAnyElement<Real>(data, type, Offset(at));
   }
 
-  // The run along the last dimension that starts `at`, and stops before coordinate `end`.
-  KW_HOST_DEVICE RunRef RunAt(const Coordinates& at, int64_t end) const {
+  // The span along the last dimension that starts `at`, and stops before coordinate `end`.
+  KW_HOST_DEVICE StridedSpan SpanAt(const Coordinates& at, int64_t end) const {
     return {.data = data,
             .type = type,
-            .first = Offset(at),
+            .offset = Offset(at),
             .stride = strides[kRank - 1],
-            .count = end - at[kRank - 1]};
+            .length = end - at[kRank - 1]};
   }
 
   void* data = nullptr;

@@ -20,7 +20,7 @@ struct ScaledTensor {
   TensorRef scale;
 };
 
-// What becomes of a matmul's sums.
+// What becomes of a matmul's accumulators.
 struct MatmulOutput {
   TensorRef c;  // Of whole bytes.
   TensorRef c_scale;
@@ -36,7 +36,7 @@ struct MatmulArgs {
   ScaledTensor a;
   ScaledTensor b;
   MatmulOutput output;
-  DataType sum_type = DataType::kFloat32;  // Float32, float64 or int64.
+  DataType accumulator_type = DataType::kFloat32;  // Float32, float64 or int64.
 };
 
 // How many matrices a tensor holds.
@@ -72,7 +72,7 @@ struct Matrix {
   struct Axis {
     int64_t size = 1;
     int64_t stride = 0;
-    int64_t repeat = 1;  // How many neighbours share one element.
+    int64_t repeat = 1;  // How many adjacent elements share one element.
   };
 
   Matrix() = default;
@@ -88,7 +88,7 @@ struct Matrix {
 
   KW_HOST_DEVICE bool present() const { return type != DataType::kUnset; }
 
-  KW_HOST_DEVICE Strip Row(int64_t row) const {
+  KW_HOST_DEVICE StridedSpan Row(int64_t row) const {
     const int64_t start = offset + (rows.repeat == 1 ? row : row / rows.repeat) * rows.stride;
     return {data, type, start, columns.stride, columns.repeat, columns.size};
   }
@@ -100,12 +100,12 @@ struct Matrix {
     return transposed;
   }
 
-  // Multiplies `pack` by the elements from (row, column) on, if there is a matrix.
+  // Multiplies `fragment` by the elements from (row, column) on, if there is a matrix.
   template <typename Number>
-  KW_HOST_DEVICE void Scale(int64_t row, int64_t column, Pack<Number>& pack) const {
+  KW_HOST_DEVICE void Scale(int64_t row, int64_t column, Fragment<Number>& fragment) const {
     if (!present()) return;
-    const Pack<Number> factors = Row(row).LoadPack<Number>(column);
-    for (int i = 0; i < kPackSize; ++i) pack[i] *= factors[i];
+    const Fragment<Number> factors = Row(row).LoadFragment<Number>(column);
+    for (int i = 0; i < kFragmentSize; ++i) fragment[i] *= factors[i];
   }
 
   void* data = nullptr;
@@ -151,14 +151,14 @@ struct ScaledMatrix {
   }
 
   template <typename Number>
-  KW_HOST_DEVICE Pack<Number> LoadPack(int64_t row, int64_t column) const {
-    Pack<Number> pack = values.Row(row).LoadPack<Number>(column);
+  KW_HOST_DEVICE Fragment<Number> LoadFragment(int64_t row, int64_t column) const {
+    Fragment<Number> fragment = values.Row(row).LoadFragment<Number>(column);
     if (zero_point.present()) {
-      const Pack<Number> zero = zero_point.Row(row).LoadPack<Number>(column);
-      for (int i = 0; i < kPackSize; ++i) pack[i] -= static_cast<Wrapping<Number>>(zero[i]);
+      const Fragment<Number> zero = zero_point.Row(row).LoadFragment<Number>(column);
+      for (int i = 0; i < kFragmentSize; ++i) fragment[i] -= static_cast<Wrapping<Number>>(zero[i]);
     }
-    scale.Scale(row, column, pack);
-    return pack;
+    scale.Scale(row, column, fragment);
+    return fragment;
   }
 
   Matrix values;
@@ -186,7 +186,7 @@ KW_HOST_DEVICE void Activate(const Epilogue& epilogue, Numbers& numbers) {
   }
 }
 
-// Takes the sums of one matrix of c through the epilogue, rounds them once and stores them.
+// Takes the accumulators of one matrix of c through the epilogue, rounds them once and stores them.
 class MatmulWriter {
  public:
   KW_HOST_DEVICE MatmulWriter(const MatmulOutput& output, int64_t batch)
@@ -195,26 +195,27 @@ class MatmulWriter {
         bias_(output.bias, output.c, 0, c_.rows.size, c_.columns.size),
         epilogue_(output.epilogue) {}
 
-  // With integer sums there is no c_scale, GELU or Swish.
+  // With integer accumulators there is no c_scale, GELU or Swish.
   template <typename Number>
-  KW_HOST_DEVICE void Write(int64_t row, int64_t column, Pack<Number> sums) const {
+  KW_HOST_DEVICE void Write(int64_t row, int64_t column, Fragment<Number> accumulators) const {
     if (bias_.present()) {
-      const Pack<Number> bias = bias_.Row(0).LoadPack<Number>(column);
-      for (int i = 0; i < kPackSize; ++i) sums[i] += static_cast<Wrapping<Number>>(bias[i]);
+      const Fragment<Number> bias = bias_.Row(0).LoadFragment<Number>(column);
+      for (int i = 0; i < kFragmentSize; ++i)
+        accumulators[i] += static_cast<Wrapping<Number>>(bias[i]);
     }
-    Activate(epilogue_, sums);
+    Activate(epilogue_, accumulators);
     if constexpr (std::is_floating_point_v<Number>) {
-      if (c_scale_.present()) return Quantize(c_.Row(row), c_scale_.Row(row), column, sums);
+      if (c_scale_.present()) return Quantize(c_.Row(row), c_scale_.Row(row), column, accumulators);
     }
-    c_.Row(row).StorePack(column, sums);
+    c_.Row(row).StoreFragment(column, accumulators);
   }
 
  private:
   template <typename Real>
-  KW_HOST_DEVICE_OUTLINED static void Quantize(Strip c, Strip scale, int64_t begin,
-                                               Pack<Real> sums) {
+  KW_HOST_DEVICE_OUTLINED static void Quantize(StridedSpan c, StridedSpan scale, int64_t begin,
+                                               Fragment<Real> accumulators) {
     for (int i = 0; i < c.CountFrom(begin); ++i) {
-      const uint64_t code = EncodeSaturated(c.type, sums[i] / scale.Load<Real>(begin + i));
+      const uint64_t code = EncodeSaturated(c.type, accumulators[i] / scale.Load<Real>(begin + i));
       StoreCode(c.data, c.type, c.offset + (begin + i) * c.stride, code);
     }
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// How concurrent threads write a packed tensor whose elements may share bytes.
+// How concurrent threads write a contiguous tensor whose elements may share bytes.
 
 #include <cstdint>
 
@@ -8,7 +8,8 @@
 
 namespace kernelwire {
 
-// Zeroes the bits that follow the last of `volume` packed elements, by zeroing their whole byte.
+// Zeroes the bits that follow the last of `volume` contiguous elements, by zeroing their whole
+// byte.
 KW_HOST_DEVICE void ClearLastByte(void* data, DataType type, int64_t volume) {
   if (IsSubByte(type) && volume > 0) static_cast<uint8_t*>(data)[BytesOf(type, volume) - 1] = 0;
 }

@@ -6,7 +6,7 @@
 namespace kernelwire::cpu {
 
 struct ThreadPool::Loop {
-  void RunPieces() {
+  void RunChunks() {
     for (int64_t begin = next.fetch_add(grain); begin < count && !stop.stop_requested();
          begin = next.fetch_add(grain)) {
       body(begin, std::min(begin + grain, count));
@@ -33,12 +33,12 @@ ThreadPool::~ThreadPool() {
 void ThreadPool::ParallelFor(int64_t count, int64_t grain, const std::stop_token& stop,
                              absl::FunctionRef<void(int64_t, int64_t)> body) {
   Loop loop{.count = count, .grain = std::max<int64_t>(grain, 1), .stop = stop, .body = body};
-  if (count <= loop.grain || threads_.empty()) return loop.RunPieces();
+  if (count <= loop.grain || threads_.empty()) return loop.RunChunks();
   {
     const absl::MutexLock lock(mutex_);
     loops_.push_back(&loop);
   }
-  loop.RunPieces();
+  loop.RunChunks();
   const absl::MutexLock lock(mutex_);
   std::erase(loops_, &loop);
   const auto unused = [&loop] { return loop.helpers == 0; };
@@ -52,7 +52,7 @@ void ThreadPool::Serve() {
     Loop* loop = loops_.front();
     ++loop->helpers;
     mutex_.unlock();
-    loop->RunPieces();
+    loop->RunChunks();
     mutex_.lock();
     std::erase(loops_, loop);
     --loop->helpers;

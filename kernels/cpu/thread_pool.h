@@ -19,8 +19,8 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  // Calls body(begin, end) for each piece of [0, count), `grain` items long, and returns when all
-  // are done. The pieces do not depend on the number of threads, so neither do results. No piece
+  // Calls body(begin, end) for each chunk of [0, count), `grain` items long, and returns when all
+  // are done. The chunks do not depend on the number of threads, so neither do results. No chunk
   // begins once `stop` is requested.
   void ParallelFor(int64_t count, int64_t grain, const std::stop_token& stop,
                    absl::FunctionRef<void(int64_t, int64_t)> body);

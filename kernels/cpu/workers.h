@@ -10,7 +10,7 @@
 namespace kernelwire::cpu {
 
 // One call's use of the thread pool. Once the call is stopped, kernels return early and leave their
-// outputs unfinished. A kernel whose single piece can be long asks stopped() inside it.
+// outputs unfinished. A kernel whose single chunk can be long asks stopped() inside it.
 class Workers {
  public:
   explicit Workers(ThreadPool& pool) : pool_(pool) {}

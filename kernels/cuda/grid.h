@@ -9,7 +9,7 @@ namespace kernelwire::cuda {
 
 inline constexpr int kWarpSize = 32;
 
-// The blocks of a one-dimensional grid whose kernel strides over `items` in pieces of
+// The blocks of a one-dimensional grid whose kernel strides over `items` in chunks of
 // `items_per_block`. Striding keeps the grid's limits from showing through.
 inline unsigned BlocksFor(int64_t items, int64_t items_per_block) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 20;

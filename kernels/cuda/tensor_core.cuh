@@ -10,7 +10,7 @@
 namespace kernelwire::cuda {
 
 // 16 x 16 elements of 16 bits, spread over a warp: four 8 x 8 matrices, a word of each per lane.
-struct Fragment {
+struct MmaFragment {
   uint32_t words[4];
 };
 
@@ -40,9 +40,9 @@ struct Accumulator {
   float at[kRows][kColumns] = {};
 };
 
-// Adds left x right, for eight columns of right, to a lane's two sums in each of two rows.
+// Adds left x right, for eight columns of right, to a lane's two accumulators in each of two rows.
 template <DataType kType>
-__device__ __forceinline__ void MultiplyAdd(const Fragment& left, uint32_t right_low,
+__device__ __forceinline__ void MultiplyAdd(const MmaFragment& left, uint32_t right_low,
                                             uint32_t right_high, float* upper, float* lower) {
   const uint32_t* a = left.words;
   if constexpr (kType == DataType::kFloat16) {
@@ -60,7 +60,7 @@ __device__ __forceinline__ void MultiplyAdd(const Fragment& left, uint32_t right
 
 // Adds left x right to one tile of `sum`.
 template <DataType kType, typename Matrix>
-__device__ __forceinline__ void MultiplyAdd(const Fragment& left, const Fragment& right,
+__device__ __forceinline__ void MultiplyAdd(const MmaFragment& left, const MmaFragment& right,
                                             Matrix& sum, int row_tile, int column_tile) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

@@ -10,8 +10,8 @@
 namespace kernelwire::cuda {
 
 // The threads of a block that share threadIdx.y, working on one thing together. Their number is a
-// power of two. A team of more than one warp has its block to itself.
-struct Team {
+// power of two. A group of more than one warp has its block to itself.
+struct ThreadGroup {
   __device__ int rank() const { return static_cast<int>(threadIdx.x); }
   __device__ int size() const { return static_cast<int>(blockDim.x); }
   __device__ static constexpr bool stopped() { return false; }
@@ -40,7 +40,7 @@ struct Team {
     return ((1U << size()) - 1) << first_lane;
   }
 
-  // Within each group of `lanes` neighbours.
+  // Within each group of `lanes` adjacent lanes.
   template <typename T, typename Merge>
   __device__ T ReduceLanes(T value, Merge merge, int lanes) const {
     static_assert(sizeof(T) % sizeof(uint32_t) == 0);

@@ -17,9 +17,9 @@ constexpr int kHousekeepingPeriodMs = 100;
 // For the last answers to leave, and for health checks to hear why.
 constexpr std::chrono::seconds kLostDeviceLinger(1);
 
-void KeepHouseWhile(Engine& engine, absl::FunctionRef<bool()> condition,
-                    Clock::time_point until = Clock::time_point::max()) {
-  while (engine.KeepHouse(), condition() && Clock::now() < until) {
+void RunHousekeepingWhile(Engine& engine, absl::FunctionRef<bool()> condition,
+                          Clock::time_point until = Clock::time_point::max()) {
+  while (engine.RunHousekeeping(), condition() && Clock::now() < until) {
     poll(nullptr, 0, kHousekeepingPeriodMs);  // A sleep that a signal cuts short.
   }
 }
@@ -47,14 +47,14 @@ absl::Status RunUntilStopped(Engine& engine, const std::atomic<bool>& stopping,
                              absl::FunctionRef<void()> report_not_serving) {
   const auto is_healthy = [&engine] { return engine.health().ok(); };
   const auto open_leases = [&engine] { return engine.leases().stats().leases; };
-  KeepHouseWhile(engine, [&] { return is_healthy() && !stopping; });
+  RunHousekeepingWhile(engine, [&] { return is_healthy() && !stopping; });
 
   engine.Drain();
   report_not_serving();
   if (is_healthy() && open_leases() > 0) {
     LOG(INFO) << "stopping: open leases (" << open_leases() << ") may work for "
               << times.lease_grace.count() << " s more";
-    KeepHouseWhile(
+    RunHousekeepingWhile(
         engine, [&] { return is_healthy() && open_leases() > 0; },
         Clock::now() + times.lease_grace);
   }
@@ -65,10 +65,11 @@ absl::Status RunUntilStopped(Engine& engine, const std::atomic<bool>& stopping,
     is_idle = is_idle || engine.idle();
     return !is_idle || engine.admission().inflight_bytes() > 0;
   };
-  KeepHouseWhile(
+  RunHousekeepingWhile(
       engine, [&] { return is_healthy() && owes_answers(); }, Clock::now() + times.drain);
 
-  if (!is_healthy()) KeepHouseWhile(engine, [] { return true; }, Clock::now() + kLostDeviceLinger);
+  if (!is_healthy())
+    RunHousekeepingWhile(engine, [] { return true; }, Clock::now() + kLostDeviceLinger);
   ABSL_RETURN_IF_ERROR(engine.health());
   if (!is_idle) return absl::DeadlineExceededError("calls are still running after --drain_seconds");
   return absl::OkStatus();

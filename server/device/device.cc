@@ -2,19 +2,19 @@
 
 namespace kernelwire {
 
-absl::Status Lane::Fetch(std::byte* to, const std::byte* pinned, int64_t bytes) {
+absl::Status Stream::Fetch(std::byte* to, const std::byte* pinned, int64_t bytes) {
   absl::Status status = to == pinned ? absl::OkStatus() : CopyToDevice(to, pinned, bytes);
   fetched_ = std::chrono::steady_clock::now();
   return status;
 }
 
-absl::Status Lane::Deliver(std::byte* pinned, const std::byte* from, int64_t bytes) {
+absl::Status Stream::Deliver(std::byte* pinned, const std::byte* from, int64_t bytes) {
   delivering_ = std::chrono::steady_clock::now();
   return pinned == from ? absl::OkStatus() : CopyToHost(pinned, from, bytes);
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): overrides may keep it.
-absl::StatusOr<std::unique_ptr<Recording>> Lane::Record(Work /*work*/) {
+absl::StatusOr<std::unique_ptr<Recording>> Stream::Record(Work /*work*/) {
   return absl::UnimplementedError("this device does not record");
 }
 

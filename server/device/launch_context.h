@@ -20,7 +20,7 @@ class BlasLt;
 inline constexpr int kStreamCounters = 16384;
 
 // Where steps run: what a slot of the stream pool lends to one call. It owns nothing.
-struct Stream {
+struct LaunchContext {
   DataFault* fault = nullptr;  // In the device's memory, and zero when the call begins.
 
   // On CUDA, where a step launches its kernels and returns.

@@ -25,7 +25,7 @@ ReplayCache::Way ReplayCache::WayOf(const ReplayKey& key) const {
 }
 
 absl::Status ReplayCache::Run(const ReplayKey& key, int64_t launches,
-                              absl::FunctionRef<Lane::Work()> make_work) {
+                              absl::FunctionRef<Stream::Work()> make_work) {
   const int64_t weight = 1 + launches / kLaunchesPerEntry;
   const Recording* recording = nullptr;
   if (WayOf(key) == Way::kRecord) {
@@ -60,7 +60,7 @@ void ReplayCache::NoteSighting(const ReplayKey& key, int64_t weight) {
   sighted_weight_ += weight;
 }
 
-const Recording* ReplayCache::Record(const ReplayKey& key, int64_t weight, Lane::Work work) {
+const Recording* ReplayCache::Record(const ReplayKey& key, int64_t weight, Stream::Work work) {
   if (const auto stale = index_.find(key); stale != index_.end()) Evict(stale->second);
   if (sightings_.erase(absl::HashOf(key)) > 0) sighted_weight_ -= weight;
   if (!entries_.empty() && clock_() - entries_.back().last_use >= kMaxIdle) {
@@ -72,7 +72,7 @@ const Recording* ReplayCache::Record(const ReplayKey& key, int64_t weight, Lane:
   index_.emplace(key, entries_.begin());
   weight_ += weight;
 
-  absl::StatusOr<std::unique_ptr<Recording>> recording = lane_.Record(std::move(work));
+  absl::StatusOr<std::unique_ptr<Recording>> recording = stream_.Record(std::move(work));
   if (!recording.ok()) {
     LOG_EVERY_N_SEC(WARNING, 10) << "a plan runs without replay: " << recording.status().message();
     return nullptr;

@@ -42,8 +42,8 @@ class ReplayKey {
   absl::InlinedVector<std::weak_ptr<const void>, 2> objects_;
 };
 
-// One lane's most recently used recordings. Work is recorded when its key comes a second time.
-// Only the holder of the lane may use it, except for AddTo.
+// One stream's most recently used recordings. Work is recorded when its key comes a second time.
+// Only the holder of the stream may use it, except for AddTo.
 class ReplayCache {
  public:
   struct Stats {
@@ -65,18 +65,18 @@ class ReplayCache {
   // Otherwise those of tensors that are long gone would fill the cache, and the host's memory.
   static constexpr std::chrono::seconds kMaxIdle{20};
 
-  ReplayCache(Lane& lane, int64_t capacity, Clock clock, Generation generation)
-      : lane_(lane),
+  ReplayCache(Stream& stream, int64_t capacity, Clock clock, Generation generation)
+      : stream_(stream),
         capacity_(capacity),
         clock_(std::move(clock)),
         generation_(std::move(generation)) {}
 
   // What Run would do.
   Way WayOf(const ReplayKey& key) const;
-  // As the lane's Work. `make_work` is not called for a replay. Work that could not be recorded is
-  // issued as it is.
+  // As the stream's Work. `make_work` is not called for a replay. Work that could not be recorded
+  // is issued as it is.
   absl::Status Run(const ReplayKey& key, int64_t launches,
-                   absl::FunctionRef<Lane::Work()> make_work);
+                   absl::FunctionRef<Stream::Work()> make_work);
 
   // Thread-safe.
   void AddTo(Stats& stats) const;
@@ -92,10 +92,10 @@ class ReplayCache {
   using Entries = std::list<Entry>;
 
   void NoteSighting(const ReplayKey& key, int64_t weight);
-  const Recording* Record(const ReplayKey& key, int64_t weight, Lane::Work work);
+  const Recording* Record(const ReplayKey& key, int64_t weight, Stream::Work work);
   void Evict(Entries::iterator entry);
 
-  Lane& lane_;
+  Stream& stream_;
   const int64_t capacity_;
   const Clock clock_;
   const Generation generation_;

@@ -9,8 +9,8 @@
 
 namespace kernelwire {
 
-// A packed row-major tensor in the device's memory. Every call that uses one shares its ownership,
-// so the memory is freed only after the last of them has finished.
+// A contiguous row-major tensor in the device's memory. Every call that uses one shares its
+// ownership, so the memory is freed only after the last of them has finished.
 struct ResidentTensor {
   std::string id;
   DataType type = DataType::kUnset;

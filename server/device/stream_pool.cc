@@ -29,10 +29,11 @@ absl::StatusOr<std::unique_ptr<StreamPool>> StreamPool::Create(Device& device,
                                                                const Options& options) {
   auto pool = absl::WrapUnique(new StreamPool(device, options));
   for (Slot& slot : pool->slots_) {
-    ABSL_ASSIGN_OR_RETURN(slot.lane, device.CreateLane());
-    if (slot.lane->can_record() && options.replay_cache_entries > 0 && !options.exact_allocations) {
+    ABSL_ASSIGN_OR_RETURN(slot.stream, device.CreateStream());
+    if (slot.stream->can_record() && options.replay_cache_entries > 0 &&
+        !options.exact_allocations) {
       slot.replays = std::make_unique<ReplayCache>(
-          *slot.lane, options.replay_cache_entries, options.clock,
+          *slot.stream, options.replay_cache_entries, options.clock,
           [&pool = *pool] { return pool.memory_.generation() + pool.staging_.generation(); });
     }
     pool->Release(slot);
@@ -121,7 +122,7 @@ absl::StatusOr<Buffer> StreamPool::Allocate(int64_t bytes) {
 }
 
 void StreamPool::Poll() {
-  for (const Slot& slot : slots_) slot.lane->Poll();
+  for (const Slot& slot : slots_) slot.stream->Poll();
 }
 
 StreamPool::Stats StreamPool::stats() const {

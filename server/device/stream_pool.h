@@ -23,7 +23,7 @@ namespace kernelwire {
 struct Slot {
   enum class State : uint8_t { kIdle, kRunning, kAwaitingMemory, kGrowing };
 
-  std::unique_ptr<Lane> lane;
+  std::unique_ptr<Stream> stream;
   Buffer scratch;  // In the device's memory.
   Buffer pinned;
   // Where the host puts a call's inputs and finds its outputs: `pinned`, or `scratch` itself if the
@@ -65,7 +65,7 @@ class StreamPool {
 
   // Null if all are busy. Prefers the slot that was released last, whose buffers are warm.
   Slot* TryAcquire();
-  // Only once its lane has finished.
+  // Only once its stream has finished.
   void Release(Slot& slot);
 
   // Gives an acquired slot its buffers, if that can be done without waiting.

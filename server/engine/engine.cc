@@ -230,7 +230,7 @@ absl::StatusOr<v1::CloseLeaseResponse> Engine::CloseLease(const Caller& caller,
   return v1::CloseLeaseResponse();
 }
 
-void Engine::KeepHouse() {
+void Engine::RunHousekeeping() {
   if (options_.watchdog > Seconds::zero())
     scheduler_.CheckProgress(options_.clock(), options_.watchdog);
   if (const absl::Status lost = health(); !lost.ok()) {

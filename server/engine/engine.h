@@ -112,7 +112,7 @@ class Engine {
 
   // What no call sets off: ends expired leases and unwanted calls, and answers every call once the
   // device is lost or hangs. To be called about ten times a second.
-  void KeepHouse();
+  void RunHousekeeping();
   // Refuses new work from now on, except on what open leases own.
   void Drain();
   // Refuses all new work from now on. What was admitted still finishes.

@@ -38,7 +38,7 @@ absl::StatusOr<std::shared_ptr<const Plan>> Plan::Compile(const Graph& graph,
   if (options.fuse) {
     FuseEpilogues(*program);
     FuseChains(graph.symbol_maxima(), *program);
-    program->fuses_neighbours = true;
+    program->fuses_into_matmuls = true;
   }
   std::shared_ptr<const Plan> plan(
       new Plan(std::move(program), graph, device, options.disabled_kernels));

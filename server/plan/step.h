@@ -22,7 +22,7 @@ struct Invocation {
   std::span<void* const> tensors;
   Sizes sizes;
   std::byte* workspace = nullptr;  // 256-byte aligned. It may hold anything.
-  Stream stream;
+  LaunchContext launch_context;
 };
 
 // Where a value's first element is: in a bound tensor or, without one, in the workspace.
@@ -48,8 +48,8 @@ class StepContext {
     return value ? (*this)[*value] : TensorRef{};
   }
   int64_t Evaluate(const Dim& dim) const { return dim.Evaluate(invocation_.sizes); }
-  const Stream& stream() const { return invocation_.stream; }
-  FaultSink faults() const { return {.fault = invocation_.stream.fault, .node = node_}; }
+  const LaunchContext& launch_context() const { return invocation_.launch_context; }
+  FaultSink faults() const { return {.fault = invocation_.launch_context.fault, .node = node_}; }
   // For a step that is certain to launch a kernel. Returns whether an earlier step of this call has
   // said so. Only then may the kernel start early: that one has waited for the call's inputs.
   bool AnnounceLaunch() const { return std::exchange(has_launched_, true); }

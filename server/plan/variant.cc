@@ -21,7 +21,7 @@ int64_t Variant::size_bytes() const {
 
 absl::Status Variant::Enqueue(const Invocation& invocation) const {
   const auto is_zero = [&](const Dim& volume) { return volume.Evaluate(invocation.sizes) == 0; };
-  const cpu::Workers* workers = invocation.stream.workers;
+  const cpu::Workers* workers = invocation.launch_context.workers;
   bool has_launched = false;
   for (const auto& [step, node, volumes] : parts_.steps) {
     if (std::ranges::any_of(volumes, is_zero)) continue;

@@ -79,7 +79,7 @@ std::vector<HostTensor> SampleTensors(bool (*has)(DataType)) {
 
 // Does with a tensor what `kernelwire run` may.
 absl::Status CheckUsable(const HostTensor& tensor) {
-  ABSL_ASSIGN_OR_RETURN(const int64_t size, PackedBytes(tensor.type, tensor.dims));
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ContiguousBytes(tensor.type, tensor.dims));
   if (size != std::ssize(tensor.bytes)) return absl::InternalError("its bytes do not fit its dims");
   // A value that the type cannot hold is rightly refused.
   Convert(tensor, static_cast<DataType>(1 + size % kDataTypeCount)).IgnoreError();

@@ -19,14 +19,14 @@
 
 namespace kernelwire {
 
-// The CPU's kernels and copies, on lanes whose work runs only when the test says so. New memory
+// The CPU's kernels and copies, on streams whose work runs only when the test says so. New memory
 // holds junk.
 class FakeDevice final : public Device {
  public:
   static constexpr int kJunk = 0xAB;
   enum class Recordings : uint8_t { kNone, kWork, kFail };
 
-  // A polled one reports the end of work as a GPU does: to whichever thread polls the lane.
+  // A polled one reports the end of work as a GPU does: to whichever thread polls the stream.
   explicit FakeDevice(bool is_polled = false) : is_polled_(is_polled) {}
 
   const DeviceInfo& info() const override { return cpu_->info(); }
@@ -48,12 +48,12 @@ class FakeDevice final : public Device {
     cpu_->Free(kind, data);
   }
 
-  absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Lane> cpu_lane, cpu_->CreateLane());
-    return std::make_unique<FakeLane>(*this, std::move(cpu_lane));
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Stream> cpu_stream, cpu_->CreateStream());
+    return std::make_unique<FakeStream>(*this, std::move(cpu_stream));
   }
 
-  // Lanes that are created while this is kNone are never asked to record.
+  // Streams that are created while this is kNone are never asked to record.
   void set_recordings(Recordings recordings) { recordings_ = recordings; }
   void set_capacity_bytes(int64_t bytes) {
     const absl::MutexLock lock(mutex_);
@@ -71,7 +71,7 @@ class FakeDevice final : public Device {
     for (const auto& [data, bytes] : sizes_) sizes.push_back(bytes);
     return sizes;
   }
-  // The lanes that have work.
+  // The streams that have work.
   size_t running() {
     const absl::MutexLock lock(mutex_);
     return running_.size();
@@ -95,30 +95,30 @@ class FakeDevice final : public Device {
     if (!is_polled_) return running.finished(status);
     std::packaged_task<void()> report([&] { std::exchange(running.finished, nullptr)(status); });
     const std::future<void> reported = report.get_future();
-    running.lane->LeaveForPoll(std::move(report));
+    running.stream->LeaveForPoll(std::move(report));
     reported.wait();
   }
 
  private:
-  class FakeLane;
+  class FakeStream;
   struct Running {
-    FakeLane* lane = nullptr;
-    Lane::Work work;
-    Lane::Finished finished;
+    FakeStream* stream = nullptr;
+    Stream::Work work;
+    Stream::Finished finished;
   };
 
   class FakeRecording final : public Recording {
    public:
-    explicit FakeRecording(Lane::Work work) : work_(std::move(work)) {}
+    explicit FakeRecording(Stream::Work work) : work_(std::move(work)) {}
     absl::Status Replay() const override { return work_(); }
 
    private:
-    mutable Lane::Work work_;
+    mutable Stream::Work work_;
   };
 
-  class FakeLane final : public Lane {
+  class FakeStream final : public Stream {
    public:
-    FakeLane(FakeDevice& device, std::unique_ptr<Lane> cpu)
+    FakeStream(FakeDevice& device, std::unique_ptr<Stream> cpu)
         : device_(device), cpu_(std::move(cpu)) {}
 
     void Start(Work work, Finished finished) override {
@@ -138,7 +138,7 @@ class FakeDevice final : public Device {
       }
       if (report.valid()) report();
     }
-    Stream stream() const override { return cpu_->stream(); }
+    LaunchContext launch_context() const override { return cpu_->launch_context(); }
     absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) override {
       return cpu_->CopyToDevice(to, pinned, bytes);
     }
@@ -154,7 +154,7 @@ class FakeDevice final : public Device {
 
    private:
     FakeDevice& device_;
-    std::unique_ptr<Lane> cpu_;
+    std::unique_ptr<Stream> cpu_;
     absl::Mutex mutex_;
     std::packaged_task<void()> report_;
   };

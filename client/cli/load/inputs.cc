@@ -84,7 +84,7 @@ absl::StatusOr<HostTensor> Inputs::Make(TensorId input, std::mt19937_64& random)
 
   const DataType type = FromProto(descriptor.data_type());
   ABSL_ASSIGN_OR_RETURN(std::vector<int64_t> dims, DimsOf(input));
-  ABSL_ASSIGN_OR_RETURN(int64_t size_bytes, PackedBytes(type, dims));
+  ABSL_ASSIGN_OR_RETURN(int64_t size_bytes, ContiguousBytes(type, dims));
   if (!descriptor.strides().empty()) size_bytes = BytesOf(type, SpanOf(dims, descriptor.strides()));
   if (size_bytes > sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2) {
     return Invalid("input ", LabelOf(descriptor), " would take ", size_bytes,

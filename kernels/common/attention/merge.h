@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "kernels/common/attention/params.h"
-#include "kernels/common/run.h"
+#include "kernels/common/fragment.h"
 
 namespace kernelwire {
 
@@ -55,17 +55,17 @@ struct MergeParams {
       StoreAnyElement(tensor.data, tensor.type, at(tensor, column), value, Overflow::kAsCast);
     };
 
-    std::array<Real, kMaxParts> weights = {};
+    std::array<Real, kMaxParts> probabilities = {};
     Real max = kNoKeys;
     for (int i = 0; i < part_count; ++i) {
-      weights[i] = load(parts[i].lse, 0);
-      max = weights[i] > max ? weights[i] : max;
+      probabilities[i] = load(parts[i].lse, 0);
+      max = probabilities[i] > max ? probabilities[i] : max;
     }
     Real sum = 0;
     for (int i = 0; i < part_count; ++i) {
-      weights[i] = weights[i] == kNoKeys ? 0 : std::exp(weights[i] - max);
-      if (parts[i].sum.present()) weights[i] *= load(parts[i].sum, 0);
-      sum += weights[i];
+      probabilities[i] = probabilities[i] == kNoKeys ? 0 : std::exp(probabilities[i] - max);
+      if (parts[i].sum.present()) probabilities[i] *= load(parts[i].sum, 0);
+      sum += probabilities[i];
     }
     if (first == 0 && result.lse.present()) {
       store(result.lse, 0, result.sum.present() ? max : max + std::log(sum));
@@ -75,7 +75,7 @@ struct MergeParams {
     for (int64_t column = first; column < head_dim; column += step) {
       Real total = 0;
       for (int i = 0; i < part_count; ++i) {
-        if (weights[i] != 0) total += weights[i] * load(parts[i].o, column);
+        if (probabilities[i] != 0) total += probabilities[i] * load(parts[i].o, column);
       }
       store(result.o, column, sum == 0 ? 0 : total / sum);
     }

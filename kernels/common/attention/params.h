@@ -57,7 +57,7 @@ struct AttentionParams {
   Sequence uniform;
   bool ragged_q = false;
 
-  // Packed [batch, max_pages]. The entries that a sequence's kv_len reaches are valid.
+  // Contiguous [batch, max_pages]. The entries that a sequence's kv_len reaches are valid.
   const int32_t* page_table = nullptr;
   int32_t max_pages = 0;
   int32_t pages = 0;

@@ -63,7 +63,7 @@ class ScoreRules {
   static constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
 
   struct RowResult {
-    Real factor;  // Turns exp(score - max) into a weight. It includes dropout's 1 / (1 - p).
+    Real factor;  // Turns exp(score - max) into a probability. It includes dropout's 1 / (1 - p).
     Real lse;
   };
 
@@ -112,8 +112,8 @@ class ScoreRules {
                                                     : std::bit_cast<float>(uint32_t{code} << 16));
   }
 
-  // Ends a row whose weights, before dropout, are exp(score - max) and add up to `sum`. The sink
-  // counts toward the log-sum-exp, unless the row saw no key.
+  // Ends a row whose probabilities, before dropout, are exp(score - max) and add up to `sum`. The
+  // sink counts toward the log-sum-exp, unless the row saw no key.
   KW_HOST_DEVICE RowResult Finish(Real max, Real sum) const {
     if (sum == 0) return {.factor = 0, .lse = kHidden};
     Real share = 1;
@@ -154,7 +154,7 @@ class ScoreRules {
   int32_t q_position_;
 };
 
-// Which weights of one query head of one sequence dropout keeps. For params.dropout > 0.
+// Which probabilities of one query head of one sequence dropout keeps. For params.dropout > 0.
 class Dropout {
  public:
   static constexpr int kKeysPerDraw = 4;

@@ -4,21 +4,23 @@
 #include <cstdint>
 
 #include "kernels/common/broadcast_ref.h"
-#include "kernels/common/run.h"
+#include "kernels/common/fragment.h"
 #include "kernels/common/sub_byte.h"
 
 namespace kernelwire {
 
-// Quantizes or dequantizes packed x, seen as [outer, axis, inner], to packed y. An item is a run.
+// Quantizes or dequantizes contiguous x, seen as [outer, axis, inner], to contiguous y. An item is
+// a fragment.
 template <typename Real>
 struct Quantization {
-  int64_t items() const { return CeilDiv(volume, kRunElements); }
+  int64_t items() const { return CeilDiv(volume, kFragmentSize); }
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t first = item * kRunElements;
+    const int64_t first = item * kFragmentSize;
     const int64_t count = volume - first;
-    Run<Real> values =
-        RunLoad<Real>({.data = x.data, .type = x.type, .first = first, .count = count}).Get();
+    Fragment<Real> values =
+        FragmentLoad<Real>({.data = x.data, .type = x.type, .offset = first, .length = count})
+            .Get();
 
     int64_t outer = first;
     int64_t inner = TakeCoordinate(outer, inner_size);
@@ -28,7 +30,7 @@ struct Quantization {
     int64_t loaded = -1;
     Real factor = 1;
     Real zero = 0;
-    ForRun([&](int i) {
+    ForEachIndex([&](int i) {
       if (i >= count) return;
       if (const int64_t offset = scale.Offset({outer, block, inner}); offset != loaded) {
         loaded = offset;
@@ -49,9 +51,9 @@ struct Quantization {
       }
     });
 
-    if (count <= kRunElements) ClearLastByte(y.data, y.type, volume);
-    StoreRun({.data = y.data, .type = y.type, .first = first, .count = count}, values,
-             quantizes ? Overflow::kSaturate : Overflow::kAsCast);
+    if (count <= kFragmentSize) ClearLastByte(y.data, y.type, volume);
+    const StridedSpan out = {.data = y.data, .type = y.type, .offset = first, .length = count};
+    out.StoreFragment(0, values, quantizes ? Overflow::kSaturate : Overflow::kAsCast);
   }
 
   // The store rounds to a float type; an integer is rounded before its zero point is added.

@@ -4,7 +4,7 @@
 
 #include "kernels/common/broadcast_ref.h"
 #include "kernels/common/data_fault.h"
-#include "kernels/common/run.h"
+#include "kernels/common/fragment.h"
 
 namespace kernelwire {
 
@@ -53,18 +53,18 @@ struct RowLocator {
   int64_t largest_offset = 0;
 };
 
-// An item is a run of one head of one new row. After those, each of a ragged tensor's offsets is an
-// item that checks it.
+// An item is a fragment of one head of one new row. After those, each of a ragged tensor's offsets
+// is an item that checks it.
 template <typename Real>
 struct CacheAppend {
-  int64_t items() const { return Runs() + (ragged.offsets.present() ? ragged.batch + 1 : 0); }
+  int64_t items() const { return Fragments() + (ragged.offsets.present() ? ragged.batch + 1 : 0); }
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
-    if (item >= Runs()) return ragged.Check(item - Runs(), faults);
-    const int64_t column = TakeCoordinate(item, CeilDiv(head_dim, kRunElements)) * kRunElements;
+    if (item >= Fragments()) return ragged.Check(item - Fragments(), faults);
+    const int64_t column = TakeCoordinate(item, CeilDiv(head_dim, kFragmentSize)) * kFragmentSize;
     const int64_t head = TakeCoordinate(item, heads);
     const int64_t row = TakeCoordinate(item, rows);
-    const RunLoad<Real> load(values.RunAt({item, row, head, column}, head_dim));
+    const FragmentLoad<Real> load(values.SpanAt({item, row, head, column}, head_dim));
 
     const RowLocator::Place place =
         ragged.offsets.present() ? ragged.Find(row) : RowLocator::Place{item, row, rows};
@@ -82,19 +82,19 @@ struct CacheAppend {
       if (!faults.Check(IndexKind::kPage, outer, 0, pages - 1)) return;
     }
 
-    Run<Real> run = load.Get();
+    Fragment<Real> fragment = load.Get();
     if (scale.present()) {
       const Real divisor = scale.Number<Real>({head});
-      ForRun([&](int i) { run[i] /= divisor; });
+      ForEachIndex([&](int i) { fragment[i] /= divisor; });
     }
     // A cast to FP8 would store a NaN or an infinity, which spoils every later token.
     const bool saturates = scale.present() || IsOcpFp8(cache.type);
-    StoreRun(cache.RunAt({outer, slot, head, column}, head_dim), run,
-             saturates ? Overflow::kSaturate : Overflow::kAsCast);
+    cache.SpanAt({outer, slot, head, column}, head_dim)
+        .StoreFragment(0, fragment, saturates ? Overflow::kSaturate : Overflow::kAsCast);
   }
 
-  KW_HOST_DEVICE int64_t Runs() const {
-    return sequences * rows * heads * CeilDiv(head_dim, kRunElements);
+  KW_HOST_DEVICE int64_t Fragments() const {
+    return sequences * rows * heads * CeilDiv(head_dim, kFragmentSize);
   }
 
   BroadcastRef<4> cache;       // [batch or pages, capacity or page_size, heads, head_dim].

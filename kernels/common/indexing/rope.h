@@ -4,36 +4,37 @@
 
 #include "kernels/common/broadcast_ref.h"
 #include "kernels/common/data_fault.h"
-#include "kernels/common/run.h"
+#include "kernels/common/fragment.h"
 
 namespace kernelwire {
 
-// Within a head, an item rotates a run of pairs or copies a run of the elements after them. The
-// pairs of a token whose position is bad are written as if both tables held zeros.
+// Within a head, an item rotates a fragment of pairs or copies a fragment of the elements after
+// them. The pairs of a token whose position is bad are written as if both tables held zeros.
 template <typename Real>
 struct Rope {
   int64_t items() const { return batch * seq * heads * ItemsPerHead(); }
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t run = TakeCoordinate(item, ItemsPerHead());
+    const int64_t fragment = TakeCoordinate(item, ItemsPerHead());
     const int64_t head = TakeCoordinate(item, heads);
     const int64_t token = TakeCoordinate(item, seq);
-    const auto run_of = [&, sequence = item](const BroadcastRef<4>& tensor, int64_t begin,
-                                             int64_t end) {
-      return tensor.RunAt({sequence, token, head, begin}, end);
+    const auto span_of = [&, sequence = item](const BroadcastRef<4>& tensor, int64_t begin,
+                                              int64_t end) {
+      return tensor.SpanAt({sequence, token, head, begin}, end);
     };
-    if (run >= RotatedRuns()) {
-      const int64_t begin = 2 * pairs + (run - RotatedRuns()) * kRunElements;
-      return StoreRun(run_of(y, begin, head_dim), RunLoad<Real>(run_of(x, begin, head_dim)).Get());
+    if (fragment >= RotatedFragments()) {
+      const int64_t begin = 2 * pairs + (fragment - RotatedFragments()) * kFragmentSize;
+      return span_of(y, begin, head_dim)
+          .StoreFragment(0, span_of(x, begin, head_dim).template LoadFragment<Real>(0));
     }
 
-    // Either way, the pairs' elements are two runs.
-    const int64_t pair = run * kRunElements;
+    // Either way, the pairs' elements are two fragments.
+    const int64_t pair = fragment * kFragmentSize;
     const int64_t low_begin = interleaved ? 2 * pair : pair;
     const int64_t low_end = interleaved ? 2 * pairs : pairs;
-    const int64_t high_begin = low_begin + (interleaved ? kRunElements : pairs);
-    const RunLoad<Real> low_load(run_of(x, low_begin, low_end));
-    const RunLoad<Real> high_load(run_of(x, high_begin, 2 * pairs));
+    const int64_t high_begin = low_begin + (interleaved ? kFragmentSize : pairs);
+    const FragmentLoad<Real> low_load(span_of(x, low_begin, low_end));
+    const FragmentLoad<Real> high_load(span_of(x, high_begin, 2 * pairs));
 
     BroadcastRef<3>::Coordinates angle = {item, token, pair};
     int64_t angle_end = pairs;
@@ -43,33 +44,33 @@ struct Rope {
       angle = {0, is_good ? position : 0, pair};
       if (!is_good) angle_end = 0;
     }
-    const RunLoad<Real> cos_load(cos.RunAt(angle, angle_end));
-    const RunLoad<Real> sin_load(sin.RunAt(angle, angle_end));
+    const FragmentLoad<Real> cos_load(cos.SpanAt(angle, angle_end));
+    const FragmentLoad<Real> sin_load(sin.SpanAt(angle, angle_end));
 
-    Run<Real> low = low_load.Get();
-    Run<Real> high = high_load.Get();
+    Fragment<Real> low = low_load.Get();
+    Fragment<Real> high = high_load.Get();
     Rotate(cos_load.Get(), sin_load.Get(), low, high);
-    StoreRun(run_of(y, low_begin, low_end), low);
-    StoreRun(run_of(y, high_begin, 2 * pairs), high);
+    span_of(y, low_begin, low_end).StoreFragment(0, low);
+    span_of(y, high_begin, 2 * pairs).StoreFragment(0, high);
   }
 
-  KW_HOST_DEVICE void Rotate(const Run<Real>& cosines, const Run<Real>& sines, Run<Real>& low,
-                             Run<Real>& high) const {
+  KW_HOST_DEVICE void Rotate(const Fragment<Real>& cosines, const Fragment<Real>& sines,
+                             Fragment<Real>& low, Fragment<Real>& high) const {
     const auto rotate = [&](int pair, Real& a, Real& b) {
       const Real rotated_a = a * cosines[pair] - b * sines[pair];
       b = b * cosines[pair] + a * sines[pair];
       a = rotated_a;
     };
-    if (!interleaved) return ForRun([&](int i) { rotate(i, low[i], high[i]); });
-    ForRun<kRunElements / 2>([&](int i) {
+    if (!interleaved) return ForEachIndex([&](int i) { rotate(i, low[i], high[i]); });
+    ForEachIndex<kFragmentSize / 2>([&](int i) {
       rotate(i, low[2 * i], low[2 * i + 1]);
-      rotate(i + kRunElements / 2, high[2 * i], high[2 * i + 1]);
+      rotate(i + kFragmentSize / 2, high[2 * i], high[2 * i + 1]);
     });
   }
 
-  KW_HOST_DEVICE int64_t RotatedRuns() const { return CeilDiv(pairs, kRunElements); }
+  KW_HOST_DEVICE int64_t RotatedFragments() const { return CeilDiv(pairs, kFragmentSize); }
   KW_HOST_DEVICE int64_t ItemsPerHead() const {
-    return RotatedRuns() + CeilDiv(head_dim - 2 * pairs, kRunElements);
+    return RotatedFragments() + CeilDiv(head_dim - 2 * pairs, kFragmentSize);
   }
 
   BroadcastRef<4> x;  // [batch, seq, heads, head_dim].

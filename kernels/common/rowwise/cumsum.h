@@ -32,8 +32,8 @@ class RowSegments {
   int64_t count() const { return rows_ * per_row_; }
 
   // The item's elements in a tensor with x's dimensions.
-  KW_HOST_DEVICE Strip Segment(const TensorRef& tensor, int64_t item) const {
-    Strip row = RowOf(tensor, Row(item));
+  KW_HOST_DEVICE StridedSpan Segment(const TensorRef& tensor, int64_t item) const {
+    StridedSpan row = RowOf(tensor, Row(item));
     if (reverse_) {
       row.offset += (row.length - 1) * row.stride;
       row.stride = -row.stride;
@@ -44,7 +44,7 @@ class RowSegments {
   }
 
   // The item's element in a tensor with one for each segment.
-  KW_HOST_DEVICE Strip Element(const TensorRef& tensor, int64_t item) const {
+  KW_HOST_DEVICE StridedSpan Element(const TensorRef& tensor, int64_t item) const {
     return RowOf(tensor, Row(item)).Slice(Index(item), 1);
   }
 
@@ -72,7 +72,7 @@ struct SumSegments {
   int64_t items() const { return segments.count(); }
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
-    const Strip in = segments.Segment(x, item);
+    const StridedSpan in = segments.Segment(x, item);
     Number sum = 0;
     for (int64_t i = 0; i < in.length; ++i) sum = WrappingAdd(sum, in.Load<Number>(i));
     segments.Element(totals, item).Store(0, sum);
@@ -88,11 +88,11 @@ struct ScanSegments {
   int64_t items() const { return segments.count(); }
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
-    const Strip in = segments.Segment(x, item);
-    const Strip out = segments.Segment(y, item);
+    const StridedSpan in = segments.Segment(x, item);
+    const StridedSpan out = segments.Segment(y, item);
     Number sum = 0;
     if (carries.present()) {
-      const Strip carry = segments.Element(carries, item);
+      const StridedSpan carry = segments.Element(carries, item);
       sum = carry.Load<Number>(0);
     }
     for (int64_t i = 0; i < in.length; ++i) {

@@ -16,34 +16,34 @@ struct NormRows {
   int64_t tasks() const { return RowCount(x); }
   int64_t length() const { return x.dim(-1); }
 
-  template <typename Real, typename Team>
-  KW_HOST_DEVICE void Run(const Team& team, int64_t row) const {
-    const Strip in = RowOf(x, row);
+  template <typename Real, typename ThreadGroup>
+  KW_HOST_DEVICE void Run(const ThreadGroup& group, int64_t row) const {
+    const StridedSpan in = RowOf(x, row);
     const auto count = static_cast<Real>(in.length);
     // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.
-    const Real center = centered ? Sum<Real>(team, in, [](Real v) { return v; }) / count : 0;
-    const Real squares = Sum<Real>(team, in, [&](Real v) { return (v - center) * (v - center); });
+    const Real center = centered ? Sum<Real>(group, in, [](Real v) { return v; }) / count : 0;
+    const Real squares = Sum<Real>(group, in, [&](Real v) { return (v - center) * (v - center); });
     const Real factor = Rsqrt(squares / count + static_cast<Real>(epsilon));
-    if (team.rank() == 0) {
+    if (group.rank() == 0) {
       if (mean.present()) RowOf(mean, row).Store(0, center);
       if (inv_std.present()) RowOf(inv_std, row).Store(0, factor);
     }
 
-    const Strip out = RowOf(y, row);
-    const Strip scales = scale.present() ? RowOf(scale, row) : Strip{};
-    const Strip biases = bias.present() ? RowOf(bias, row) : Strip{};
-    ForEachPack(team, in.length, [&](int64_t begin) {
-      Pack<Real> pack = in.LoadPack<Real>(begin);
-      for (Real& v : pack) v = (v - center) * factor;
+    const StridedSpan out = RowOf(y, row);
+    const StridedSpan scales = scale.present() ? RowOf(scale, row) : StridedSpan{};
+    const StridedSpan biases = bias.present() ? RowOf(bias, row) : StridedSpan{};
+    ForEachFragment(group, in.length, [&](int64_t begin) {
+      Fragment<Real> fragment = in.LoadFragment<Real>(begin);
+      for (Real& v : fragment) v = (v - center) * factor;
       if (scale.present()) {
-        const Pack<Real> factors = scales.LoadPack<Real>(begin);
-        for (int i = 0; i < kPackSize; ++i) pack[i] *= factors[i];
+        const Fragment<Real> factors = scales.LoadFragment<Real>(begin);
+        for (int i = 0; i < kFragmentSize; ++i) fragment[i] *= factors[i];
       }
       if (bias.present()) {
-        const Pack<Real> terms = biases.LoadPack<Real>(begin);
-        for (int i = 0; i < kPackSize; ++i) pack[i] += terms[i];
+        const Fragment<Real> terms = biases.LoadFragment<Real>(begin);
+        for (int i = 0; i < kFragmentSize; ++i) fragment[i] += terms[i];
       }
-      out.StorePack(begin, pack);
+      out.StoreFragment(begin, fragment);
     });
   }
 
@@ -62,23 +62,23 @@ struct SoftmaxRows {
   int64_t tasks() const { return RowCount(x); }
   int64_t length() const { return x.dim(-1); }
 
-  template <typename Real, typename Team>
-  KW_HOST_DEVICE void Run(const Team& team, int64_t row) const {
+  template <typename Real, typename ThreadGroup>
+  KW_HOST_DEVICE void Run(const ThreadGroup& group, int64_t row) const {
     constexpr Real kLowest = -std::numeric_limits<Real>::infinity();
-    const Strip in = RowOf(x, row);
+    const StridedSpan in = RowOf(x, row);
     const Real largest = Fold<Real>(
-        team, in, kLowest, [](Real most, Real v, int64_t) { return Max(most, v); },
+        group, in, kLowest, [](Real most, Real v, int64_t) { return Max(most, v); },
         [](Real u, Real v) { return Max(u, v); });
     const bool is_masked = largest == kLowest;
     const Real shift = is_masked ? 0 : largest;
-    const Real total = Sum<Real>(team, in, [&](Real v) { return Exp(v - shift); });
+    const Real total = Sum<Real>(group, in, [&](Real v) { return Exp(v - shift); });
     const Real factor = is_masked ? 0 : 1 / total;
 
-    const Strip out = RowOf(y, row);
-    ForEachPack(team, in.length, [&](int64_t begin) {
-      Pack<Real> pack = in.LoadPack<Real>(begin);
-      for (Real& v : pack) v = Exp(v - shift) * factor;
-      out.StorePack(begin, pack);
+    const StridedSpan out = RowOf(y, row);
+    ForEachFragment(group, in.length, [&](int64_t begin) {
+      Fragment<Real> fragment = in.LoadFragment<Real>(begin);
+      for (Real& v : fragment) v = Exp(v - shift) * factor;
+      out.StoreFragment(begin, fragment);
     });
   }
 

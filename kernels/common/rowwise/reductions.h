@@ -19,7 +19,7 @@ struct RowPart {
   KW_HOST_DEVICE RowPart(const TensorRef& input, const TensorRef& output, int64_t task) {
     const int64_t parts = output.dim(-1);
     const int64_t length = input.dim(-1);
-    const int64_t most = RoundUp(CeilDiv(length, parts), kPackSize);
+    const int64_t most = RoundUp(CeilDiv(length, parts), kFragmentSize);
     row = task / parts;
     begin = Min(task % parts * most, length);
     in = RowOf(input, row).Slice(begin, Min(most, length - begin));
@@ -28,8 +28,8 @@ struct RowPart {
 
   int64_t row;
   int64_t begin;
-  Strip in;
-  Strip out;
+  StridedSpan in;
+  StridedSpan out;
 };
 
 // What no number is below.
@@ -45,8 +45,8 @@ struct ReduceRows {
   int64_t tasks() const { return y.volume(); }
   int64_t length() const { return CeilDiv(x.dim(-1), y.dim(-1)); }
 
-  template <typename Number, typename Team>
-  KW_HOST_DEVICE void Run(const Team& team, int64_t task) const {
+  template <typename Number, typename ThreadGroup>
+  KW_HOST_DEVICE void Run(const ThreadGroup& group, int64_t task) const {
     const RowPart part(x, y, task);
     const auto merge = [mode = mode](Number u, Number v) -> Number {
       const auto wrapping = static_cast<Wrapping<Number>>(u);
@@ -55,9 +55,9 @@ struct ReduceRows {
       return mode == Mode::kMin ? Min(u, v) : Max(u, v);
     };
     const Number result = Fold<Number>(
-        team, part.in, Identity<Number>(),
+        group, part.in, Identity<Number>(),
         [&](Number state, Number v, int64_t) { return merge(state, v); }, merge);
-    if (team.rank() != 0) return;
+    if (group.rank() != 0) return;
     const bool undefined = std::is_integral_v<Number> && divisor == 0;
     part.out.Store<Number>(0, undefined ? 0 : result / static_cast<Number>(divisor));
   }
@@ -94,18 +94,18 @@ struct Candidate {
 };
 
 // The best of contender(element, index), or None() for an empty row.
-template <typename Element, typename Team, typename Contender>
-KW_HOST_DEVICE auto BestOf(const Team& team, const Strip& row, Contender contender) {
+template <typename Element, typename ThreadGroup, typename Contender>
+KW_HOST_DEVICE auto BestOf(const ThreadGroup& group, const StridedSpan& row, Contender contender) {
   using Best = std::invoke_result_t<Contender, Element, int64_t>;
   return Fold<Element>(
-      team, row, Best::None(),
+      group, row, Best::None(),
       [&](Best best, Element v, int64_t index) { return Best::Better(best, contender(v, index)); },
       [](Best u, Best v) { return Best::Better(u, v); });
 }
 
-template <typename Number, typename Team>
-KW_HOST_DEVICE Candidate<Number> FirstLargest(const Team& team, const Strip& row) {
-  return BestOf<Number>(team, row,
+template <typename Number, typename ThreadGroup>
+KW_HOST_DEVICE Candidate<Number> FirstLargest(const ThreadGroup& group, const StridedSpan& row) {
+  return BestOf<Number>(group, row,
                         [](Number v, int64_t index) { return Candidate<Number>{v, index}; });
 }
 
@@ -116,18 +116,18 @@ struct ArgmaxRows {
     return finalists.present() ? finalists.dim(-1) : CeilDiv(x.dim(-1), indices.dim(-1));
   }
 
-  template <typename Number, typename Team>
-  KW_HOST_DEVICE void Run(const Team& team, int64_t task) const {
+  template <typename Number, typename ThreadGroup>
+  KW_HOST_DEVICE void Run(const ThreadGroup& group, int64_t task) const {
     const RowPart part(x, indices, task);
     int64_t index = 0;
     if (part.in.length > 0 && finalists.present()) {
-      index = BestOf<int64_t>(team, RowOf(finalists, part.row), [&](int64_t finalist, int64_t) {
+      index = BestOf<int64_t>(group, RowOf(finalists, part.row), [&](int64_t finalist, int64_t) {
                 return Candidate<Number>{part.in.Load<Number>(finalist), finalist};
               }).index;
     } else if (part.in.length > 0) {
-      index = part.begin + FirstLargest<Number>(team, part.in).index;
+      index = part.begin + FirstLargest<Number>(group, part.in).index;
     }
-    if (team.rank() == 0) part.out.Store(0, index);
+    if (group.rank() == 0) part.out.Store(0, index);
   }
 
   TensorRef x;

@@ -1,7 +1,7 @@
 #pragma once
 
-// The skeleton of every op that works row by row. An op is written once, for a team of threads
-// that share a row: one thread on the CPU, and up to a block on a GPU. A team has
+// The skeleton of every op that works row by row. An op is written once, for a group of threads
+// that share a row: one thread on the CPU, and up to a block on a GPU. A group has
 //
 //   int rank() and int size();
 //   bool stopped(), which is true once nobody wants the result;
@@ -10,7 +10,7 @@
 // An op has
 //
 //   int64_t tasks() and int64_t length(), the elements that each task reads;
-//   void Run<Number>(team, task), which holds its numbers as Number.
+//   void Run<Number>(group, task), which holds its numbers as Number.
 
 #include <cstdint>
 
@@ -26,7 +26,7 @@ inline int64_t RowCount(const TensorRef& tensor) {
   return rows;
 }
 
-KW_HOST_DEVICE Strip RowOf(const TensorRef& tensor, int64_t row) {
+KW_HOST_DEVICE StridedSpan RowOf(const TensorRef& tensor, int64_t row) {
   int64_t offset = 0;
   for (int axis = tensor.rank - 2; axis > 0; --axis) {
     offset += row % tensor.dims[axis] * tensor.strides[axis];
@@ -40,34 +40,36 @@ KW_HOST_DEVICE Strip RowOf(const TensorRef& tensor, int64_t row) {
           .length = tensor.dim(-1)};
 }
 
-// Calls visit(begin) for each of this member's packs of a row.
-template <typename Team, typename Visit>
-KW_HOST_DEVICE void ForEachPack(const Team& team, int64_t length, Visit visit) {
-  const int step = team.size() * kPackSize;
-  for (int64_t begin = team.rank() * kPackSize; begin < length && !team.stopped(); begin += step) {
+// Calls visit(begin) for each of this member's fragments of a row.
+template <typename ThreadGroup, typename Visit>
+KW_HOST_DEVICE void ForEachFragment(const ThreadGroup& group, int64_t length, Visit visit) {
+  const int step = group.size() * kFragmentSize;
+  for (int64_t begin = group.rank() * kFragmentSize; begin < length && !group.stopped();
+       begin += step) {
     visit(begin);
   }
 }
 
 // Each member runs state = add(state, element, index) over its elements, in order, and then the
-// team merges the states.
-template <typename Number, typename Team, typename State, typename Add, typename Merge>
-KW_HOST_DEVICE State Fold(const Team& team, const Strip& row, State state, Add add, Merge merge) {
-  ForEachPack(team, row.length, [&](int64_t begin) {
-    const Pack<Number> pack = row.LoadPack<Number>(begin);
+// group merges the states.
+template <typename Number, typename ThreadGroup, typename State, typename Add, typename Merge>
+KW_HOST_DEVICE State Fold(const ThreadGroup& group, const StridedSpan& row, State state, Add add,
+                          Merge merge) {
+  ForEachFragment(group, row.length, [&](int64_t begin) {
+    const Fragment<Number> fragment = row.LoadFragment<Number>(begin);
     const int count = row.CountFrom(begin);
-    for (int i = 0; i < kPackSize; ++i) {
-      if (i < count) state = add(state, pack[i], begin + i);
+    for (int i = 0; i < kFragmentSize; ++i) {
+      if (i < count) state = add(state, fragment[i], begin + i);
     }
   });
-  return team.Reduce(state, merge);
+  return group.Reduce(state, merge);
 }
 
 // The sum of term(element).
-template <typename Real, typename Team, typename Term>
-KW_HOST_DEVICE Real Sum(const Team& team, const Strip& row, Term term) {
+template <typename Real, typename ThreadGroup, typename Term>
+KW_HOST_DEVICE Real Sum(const ThreadGroup& group, const StridedSpan& row, Term term) {
   return Fold<Real>(
-      team, row, Real{0}, [&](Real sum, Real x, int64_t) { return sum + term(x); },
+      group, row, Real{0}, [&](Real sum, Real x, int64_t) { return sum + term(x); },
       [](Real x, Real y) { return x + y; });
 }
 

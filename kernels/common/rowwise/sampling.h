@@ -4,7 +4,7 @@
 //
 // Top-k and top-p both keep the tokens whose rank reaches a cut-off, which bisection finds. The
 // draw is then a race: each kept token gets a random exponential time, divided by its weight, and
-// the earliest wins. That needs no prefix sum, and does not depend on how the team shares the row.
+// the earliest wins. That needs no prefix sum, and does not depend on how the group shares the row.
 
 #include <bit>
 #include <cmath>
@@ -35,9 +35,9 @@ struct RankSplit {
 };
 
 // Looks at the tokens ranked from `low` to `high`. Those from `middle` on are the upper ones.
-template <typename Team, typename Weigh>
-KW_HOST_DEVICE RankSplit SplitRanks(const Team& team, const Strip& logits, uint64_t low,
-                                    uint64_t middle, uint64_t high, Weigh weigh) {
+template <typename ThreadGroup, typename Weigh>
+KW_HOST_DEVICE RankSplit SplitRanks(const ThreadGroup& group, const StridedSpan& logits,
+                                    uint64_t low, uint64_t middle, uint64_t high, Weigh weigh) {
   const auto add = [&](RankSplit split, float logit, int64_t token) {
     const uint64_t rank = TokenRank(logit, token);
     if (rank < middle) {
@@ -52,16 +52,16 @@ KW_HOST_DEVICE RankSplit SplitRanks(const Team& team, const Strip& logits, uint6
     return RankSplit{u.upper_weight + v.upper_weight, Min(u.lowest_upper, v.lowest_upper),
                      Max(u.highest_lower, v.highest_lower)};
   };
-  return Fold<float>(team, logits, RankSplit{0, high, low}, add, merge);
+  return Fold<float>(group, logits, RankSplit{0, high, low}, add, merge);
 }
 
 // The lowest rank among the fewest best tokens that weigh `target`, but at least `low`. `high` is
 // the best token's. Each pass moves an end to a rank that exists, which skips empty stretches.
-template <typename Team, typename Weigh>
-KW_HOST_DEVICE uint64_t CutOffRank(const Team& team, const Strip& logits, uint64_t low,
-                                   uint64_t high, double target, Weigh weigh) {
+template <typename ThreadGroup, typename Weigh>
+KW_HOST_DEVICE uint64_t CutOffRank(const ThreadGroup& group, const StridedSpan& logits,
+                                   uint64_t low, uint64_t high, double target, Weigh weigh) {
   while (low < high) {
-    const RankSplit split = SplitRanks(team, logits, low, low + (high - low) / 2 + 1, high, weigh);
+    const RankSplit split = SplitRanks(group, logits, low, low + (high - low) / 2 + 1, high, weigh);
     if (split.upper_weight >= target) {
       low = split.lowest_upper;
     } else {
@@ -77,13 +77,13 @@ struct SampleRows {
   int64_t tasks() const { return RowCount(logits); }
   int64_t length() const { return logits.dim(-1); }
 
-  template <typename Unused, typename Team>
-  KW_HOST_DEVICE void Run(const Team& team, int64_t row) const {
+  template <typename Unused, typename ThreadGroup>
+  KW_HOST_DEVICE void Run(const ThreadGroup& group, int64_t row) const {
     const Settings settings = {.temperature = Setting<float>(temperature, row, 0),
                                .top_k = Setting<int64_t>(top_k, row, 0),
                                .top_p = Setting<float>(top_p, row, 1)};
-    const int64_t token = settings.valid() && logits.dim(-1) > 0 ? Choose(team, row, settings) : 0;
-    if (team.rank() != 0) return;
+    const int64_t token = settings.valid() && logits.dim(-1) > 0 ? Choose(group, row, settings) : 0;
+    if (group.rank() != 0) return;
     if (!settings.valid()) faults.Check(IndexKind::kSampling, row, 0, -1);
     RowOf(tokens, row).Store(0, token);
   }
@@ -119,10 +119,11 @@ struct SampleRows {
     return tensor.present() ? RowOf(tensor, row).Load<Number>(0) : unset;
   }
 
-  template <typename Team>
-  KW_HOST_DEVICE int64_t Choose(const Team& team, int64_t row, const Settings& settings) const {
-    const Strip in = RowOf(logits, row);
-    const Candidate<float> best = FirstLargest<float>(team, in);
+  template <typename ThreadGroup>
+  KW_HOST_DEVICE int64_t Choose(const ThreadGroup& group, int64_t row,
+                                const Settings& settings) const {
+    const StridedSpan in = RowOf(logits, row);
+    const Candidate<float> best = FirstLargest<float>(group, in);
     const float sharpness = 1 / settings.temperature;
     if (!std::isfinite(sharpness) || !std::isfinite(best.value)) return best.index;
 
@@ -130,19 +131,19 @@ struct SampleRows {
     const uint64_t high = TokenRank(best.value, best.index);
     uint64_t low = TokenRank(std::numeric_limits<float>::lowest(), UINT32_MAX);
     if (settings.top_k > 0 && settings.top_k < in.length) {
-      low = CutOffRank(team, in, low, high, static_cast<double>(settings.top_k),
+      low = CutOffRank(group, in, low, high, static_cast<double>(settings.top_k),
                        [](float) { return 1.0F; });
     }
     if (settings.top_p < 1) {
       const auto weigh = [&](float logit) { return Exp(log_weight(logit)); };
-      const double total = SplitRanks(team, in, low, low, high, weigh).upper_weight;
-      low = CutOffRank(team, in, low, high, settings.top_p * total, weigh);
+      const double total = SplitRanks(group, in, low, low, high, weigh).upper_weight;
+      low = CutOffRank(group, in, low, high, settings.top_p * total, weigh);
     }
 
     const uint64_t key =
         PhiloxKey(Setting<int64_t>(seed, row, 0), Setting<int64_t>(offset, row, 0));
     const int64_t sequence = shares_seed ? row : 0;
-    return BestOf<float>(team, in,
+    return BestOf<float>(group, in,
                          [&](float logit, int64_t token) {
                            if (log_weight(logit) < kHopeless || TokenRank(logit, token) < low)
                              return Candidate<float>::None();

@@ -121,7 +121,7 @@ class TileRunner {
     for (int64_t i = 0; i < std::ssize(queries_); ++i) Finish(i);
     if (!params_.softmax.present()) return;
     ForEachBlock([&](KeyRange block) {
-      for (int64_t i = 0; i < live_queries_; ++i) WriteWeights(i, block);
+      for (int64_t i = 0; i < live_queries_; ++i) WriteProbabilities(i, block);
     });
   }
 
@@ -201,7 +201,7 @@ class TileRunner {
     int32_t first_key = 0;
   };
 
-  // Makes query i's visible scores final, and sets its others to a weight of 0.
+  // Makes query i's visible scores final, and sets its others to a probability of 0.
   VisibleScores Adjust(int64_t i, KeyRange block) {
     const Query& query = queries_[i];
     const KeyRange keys = VisibleKeys(params_, sequence_, query.row);
@@ -225,19 +225,19 @@ class TileRunner {
     for (Real& score : scores) score = Exp(score - reference);
   }
 
-  void Drop(const Query& query, VisibleScores weights) const {
+  void Drop(const Query& query, VisibleScores probabilities) const {
     if (params_.dropout == 0) return;
     const Dropout dropout(params_, batch_, query.head);
     uint32_t kept = 0;
-    for (int32_t key = weights.first_key; Real& weight : weights.scores) {
-      const bool draws = key == weights.first_key || key % Dropout::kKeysPerDraw == 0;
+    for (int32_t key = probabilities.first_key; Real& probability : probabilities.scores) {
+      const bool draws = key == probabilities.first_key || key % Dropout::kKeysPerDraw == 0;
       kept = draws ? dropout.KeptBits(query.row, key) : kept >> 1;
-      if ((kept & 1) == 0) weight = 0;
+      if ((kept & 1) == 0) probability = 0;
       ++key;
     }
   }
 
-  // Turns query i's scores into weights, and rescales its output to their reference.
+  // Turns query i's scores into probabilities, and rescales its output to their reference.
   void Accumulate(int64_t i, KeyRange block) {
     Query& query = queries_[i];
     const VisibleScores visible = Adjust(i, block);
@@ -266,7 +266,7 @@ class TileRunner {
     }
   }
 
-  void WriteWeights(int64_t i, KeyRange block) {
+  void WriteProbabilities(int64_t i, KeyRange block) {
     const Query& query = queries_[i];
     const VisibleScores visible = Adjust(i, block);
     Exponentiate(visible.scores, query.max);

@@ -5,8 +5,8 @@
 namespace kernelwire::cpu {
 
 void MergeAttention(const MergeParams& params, Workers& workers) {
-  constexpr int64_t kElementsPerPiece = 1 << 14;
-  workers.ParallelFor(params.vectors(), kElementsPerPiece / (params.head_dim + 1),
+  constexpr int64_t kElementsPerChunk = 1 << 14;
+  workers.ParallelFor(params.vectors(), kElementsPerChunk / (params.head_dim + 1),
                       [&](int64_t begin, int64_t end) {
                         for (int64_t vector = begin; vector < end; ++vector) {
                           params.Merge(vector, 0, 1);

@@ -104,7 +104,7 @@ class BlockInterpreter {
   const ElementSpace& space_;
   int64_t first_ = 0;
   int count_ = 0;
-  // Each holds packed elements of its instruction's result type.
+  // Each holds contiguous elements of its instruction's result type.
   alignas(uint64_t) std::array<std::array<std::byte, sizeof(Block<uint64_t>)>,
                                PointwiseProgram::kMaxInstructions> results_;
 };

@@ -6,7 +6,7 @@
 
 namespace kernelwire::cpu {
 
-// An output whose elements are narrower than a byte must be packed.
+// An output whose elements are narrower than a byte must be contiguous.
 void Pointwise(const PointwiseProgram& program, const ElementSpace& space, Workers& workers);
 
 // Copies the bits of the one input, whose type is the output's and fills whole bytes.

@@ -50,7 +50,7 @@ class TileReader {
 
  private:
   GemmInput<Number> Widen(const ScaledMatrix& matrix, Range lines, Range along) {
-    const int64_t stride = RoundUp(along.count, kPackSize);
+    const int64_t stride = RoundUp(along.count, kFragmentSize);
     tile_.resize(std::max<size_t>(tile_.size(), lines.count * stride));
     for (int64_t i = 0; i < lines.count; ++i) {
       const int64_t line = lines.begin + i;
@@ -68,7 +68,7 @@ class TileReader {
     return {tile_.data(), stride, 1};
   }
 
-  void LoadValues(const Strip& from, Number* to) const {
+  void LoadValues(const StridedSpan& from, Number* to) const {
     if (code_values_.empty()) return Convert(from, to);
     // LoadCode heeds only a type's width, and a constant one makes it a few instructions.
     if (BitsOf(from.type) == 8) return LookUp<DataType::kUint8>(from, to);
@@ -85,19 +85,19 @@ class TileReader {
   }
 
   template <DataType kWidth>
-  void LookUp(Strip from, Number* to) const {
+  void LookUp(StridedSpan from, Number* to) const {
     for (int64_t i = 0; i < from.length; ++i) {
       to[i] = code_values_[LoadCode(from.data, kWidth, from.offset + i * from.stride)];
     }
   }
 
-  static void Convert(const Strip& from, Number* to) {
+  static void Convert(const StridedSpan& from, Number* to) {
     LoadRow(from.data, from.type, from.offset, from.stride, static_cast<int>(from.length), to);
   }
 
   // Calls update(value, term) for a line's values and their scales or zero points.
   template <typename Update>
-  void Combine(const Strip& terms, Range along, Number* values, Update update) {
+  void Combine(const StridedSpan& terms, Range along, Number* values, Update update) {
     if (terms.repeat == 1) {
       terms_.resize(along.count);
       Convert(terms.Slice(along.begin, along.count), terms_.data());

@@ -6,7 +6,7 @@
 namespace kernelwire::cpu {
 namespace {
 
-constexpr int64_t kElementsPerPiece = 1 << 14;
+constexpr int64_t kElementsPerChunk = 1 << 14;
 
 struct OneThread {
   static int rank() { return 0; }
@@ -23,8 +23,8 @@ struct OneThread {
 
 template <typename Number, typename Op>
 void RunAs(const Op& op, Workers& workers) {
-  const int64_t tasks_per_piece = kElementsPerPiece / (op.length() + kPackSize);
-  workers.ParallelFor(op.tasks(), tasks_per_piece, [&](int64_t begin, int64_t end) {
+  const int64_t tasks_per_chunk = kElementsPerChunk / (op.length() + kFragmentSize);
+  workers.ParallelFor(op.tasks(), tasks_per_chunk, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task)
       op.template Run<Number>(OneThread{workers}, task);
   });

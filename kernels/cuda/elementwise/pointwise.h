@@ -7,7 +7,8 @@
 
 namespace kernelwire::cuda {
 
-// Runs any program, an element at a time. An output of a type narrower than a byte must be packed.
+// Runs any program, an element at a time. An output of a type narrower than a byte must be
+// contiguous.
 cudaError_t LaunchPointwise(const PointwiseProgram& program, const ElementSpace& space,
                             cudaStream_t stream);
 

@@ -8,9 +8,10 @@
 // run time and be filled by asynchronous copies. A thread touches only its own part of each slot,
 // so no thread waits for another.
 //
-// The 16 elements are 2 or 4 packets. A packet is as many neighbours in a row as make 16 bytes of
-// the widest tensor. Each row is cut into 2 or 4 parts and a thread takes the same packet of each,
-// so neighbouring threads touch neighbouring bytes, and a thread works out only one position.
+// The 16 elements are 2 or 4 packets. A packet is as many adjacent elements in a row as make 16
+// bytes of the widest tensor. Each row is cut into 2 or 4 parts and a thread takes the same packet
+// of each, so neighbouring threads touch neighbouring bytes, and a thread works out only one
+// position.
 //
 // On a large tensor a thread does several such rounds, and fetches the inputs of each while it
 // computes the one before. The slots of the inputs and the output, which make up a buffer, then

@@ -71,12 +71,12 @@ class Pipeline {
   uint64_t empty_[kStages];
 };
 
-// Makes consumer warpgroups issue their matrix products in rotation, so that the others' softmax
-// always runs under one's products. All must take the same number of turns.
+// Makes consumer warpgroups issue their matrix products in rotation (ping-pong scheduling), so that
+// the others' softmax always runs under one's products. All must take the same number of turns.
 template <int kWarpgroups>
-class Turns {
+class PingPong {
  public:
-  CUTE_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+  CUTE_DEVICE explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
     if (warpgroup == kWarpgroups - 1) Pass();
   }
 

@@ -21,8 +21,8 @@ inline constexpr int kWarpgroupRows = 64;
 // One instruction sums over this many bytes of a row, whatever the type.
 inline constexpr int kStepBytes = 32;
 
-// A thread's share of 64 x kColumns sums. Four neighbouring lanes, a quad, hold two rows that are
-// 8 apart. Of every 8 columns, each lane has 2 in each row.
+// A thread's share of 64 x kColumns accumulators. Four neighbouring lanes, a quad, hold two rows
+// that are 8 apart. Of every 8 columns, each lane has 2 in each row.
 template <int kColumns>
 struct Accumulator {
   static constexpr int kSize = kColumns / 2;
@@ -65,11 +65,11 @@ struct RegisterTile {
 
   // In FP8 a word has room for two of the accumulator's pairs, which permutes the columns as
   // Fp8KeyAt says. The right operand makes up for it.
-  CUTE_DEVICE void Round(Accumulator<kColumns>& sums) {
+  CUTE_DEVICE void Round(Accumulator<kColumns>& accumulators) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (IsHalf(kType)) {
-        words[i] = EncodePair<kType>(sums[2 * i], sums[2 * i + 1]);
+        words[i] = EncodePair<kType>(accumulators[2 * i], accumulators[2 * i + 1]);
       } else {
         const int first = i / 2 * 8 + i % 2 * 2;
         asm("{ .reg .b16 low, high;"
@@ -77,7 +77,8 @@ struct RegisterTile {
             "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
             "  mov.b32 %0, {low, high}; }"
             : "=r"(words[i])
-            : "f"(sums[first]), "f"(sums[first + 1]), "f"(sums[first + 4]), "f"(sums[first + 5]));
+            : "f"(accumulators[first]), "f"(accumulators[first + 1]), "f"(accumulators[first + 4]),
+              "f"(accumulators[first + 5]));
       }
     }
   }
@@ -130,18 +131,18 @@ struct Instructions {
 
 // CuTe's instructions take each register as an argument of its own.
 template <typename Instruction, int kColumns, int... kIndex, typename... Operands>
-CUTE_DEVICE void Issue(std::integer_sequence<int, kIndex...>, Accumulator<kColumns>& sums,
+CUTE_DEVICE void Issue(std::integer_sequence<int, kIndex...>, Accumulator<kColumns>& accumulators,
                        bool accumulate, Operands... operands) {
-  Instruction::fma(operands..., sums[kIndex]...,
+  Instruction::fma(operands..., accumulators[kIndex]...,
                    accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 }  // namespace wgmma_internal
 
-// Starts to add a x b^T (Major::K) or a x b (Major::MN) to the sums, or without `accumulate` to
-// replace them. `a` is a shared or a register tile, and `b` a shared one.
+// Starts to add a x b^T (Major::K) or a x b (Major::MN) to the accumulators, or without
+// `accumulate` to replace them. `a` is a shared or a register tile, and `b` a shared one.
 template <DataType kType, Major kMajor, int kColumns, typename Left, typename Right>
-CUTE_DEVICE void StartProduct(Accumulator<kColumns>& sums, bool accumulate, const Left& a,
+CUTE_DEVICE void StartProduct(Accumulator<kColumns>& accumulators, bool accumulate, const Left& a,
                               const Right& b) {
   using wgmma_internal::Issue;
   using wgmma_internal::Slice;
@@ -152,21 +153,22 @@ CUTE_DEVICE void StartProduct(Accumulator<kColumns>& sums, bool accumulate, cons
   for (int step = 0; step < Left::kRowBytes / kStepBytes; ++step) {
     if constexpr (requires { a.words; }) {
       const uint32_t* left = &a.words[step * 4];
-      Issue<typename Forms::FromRegisters>(kRegisters, sums, accumulate || step > 0, left[0],
-                                           left[1], left[2], left[3], Slice<kMajor>(b, step));
+      Issue<typename Forms::FromRegisters>(kRegisters, accumulators, accumulate || step > 0,
+                                           left[0], left[1], left[2], left[3],
+                                           Slice<kMajor>(b, step));
     } else {
-      Issue<typename Forms::FromShared>(kRegisters, sums, accumulate || step > 0,
+      Issue<typename Forms::FromShared>(kRegisters, accumulators, accumulate || step > 0,
                                         Slice<Major::K>(a, step), Slice<kMajor>(b, step));
     }
   }
   cute::warpgroup_commit_batch();
 }
 
-// Waits for the product into `sums`, after which kLater more were started.
+// Waits for the product into `accumulators`, after which kLater more were started.
 template <int kLater, int kColumns>
-CUTE_DEVICE void AwaitProduct(Accumulator<kColumns>& sums) {
+CUTE_DEVICE void AwaitProduct(Accumulator<kColumns>& accumulators) {
   cute::warpgroup_wait<kLater>();
-  sums.Pin();
+  accumulators.Pin();
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -11,33 +11,33 @@
 namespace kernelwire::cuda {
 namespace {
 
-constexpr int kMaxTeamSize = 1024;
-constexpr unsigned kBlockSizeOfSmallTeams = 4 * kWarpSize;
+constexpr int kMaxGroupSize = 1024;
+constexpr unsigned kBlockSizeOfSmallGroups = 4 * kWarpSize;
 
 template <typename Number, typename Op>
-__global__ void __launch_bounds__(kMaxTeamSize)
+__global__ void __launch_bounds__(kMaxGroupSize)
     RowsKernel(const __grid_constant__ Op op, int64_t tasks) {
   const int64_t step = int64_t{gridDim.x} * blockDim.y;
   for (int64_t task = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; task < tasks; task += step) {
-    op.template Run<Number>(Team(), task);
+    op.template Run<Number>(ThreadGroup(), task);
   }
 }
 
-// A few rows finish soonest with a pack per thread. Many fill the device anyway, and then smaller
-// teams spend less of their time at barriers.
-unsigned TeamSize(int64_t tasks, int64_t length) {
+// A few rows finish soonest with a fragment per thread. Many fill the device anyway, and then
+// smaller groups spend less of their time at barriers.
+unsigned GroupSize(int64_t tasks, int64_t length) {
   constexpr int64_t kManyTasks = 1024;
-  const int64_t threads = CeilDiv(length, kPackSize * (tasks < kManyTasks ? 1 : 4));
+  const int64_t threads = CeilDiv(length, kFragmentSize * (tasks < kManyTasks ? 1 : 4));
   // Short rows share a warp, rather than leave most of its lanes idle.
-  const int64_t least = std::clamp<int64_t>(CeilDiv(length, kPackSize), 1, kWarpSize);
-  return std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(threads, least, kMaxTeamSize)));
+  const int64_t least = std::clamp<int64_t>(CeilDiv(length, kFragmentSize), 1, kWarpSize);
+  return std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(threads, least, kMaxGroupSize)));
 }
 
 template <typename Number, typename Op>
 cudaError_t LaunchAs(const Op& op, cudaStream_t stream) {
   const int64_t tasks = op.tasks();
-  const unsigned team_size = TeamSize(tasks, op.length());
-  const dim3 block(team_size, team_size <= kWarpSize ? kBlockSizeOfSmallTeams / team_size : 1);
+  const unsigned group_size = GroupSize(tasks, op.length());
+  const dim3 block(group_size, group_size <= kWarpSize ? kBlockSizeOfSmallGroups / group_size : 1);
   RowsKernel<Number><<<BlocksFor(tasks, block.y), block, 0, stream>>>(op, tasks);
   return cudaGetLastError();
 }

@@ -9,7 +9,7 @@ constexpr int kThreads = 256;
 // A load from the host takes over a microsecond, so each thread has several under way.
 constexpr int kWordsInFlight = 8;
 
-static_assert(sizeof(uint4) == kCourierWordBytes);
+static_assert(sizeof(uint4) == kZeroCopyWordBytes);
 
 __device__ uint64_t Nanoseconds() {
   uint64_t now = 0;
@@ -18,7 +18,7 @@ __device__ uint64_t Nanoseconds() {
 }
 
 __device__ void CopyWords(std::byte* to, const std::byte* from, int bytes) {
-  const int words = bytes / static_cast<int>(kCourierWordBytes);
+  const int words = bytes / static_cast<int>(kZeroCopyWordBytes);
   for (int first = threadIdx.x; first < words; first += kThreads * kWordsInFlight) {
     uint4 held[kWordsInFlight];
 #pragma unroll
@@ -35,34 +35,34 @@ __device__ void CopyWords(std::byte* to, const std::byte* from, int bytes) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    FetchKernel(std::byte* to, const std::byte* pinned, int bytes, Receipt* receipt) {
+    FetchKernel(std::byte* to, const std::byte* pinned, int bytes, Completion* completion) {
   CopyWords(to, pinned, bytes);
   __syncthreads();
-  if (threadIdx.x == 0) receipt->fetched_ns = Nanoseconds();
+  if (threadIdx.x == 0) completion->fetched_ns = Nanoseconds();
 }
 
 __global__ void __launch_bounds__(kThreads)
-    DeliverKernel(std::byte* pinned, const std::byte* from, int bytes, Receipt* receipt) {
-  if (threadIdx.x == 0) receipt->delivering_ns = Nanoseconds();
+    DeliverKernel(std::byte* pinned, const std::byte* from, int bytes, Completion* completion) {
+  if (threadIdx.x == 0) completion->delivering_ns = Nanoseconds();
   CopyWords(pinned, from, bytes);
   // The barrier orders every thread's stores before the fence, and the fence before the flag.
   __syncthreads();
   if (threadIdx.x != 0) return;
   __threadfence_system();
-  *static_cast<volatile uint32_t*>(&receipt->is_delivered) = 1;
+  *static_cast<volatile uint32_t*>(&completion->is_delivered) = 1;
 }
 
 }  // namespace
 
-cudaError_t Fetch(std::byte* to, const std::byte* pinned, int bytes, Receipt* receipt,
+cudaError_t Fetch(std::byte* to, const std::byte* pinned, int bytes, Completion* completion,
                   cudaStream_t stream) {
-  FetchKernel<<<1, kThreads, 0, stream>>>(to, pinned, bytes, receipt);
+  FetchKernel<<<1, kThreads, 0, stream>>>(to, pinned, bytes, completion);
   return cudaGetLastError();
 }
 
-cudaError_t Deliver(std::byte* pinned, const std::byte* from, int bytes, Receipt* receipt,
+cudaError_t Deliver(std::byte* pinned, const std::byte* from, int bytes, Completion* completion,
                     cudaStream_t stream) {
-  DeliverKernel<<<1, kThreads, 0, stream>>>(pinned, from, bytes, receipt);
+  DeliverKernel<<<1, kThreads, 0, stream>>>(pinned, from, bytes, completion);
   return cudaGetLastError();
 }
 

@@ -12,18 +12,18 @@
 namespace kernelwire::cuda {
 
 // Addresses and sizes are multiples of this.
-inline constexpr int64_t kCourierWordBytes = 16;
+inline constexpr int64_t kZeroCopyWordBytes = 16;
 
 // In pinned memory. Times are on the device's clock.
-struct Receipt {
+struct Completion {
   uint64_t fetched_ns = 0;     // When Fetch ended.
   uint64_t delivering_ns = 0;  // When Deliver began.
   uint32_t is_delivered = 0;   // Set once the host can see all else that Deliver wrote.
 };
 
-cudaError_t Fetch(std::byte* to, const std::byte* pinned, int bytes, Receipt* receipt,
+cudaError_t Fetch(std::byte* to, const std::byte* pinned, int bytes, Completion* completion,
                   cudaStream_t stream);
-cudaError_t Deliver(std::byte* pinned, const std::byte* from, int bytes, Receipt* receipt,
+cudaError_t Deliver(std::byte* pinned, const std::byte* from, int bytes, Completion* completion,
                     cudaStream_t stream);
 
 }  // namespace kernelwire::cuda

@@ -15,9 +15,9 @@
 namespace kernelwire {
 namespace {
 
-class CpuLane final : public Lane {
+class CpuStream final : public Stream {
  public:
-  explicit CpuLane(cpu::ThreadPool& pool) : workers_(pool) {}
+  explicit CpuStream(cpu::ThreadPool& pool) : workers_(pool) {}
 
   void Start(Work work, Finished finished) override {
     thread_.Post(
@@ -28,7 +28,7 @@ class CpuLane final : public Lane {
   bool can_stop() const override { return true; }
   void set_stop_token(const std::stop_token& stop) override { workers_.set_stop_token(stop); }
 
-  Stream stream() const override { return {.workers = &workers_}; }
+  LaunchContext launch_context() const override { return {.workers = &workers_}; }
 
   absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) override {
     std::memcpy(to, pinned, bytes);
@@ -76,8 +76,8 @@ class CpuDevice final : public Device {
     std::free(data);
   }
 
-  absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
-    return std::make_unique<CpuLane>(pool_);
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    return std::make_unique<CpuStream>(pool_);
   }
 
  private:

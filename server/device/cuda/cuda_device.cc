@@ -39,8 +39,8 @@ class CudaDevice final : public Device {
     kind == MemoryKind::kDevice ? cudaFree(data) : cudaFreeHost(data);
   }
 
-  absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
-    return OpenCudaLane(ordinal_, *blas_);
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    return OpenCudaStream(ordinal_, *blas_);
   }
 
  private:

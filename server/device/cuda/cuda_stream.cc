@@ -18,15 +18,15 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kBlasWorkspaceBytes = cuda::BlasLt::kWorkspaceBytes;
 constexpr int64_t kCounterBytes = kStreamCounters * sizeof(uint32_t);
 // Beyond this, a copy engine's bandwidth makes up for its latency.
-constexpr int64_t kMaxCourierBytes = int64_t{64} << 10;
-// Work that fails on the device sends no receipt, so the driver is still asked now and then.
+constexpr int64_t kMaxZeroCopyBytes = int64_t{64} << 10;
+// Work that fails on the device signals no completion, so the driver is still asked now and then.
 constexpr std::chrono::milliseconds kFailureCheckPeriod(10);
 
-static_assert(Lane::kWordBytes % cuda::kCourierWordBytes == 0);
+static_assert(Stream::kWordBytes % cuda::kZeroCopyWordBytes == 0);
 
-class CudaLane final : public Lane {
+class CudaStream final : public Stream {
  public:
-  CudaLane(int ordinal, const cuda::BlasLt& blas) : ordinal_(ordinal), blas_(blas) {}
+  CudaStream(int ordinal, const cuda::BlasLt& blas) : ordinal_(ordinal), blas_(blas) {}
 
   absl::Status Open() {
     EnterCuda(ordinal_);
@@ -40,9 +40,9 @@ class CudaLane final : public Lane {
                                     "allocating a stream's workspace"));
     memory_.reset(static_cast<std::byte*>(memory));
     ABSL_RETURN_IF_ERROR(
-        CudaStatus(cudaHostAlloc(&memory, sizeof(cuda::Receipt), cudaHostAllocMapped),
-                   "allocating a stream's receipt"));
-    receipt_.reset(new (memory) cuda::Receipt);
+        CudaStatus(cudaHostAlloc(&memory, sizeof(cuda::Completion), cudaHostAllocMapped),
+                   "allocating a stream's completion flag"));
+    completion_.reset(new (memory) cuda::Completion);
 
     ABSL_RETURN_IF_ERROR(Fetch(nullptr, nullptr, 0));  // Loads the two kernels.
     ABSL_RETURN_IF_ERROR(Zero(memory_.get() + kBlasWorkspaceBytes, kCounterBytes));
@@ -53,7 +53,7 @@ class CudaLane final : public Lane {
   void Start(Work work, Finished finished) override {
     EnterCuda(ordinal_);
     is_delivered().store(0, std::memory_order_relaxed);
-    ends_with_receipt_ = false;
+    signals_completion_ = false;
     issued_ = work();
     finished_ = std::move(finished);
     next_query_ = Clock::now() + kFailureCheckPeriod;
@@ -73,13 +73,13 @@ class CudaLane final : public Lane {
     std::exchange(finished_, nullptr)(std::move(status));
   }
 
-  Stream stream() const override {
-    Stream stream;
-    stream.cuda_stream = stream_.get();
-    stream.blas = &blas_;
-    stream.blas_workspace = {memory_.get(), kBlasWorkspaceBytes};
-    stream.counters = reinterpret_cast<uint32_t*>(memory_.get() + kBlasWorkspaceBytes);
-    return stream;
+  LaunchContext launch_context() const override {
+    LaunchContext launch_context;
+    launch_context.cuda_stream = stream_.get();
+    launch_context.blas = &blas_;
+    launch_context.blas_workspace = {memory_.get(), kBlasWorkspaceBytes};
+    launch_context.counters = reinterpret_cast<uint32_t*>(memory_.get() + kBlasWorkspaceBytes);
+    return launch_context;
   }
 
   absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) override {
@@ -94,25 +94,25 @@ class CudaLane final : public Lane {
     return CudaStatus(cudaMemsetAsync(data, 0, bytes, stream_.get()), "zeroing GPU memory");
   }
 
-  // A courier runs beside a large copy too, empty-handed, to note the time.
+  // The kernel runs beside a large copy too, with nothing to copy, to note the time.
   absl::Status Fetch(std::byte* to, const std::byte* pinned, int64_t bytes) override {
-    const bool is_small = bytes <= kMaxCourierBytes;
+    const bool is_small = bytes <= kMaxZeroCopyBytes;
     if (!is_small) ABSL_RETURN_IF_ERROR(CopyToDevice(to, pinned, bytes));
     return CudaStatus(cuda::Fetch(to, pinned, is_small ? static_cast<int>(bytes) : 0,
-                                  receipt_.get(), stream_.get()),
+                                  completion_.get(), stream_.get()),
                       "fetching inputs");
   }
   absl::Status Deliver(std::byte* pinned, const std::byte* from, int64_t bytes) override {
-    const bool is_small = bytes <= kMaxCourierBytes;
+    const bool is_small = bytes <= kMaxZeroCopyBytes;
     ABSL_RETURN_IF_ERROR(
         CudaStatus(cuda::Deliver(pinned, from, is_small ? static_cast<int>(bytes) : 0,
-                                 receipt_.get(), stream_.get()),
+                                 completion_.get(), stream_.get()),
                    "delivering outputs"));
-    ends_with_receipt_ = is_small;
+    signals_completion_ = is_small;
     return is_small ? absl::OkStatus() : CopyToHost(pinned, from, bytes);
   }
   std::chrono::nanoseconds device_time() const override {
-    return std::chrono::nanoseconds(receipt_->delivering_ns - receipt_->fetched_ns);
+    return std::chrono::nanoseconds(completion_->delivering_ns - completion_->fetched_ns);
   }
 
   bool can_record() const override { return true; }
@@ -130,8 +130,8 @@ class CudaLane final : public Lane {
     const CudaHandle<CUgraph_st, cudaGraphDestroy> owner(captured);
     cudaGraphExec_t graph = nullptr;
     if (status.ok()) status = CudaStatus(cudaGraphInstantiate(&graph, captured), "instantiating");
-    const bool ends_with_receipt = std::exchange(ends_with_receipt_, false);
-    if (status.ok()) return std::make_unique<Graph>(*this, graph, ends_with_receipt);
+    const bool signals_completion = std::exchange(signals_completion_, false);
+    if (status.ok()) return std::make_unique<Graph>(*this, graph, signals_completion);
     EnterCuda(ordinal_);  // Forgets the error.
     return status;
   }
@@ -139,27 +139,29 @@ class CudaLane final : public Lane {
  private:
   class Graph final : public Recording {
    public:
-    Graph(CudaLane& lane, cudaGraphExec_t graph, bool ends_with_receipt)
-        : lane_(lane), graph_(graph), ends_with_receipt_(ends_with_receipt) {}
+    Graph(CudaStream& stream, cudaGraphExec_t graph, bool signals_completion)
+        : stream_(stream), graph_(graph), signals_completion_(signals_completion) {}
 
     absl::Status Replay() const override {
       ABSL_RETURN_IF_ERROR(
-          CudaStatus(cudaGraphLaunch(graph_.get(), lane_.stream_.get()), "launching a graph"));
-      lane_.ends_with_receipt_ = ends_with_receipt_;
+          CudaStatus(cudaGraphLaunch(graph_.get(), stream_.stream_.get()), "launching a graph"));
+      stream_.signals_completion_ = signals_completion_;
       return absl::OkStatus();
     }
 
    private:
-    CudaLane& lane_;
+    CudaStream& stream_;
     CudaHandle<CUgraphExec_st, cudaGraphExecDestroy> graph_;
-    bool ends_with_receipt_;
+    bool signals_completion_;
   };
 
-  std::atomic_ref<uint32_t> is_delivered() const { return std::atomic_ref(receipt_->is_delivered); }
+  std::atomic_ref<uint32_t> is_delivered() const {
+    return std::atomic_ref(completion_->is_delivered);
+  }
 
   // Like cudaStreamQuery, which takes the lock that launches need.
   cudaError_t Query() {
-    if (ends_with_receipt_) {
+    if (signals_completion_) {
       if (is_delivered().load(std::memory_order_acquire) != 0) return cudaSuccess;
       const Clock::time_point now = Clock::now();
       if (now < next_query_) return cudaErrorNotReady;
@@ -173,22 +175,22 @@ class CudaLane final : public Lane {
   const cuda::BlasLt& blas_;
   CudaHandle<CUstream_st, cudaStreamDestroy> stream_;
   CudaHandle<std::byte, cudaFree> memory_;  // cuBLASLt's workspace, then the counters.
-  CudaHandle<cuda::Receipt, cudaFreeHost> receipt_;
+  CudaHandle<cuda::Completion, cudaFreeHost> completion_;
 
   // The thread that clears this flag owns the members below it.
   std::atomic<bool> awaits_poll_ = false;
   absl::Status issued_;
   Finished finished_;
-  bool ends_with_receipt_ = false;
+  bool signals_completion_ = false;
   Clock::time_point next_query_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lane>> OpenCudaLane(int ordinal, const cuda::BlasLt& blas) {
-  auto lane = std::make_unique<CudaLane>(ordinal, blas);
-  ABSL_RETURN_IF_ERROR(lane->Open());
-  return lane;
+absl::StatusOr<std::unique_ptr<Stream>> OpenCudaStream(int ordinal, const cuda::BlasLt& blas) {
+  auto stream = std::make_unique<CudaStream>(ordinal, blas);
+  ABSL_RETURN_IF_ERROR(stream->Open());
+  return stream;
 }
 
 }  // namespace kernelwire

@@ -9,6 +9,6 @@
 namespace kernelwire {
 
 // A CUDA stream, whose recordings are CUDA graphs. `blas` must outlive it.
-absl::StatusOr<std::unique_ptr<Lane>> OpenCudaLane(int ordinal, const cuda::BlasLt& blas);
+absl::StatusOr<std::unique_ptr<Stream>> OpenCudaStream(int ordinal, const cuda::BlasLt& blas);
 
 }  // namespace kernelwire

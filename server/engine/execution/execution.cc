@@ -21,7 +21,7 @@ namespace kernelwire {
 namespace {
 
 constexpr int64_t kStatusBytes = sizeof(DataFault);
-static_assert(kStatusBytes % Lane::kWordBytes == 0);
+static_assert(kStatusBytes % Stream::kWordBytes == 0);
 
 // A launch takes a few microseconds, and blocks while its stream's queue of about a thousand is
 // full.
@@ -113,7 +113,7 @@ absl::Status Execution::LayOut(std::span<const BindingSite> sites, int64_t max_m
     if (!bindings_.is_bound(tensor)) place(inputs_.emplace_back(staged(tensor, kUnbound)));
   }
 
-  status_offset_bytes_ = RoundUp(staging_bytes_, Lane::kWordBytes);
+  status_offset_bytes_ = RoundUp(staging_bytes_, Stream::kWordBytes);
   staging_bytes_ = status_offset_bytes_ + kStatusBytes;
 
   for (const TensorId tensor : open_outputs()) {
@@ -158,7 +158,8 @@ bool Execution::EnqueuesQuickly(const Slot& slot) {
   const ReplayCache::Way way = key_ ? slot.replays->WayOf(*key_) : ReplayCache::Way::kIssue;
   if (way != ReplayCache::Way::kIssue) return way == ReplayCache::Way::kReplay;
   // CUDA loads a kernel at its first launch, for which it may wait until the GPU is idle.
-  const bool may_load = slot.lane->stream().cuda_stream != nullptr && !variant_->has_run();
+  const bool may_load =
+      slot.stream->launch_context().cuda_stream != nullptr && !variant_->has_run();
   return variant_->step_count() <= kMaxQuickLaunches && !may_load;
 }
 
@@ -179,14 +180,14 @@ absl::Status Execution::Stage(std::byte* staging) {
 
 absl::Status Execution::Enqueue(const Slot& slot) {
   Place(slot);
-  const auto make_work = [&]() -> Lane::Work {
-    return [launch = LaunchOn(slot), &lane = *slot.lane] { return launch.Enqueue(lane); };
+  const auto make_work = [&]() -> Stream::Work {
+    return [launch = LaunchOn(slot), &stream = *slot.stream] { return launch.Enqueue(stream); };
   };
   return key_ ? slot.replays->Run(*key_, variant_->step_count(), make_work) : make_work()();
 }
 
 void Execution::Place(const Slot& slot) {
-  if (std::exchange(lane_, slot.lane.get()) != nullptr) return;
+  if (std::exchange(stream_, slot.stream.get()) != nullptr) return;
   auto separate = slot.separate.begin();
   for (const auto* tensors : {&inputs_, &outputs_}) {
     for (const Staged& staged : *tensors) {
@@ -269,7 +270,7 @@ void Execution::ReportTimes() {
   using std::chrono::nanoseconds;
   const nanoseconds queue = began_ - context_.admitted;
   const nanoseconds on_slot = Clock::now() - began_;
-  const nanoseconds device = std::clamp(lane_->device_time(), nanoseconds(0), on_slot);
+  const nanoseconds device = std::clamp(stream_->device_time(), nanoseconds(0), on_slot);
   const nanoseconds copy = on_slot - device;
   context_.times.queue.Record(queue);
   context_.times.copy.Record(copy);

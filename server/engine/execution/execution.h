@@ -102,8 +102,8 @@ class Execution final : public Job {
   int64_t reply_bytes_ = 0;
 
   Clock::time_point began_;
-  const Lane* lane_ = nullptr;    // Set by Place.
-  std::optional<ReplayKey> key_;  // Likewise, if the slot keeps recordings.
+  const Stream* stream_ = nullptr;  // Set by Place.
+  std::optional<ReplayKey> key_;    // Likewise, if the slot keeps recordings.
 };
 
 }  // namespace kernelwire

@@ -21,7 +21,7 @@ struct Launch {
     int64_t bytes = 0;
   };
 
-  absl::Status Enqueue(Lane& lane) const;
+  absl::Status Enqueue(Stream& stream) const;
 
   const Variant* variant = nullptr;
   std::vector<void*> tensors;  // By TensorId.

@@ -26,7 +26,7 @@ int64_t RoundToTwoBits(int64_t size) {
   return RoundUp(size, std::max<int64_t>(1, std::bit_floor(static_cast<uint64_t>(size)) / 2));
 }
 
-// Packed row-major elements.
+// Contiguous row-major elements.
 struct Block {
   Block(const TensorInfo& info, Sizes sizes) : element_bytes(BytesOf(info.type, 1)) {
     for (const Dim& dim : info.dims) dims.push_back(dim.Evaluate(sizes));
@@ -116,10 +116,10 @@ v1::ExecuteRequest BatchLayout::Batch::Merge() const {
     (*request.mutable_dim_sizes())[graph.symbol_names()[dim]] = sizes[dim];
   }
   for (size_t input = 0; input < layout_.inputs_.size(); ++input) {
-    const Port& port = layout_.inputs_[input];
-    if (port.batch_axis != kShared) {
+    const BatchedTensor& batched = layout_.inputs_[input];
+    if (batched.batch_axis != kShared) {
       v1::Binding& binding = *request.add_bindings();
-      binding.set_uid(graph.descriptor(port.tensor).uid());
+      binding.set_uid(graph.descriptor(batched.tensor).uid());
       *binding.mutable_data() = layout_.MergeInput(input, members_, sizes);
     } else if (const v1::Binding* shared = members_.front()->inputs[input]) {
       *request.add_bindings() = *shared;
@@ -132,17 +132,17 @@ std::vector<v1::ExecuteResponse> BatchLayout::Batch::Split(const v1::ExecuteResp
   std::vector<v1::ExecuteResponse> responses(members_.size());
   for (int index = 0; index < reply.outputs_size(); ++index) {
     const v1::ExecuteResponse::Output& whole = reply.outputs(index);
-    const Port& port = layout_.outputs_[index];
+    const BatchedTensor& batched = layout_.outputs_[index];
     absl::Cord raw = whole.data().raw();
     const char* rows = raw.Flatten().data();
 
     for (size_t member = 0; member < members_.size(); ++member) {
-      const Block own(layout_.graph_->tensors()[port.tensor], members_[member]->sizes);
+      const Block own(layout_.graph_->tensors()[batched.tensor], members_[member]->sizes);
       const Block batch(own, whole.data().dims());
       // A copy, since a share of the batch's buffer would let one slow reader hold on to all of it.
       std::string bytes(own.BytesFrom(0), '\0');
       CopyCorner(own, batch, rows, own, bytes.data());
-      rows += own.dims[port.batch_axis] * batch.BytesFrom(port.batch_axis + 1);
+      rows += own.dims[batched.batch_axis] * batch.BytesFrom(batched.batch_axis + 1);
 
       v1::ExecuteResponse::Output& output = *responses[member].add_outputs();
       output.set_name(whole.name());
@@ -163,26 +163,26 @@ double BatchLayout::VolumeAt(Sizes sizes) const {
   return volume;
 }
 
-int64_t BatchLayout::BytesAt(std::span<const Port> ports, Sizes sizes) const {
+int64_t BatchLayout::BytesAt(std::span<const BatchedTensor> batched_tensors, Sizes sizes) const {
   int64_t bytes = 0;
-  for (const Port& port : ports) {
-    if (port.batch_axis == kShared) continue;
+  for (const BatchedTensor& batched : batched_tensors) {
+    if (batched.batch_axis == kShared) continue;
     bytes +=
-        std::min(Block(graph_->tensors()[port.tensor], sizes).BytesFrom(0), kMaxBatchBytes + 1);
+        std::min(Block(graph_->tensors()[batched.tensor], sizes).BytesFrom(0), kMaxBatchBytes + 1);
   }
   return bytes;
 }
 
 v1::TensorData BatchLayout::MergeInput(size_t input, std::span<const Member* const> members,
                                        Sizes sizes) const {
-  const Port& port = inputs_[input];
-  const TensorInfo& info = graph_->tensors()[port.tensor];
+  const BatchedTensor& batched = inputs_[input];
+  const TensorInfo& info = graph_->tensors()[batched.tensor];
   const Block batch(info, sizes);
-  const int64_t row_bytes = batch.BytesFrom(port.batch_axis + 1);
+  const int64_t row_bytes = batch.BytesFrom(batched.batch_axis + 1);
   std::string bytes(batch.BytesFrom(0), '\0');
-  if (port.pad_code != 0) {
+  if (batched.pad_code != 0) {
     const int64_t elements = std::ssize(bytes) / batch.element_bytes;
-    for (int64_t i = 0; i < elements; ++i) StoreCode(bytes.data(), info.type, i, port.pad_code);
+    for (int64_t i = 0; i < elements; ++i) StoreCode(bytes.data(), info.type, i, batched.pad_code);
   }
 
   int64_t row = 0;
@@ -194,7 +194,7 @@ v1::TensorData BatchLayout::MergeInput(size_t input, std::span<const Member* con
   }
   // The rows that rounding added repeat the first, which is as valid as the batch is.
   Block one_row = batch;
-  one_row.dims[port.batch_axis] = 1;
+  one_row.dims[batched.batch_axis] = 1;
   for (; row < sizes[batch_]; ++row) {
     CopyCorner(one_row, batch, bytes.data(), batch, bytes.data() + row * row_bytes);
   }

@@ -77,8 +77,8 @@ absl::StatusOr<BatchLayout> BatchLayout::Create(const BoundPlan& plan,
   if (std::ranges::any_of(graph.nodes(), DrawsAtRandom)) {
     return absl::UnimplementedError("it draws random numbers, which a batch would change");
   }
-  for (Port& input : layout.inputs_) ABSL_RETURN_IF_ERROR(layout.FindBatchAxis(input));
-  for (Port& output : layout.outputs_) {
+  for (BatchedTensor& input : layout.inputs_) ABSL_RETURN_IF_ERROR(layout.FindBatchAxis(input));
+  for (BatchedTensor& output : layout.outputs_) {
     ABSL_RETURN_IF_ERROR(layout.FindBatchAxis(output));
     if (output.batch_axis != kShared) continue;
     return absl::UnimplementedError(
@@ -102,30 +102,30 @@ absl::Status BatchLayout::ReadPadding(const v1::SavedModel::Padding& padding) {
   }
 
   const auto find_input = [this](std::string_view field,
-                                 std::string_view name) -> absl::StatusOr<Port*> {
+                                 std::string_view name) -> absl::StatusOr<BatchedTensor*> {
     if (const auto index = FindInput(graph_->FindTensorByName(name))) return &inputs_[*index];
     return BadPadding(field, " has ", Quoted(name), ", which is no input that calls supply");
   };
   for (const auto& [name, value] : padding.values()) {
-    ABSL_ASSIGN_OR_RETURN(Port* const port, find_input("values", name));
-    const DataType type = graph_->tensors()[port->tensor].type;
-    port->pad_code = Encode(type, value);
-    if (IsFloat(type) || Decode<double>(type, port->pad_code) == value) continue;
+    ABSL_ASSIGN_OR_RETURN(BatchedTensor* const batched, find_input("values", name));
+    const DataType type = graph_->tensors()[batched->tensor].type;
+    batched->pad_code = Encode(type, value);
+    if (IsFloat(type) || Decode<double>(type, batched->pad_code) == value) continue;
     return BadPadding("values: ", Quoted(name), " is ", type, ", which cannot hold ", value);
   }
   for (const auto& [name, dim_name] : padding.length_inputs()) {
-    ABSL_ASSIGN_OR_RETURN(Port* const port, find_input("length_inputs", name));
-    port->holds_lengths_along = FindSymbol(*graph_, dim_name);
-    if (std::ranges::count(padded_, port->holds_lengths_along) > 0) continue;
+    ABSL_ASSIGN_OR_RETURN(BatchedTensor* const batched, find_input("length_inputs", name));
+    batched->holds_lengths_along = FindSymbol(*graph_, dim_name);
+    if (std::ranges::count(padded_, batched->holds_lengths_along) > 0) continue;
     return BadPadding("length_inputs has ", Quoted(dim_name), ", which is not among dim_names");
   }
   return absl::OkStatus();
 }
 
-absl::Status BatchLayout::FindBatchAxis(Port& port) const {
-  const TensorInfo& info = graph_->tensors()[port.tensor];
+absl::Status BatchLayout::FindBatchAxis(BatchedTensor& batched) const {
+  const TensorInfo& info = graph_->tensors()[batched.tensor];
   const auto refuse = [&](std::string_view problem) {
-    return absl::UnimplementedError(absl::StrCat(graph_->TensorLabel(port.tensor), " ",
+    return absl::UnimplementedError(absl::StrCat(graph_->TensorLabel(batched.tensor), " ",
                                                  ToString(info.dims, graph_->symbol_names()), " ",
                                                  problem));
   };
@@ -136,11 +136,11 @@ absl::Status BatchLayout::FindBatchAxis(Port& port) const {
     const std::optional<SymbolId> symbol = info.dims[axis].symbol();
     if (!symbol) return refuse("has a size derived from the batch or a padded dimension");
     if (*symbol != batch_) continue;
-    if (port.batch_axis != kShared) return refuse("has the batch dimension twice");
-    port.batch_axis = axis;
+    if (batched.batch_axis != kShared) return refuse("has the batch dimension twice");
+    batched.batch_axis = axis;
   }
   if (!varies) return absl::OkStatus();
-  if (port.batch_axis == kShared) return refuse("is padded, but has no batch dimension");
+  if (batched.batch_axis == kShared) return refuse("is padded, but has no batch dimension");
   if (info.ragged || info.has_declared_strides || IsSubByte(info.type)) {
     return refuse("is ragged, has strides, or has elements smaller than a byte");
   }
@@ -166,9 +166,9 @@ std::optional<BatchLayout::Member> BatchLayout::AsMember(const v1::ExecuteReques
                                                : graph_->FindTensorByUid(binding.uid());
     const std::optional<size_t> index = FindInput(tensor);
     if (!index) return std::nullopt;
-    const Port& port = inputs_[*index];
-    if (port.holds_lengths_along && !LengthsFit(binding, graph_->tensors()[port.tensor].type,
-                                                sizes[*port.holds_lengths_along])) {
+    const BatchedTensor& batched = inputs_[*index];
+    if (batched.holds_lengths_along && !LengthsFit(binding, graph_->tensors()[batched.tensor].type,
+                                                   sizes[*batched.holds_lengths_along])) {
       return std::nullopt;
     }
     member.inputs[*index] = &binding;

@@ -71,7 +71,7 @@ class BatchLayout {
  private:
   static constexpr int kShared = -1;
   // An input or an output.
-  struct Port {
+  struct BatchedTensor {
     TensorId tensor = 0;
     int batch_axis = kShared;  // An input without one must be the same in all members.
     uint64_t pad_code = 0;
@@ -83,23 +83,23 @@ class BatchLayout {
   // Its place in inputs_, if calls supply it.
   std::optional<size_t> FindInput(std::optional<TensorId> tensor) const;
   absl::Status ReadPadding(const v1::SavedModel::Padding& padding);
-  absl::Status FindBatchAxis(Port& port) const;
+  absl::Status FindBatchAxis(BatchedTensor& batched) const;
   // Whether the batch or a padded dimension enters into `dim`.
   bool Varies(const Dim& dim) const;
 
   bool AreAlike(const Member& a, const Member& b) const;
   // The product of the rows and the lengths, each length as its class: the next power of two.
   double VolumeAt(Sizes sizes) const;
-  int64_t BytesAt(std::span<const Port> ports, Sizes sizes) const;
+  int64_t BytesAt(std::span<const BatchedTensor> batched_tensors, Sizes sizes) const;
   v1::TensorData MergeInput(size_t input, std::span<const Member* const> members,
                             Sizes sizes) const;
 
   const Graph* graph_;
   SymbolId batch_ = 0;
   std::vector<SymbolId> padded_;
-  std::vector<Port> inputs_;
+  std::vector<BatchedTensor> inputs_;
   absl::flat_hash_map<TensorId, size_t> input_indices_;
-  std::vector<Port> outputs_;
+  std::vector<BatchedTensor> outputs_;
 };
 
 }  // namespace kernelwire

@@ -31,7 +31,7 @@ class Job {
 
   // On the host, fills the slot's staging buffer.
   virtual absl::Status Stage(std::byte* /*staging*/) { return absl::OkStatus(); }
-  // As the work of the slot's lane.
+  // As the work of the slot's stream.
   virtual absl::Status Enqueue(const Slot& slot) = 0;
   // On the host, once the device has finished.
   virtual absl::Status Collect(const std::byte* /*staging*/) { return absl::OkStatus(); }

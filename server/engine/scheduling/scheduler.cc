@@ -96,7 +96,7 @@ void Scheduler::CheckProgress(Clock::time_point now, Seconds timeout) {
   const absl::MutexLock lock(mutex_);
   Clock::time_point oldest = now;
   for (const Entry& entry : entries_) {
-    if (entry.slot == nullptr || entry.slot->lane->can_stop()) continue;
+    if (entry.slot == nullptr || entry.slot->stream->can_stop()) continue;
     oldest = std::min(oldest, entry.dispatched);
     if (entry.longest >= kLeastExcuse && now - entry.dispatched < entry.longest) last_excuse_ = now;
   }
@@ -191,9 +191,9 @@ void Scheduler::Launch(Handle entry) {
   if (status.ok()) status = MayRun(*entry);
   if (!status.ok()) return Retire(entry, std::move(status));
   entry->ran = true;
-  entry->slot->lane->set_stop_token(entry->stop.get_token());
-  entry->slot->lane->Start([entry] { return entry->job->Enqueue(*entry->slot); },
-                           [this, entry](absl::Status ran) { Finish(entry, std::move(ran)); });
+  entry->slot->stream->set_stop_token(entry->stop.get_token());
+  entry->slot->stream->Start([entry] { return entry->job->Enqueue(*entry->slot); },
+                             [this, entry](absl::Status ran) { Finish(entry, std::move(ran)); });
 }
 
 void Scheduler::Finish(Handle entry, absl::Status status) {

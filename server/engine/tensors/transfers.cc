@@ -38,7 +38,9 @@ class Zero final : public Transfer {
       : Transfer(tensor, 0, tensor->size_bytes(), /*is_written=*/true) {}
 
   Demands demands() const override { return {.footprints = {footprint()}}; }
-  absl::Status Enqueue(const Slot& slot) override { return slot.lane->Zero(data(), size_bytes()); }
+  absl::Status Enqueue(const Slot& slot) override {
+    return slot.stream->Zero(data(), size_bytes());
+  }
 };
 
 class Write final : public Transfer {
@@ -58,7 +60,7 @@ class Write final : public Transfer {
   }
   absl::Status Enqueue(const Slot& slot) override {
     if (staging_bytes() > 0) {
-      return slot.lane->CopyToDevice(data(), slot.staging.data(), size_bytes());
+      return slot.stream->CopyToDevice(data(), slot.staging.data(), size_bytes());
     }
     CopyFromCord(std::exchange(chunk_, {}), data());
     return absl::OkStatus();
@@ -82,7 +84,7 @@ class Read final : public Transfer {
   }
   absl::Status Enqueue(const Slot& slot) override {
     if (staging_bytes() > 0) {
-      return slot.lane->CopyToHost(slot.staging.data(), data(), size_bytes());
+      return slot.stream->CopyToHost(slot.staging.data(), data(), size_bytes());
     }
     chunk_ = CopyToCord(data(), size_bytes());
     return absl::OkStatus();

@@ -11,8 +11,8 @@
 
 namespace kernelwire {
 
-// Float16, bfloat16 or float32: the types that a float32 sum can stand in for.
-inline bool HoldsSums(DataType type) { return IsHalf(type) || type == DataType::kFloat32; }
+// Float16, bfloat16 or float32: the types that a float32 accumulator can stand in for.
+inline bool HoldsAccumulators(DataType type) { return IsHalf(type) || type == DataType::kFloat32; }
 
 // What a matmul multiplies by and then adds.
 struct WeightValues {
@@ -22,13 +22,13 @@ struct WeightValues {
   std::optional<ValueId> bias;
 };
 
-// The work around a matmul that its kernel does as well:
+// The prologue and epilogue that are fused into a matmul's kernel:
 //
 //   c = activation(norm(a) x b + bias) * (norm(a) x up.b + up.bias) + residual
 //
 // and then RoPE and cache appends on ranges of c's columns. All dimensions but the last only number
 // the rows, so a and c may split them differently.
-struct Neighbours {
+struct MatmulFusion {
   // Along the last dimension.
   struct Norm {
     bool centered = false;

@@ -13,16 +13,16 @@ WeightValues WeightsOf(const Operation& operation) {
           .bias = operation.bias};
 }
 
-std::optional<Neighbours::Norm> AsRowNorm(const v1::Node& node, const Value& x) {
-  const auto along_rows = [&](const auto& norm) -> std::optional<Neighbours::Norm> {
+std::optional<MatmulFusion::Norm> AsRowNorm(const v1::Node& node, const Value& x) {
+  const auto along_rows = [&](const auto& norm) -> std::optional<MatmulFusion::Norm> {
     if (norm.axis() != x.rank() - 1) return std::nullopt;
-    return Neighbours::Norm{.epsilon = norm.epsilon(),
-                            .scale = Optional(norm.has_scale(), norm.scale())};
+    return MatmulFusion::Norm{.epsilon = norm.epsilon(),
+                              .scale = Optional(norm.has_scale(), norm.scale())};
   };
   if (node.has_rms_norm()) return along_rows(node.rms_norm());
 
   const v1::LayerNorm& layer_norm = node.layer_norm();
-  std::optional<Neighbours::Norm> norm = along_rows(layer_norm);
+  std::optional<MatmulFusion::Norm> norm = along_rows(layer_norm);
   if (!norm || layer_norm.has_mean() || layer_norm.has_inv_std()) return std::nullopt;
   norm->centered = true;
   norm->bias = Optional(layer_norm.has_bias(), layer_norm.bias());

@@ -27,7 +27,7 @@ struct Operation {
   Epilogue epilogue;
   std::optional<ValueId> bias;
   // Only lowerings that say so are given any.
-  Neighbours neighbours;
+  MatmulFusion fusion;
 
   // Of a pointwise node: earlier pointwise nodes, in order, whose outputs only this operation reads
   // and which have no storage. All have the same compute type as `node`.
@@ -43,7 +43,7 @@ inline std::optional<ValueId> Optional(bool is_set, int64_t operand) {
 WeightValues WeightsOf(const Operation& operation);
 
 // A LayerNorm or RMSNorm of `x`, if it works along the last dimension and yields nothing but y.
-std::optional<Neighbours::Norm> AsRowNorm(const v1::Node& node, const Value& x);
+std::optional<MatmulFusion::Norm> AsRowNorm(const v1::Node& node, const Value& x);
 
 // As explanations spell it. Empty for none.
 std::string_view NameOf(Activation activation);

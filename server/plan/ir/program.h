@@ -51,7 +51,7 @@ struct Program {
   std::vector<Instruction> instructions;  // In the order in which they run.
   std::vector<bool> is_written;           // By TensorId: whether a node yields or updates it.
   bool allow_tf32 = false;
-  bool fuses_neighbours = false;  // Whether each variant runs FuseNeighbours on its copy.
+  bool fuses_into_matmuls = false;  // Whether each variant runs FuseIntoMatmuls on its copy.
 };
 
 }  // namespace kernelwire

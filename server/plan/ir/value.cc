@@ -6,7 +6,7 @@
 
 namespace kernelwire {
 
-bool Value::IsPacked() const {
+bool Value::IsContiguous() const {
   Dim expected = 1;
   for (int axis = rank() - 1; axis >= 0; --axis) {
     if (dims[axis] == 1) continue;

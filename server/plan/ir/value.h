@@ -28,7 +28,7 @@ struct Value {
   const Dim& stride(int axis) const { return strides[axis < 0 ? rank() + axis : axis]; }
 
   // Row-major without gaps. Dimensions of size 1 do not count, here or below.
-  bool IsPacked() const;
+  bool IsContiguous() const;
   // The last dimension has stride 1, and every run along it starts on a multiple of `bytes`.
   bool HasAlignedRows(int64_t bytes) const;
 };

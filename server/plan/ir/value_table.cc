@@ -45,7 +45,7 @@ bool ValueTable::IsAddressable(ValueId id) const {
 }
 
 ValueId ValueTable::AddTemporary(DataType type, Dims dims, Dims strides) {
-  if (strides.empty()) strides = PackedStrides(dims);
+  if (strides.empty()) strides = ContiguousStrides(dims);
   const ValueId id = size();
   entries_.push_back({.value = {.type = type,
                                 .dims = std::move(dims),
@@ -56,7 +56,7 @@ ValueId ValueTable::AddTemporary(DataType type, Dims dims, Dims strides) {
 }
 
 ValueId ValueTable::AddView(ValueId base, Dims dims, Dims strides, const Dim& offset) {
-  if (strides.empty()) strides = PackedStrides(dims);
+  if (strides.empty()) strides = ContiguousStrides(dims);
   const ValueId id = size();
   entries_.push_back({.value = {.type = (*this)[base].type, .dims = std::move(dims)}});
   Alias(id, base, std::move(strides), offset);

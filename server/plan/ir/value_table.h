@@ -30,7 +30,7 @@ class ValueTable {
   // False if working out its dims, strides or offset overflowed.
   bool IsAddressable(ValueId id) const;
 
-  // Empty strides mean packed.
+  // Empty strides mean contiguous.
   ValueId AddTemporary(DataType type, Dims dims, Dims strides = {});
   ValueId AddView(ValueId base, Dims dims, Dims strides, const Dim& offset = 0);
 

@@ -12,14 +12,14 @@ absl::Status VariantBuilder::Copy(ValueId from, ValueId to) {
   return Lower(CopyOperation(from, value(from).type, to));
 }
 
-absl::StatusOr<ValueId> VariantBuilder::Packed(ValueId id, DataType type,
-                                               std::string_view operand) {
+absl::StatusOr<ValueId> VariantBuilder::Contiguous(ValueId id, DataType type,
+                                                   std::string_view operand) {
   const Value& original = value(id);
-  if (original.type == type && original.IsPacked()) return id;
-  Note(absl::StrCat("copied ", operand, ": the kernel takes packed ", type));
-  const ValueId packed = Temporary(type, original.dims);
-  ABSL_RETURN_IF_ERROR(Copy(id, packed));
-  return packed;
+  if (original.type == type && original.IsContiguous()) return id;
+  Note(absl::StrCat("copied ", operand, ": the kernel takes contiguous ", type));
+  const ValueId contiguous = Temporary(type, original.dims);
+  ABSL_RETURN_IF_ERROR(Copy(id, contiguous));
+  return contiguous;
 }
 
 }  // namespace kernelwire

@@ -31,7 +31,7 @@ class VariantBuilder {
   // Whether it lies in an input of the graph that no step writes.
   virtual bool IsReadOnly(ValueId id) const = 0;
 
-  // Uninitialized workspace that lasts for the current operation. Empty strides mean packed.
+  // Uninitialized workspace that lasts for the current operation. Empty strides mean contiguous.
   virtual ValueId Temporary(DataType type, Dims dims, Dims strides = {}) = 0;
   // Other elements of the storage of `base`, starting `offset` elements after its first.
   virtual ValueId View(ValueId base, Dims dims, Dims strides, const Dim& offset = 0) = 0;
@@ -40,8 +40,9 @@ class VariantBuilder {
   virtual absl::Status Lower(const Operation& operation) = 0;
   // Adds steps that copy `from` to `to`, broadcasting and converting it.
   absl::Status Copy(ValueId from, ValueId to);
-  // `id` if it is packed and of `type`, or else such a copy, with a note that names it `operand`.
-  absl::StatusOr<ValueId> Packed(ValueId id, DataType type, std::string_view operand);
+  // `id` if it is contiguous and of `type`, or else such a copy, with a note that names it
+  // `operand`.
+  absl::StatusOr<ValueId> Contiguous(ValueId id, DataType type, std::string_view operand);
 
   // Adds a line to the current operation's explanation. It must not depend on names.
   virtual void Note(std::string note) = 0;
@@ -67,8 +68,8 @@ struct Lowering {
   // nobody would have expected this kernel. Null accepts all.
   absl::Status (*supports)(const Operation& operation, const VariantBuilder& builder);
   absl::Status (*lower)(const Operation& operation, VariantBuilder& builder);
-  // Whether both functions heed Operation::neighbours.
-  bool takes_neighbours = false;
+  // Whether both functions heed Operation::fusion.
+  bool takes_fusion = false;
 };
 
 using Lowerings = std::span<const Lowering>;

@@ -38,7 +38,7 @@ Layout SliceLayout(const v1::Slice& slice, const Value& input, const TensorInfo&
   return layout;
 }
 
-// Only a reshape can have none, and only of an input that is not packed.
+// Only a reshape can have none, and only of an input that is not contiguous.
 std::optional<Layout> LayoutOf(const v1::Node& node, const Value& input, const TensorInfo& output) {
   if (node.has_slice()) return SliceLayout(node.slice(), input, output);
   if (node.has_broadcast()) return Layout{.strides = BroadcastStrides(input, output.dims)};
@@ -120,7 +120,7 @@ class LayoutPass {
     const Value& result = values_[output];
     return values_.tensor(output) && !values_.tensor(input) && owner.type == result.type &&
            values_.offset(input) + layout.offset == 0 && HasStrides(result, layout.strides) &&
-           owner.IsPacked() && Volume(owner.dims) == Volume(result.dims);
+           owner.IsContiguous() && Volume(owner.dims) == Volume(result.dims);
   }
 
   std::optional<std::string> WhyNotAlias(NodeId node, ValueId input, const Layout& layout,
@@ -155,18 +155,18 @@ class LayoutPass {
     return values_.AddView(input, values_[output].dims, layout.strides, layout.offset);
   }
 
-  // Packed elements of whole bytes can be viewed in every way.
+  // Contiguous elements of whole bytes can be viewed in every way.
   absl::Status CopyThroughTemporary(const Instruction& view, std::string_view why) {
     const NodeId node = view.operation.sources.front();
     const ValueId input = view.reads.front();
     const ValueId output = view.writes.front();
-    const ValueId packed =
+    const ValueId contiguous =
         values_.AddTemporary(ByteAddressable(values_[input].type), values_[input].dims);
     const std::optional<Layout> layout =
-        LayoutOf(view.operation.node, values_[packed], graph_.tensors()[output]);
+        LayoutOf(view.operation.node, values_[contiguous], graph_.tensors()[output]);
     if (!layout) return Overflow(node);
-    ABSL_RETURN_IF_ERROR(Copy(node, input, packed, why));
-    return Copy(node, AddView(packed, *layout, output), output, "from a packed temporary");
+    ABSL_RETURN_IF_ERROR(Copy(node, input, contiguous, why));
+    return Copy(node, AddView(contiguous, *layout, output), output, "from a contiguous temporary");
   }
 
   absl::Status Copy(NodeId node, ValueId from, ValueId to, std::string_view why) {

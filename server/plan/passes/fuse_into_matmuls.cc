@@ -29,11 +29,11 @@ std::string Describe(const GatedSum& sum) {
 }
 
 // Each public method offers one instruction to the matmul beside it. It works out what the two
-// would compute together, and leaves it to the Joiner whether they may.
-class NeighbourPass {
+// would compute together, and leaves it to the Fuser whether they may.
+class MatmulFusionPass {
  public:
-  NeighbourPass(SupportsNeighbours supports, Program& program)
-      : instructions_(program.instructions), values_(program.values), joiner_(supports, program) {}
+  MatmulFusionPass(SupportsFusion supports, Program& program)
+      : instructions_(program.instructions), values_(program.values), fuser_(supports, program) {}
 
   void OfferPointwise(int position) {
     const Operation& pointwise = instructions_[position].operation;
@@ -56,10 +56,10 @@ class NeighbourPass {
 
     Operation operation = instructions_[*matmul].operation;
     const auto first = FirstColumn(x, kHeadAxes, Id(operation.node.matmul().c()), 1);
-    if (!first || operation.neighbours.rotation) return;
-    operation.neighbours.rotation = {
+    if (!first || operation.fusion.rotation) return;
+    operation.fusion.rotation = {
         .node = offered.sources.front(), .rope = rope, .first_column = *first};
-    joiner_.Join({{*matmul, position}}, std::move(operation), "RoPE");
+    fuser_.Fuse({{*matmul, position}}, std::move(operation), "RoPE");
   }
 
   void OfferAppend(int position) {
@@ -73,25 +73,25 @@ class NeighbourPass {
     }
 
     Operation operation = instructions_[*matmul].operation;
-    Neighbours::Append joined = {.node = offered.sources.front(), .append = append};
+    MatmulFusion::Append fused = {.node = offered.sources.front(), .append = append};
     std::optional<int64_t> first = FirstColumn(rows, kHeadAxes, Id(operation.node.matmul().c()), 1);
-    if (const auto& rotation = operation.neighbours.rotation; rotation && !first) {
+    if (const auto& rotation = operation.fusion.rotation; rotation && !first) {
       first = FirstColumn(rows, kHeadAxes, Id(rotation->rope.y()), kHeadAxes);
-      joined.first_column = rotation->first_column;
-      joined.rotated = true;
+      fused.first_column = rotation->first_column;
+      fused.rotated = true;
     }
     if (!first) return;
-    joined.first_column += *first;
-    std::vector<Neighbours::Append>& appends = operation.neighbours.appends;
-    appends.insert(appends.begin(), std::move(joined));
-    joiner_.Join({{*matmul, position}}, std::move(operation), "cache append");
+    fused.first_column += *first;
+    std::vector<MatmulFusion::Append>& appends = operation.fusion.appends;
+    appends.insert(appends.begin(), std::move(fused));
+    fuser_.Fuse({{*matmul, position}}, std::move(operation), "cache append");
   }
 
   // Here it is the matmul that is at `position`.
   void TakeNorm(int position) {
     const ValueId a = Id(instructions_[position].operation.node.matmul().a());
-    const std::optional<int> writer = joiner_.writer(a);
-    if (!writer || !IsPlainMatmul(position) || instructions_[position].operation.neighbours.norm) {
+    const std::optional<int> writer = fuser_.writer(a);
+    if (!writer || !IsPlainMatmul(position) || instructions_[position].operation.fusion.norm) {
       return;
     }
     const Instruction& offered = instructions_[*writer];
@@ -99,7 +99,7 @@ class NeighbourPass {
 
     const ValueId x = offered.reads.front();
     const ValueId y = offered.writes.front();
-    const std::optional<Neighbours::Norm> norm = AsRowNorm(offered.operation.node, values_[x]);
+    const std::optional<MatmulFusion::Norm> norm = AsRowNorm(offered.operation.node, values_[x]);
     if (!norm || values_[x].type != values_[y].type || values_[a].dim(-1) != values_[y].dim(-1) ||
         FirstColumn(a, 1, y, 1) != 0) {
       return;
@@ -110,9 +110,9 @@ class NeighbourPass {
     Operation operation = instructions_[position].operation;
     operation.node.mutable_matmul()->set_a(
         values_.AddView(x, values_[a].dims, *std::move(strides)));
-    operation.neighbours.norm = norm;
-    joiner_.Join({{position, *writer}}, std::move(operation),
-                 norm->centered ? "LayerNorm" : "RMSNorm");
+    operation.fusion.norm = norm;
+    fuser_.Fuse({{position, *writer}}, std::move(operation),
+                norm->centered ? "LayerNorm" : "RMSNorm");
   }
 
  private:
@@ -142,12 +142,12 @@ class NeighbourPass {
           other.node.matmul().a() != operation.node.matmul().a()) {
         return false;
       }
-      operation.neighbours.up = up->weights;
+      operation.fusion.up = up->weights;
       if (up->position != gate->position) members.push_back(up->position);
     }
     if (sum.residual) {
       const Dims& dims = values_[result].dims;
-      operation.neighbours.residual =
+      operation.fusion.residual =
           values_.AddView(*sum.residual, dims, BroadcastStrides(values_[*sum.residual], dims));
     }
 
@@ -157,7 +157,7 @@ class NeighbourPass {
     if (gate->weights.scale) matmul.set_b_scale(*gate->weights.scale);
     if (gate->weights.zero_point) matmul.set_b_zero_point(*gate->weights.zero_point);
     operation.bias = gate->weights.bias;
-    return joiner_.Join(members, std::move(operation), Describe(sum));
+    return fuser_.Fuse(members, std::move(operation), Describe(sum));
   }
 
   // Nothing unless `id` shows whole rows of such columns, one element for each of `result`.
@@ -170,7 +170,7 @@ class NeighbourPass {
     const Operation& matmul = instructions_[*position].operation;
     const ValueId product = Id(matmul.node.matmul().c());
     const std::optional<int64_t> first = FirstColumn(id, 1, product, 1);
-    if (!first || !matmul.neighbours.empty()) return std::nullopt;
+    if (!first || !matmul.fusion.empty()) return std::nullopt;
 
     WeightValues weights = WeightsOf(matmul);
     const auto narrow = [&](ValueId& operand) {
@@ -214,37 +214,38 @@ class NeighbourPass {
   }
 
   std::optional<int> MatmulWriting(ValueId id) const {
-    const std::optional<int> position = joiner_.writer(id);
+    const std::optional<int> position = fuser_.writer(id);
     return position && IsPlainMatmul(*position) ? position : std::nullopt;
   }
 
-  // Neighbours see a and c as they are stored, so neither may stand for other numbers.
+  // The fused ops see a and c as they are stored, so neither may stand for other numbers.
   bool IsPlainMatmul(int position) const {
     if (!instructions_[position].Runs(v1::Node::kMatmul)) return false;
     const v1::Matmul& matmul = instructions_[position].operation.node.matmul();
-    return !matmul.has_a_scale() && !matmul.has_c_scale() && HoldsSums(values_[matmul.c()].type);
+    return !matmul.has_a_scale() && !matmul.has_c_scale() &&
+           HoldsAccumulators(values_[matmul.c()].type);
   }
 
   std::vector<Instruction>& instructions_;
   ValueTable& values_;
-  Joiner joiner_;
+  Fuser fuser_;
 };
 
 }  // namespace
 
-void FuseNeighbours(SupportsNeighbours supports, Program& program) {
-  NeighbourPass pass(supports, program);
+void FuseIntoMatmuls(SupportsFusion supports, Program& program) {
+  MatmulFusionPass pass(supports, program);
   // Latest first: of a RoPE for queries and one for keys, the keys' has an append to bring along.
-  const auto for_each = [&](v1::Node::OpCase op, void (NeighbourPass::*visit)(int)) {
+  const auto for_each = [&](v1::Node::OpCase op, void (MatmulFusionPass::*visit)(int)) {
     for (auto position = static_cast<int>(program.instructions.size()); position-- > 0;) {
       if (program.instructions[position].Runs(op)) (pass.*visit)(position);
     }
   };
   // Gates come before norms, since the two matmuls of a gate can only take their norm together.
-  for_each(v1::Node::kPointwise, &NeighbourPass::OfferPointwise);
-  for_each(v1::Node::kRope, &NeighbourPass::OfferRope);
-  for_each(v1::Node::kCacheAppend, &NeighbourPass::OfferAppend);
-  for_each(v1::Node::kMatmul, &NeighbourPass::TakeNorm);
+  for_each(v1::Node::kPointwise, &MatmulFusionPass::OfferPointwise);
+  for_each(v1::Node::kRope, &MatmulFusionPass::OfferRope);
+  for_each(v1::Node::kCacheAppend, &MatmulFusionPass::OfferAppend);
+  for_each(v1::Node::kMatmul, &MatmulFusionPass::TakeNorm);
   program.EraseFused();
 }
 

@@ -16,42 +16,43 @@ namespace {
 // An instruction moves past at most this many others, which keeps the pass linear.
 constexpr int kMaxDistance = 128;
 
-// The instruction for a matmul with neighbours. It reads only what its kernel fetches from memory.
+// The instruction for a matmul with a fused prologue or epilogue. It reads only what its kernel
+// fetches from memory.
 Instruction InstructionFor(Operation operation) {
-  Instruction joined;
+  Instruction fused;
   const auto reads = [&](std::initializer_list<std::optional<int64_t>> ids) {
     for (const std::optional<int64_t> id : ids) {
-      if (id) joined.reads.push_back(static_cast<ValueId>(*id));
+      if (id) fused.reads.push_back(static_cast<ValueId>(*id));
     }
   };
-  const auto writes = [&](int64_t id) { joined.writes.push_back(static_cast<ValueId>(id)); };
+  const auto writes = [&](int64_t id) { fused.writes.push_back(static_cast<ValueId>(id)); };
 
-  const Neighbours& neighbours = operation.neighbours;
+  const MatmulFusion& fusion = operation.fusion;
   const WeightValues weights = WeightsOf(operation);
-  reads({operation.node.matmul().a(), neighbours.residual});
+  reads({operation.node.matmul().a(), fusion.residual});
   reads({weights.b, weights.scale, weights.zero_point, weights.bias});
   writes(operation.node.matmul().c());
-  if (const auto& up = neighbours.up) reads({up->b, up->scale, up->zero_point, up->bias});
-  if (const auto& norm = neighbours.norm) reads({norm->scale, norm->bias});
-  if (neighbours.rotation) {
-    const v1::Rope& rope = neighbours.rotation->rope;
+  if (const auto& up = fusion.up) reads({up->b, up->scale, up->zero_point, up->bias});
+  if (const auto& norm = fusion.norm) reads({norm->scale, norm->bias});
+  if (fusion.rotation) {
+    const v1::Rope& rope = fusion.rotation->rope;
     reads({rope.cos(), rope.sin(), Optional(rope.has_positions(), rope.positions())});
     writes(rope.y());
   }
-  for (const Neighbours::Append& each : neighbours.appends) {
+  for (const MatmulFusion::Append& each : fusion.appends) {
     const v1::CacheAppend& append = each.append;
     reads({append.positions(), Optional(append.has_page_table(), append.page_table()),
            Optional(append.has_lengths(), append.lengths()),
            Optional(append.has_scale(), append.scale())});
     writes(append.output());
   }
-  joined.operation = std::move(operation);
-  return joined;
+  fused.operation = std::move(operation);
+  return fused;
 }
 
 }  // namespace
 
-Joiner::Joiner(SupportsNeighbours supports, Program& program)
+Fuser::Fuser(SupportsFusion supports, Program& program)
     : supports_(supports),
       instructions_(program.instructions),
       values_(program.values),
@@ -62,61 +63,59 @@ Joiner::Joiner(SupportsNeighbours supports, Program& program)
   }
 }
 
-bool Joiner::Join(std::span<const int> members, Operation operation, std::string_view what) {
+bool Fuser::Fuse(std::span<const int> members, Operation operation, std::string_view what) {
   const auto computes_alike = [&](int member) {
     return instructions_[member].operation.node.compute_data_type() ==
            operation.node.compute_data_type();
   };
   if (!absl::c_all_of(members, computes_alike)) return false;
 
-  Instruction joined = InstructionFor(std::move(operation));
-  if (RacesWithItself(joined) || LosesAResult(members, joined)) return false;
+  Instruction fused = InstructionFor(std::move(operation));
+  if (RacesWithItself(fused) || LosesAResult(members, fused)) return false;
   const auto place = absl::c_find_if(members, [&](int at) { return CanGatherAt(at, members); });
   if (place == members.end()) return false;
-  if (!IsSupported(joined.operation, instructions_[members.front()], what)) return false;
+  if (!IsSupported(fused.operation, instructions_[members.front()], what)) return false;
 
-  std::vector<NodeId>& sources = joined.operation.sources;
+  std::vector<NodeId>& sources = fused.operation.sources;
   sources.clear();
   for (const int member : members) {
     const Instruction& old = instructions_[member];
     absl::c_copy(old.operation.sources, std::back_inserter(sources));
-    if (old.Runs(v1::Node::kMatmul)) absl::c_copy(old.notes, std::back_inserter(joined.notes));
+    if (old.Runs(v1::Node::kMatmul)) absl::c_copy(old.notes, std::back_inserter(fused.notes));
     Remove(member);
   }
-  joined.notes.push_back(absl::StrCat("fused: ", what));
-  instructions_[*place] = std::move(joined);
+  fused.notes.push_back(absl::StrCat("fused: ", what));
+  instructions_[*place] = std::move(fused);
   Enter(*place);
   return true;
 }
 
 // A view that is written straight into an output has other storage than it, but the same tensor.
-ValueId Joiner::MemoryOf(ValueId id) const {
+ValueId Fuser::MemoryOf(ValueId id) const {
   return values_.tensor(id).value_or(values_.storage(id));
 }
 
-int Joiner::CountIn(ValueId memory, const ValueIds& ids) const {
+int Fuser::CountIn(ValueId memory, const ValueIds& ids) const {
   return static_cast<int>(
       absl::c_count_if(ids, [&](ValueId id) { return MemoryOf(id) == memory; }));
 }
 
-bool Joiner::Overlap(const ValueIds& some, const ValueIds& others) const {
+bool Fuser::Overlap(const ValueIds& some, const ValueIds& others) const {
   return absl::c_any_of(some, [&](ValueId id) { return CountIn(MemoryOf(id), others) > 0; });
 }
 
 // The blocks of one launch run in no order, so none may write what another reads or writes.
-bool Joiner::RacesWithItself(const Instruction& joined) const {
-  const auto is_written_twice = [&](ValueId id) {
-    return CountIn(MemoryOf(id), joined.writes) > 1;
-  };
-  return Overlap(joined.writes, joined.reads) || absl::c_any_of(joined.writes, is_written_twice);
+bool Fuser::RacesWithItself(const Instruction& fused) const {
+  const auto is_written_twice = [&](ValueId id) { return CountIn(MemoryOf(id), fused.writes) > 1; };
+  return Overlap(fused.writes, fused.reads) || absl::c_any_of(fused.writes, is_written_twice);
 }
 
 // Whether anyone would miss a result that is no longer stored.
-bool Joiner::LosesAResult(std::span<const int> members, const Instruction& joined) const {
+bool Fuser::LosesAResult(std::span<const int> members, const Instruction& fused) const {
   const auto is_missed = [&](ValueId result) {
-    if (absl::c_linear_search(joined.writes, result)) return false;
+    if (absl::c_linear_search(fused.writes, result)) return false;
     const ValueId memory = MemoryOf(result);
-    int reads = reads_[memory] + CountIn(memory, joined.reads);
+    int reads = reads_[memory] + CountIn(memory, fused.reads);
     for (const int member : members) reads -= CountIn(memory, instructions_[member].reads);
     return reads > 0 || values_.tensor(result).has_value();
   };
@@ -125,7 +124,7 @@ bool Joiner::LosesAResult(std::span<const int> members, const Instruction& joine
 }
 
 // Whether each member can move to `place` without passing a kernel that it must stay in order with.
-bool Joiner::CanGatherAt(int place, std::span<const int> members) const {
+bool Fuser::CanGatherAt(int place, std::span<const int> members) const {
   for (const int member : members) {
     const Instruction& moved = instructions_[member];
     const auto [first, last] = std::minmax(member, place);
@@ -144,8 +143,8 @@ bool Joiner::CanGatherAt(int place, std::span<const int> members) const {
   return true;
 }
 
-bool Joiner::IsSupported(const Operation& operation, Instruction& matmul,
-                         std::string_view what) const {
+bool Fuser::IsSupported(const Operation& operation, Instruction& matmul,
+                        std::string_view what) const {
   const absl::Status support = supports_(operation);
   if (support.ok()) return true;
   // A reason that holds without the newcomer too is noted when the matmul's kernel is chosen.
@@ -155,13 +154,13 @@ bool Joiner::IsSupported(const Operation& operation, Instruction& matmul,
   return false;
 }
 
-void Joiner::Enter(int position) {
+void Fuser::Enter(int position) {
   const Instruction& instruction = instructions_[position];
   for (const ValueId id : instruction.reads) ++reads_[MemoryOf(id)];
   for (const ValueId id : instruction.writes) writers_[MemoryOf(id)] = position;
 }
 
-void Joiner::Remove(int position) {
+void Fuser::Remove(int position) {
   Instruction& instruction = instructions_[position];
   for (const ValueId id : instruction.reads) --reads_[MemoryOf(id)];
   for (const ValueId id : instruction.writes) writers_[MemoryOf(id)].reset();

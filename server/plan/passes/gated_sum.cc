@@ -22,16 +22,16 @@ class Reader {
  public:
   explicit Reader(const Operation& operation) : operation_(operation) {}
 
-  std::vector<GatedSum> Sums(ValueId id) const {
-    std::vector<GatedSum> sums = Products(id);
+  std::vector<GatedSum> Accumulators(ValueId id) const {
+    std::vector<GatedSum> accumulators = Products(id);
     for (const auto [term, residual] : BothOrders(id, v1::POINTWISE_MODE_ADD)) {
       if (Producer(residual) != nullptr) continue;
       for (GatedSum& sum : Products(term)) {
         sum.residual = residual;
-        sums.push_back(sum);
+        accumulators.push_back(sum);
       }
     }
-    return sums;
+    return accumulators;
   }
 
  private:
@@ -88,7 +88,7 @@ class Reader {
 }  // namespace
 
 std::vector<GatedSum> ReadAsGatedSums(const Operation& operation) {
-  return Reader(operation).Sums(static_cast<ValueId>(operation.node.pointwise().output()));
+  return Reader(operation).Accumulators(static_cast<ValueId>(operation.node.pointwise().output()));
 }
 
 }  // namespace kernelwire

@@ -23,11 +23,11 @@ void FuseEpilogues(Program& program);
 // over and over for a much larger one, judging by the sizes at `maxima`.
 void FuseChains(Sizes maxima, Program& program);
 
-// Whether a kernel would run this matmul with its neighbours, and if not, why.
-using SupportsNeighbours = absl::FunctionRef<absl::Status(const Operation&)>;
+// Whether a kernel would run this matmul with its prologue and epilogue, and if not, why.
+using SupportsFusion = absl::FunctionRef<absl::Status(const Operation&)>;
 
 // Fuses into each matmul as many as `supports` accepts of the norm before it and the gate,
 // residual, RoPE and cache appends after it. Everything else stays as it is. Runs once per variant.
-void FuseNeighbours(SupportsNeighbours supports, Program& program);
+void FuseIntoMatmuls(SupportsFusion supports, Program& program);
 
 }  // namespace kernelwire

@@ -54,10 +54,9 @@ class VariantPlanner final : public VariantBuilder {
   VariantPlanner(Program& program, const Target& target)
       : program_(program), target_(target), values_(program.values) {}
 
-  absl::Status SupportsWithNeighbours(const Operation& operation) const {
+  absl::Status SupportsFused(const Operation& operation) const {
     std::vector<std::string> refusals;
-    if (FirstToAccept(operation, /*has_neighbours=*/true, refusals) != nullptr)
-      return absl::OkStatus();
+    if (FirstToAccept(operation, /*has_fusion=*/true, refusals) != nullptr) return absl::OkStatus();
     return absl::UnimplementedError(absl::StrJoin(refusals, "; "));
   }
 
@@ -72,10 +71,11 @@ class VariantPlanner final : public VariantBuilder {
 
     for (const ValueId id : instruction.reads) KeepAlive(id);
     for (const ValueId id : instruction.writes) KeepAlive(id);
-    // A matmul's neighbours have nothing to do when c is empty, however large their caches are.
+    // The ops fused into a matmul have nothing to do when c is empty, however large their caches
+    // are.
     const Operation& operation = instruction.operation;
     const ValueIds outputs =
-        operation.neighbours.empty() ? instruction.writes : ValueIds{instruction.writes.front()};
+        operation.fusion.empty() ? instruction.writes : ValueIds{instruction.writes.front()};
     ABSL_ASSIGN_OR_RETURN(choice.kernel, ChooseAndLower(operation, outputs));
     if (choice.kernel == kNothingRuns) Note("skipped: its outputs are empty at these sizes");
     return deferred_error_;
@@ -178,11 +178,11 @@ class VariantPlanner final : public VariantBuilder {
   }
 
   // Null if none does. Adds the reasons of those before it to `refusals`.
-  const Lowering* FirstToAccept(const Operation& operation, bool has_neighbours,
+  const Lowering* FirstToAccept(const Operation& operation, bool has_fusion,
                                 std::vector<std::string>& refusals) const {
     for (const Lowering& lowering : target_.lowerings) {
       if (lowering.op != operation.node.op_case()) continue;
-      if (has_neighbours && !lowering.takes_neighbours) continue;
+      if (has_fusion && !lowering.takes_fusion) continue;
       if (IsDisabled(lowering.kernel)) {
         refusals.push_back(absl::StrCat(lowering.kernel, " is disabled"));
         continue;
@@ -198,7 +198,7 @@ class VariantPlanner final : public VariantBuilder {
 
   absl::StatusOr<const Lowering*> Choose(const Operation& operation) {
     std::vector<std::string> refusals;
-    if (const Lowering* found = FirstToAccept(operation, !operation.neighbours.empty(), refusals)) {
+    if (const Lowering* found = FirstToAccept(operation, !operation.fusion.empty(), refusals)) {
       for (std::string& refusal : refusals) Note(std::move(refusal));
       return found;
     }
@@ -254,10 +254,9 @@ class VariantPlanner final : public VariantBuilder {
 absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
                                            const Target& target) {
   VariantPlanner planner(program, target);
-  if (program.fuses_neighbours) {
-    FuseNeighbours(
-        [&](const Operation& operation) { return planner.SupportsWithNeighbours(operation); },
-        program);
+  if (program.fuses_into_matmuls) {
+    FuseIntoMatmuls([&](const Operation& operation) { return planner.SupportsFused(operation); },
+                    program);
   }
   for (const Instruction& instruction : program.instructions) {
     const absl::Status status = planner.Add(instruction);

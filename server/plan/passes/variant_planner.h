@@ -20,8 +20,8 @@ struct Target {
   Sizes largest;  // By SymbolId.
 };
 
-// Fuses neighbours into matmuls, chooses a kernel for each instruction and lays out the workspace.
-// The result depends only on `program` and `target`; `graph` lends its names to errors.
+// Fuses adjacent ops into matmuls, chooses a kernel for each instruction and lays out the
+// workspace. The result depends only on `program` and `target`; `graph` lends its names to errors.
 absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
                                            const Target& target);
 

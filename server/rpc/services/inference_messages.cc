@@ -174,7 +174,8 @@ absl::StatusOr<const Model*> FindInferenceModel(const Engine& engine, std::strin
     for (const TensorId tensor : tensors) {
       const TensorInfo& info = model->graph().tensors()[tensor];
       const bool has_type = ToInference(info.type) != inference::TYPE_INVALID;
-      const bool is_packed = !info.has_declared_strides || info.strides == PackedStrides(info.dims);
+      const bool is_packed =
+          !info.has_declared_strides || info.strides == ContiguousStrides(info.dims);
       if (has_type && is_packed && !info.is_updated) continue;
       return Refuse(Reason::kUnsupported, "",
                     absl::StrCat(model->graph().TensorLabel(tensor), " of the model ", Quoted(name),

@@ -82,7 +82,7 @@ class ClientTest : public testing::Test {
   const Plan plan_ = client_.Compile(ScaledMatmul()).value();
 };
 
-TEST(HostTensorTest, CountsTheElementsOfAnOddPackedTensor) {
+TEST(HostTensorTest, CountsTheElementsOfAnOddSubByteTensor) {
   const HostTensor tensor = HostTensor::FromNumbers(DataType::kInt4, {3}, {1, -2, 7});
   EXPECT_EQ(tensor.bytes, "\xE1\x07");
   EXPECT_THAT(tensor.ToNumbers(), ElementsAre(1, -2, 7));

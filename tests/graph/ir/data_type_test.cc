@@ -41,7 +41,7 @@ TEST(DataType, ANumberOutsideTheEnumReadsAsUnset) {
   EXPECT_EQ(FromProto(static_cast<v1::DataType>(257)), kUnset);
 }
 
-TEST(DataType, NarrowTypesArePacked) {
+TEST(DataType, SubByteTypesShareBytes) {
   EXPECT_EQ(BytesOf(kInt4, 3), 2);
   EXPECT_EQ(BytesOf(kFp4E2M1, 16), 8);
   EXPECT_EQ(BytesOf(kFp6E2M3, 4), 3);

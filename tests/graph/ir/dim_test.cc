@@ -80,8 +80,8 @@ TEST_F(DimTest, SolvesForANameThatItIsLinearIn) {
   EXPECT_EQ((a_ * a_).SolveFor(0, 16, sizes), std::nullopt);
 }
 
-TEST_F(DimTest, PackedStridesAreRowMajor) {
-  EXPECT_EQ(ToString(PackedStrides(Dims{a_, b_, 8}), names_), "[8*b, 8, 1]");
+TEST_F(DimTest, ContiguousStridesAreRowMajor) {
+  EXPECT_EQ(ToString(ContiguousStrides(Dims{a_, b_, 8}), names_), "[8*b, 8, 1]");
   EXPECT_EQ(Volume(Dims{a_, b_, 8}), 8 * a_ * b_);
 }
 

@@ -86,7 +86,7 @@ TEST(Graph, UnsetTypesComeFromTheGraph) {
             "ATTRIBUTE_NOT_SET tensors[0].data_type; ATTRIBUTE_NOT_SET tensors[1].data_type");
 }
 
-TEST(Graph, InfersOutputDimsAndPacksEmptyStrides) {
+TEST(Graph, InfersOutputDimsAndContiguousStrides) {
   const Graph graph = ParseGraph(kProjection);
   EXPECT_EQ(Tensor(graph, 4).dims, (Dims{Dim::Symbol(0), 16}));
   EXPECT_EQ(Tensor(graph, 4).strides, (Dims{16, 1}));

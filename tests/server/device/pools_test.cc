@@ -38,8 +38,8 @@ class AddressDevice final : public Device {
     return reinterpret_cast<std::byte*>(next_address_);
   }
   void Free(MemoryKind /*kind*/, std::byte* /*data*/) override {}
-  absl::StatusOr<std::unique_ptr<Lane>> CreateLane() override {
-    return absl::UnimplementedError("no lanes");
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    return absl::UnimplementedError("no streams");
   }
 
  private:

@@ -212,7 +212,7 @@ TEST_F(BatchingTest, ACancelledCallNeverRunsAndItsMatesDo) {
   Send(Sentence({2}));
   Send(Sentence({3}));
   early.request_stop();
-  engine().KeepHouse();
+  engine().RunHousekeeping();
   EXPECT_EQ(Outcome(dropped.get()), "CANCELLED");
   late.request_stop();
   EXPECT_THAT(FinishAll(), ElementsAre(1, 0, 0, 2, 2));

@@ -86,7 +86,7 @@ TEST_F(ReleasedTensorTest, AWaitingAllocationEndsWhenItIsCancelled) {
   Answer<v1::AllocateResponse> allocation;
   engine().Allocate({.cancelled = cancel.get_token()}, FloatsRequest(kFloats), allocation.done());
   cancel.request_stop();
-  engine().KeepHouse();
+  engine().RunHousekeeping();
   EXPECT_EQ(Outcome(allocation.get()), "CANCELLED");
   device_.Finish();
 }

@@ -199,7 +199,7 @@ void ExpectRightOutputs(const RandomGraph& random, const PlanOptions& options) {
   ASSERT_THAT((*variant)->Enqueue({.tensors = tensors,
                                    .sizes = sizes,
                                    .workspace = workspace.front().bytes.data(),
-                                   .stream = {.workers = &workers}}),
+                                   .launch_context = {.workers = &workers}}),
               IsOk());
   for (const TensorId id : graph.outputs()) EXPECT_EQ(memory[id], expected(id).elements);
   EXPECT_EQ(workspace.back().bytes, Block{}.bytes);

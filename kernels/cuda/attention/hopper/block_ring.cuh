@@ -11,7 +11,7 @@
 namespace kernelwire::cuda::hopper {
 
 // Consecutive blocks of one KV head of one sequence.
-struct KeyRun {
+struct KeyBlocks {
   int32_t batch;
   int32_t kv_head;
   int32_t kv_begin;  // As in Sequence.
@@ -50,50 +50,52 @@ class BlockLoader {
       : params_(params), map_(map), box_rows_(box_rows), ring_(ring) {}
 
   // Loads params.k or params.v as it is, with whatever lies past the sequence.
-  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyRun& run) {
+  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyBlocks& key_blocks) {
 #pragma unroll 1
-    for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
-      const Coordinate from = Locate(cache, run, run.first_key + block * Tile::kRows);
+    for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
+      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
       Copy(from, ring_.pipeline.Acquire(at_));
     }
   }
 
   // Asks L2 for the first `blocks` blocks.
-  CUTE_DEVICE void Prefetch(const AttentionTensor& cache, const KeyRun& run, int blocks) const {
+  CUTE_DEVICE void Prefetch(const AttentionTensor& cache, const KeyBlocks& key_blocks,
+                            int blocks) const {
 #pragma unroll 1
-    for (int block = 0; block < min(run.blocks, blocks); ++block) {
-      const Coordinate from = Locate(cache, run, run.first_key + block * Tile::kRows);
+    for (int block = 0; block < min(key_blocks.blocks, blocks); ++block) {
+      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
       if (Lane() * box_rows_ < Tile::kRows) Tile::Prefetch(map_, from);
     }
   }
 
-  // Also clears the rows past the sequence. They may hold NaN, which a weight of 0 would not
+  // Also clears the rows past the sequence. They may hold NaN, which a probability of 0 would not
   // cancel.
-  CUTE_DEVICE void LoadValues(const KeyRun& run) {
+  CUTE_DEVICE void LoadValues(const KeyBlocks& key_blocks) {
     // TMA itself fills in zeros at the end of the tensor.
-    const bool ends_early = params_.page_table != nullptr || run.kv_len != params_.kv_rows;
+    const bool ends_early = params_.page_table != nullptr || key_blocks.kv_len != params_.kv_rows;
 #pragma unroll 1
-    for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
-      const int key = run.first_key + block * Tile::kRows;
-      const Coordinate from = Locate(params_.v, run, key);
+    for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
+      const int key = key_blocks.first_key + block * Tile::kRows;
+      const Coordinate from = Locate(params_.v, key_blocks, key);
       uint64_t* full = ring_.pipeline.Acquire(at_);
-      const bool is_tail = ends_early && key + Tile::kRows > run.kv_len;
+      const bool is_tail = ends_early && key + Tile::kRows > key_blocks.kv_len;
       Copy(from, is_tail ? &ring_.tail_loaded : full);
       if (!is_tail) continue;
 
       Barrier::wait(&ring_.tail_loaded, tails_++ % 2);
-      ring_.tiles[at_.stage].ClearRowsFrom(run.kv_len - key);
+      ring_.tiles[at_.stage].ClearRowsFrom(key_blocks.kv_len - key);
       if (Lane() == 0) Barrier::arrive(full);
     }
   }
 
   // From what TransposeValues wrote, which has zeros past each sequence. A row of a tile may be
   // longer than a block.
-  CUTE_DEVICE void LoadTransposedValues(const KeyRun& run, int block_keys) {
-    for (int block = 0; block < run.blocks; ++block, at_.Advance()) {
+  CUTE_DEVICE void LoadTransposedValues(const KeyBlocks& key_blocks, int block_keys) {
+    for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
       uint64_t* full = ring_.pipeline.Acquire(at_);
       if (Lane() != 0) continue;
-      const Coordinate from{0, run.kv_head, run.batch, run.first_key + block * block_keys};
+      const Coordinate from{0, key_blocks.kv_head, key_blocks.batch,
+                            key_blocks.first_key + block * block_keys};
       Barrier::arrive_and_expect_tx(full, Tile::kBytes);
       ring_.tiles[at_.stage].Load(map_, from, 0, full);
     }
@@ -104,14 +106,16 @@ class BlockLoader {
 
   // Where this lane's box comes from. A page that is past the sequence, or is not in the pool, is
   // outside the tensor map and reads as zeros.
-  CUTE_DEVICE Coordinate Locate(const AttentionTensor& cache, const KeyRun& run, int key) const {
+  CUTE_DEVICE Coordinate Locate(const AttentionTensor& cache, const KeyBlocks& key_blocks,
+                                int key) const {
     key += Lane() * box_rows_;
     if (params_.page_table == nullptr) {
-      return {run.kv_begin + key, run.kv_head, cache.outer_stride != 0 ? run.batch : 0};
+      return {key_blocks.kv_begin + key, key_blocks.kv_head,
+              cache.outer_stride != 0 ? key_blocks.batch : 0};
     }
-    if (key >= run.kv_len) return {0, run.kv_head, -1};
-    const int32_t* pages = params_.page_table + int64_t{run.batch} * params_.max_pages;
-    return {key % params_.kv_rows, run.kv_head, pages[key / params_.kv_rows]};
+    if (key >= key_blocks.kv_len) return {0, key_blocks.kv_head, -1};
+    const int32_t* pages = params_.page_table + int64_t{key_blocks.batch} * params_.max_pages;
+    return {key % params_.kv_rows, key_blocks.kv_head, pages[key / params_.kv_rows]};
   }
 
   CUTE_DEVICE void Copy(Coordinate from, uint64_t* barrier) {

@@ -25,7 +25,8 @@ CUTE_DEVICE uint4 TransposeQuad(uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Whether a row only has to be divided by its sum of weights, which is far quicker than ScoreRules.
+// Whether a row only has to be divided by its sum of probabilities, which is far quicker than
+// ScoreRules.
 CUTE_DEVICE bool HasPlainFinish(const AttentionParams& params) {
   return !params.lse.present() && !params.sinks.present() && !params.v_scale.present() &&
          params.dropout == 0;
@@ -38,17 +39,17 @@ CUTE_DEVICE float PlainFactor(float sum) { return sum == 0 ? 0 : __fdividef(1, s
 template <typename Softmax>
 CUTE_DEVICE float2 FinishRows(const AttentionParams& params, const Tile& tile, int row,
                               const Softmax& softmax) {
-  float sums[2] = {softmax.Sum(0), softmax.Sum(1)};
-  if (row >= tile.sequence.q_len) sums[0] = 0;
-  if (row + 8 >= tile.sequence.q_len) sums[1] = 0;
-  if (HasPlainFinish(params)) return {PlainFactor(sums[0]), PlainFactor(sums[1])};
+  float accumulators[2] = {softmax.Sum(0), softmax.Sum(1)};
+  if (row >= tile.sequence.q_len) accumulators[0] = 0;
+  if (row + 8 >= tile.sequence.q_len) accumulators[1] = 0;
+  if (HasPlainFinish(params)) return {PlainFactor(accumulators[0]), PlainFactor(accumulators[1])};
 
   // Even lanes finish the upper row, and odd lanes the lower.
   const bool lower = Lane() % 2 != 0;
   const ScoreRules<> rules(params, tile.sequence, tile.batch, tile.head);
   const auto [factor, lse] =
       rules.Finish(Softmax::ToNatural(lower ? softmax.Reference(1) : softmax.Reference(0)),
-                   lower ? sums[1] : sums[0]);
+                   lower ? accumulators[1] : accumulators[0]);
   row += lower ? 8 : 0;
   if (params.lse.present() && Lane() % 4 < 2 && tile.Writes(row)) {
     const int64_t index = params.lse.Offset(tile.batch, tile.sequence.q_begin + row, tile.head);
@@ -73,7 +74,7 @@ CUTE_DEVICE void WriteRows(const AttentionParams& params, const Tile& tile, int 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float scale = half == 0 ? scales.x : scales.y;
-    const uint32_t kept_bits = scale == 0 ? 0 : ~0U;  // An unused row's sums may be NaN.
+    const uint32_t kept_bits = scale == 0 ? 0 : ~0U;  // An unused row's accumulators may be NaN.
     uint16_t* const to = first + half * 8 * params.o.row_stride;
 #pragma unroll
     for (int column = 0; column < kHeadDim; column += 32) {

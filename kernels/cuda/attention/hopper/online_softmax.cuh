@@ -12,23 +12,24 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // The running softmax of a thread's two rows, fed a block of scores at a time.
 //
-// Weights are taken relative to a reference score. It trails the row's maximum by up to kSlack
-// powers of two, because moving it means rescaling the output, and it soon stops moving.
+// Probabilities are taken relative to a reference score. It trails the row's maximum by up to
+// kSlack powers of two, because moving it means rescaling the output, and it soon stops moving.
 //
 // Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
 // one FMA. Prescaled scores may be too large for that, as with a mask of -3e38.
 //
-// A new reference gives the maximum a weight of 2^kLift, which makes use of FP8's narrow range.
+// A new reference gives the maximum a probability of 2^kLift, which makes use of FP8's narrow
+// range.
 template <bool kPrescaled, int kLift = 0>
 class OnlineSoftmax {
  public:
-  // How to bring sums over the earlier blocks to the new reference.
+  // How to bring accumulators over the earlier blocks to the new reference.
   struct Rescale {
     bool needed;  // By any lane of the warp.
     float factors[2];
   };
 
-  // Replaces scores by their weights. `scale` is the scores' factor times log2(e).
+  // Replaces scores by their probabilities. `scale` is the scores' factor times log2(e).
   template <int kColumns>
   CUTE_DEVICE Rescale Update(Accumulator<kColumns>& scores, float scale) {
     float maxima[2] = {scores[0], scores[2]};
@@ -45,20 +46,21 @@ class OnlineSoftmax {
       const float origin = origins[scores.HalfOf(i)];
       scores[i] =
           QuickExp2(kPrescaled ? (scores[i] - origin) * kLog2E : fmaf(scores[i], scale, -origin));
-      sums_[scores.HalfOf(i)] += scores[i];
+      accumulators_[scores.HalfOf(i)] += scores[i];
     }
     return rescale;
   }
 
-  // The score that has weight 1: in natural units if kPrescaled, and otherwise in powers of two.
+  // The score that has probability 1: in natural units if kPrescaled, and otherwise in powers of
+  // two.
   CUTE_DEVICE float Reference(int half) const { return references_[half]; }
   CUTE_DEVICE static float ToNatural(float reference) {
     return kPrescaled ? reference : reference * std::numbers::ln2_v<float>;
   }
 
-  // The sum of the row's weights. Called by a whole warp.
+  // The sum of the row's probabilities. Called by a whole warp.
   CUTE_DEVICE float Sum(int half) const {
-    const float pair = sums_[half] + __shfl_xor_sync(~0U, sums_[half], 1);
+    const float pair = accumulators_[half] + __shfl_xor_sync(~0U, accumulators_[half], 1);
     return pair + __shfl_xor_sync(~0U, pair, 2);
   }
 
@@ -100,11 +102,11 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       float maximum = fmaxf(maxima[half], __shfl_xor_sync(~0U, maxima[half], 1));
       maximum = fmaxf(maximum, __shfl_xor_sync(~0U, maximum, 2));
-      // Each row decides for itself, so that its result does not depend on its neighbours.
+      // Each row decides for itself, so that its result does not depend on the other rows.
       if (maximum - references_[half] > kSlack / kUnit) {
         if constexpr (kLift != 0) maximum -= kLift / kUnit;
         rescale.factors[half] = QuickExp2((references_[half] - maximum) * kUnit);
-        sums_[half] *= rescale.factors[half];
+        accumulators_[half] *= rescale.factors[half];
         references_[half] = maximum;
       }
     }
@@ -112,7 +114,7 @@ class OnlineSoftmax {
   }
 
   float references_[2] = {-INFINITY, -INFINITY};
-  float sums_[2] = {0, 0};  // Of this thread's columns.
+  float accumulators_[2] = {0, 0};  // Of this thread's columns.
 };
 
 }  // namespace kernelwire::cuda::hopper

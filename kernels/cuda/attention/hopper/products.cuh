@@ -11,14 +11,15 @@ CUTE_DEVICE void StartScores(Accumulator<kKeys>& scores, const Queries& queries,
   StartProduct<kType, Major::K>(scores, /*accumulate=*/false, queries, keys);
 }
 
-// Starts output += weights x values. The tensor cores cannot transpose FP8, so such values come
-// transposed already.
+// Starts output += probabilities x values. The tensor cores cannot transpose FP8, so such values
+// come transposed already.
 template <DataType kType, int kHeadDim, int kKeys, typename Values>
 CUTE_DEVICE void StartOutput(Accumulator<kHeadDim>& output,
-                             const RegisterTile<kType, kKeys>& weights, const Values& values) {
+                             const RegisterTile<kType, kKeys>& probabilities,
+                             const Values& values) {
   output.Pin();
-  StartProduct<kType, IsHalf(kType) ? Major::MN : Major::K>(output, /*accumulate=*/true, weights,
-                                                            values);
+  StartProduct<kType, IsHalf(kType) ? Major::MN : Major::K>(output, /*accumulate=*/true,
+                                                            probabilities, values);
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -85,19 +85,19 @@ CUTE_DEVICE void AlterScores(const AttentionParams& params, const Tile& tile, Bl
 }
 
 template <int kKeys>
-CUTE_DEVICE void DropWeights(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
-                             Accumulator<kKeys>& weights) {
+CUTE_DEVICE void DropProbabilities(const AttentionParams& params, const Tile& tile,
+                                   BlockOrigin origin, Accumulator<kKeys>& probabilities) {
   static_assert(Accumulator<kKeys>::kSize <= 32);
   const Dropout dropout(params, tile.batch, tile.head);
   uint32_t kept = 0;
 #pragma unroll 1
-  for (int i = 0; i < weights.kSize; i += 2) {
-    const int key = origin.key + FirstColumn() + weights.ColumnOf(i);
-    kept |= (dropout.KeptBits(origin.row + RowOf(weights.HalfOf(i)), key) & 3) << i;
+  for (int i = 0; i < probabilities.kSize; i += 2) {
+    const int key = origin.key + FirstColumn() + probabilities.ColumnOf(i);
+    kept |= (dropout.KeptBits(origin.row + RowOf(probabilities.HalfOf(i)), key) & 3) << i;
   }
 #pragma unroll
-  for (int i = 0; i < weights.kSize; ++i) {
-    if ((kept >> i & 1) == 0) weights[i] = 0;
+  for (int i = 0; i < probabilities.kSize; ++i) {
+    if ((kept >> i & 1) == 0) probabilities[i] = 0;
   }
 }
 

@@ -15,8 +15,8 @@ struct OutputPlace {
   int32_t tile_stride = 16;  // In columns, from one 16-column tile to the next.
 };
 
-// Of a tile's 16 columns, a lane holds two of each half. Neighbours trade, so that even lanes hold
-// four of the first half and odd lanes four of the second, and a quad stores a whole sector.
+// Of a tile's 16 columns, a lane holds two of each half. Adjacent lanes trade, so that even lanes
+// hold four of the first half and odd lanes four of the second, and a quad stores a whole sector.
 template <DataType kType, int kCount>
 __device__ __forceinline__ void StoreHalfRow(const float (&row)[kCount], uint16_t* to,
                                              int32_t columns, int32_t tile_stride) {

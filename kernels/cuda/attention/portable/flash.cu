@@ -1,6 +1,6 @@
 // flash_attn/portable. Each of a block's four warps owns some query rows and keeps their scores and
 // output in registers. Shared memory holds the queries, one block of keys and one of values: the
-// values load while q x k runs, and the next keys while the weights multiply the values.
+// values load while q x k runs, and the next keys while the probabilities multiply the values.
 
 #include <algorithm>
 
@@ -62,8 +62,8 @@ __global__ void __launch_bounds__(kThreads)
 
     Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
 #pragma unroll
-    for (int depth = 0; depth < Tiling::kColumnTiles; ++depth) {
-      AddScores<kType>(queries.FromRow(warp_row), keys, depth, scores);
+    for (int k_step = 0; k_step < Tiling::kColumnTiles; ++k_step) {
+      AddScores<kType>(queries.FromRow(warp_row), keys, k_step, scores);
     }
 
     loader.template Await<kPanels, 0>(values, params.v);
@@ -75,18 +75,18 @@ __global__ void __launch_bounds__(kThreads)
     softmax.Raise(softmax.Adjust(scores, key), output);
     softmax.Drop(scores, key);
 #pragma unroll
-    for (int depth = 0; depth < Tiling::kKeyTiles; ++depth) {
-      Fragment weights[Tiling::kRowTiles];
+    for (int k_step = 0; k_step < Tiling::kKeyTiles; ++k_step) {
+      MmaFragment probabilities[Tiling::kRowTiles];
 #pragma unroll
       for (int i = 0; i < Tiling::kRowTiles; ++i) {
-        weights[i] = softmax.template TakeWeights<kType>(scores, i, depth);
+        probabilities[i] = softmax.template TakeProbabilities<kType>(scores, i, k_step);
       }
 #pragma unroll
       for (int j = 0; j < Tiling::kColumnTiles; ++j) {
-        const Fragment value = values.Right(depth, j);
+        const MmaFragment value = values.Right(k_step, j);
 #pragma unroll
         for (int i = 0; i < Tiling::kRowTiles; ++i) {
-          MultiplyAdd<kType>(weights[i], value, output, i, j);
+          MultiplyAdd<kType>(probabilities[i], value, output, i, j);
         }
       }
     }

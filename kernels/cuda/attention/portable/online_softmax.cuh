@@ -13,7 +13,7 @@
 namespace kernelwire::cuda {
 
 // The softmax of a warp's 16 kRowTiles rows, over keys that come 16 kKeyTiles at a time. For each
-// such block call Adjust, Raise, Drop and TakeWeights. All lanes take part in every call.
+// such block call Adjust, Raise, Drop and TakeProbabilities. All lanes take part in every call.
 template <int kQueryRows, int kRowTiles, int kKeyTiles>
 class OnlineSoftmax {
  public:
@@ -66,7 +66,7 @@ class OnlineSoftmax {
   }
 
   // Applies dropout: a dropped score counts toward its row's sum, and is then hidden. It comes
-  // before TakeWeights, so that no branch parts that from the product with the values.
+  // before TakeProbabilities, so that no branch parts that from the product with the values.
   __device__ __forceinline__ void Drop(Scores& scores, int32_t first_key) {
     static_assert(Scores::kColumns <= 32);
     if (params_.dropout == 0) return;
@@ -86,12 +86,12 @@ class OnlineSoftmax {
     });
   }
 
-  // One tile of the weights, not yet normalized, as the left operand of a product. It adds them to
-  // the rows' sums, so take each tile once.
+  // One tile of the probabilities, not yet normalized, as the left operand of a product. It adds
+  // them to the rows' sums, so take each tile once.
   template <DataType kType>
-  __device__ __forceinline__ Fragment TakeWeights(const Scores& scores, int row_tile,
-                                                  int key_tile) {
-    Fragment weights;
+  __device__ __forceinline__ MmaFragment TakeProbabilities(const Scores& scores, int row_tile,
+                                                           int key_tile) {
+    MmaFragment probabilities;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int r = 2 * row_tile + i % 2;
@@ -99,12 +99,12 @@ class OnlineSoftmax {
       const float first = Weight(scores.at[r][c], r);
       const float second = Weight(scores.at[r][c + 1], r);
       sum_[r] += first + second;
-      weights.words[i] = EncodePair<kType>(first, second);
+      probabilities.words[i] = EncodePair<kType>(first, second);
     }
-    return weights;
+    return probabilities;
   }
 
-  // The sum of each row's weights, over this warp's keys.
+  // The sum of each row's probabilities, over this warp's keys.
   __device__ __forceinline__ PerRow Sums() const {
     PerRow sums;
 #pragma unroll
@@ -134,7 +134,7 @@ class OnlineSoftmax {
   static constexpr float kHidden = ScoreRules<>::kHidden;
 
   // It subtracts before it multiplies: a fused multiply-add would leave a rounding error that, for
-  // huge scores, overflows the weights.
+  // huge scores, overflows the probabilities.
   __device__ __forceinline__ float Weight(float score, int r) const {
     return QuickExp2((score - (max_[r] == kHidden ? 0 : max_[r])) * to_log2_);
   }
@@ -187,7 +187,7 @@ class OnlineSoftmax {
   bool is_plain_;  // Whether scores stay as q x k, unscaled.
   float to_log2_;
   PerRow max_;
-  PerRow sum_ = {};  // Of this lane's weights only.
+  PerRow sum_ = {};  // Of this lane's probabilities only.
 };
 
 }  // namespace kernelwire::cuda

@@ -1,7 +1,7 @@
 // Attention without tensor cores: mem_efficient in float32, and math. A block takes 64 query rows.
 // Both products go through two 64 x 64 tiles in shared memory, and a thread sums 4 x 4 of each.
 
-#include "kernels/common/run.h"
+#include "kernels/common/fragment.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/portable/query_tile.cuh"
 #include "kernels/cuda/attention/portable/shared_tile.cuh"
@@ -42,9 +42,9 @@ struct Patch {
 // The operands of a product, both indexed by the summed dimension first.
 template <typename Real>
 struct Operands {
-  __device__ __forceinline__ void AddProductTo(Patch<Real>& sum, int depth) const {
+  __device__ __forceinline__ void AddProductTo(Patch<Real>& sum, int k_step) const {
 #pragma unroll 4
-    for (int k = 0; k < depth; ++k) {
+    for (int k = 0; k < k_step; ++k) {
       sum.ForEach([&](Real& element, int i, int j) {
         element += left[k][Patch<Real>::Row(i)] * right[k][Patch<Real>::Column(j)];
       });
@@ -106,20 +106,21 @@ class ScalarAttention {
     for (Real& max : max_) max = kHidden;
 
     for (int32_t key = tile_.keys.begin; key < tile_.keys.end; key += kTile) {
-      Patch<Real> weights = Scores(key);
+      Patch<Real> probabilities = Scores(key);
 #pragma unroll
       for (int i = 0; i < kPatch; ++i) {
-        const Real factor = Raise(weights, i);
+        const Real factor = Raise(probabilities, i);
         sum[i] *= factor;
 #pragma unroll
         for (int j = 0; j < kOutputTiles<Real> * kPatch; ++j) {
           output[j / kPatch].at[i][j % kPatch] *= factor;
         }
       }
-      weights.ForEach(
-          [&](Real& weight, int i, int /*j*/) { sum[i] += weight = Weight(weight, i); });
-      Drop(weights, key);
-      AddValues(weights, key, first_column, output);
+      probabilities.ForEach([&](Real& probability, int i, int /*j*/) {
+        sum[i] += probability = Weight(probability, i);
+      });
+      Drop(probabilities, key);
+      AddValues(probabilities, key, first_column, output);
     }
 
 #pragma unroll
@@ -138,18 +139,19 @@ class ScalarAttention {
   }
 
   // After Attend, which finds what normalizes them.
-  __device__ __forceinline__ void WriteWeights() {
+  __device__ __forceinline__ void WriteProbabilities() {
     const AttentionTensor& softmax = params_.softmax;
     for (int32_t first_key = tile_.keys.begin; first_key < tile_.keys.end; first_key += kTile) {
-      Patch<Real> weights = Scores(first_key);
-      weights.ForEach([&](Real& weight, int i, int /*j*/) { weight = Weight(weight, i); });
-      Drop(weights, first_key);
-      weights.ForEach([&](Real weight, int i, int j) {
+      Patch<Real> probabilities = Scores(first_key);
+      probabilities.ForEach(
+          [&](Real& probability, int i, int /*j*/) { probability = Weight(probability, i); });
+      Drop(probabilities, first_key);
+      probabilities.ForEach([&](Real probability, int i, int j) {
         const int32_t key = first_key + Patch<Real>::Column(j);
         if (Row(i) >= tile_.sequence.q_len || key >= tile_.keys.end) return;
         StoreAnyElement(softmax.data, softmax.type,
                         softmax.Offset(tile_.batch, Row(i), tile_.head) + key * softmax.last_stride,
-                        weight * factor_[i], Overflow::kAsCast);
+                        probability * factor_[i], Overflow::kAsCast);
       });
     }
   }
@@ -199,7 +201,7 @@ class ScalarAttention {
     return rules.Apply(score, row, key);
   }
 
-  // Takes row i's scores into its maximum, and returns what rescales its earlier weights.
+  // Takes row i's scores into its maximum, and returns what rescales its earlier probabilities.
   __device__ __forceinline__ Real Raise(const Patch<Real>& scores, int i) {
     const auto larger = [](Real a, Real b) { return fmax(a, b); };
     const Real previous = max_[i];
@@ -213,7 +215,7 @@ class ScalarAttention {
     return exp(score - (max_[i] == kHidden ? 0 : max_[i]));
   }
 
-  __device__ __forceinline__ void Drop(Patch<Real>& weights, int32_t first_key) const {
+  __device__ __forceinline__ void Drop(Patch<Real>& probabilities, int32_t first_key) const {
     if (params_.dropout == 0) return;
     const Dropout dropout(params_, tile_.batch, tile_.head);
     uint32_t kept = 0;
@@ -222,15 +224,16 @@ class ScalarAttention {
       const int32_t key = first_key + Patch<Real>::Column(bit % kPatch);
       kept |= uint32_t{dropout.Keeps(Row(bit / kPatch), key)} << bit;
     }
-    weights.ForEach(
-        [&](Real& weight, int i, int j) { weight = kept >> (i * kPatch + j) & 1 ? weight : 0; });
+    probabilities.ForEach([&](Real& probability, int i, int j) {
+      probability = kept >> (i * kPatch + j) & 1 ? probability : 0;
+    });
   }
 
-  __device__ __forceinline__ void AddValues(Patch<Real>& weights, int32_t first_key,
+  __device__ __forceinline__ void AddValues(Patch<Real>& probabilities, int32_t first_key,
                                             int32_t first_column, Patch<Real>* output) {
     __syncthreads();
-    weights.ForEach([&](Real weight, int i, int j) {
-      shared_.left[Patch<Real>::Column(j)][Patch<Real>::Row(i)] = weight;
+    probabilities.ForEach([&](Real probability, int i, int j) {
+      shared_.left[Patch<Real>::Column(j)][Patch<Real>::Row(i)] = probability;
     });
 #pragma unroll
     for (int t = 0; t < kOutputTiles<Real>; ++t) {
@@ -273,7 +276,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int32_t column = 0; column < params.v_head_dim; column += kOutputTiles<Real> * kTile) {
     attention.Attend(column);
   }
-  if (params.softmax.present()) attention.WriteWeights();
+  if (params.softmax.present()) attention.WriteProbabilities();
 }
 
 }  // namespace

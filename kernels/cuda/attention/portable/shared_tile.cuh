@@ -8,8 +8,8 @@
 namespace kernelwire::cuda {
 
 inline constexpr int kPanelColumns = 64;
-inline constexpr int kPieceColumns = 8;  // 16 bytes: what one copy moves.
-inline constexpr int kPiecesPerPanelRow = kPanelColumns / kPieceColumns;
+inline constexpr int kChunkColumns = 8;  // 16 bytes: what one copy moves.
+inline constexpr int kChunksPerPanelRow = kPanelColumns / kChunkColumns;
 
 // The block's dynamic shared memory.
 __device__ __forceinline__ std::byte* SharedMemory() {
@@ -17,7 +17,7 @@ __device__ __forceinline__ std::byte* SharedMemory() {
   return shared_memory;
 }
 
-// A 16-bit matrix in shared memory, stored as panels of kRows x 64 elements. Piece p of row r lies
+// A 16-bit matrix in shared memory, stored as panels of kRows x 64 elements. Chunk p of row r lies
 // at position p ^ (r % 8) of its row, so that copies and ldmatrix both avoid bank conflicts.
 template <int kRows>
 class SharedTile {
@@ -40,48 +40,48 @@ class SharedTile {
     return FromRow(panel * kRows);
   }
 
-  // Of a piece of the first panel.
-  __device__ __forceinline__ uint32_t Address(int row, int piece) const {
-    return address_ + row * kRowBytes + (piece ^ (row % 8)) * 16;
+  // Of a chunk of the first panel.
+  __device__ __forceinline__ uint32_t Address(int row, int chunk) const {
+    return address_ + row * kRowBytes + (chunk ^ (row % 8)) * 16;
   }
 
   // The 16 x 16 tile (row_tile, column_tile) as the left operand of a product.
-  __device__ __forceinline__ Fragment Left(int row_tile, int column_tile) const {
+  __device__ __forceinline__ MmaFragment Left(int row_tile, int column_tile) const {
     return LoadMatrices<false>(TileAddress(Lane() % 16, Lane() / 16, row_tile, column_tile));
   }
   // As the right operand.
-  __device__ __forceinline__ Fragment Right(int row_tile, int column_tile) const {
+  __device__ __forceinline__ MmaFragment Right(int row_tile, int column_tile) const {
     return LoadMatrices<true>(TileAddress(Lane() % 16, Lane() / 16, row_tile, column_tile));
   }
   // Its transpose as the right operand.
-  __device__ __forceinline__ Fragment RightTransposed(int row_tile, int column_tile) const {
+  __device__ __forceinline__ MmaFragment RightTransposed(int row_tile, int column_tile) const {
     const int row = Lane() % 8 + Lane() / 16 * 8;
     return LoadMatrices<false>(TileAddress(row, Lane() / 8 % 2, row_tile, column_tile));
   }
 
   // The inverse of Left.
-  __device__ __forceinline__ void Store(const Fragment& fragment, int row_tile,
+  __device__ __forceinline__ void Store(const MmaFragment& fragment, int row_tile,
                                         int column_tile) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t piece = TileAddress(Lane() / 4 + i % 2 * 8, i / 2, row_tile, column_tile);
-      asm volatile("st.shared.b32 [%0], %1;" ::"r"(piece + Lane() % 4 * 4), "r"(fragment.words[i])
+      const uint32_t chunk = TileAddress(Lane() / 4 + i % 2 * 8, i / 2, row_tile, column_tile);
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(chunk + Lane() % 4 * 4), "r"(fragment.words[i])
                    : "memory");
     }
   }
 
  private:
-  // Of piece 0 or 1 of a row of a 16 x 16 tile. With constant tiles, all that is left at run time
+  // Of chunk 0 or 1 of a row of a 16 x 16 tile. With constant tiles, all that is left at run time
   // is one of four addresses per lane, plus an immediate.
-  __device__ __forceinline__ uint32_t TileAddress(int row, int piece, int row_tile,
+  __device__ __forceinline__ uint32_t TileAddress(int row, int chunk, int row_tile,
                                                   int column_tile) const {
-    return (Address(row, piece) ^ (column_tile % 4 * 32)) + row_tile * 16 * kRowBytes +
+    return (Address(row, chunk) ^ (column_tile % 4 * 32)) + row_tile * 16 * kRowBytes +
            column_tile / 4 * kPanelBytes;
   }
 
   template <bool kTranspose>
-  __device__ __forceinline__ static Fragment LoadMatrices(uint32_t address) {
-    Fragment fragment;
+  __device__ __forceinline__ static MmaFragment LoadMatrices(uint32_t address) {
+    MmaFragment fragment;
     uint32_t* w = fragment.words;
     if constexpr (kTranspose) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -103,12 +103,12 @@ template <DataType kType, int kQueryRows, int kKeys, int kRowTiles, int kKeyTile
 __device__ __forceinline__ void AddScores(SharedTile<kQueryRows> queries, SharedTile<kKeys> keys,
                                           int column_tile,
                                           Accumulator<kRowTiles, kKeyTiles>& scores) {
-  Fragment left[kRowTiles];
+  MmaFragment left[kRowTiles];
 #pragma unroll
   for (int i = 0; i < kRowTiles; ++i) left[i] = queries.Left(i, column_tile);
 #pragma unroll
   for (int j = 0; j < kKeyTiles; ++j) {
-    const Fragment right = keys.RightTransposed(j, column_tile);
+    const MmaFragment right = keys.RightTransposed(j, column_tile);
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) MultiplyAdd<kType>(left[i], right, scores, i, j);
   }

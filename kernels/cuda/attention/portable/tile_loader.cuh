@@ -30,7 +30,7 @@ class TileLoader {
       const uint16_t* from = q + (exists ? tile_.RowOffset(params_.q, row) : 0);
       for (int panel = 0; panel < panels; ++panel) {
         const int column = Column() + panel * kPanelColumns;
-        CopyPiece(Target(to, pass, panel), from + column, exists && column < params_.head_dim);
+        CopyChunk(Target(to, pass, panel), from + column, exists && column < params_.head_dim);
       }
     }
   }
@@ -50,7 +50,7 @@ class TileLoader {
     for (int pass = 0; pass < kKeys / kRowsPerPass; ++pass) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        CopyPiece(Target(to, pass, panel), from + panel * kPanelColumns,
+        CopyChunk(Target(to, pass, panel), from + panel * kPanelColumns,
                   column + panel * kPanelColumns < head_dim);
       }
       from += kRowsPerPass * cache.row_stride;
@@ -67,52 +67,52 @@ class TileLoader {
       // Panels follow each other, so passes can run on through them.
 #pragma unroll 1
       for (int pass = 0; pass < kPanels * kKeys / kRowsPerPass; ++pass) {
-        const uint32_t piece = Target(tile, pass, 0);
-        cache.type == DataType::kFp8E4M3 ? Widen<E4M3Format>(piece) : Widen<E5M2Format>(piece);
+        const uint32_t chunk = Target(tile, pass, 0);
+        cache.type == DataType::kFp8E4M3 ? Widen<E4M3Format>(chunk) : Widen<E5M2Format>(chunk);
       }
     }
     __syncthreads();
   }
 
  private:
-  static constexpr int kRowsPerPass = kThreads / kPiecesPerPanelRow;
+  static constexpr int kRowsPerPass = kThreads / kChunksPerPanelRow;
 
-  // This thread's piece in the first pass over the first panel.
+  // This thread's chunk in the first pass over the first panel.
   __device__ __forceinline__ static int Row() {
-    return static_cast<int>(threadIdx.x / kPiecesPerPanelRow);
+    return static_cast<int>(threadIdx.x / kChunksPerPanelRow);
   }
-  __device__ __forceinline__ static int Piece() {
-    return static_cast<int>(threadIdx.x % kPiecesPerPanelRow);
+  __device__ __forceinline__ static int Chunk() {
+    return static_cast<int>(threadIdx.x % kChunksPerPanelRow);
   }
-  __device__ __forceinline__ static int Column() { return Piece() * kPieceColumns; }
+  __device__ __forceinline__ static int Column() { return Chunk() * kChunkColumns; }
 
   template <int kRows>
   __device__ __forceinline__ static uint32_t Target(SharedTile<kRows> to, int pass, int panel) {
-    return to.Address(Row(), Piece()) + pass * kRowsPerPass * SharedTile<kRows>::kRowBytes +
+    return to.Address(Row(), Chunk()) + pass * kRowsPerPass * SharedTile<kRows>::kRowBytes +
            panel * SharedTile<kRows>::kPanelBytes;
   }
 
-  __device__ __forceinline__ static void CopyPiece(uint32_t to, const void* from, bool exists) {
+  __device__ __forceinline__ static void CopyChunk(uint32_t to, const void* from, bool exists) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(exists ? 16 : 0));
   }
 
-  // FP8 arrives in the first half of its piece, and the thread that copied it widens it in place.
-  __device__ __forceinline__ static void CopyHalfPiece(uint32_t to, const void* from, bool exists) {
+  // FP8 arrives in the first half of its chunk, and the thread that copied it widens it in place.
+  __device__ __forceinline__ static void CopyHalfChunk(uint32_t to, const void* from, bool exists) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
                  "r"(exists ? 8 : 0));
   }
 
   // Out of line, or the main loop would spill registers.
   template <typename Format>
-  __device__ __noinline__ static void Widen(uint32_t piece) {
+  __device__ __noinline__ static void Widen(uint32_t chunk) {
     uint64_t codes = 0;
-    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(codes) : "r"(piece));
+    asm volatile("ld.shared.b64 %0, [%1];" : "=l"(codes) : "r"(chunk));
     const auto element = [&](int i) {
       return Format::Decode(static_cast<uint8_t>(codes >> 8 * i));
     };
     const auto pair = [&](int i) { return EncodePair<kType>(element(2 * i), element(2 * i + 1)); };
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(piece), "r"(pair(0)),
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(chunk), "r"(pair(0)),
                  "r"(pair(1)), "r"(pair(2)), "r"(pair(3)));
   }
 
@@ -142,9 +142,9 @@ class TileLoader {
         const bool exists = wanted && column < head_dim;
         const uint32_t target = Target(to, pass, panel);
         if (cache.type == kType) {
-          CopyPiece(target, static_cast<const uint16_t*>(cache.data) + offset + column, exists);
+          CopyChunk(target, static_cast<const uint16_t*>(cache.data) + offset + column, exists);
         } else {
-          CopyHalfPiece(target, static_cast<const uint8_t*>(cache.data) + offset + column, exists);
+          CopyHalfChunk(target, static_cast<const uint8_t*>(cache.data) + offset + column, exists);
         }
       }
     }

@@ -1,8 +1,8 @@
 // mem_efficient on tensor cores, for heads so wide that one warp's registers cannot hold a row tile
-// of the output. A block's eight warps form two teams of four, and a team shares its query rows:
+// of the output. A block's eight warps form two groups of four, and a group shares its query rows:
 //
-//   q x k     each warp of the team takes a quarter of the block's keys;
-//   softmax   the team agrees on each row's maximum, and pools its weights in shared memory;
+//   q x k     each warp of the group takes a quarter of the block's keys;
+//   softmax   the group agrees on each row's maximum, and pools its probabilities in shared memory;
 //   p x v     each warp takes a quarter of the columns, over all of the block's keys.
 //
 // The queries stay in shared memory. Keys and values stream through a ring, in slices of one or
@@ -16,9 +16,9 @@
 namespace kernelwire::cuda {
 namespace {
 
-constexpr int kTeams = 2;
-constexpr int kTeamWarps = kPanelColumns / 16;
-constexpr int kThreads = kTeams * kTeamWarps * kWarpSize;
+constexpr int kGroups = 2;
+constexpr int kGroupWarps = kPanelColumns / 16;
+constexpr int kThreads = kGroups * kGroupWarps * kWarpSize;
 constexpr int kStages = 3;
 
 // The output takes 128 registers of a thread, so twice the rows allow half the columns.
@@ -26,8 +26,8 @@ template <int kTilesPerWarp, int kPanelsPerSlice, int kQueryColumns>
 struct WideTiling {
   static constexpr int kRowTiles = kTilesPerWarp;
   static constexpr int kKeyTiles = kTilesPerWarp;
-  static constexpr int kRows = kTeams * kRowTiles * 16;
-  static constexpr int kKeys = kTeamWarps * kKeyTiles * 16;
+  static constexpr int kRows = kGroups * kRowTiles * 16;
+  static constexpr int kKeys = kGroupWarps * kKeyTiles * 16;
   static constexpr int kMaxHeadDim = kQueryColumns;
   static constexpr int kMaxValueHeadDim = kMaxWideHeadDim / kRowTiles;
 
@@ -37,9 +37,9 @@ struct WideTiling {
   static_assert(kMaxHeadDim % kSliceColumns == 0);
 
   // The ring comes first.
-  static constexpr int kWeightsOffset = kStages * kSliceBytes;
-  static constexpr int kBoardOffset = kWeightsOffset + kRows * kKeys * 2;
-  static constexpr int kQueriesOffset = kBoardOffset + kRows * kTeamWarps * sizeof(float);
+  static constexpr int kProbabilitiesOffset = kStages * kSliceBytes;
+  static constexpr int kBoardOffset = kProbabilitiesOffset + kRows * kKeys * 2;
+  static constexpr int kQueriesOffset = kBoardOffset + kRows * kGroupWarps * sizeof(float);
   static constexpr int kSharedBytes = kQueriesOffset + kRows * kMaxHeadDim * 2;
 };
 
@@ -101,16 +101,16 @@ class SliceRing {
   bool in_values_ = false;
 };
 
-// Combines a number per row over the team's warps, in a fixed order. A barrier of the block, and
+// Combines a number per row over the group's warps, in a fixed order. A barrier of the block, and
 // there must be another before the next call.
 template <typename PerRow, typename Combine>
-__device__ __forceinline__ PerRow CombineOverTeam(float4* board, PerRow numbers, Combine combine) {
+__device__ __forceinline__ PerRow CombineOverGroup(float4* board, PerRow numbers, Combine combine) {
   constexpr int kRows = std::tuple_size_v<PerRow>;
   board += Lane() / 4;
   if (Lane() % 4 == 0) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      reinterpret_cast<float*>(board + 8 * r)[Warp() % kTeamWarps] = numbers[r];
+      reinterpret_cast<float*>(board + 8 * r)[Warp() % kGroupWarps] = numbers[r];
     }
   }
   __syncthreads();
@@ -122,18 +122,18 @@ __device__ __forceinline__ PerRow CombineOverTeam(float4* board, PerRow numbers,
   return numbers;
 }
 
-// Adds weights x values to the warp's 16 columns of each panel of the output.
+// Adds probabilities x values to the warp's 16 columns of each panel of the output.
 template <DataType kType, typename Tiling, typename Output>
-__device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
+__device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> probabilities,
                                           SliceRing<kType, Tiling>& ring, int slices,
                                           Output& output) {
-  constexpr int kDepth = Tiling::kKeys / 16;
-  auto values = ring.NextValues();  // Its barrier also completes the weights.
-  Fragment left[kDepth][Tiling::kRowTiles];
+  constexpr int kKSteps = Tiling::kKeys / 16;
+  auto values = ring.NextValues();  // Its barrier also completes the probabilities.
+  MmaFragment left[kKSteps][Tiling::kRowTiles];
 #pragma unroll
-  for (int depth = 0; depth < kDepth; ++depth) {
+  for (int k_step = 0; k_step < kKSteps; ++k_step) {
 #pragma unroll
-    for (int i = 0; i < Tiling::kRowTiles; ++i) left[depth][i] = weights.Left(i, depth);
+    for (int i = 0; i < Tiling::kRowTiles; ++i) left[k_step][i] = probabilities.Left(i, k_step);
   }
 #pragma unroll 1
   for (int slice = 0;; values = ring.NextValues()) {
@@ -142,13 +142,13 @@ __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> weights,
     for (int branch = 0; branch < Tiling::kMaxValueHeadDim / Tiling::kSliceColumns; ++branch) {
       if (branch != slice) continue;
 #pragma unroll
-      for (int step = 0; step < kDepth * Tiling::kSlicePanels; ++step) {
-        const int depth = step / Tiling::kSlicePanels;
+      for (int step = 0; step < kKSteps * Tiling::kSlicePanels; ++step) {
+        const int k_step = step / Tiling::kSlicePanels;
         const int panel = step % Tiling::kSlicePanels;
-        const Fragment right = values.FromPanel(panel).Right(depth, Warp() % kTeamWarps);
+        const MmaFragment right = values.FromPanel(panel).Right(k_step, Warp() % kGroupWarps);
 #pragma unroll
         for (int i = 0; i < Tiling::kRowTiles; ++i) {
-          MultiplyAdd<kType>(left[depth][i], right, output, i,
+          MultiplyAdd<kType>(left[k_step][i], right, output, i,
                              branch * Tiling::kSlicePanels + panel);
         }
       }
@@ -165,16 +165,16 @@ __global__ void __launch_bounds__(kThreads)
   const QueryTile<kRows> tile(params, first_tile + blockIdx.x);
   if (tile.empty()) return;
 
-  const int member = Warp() % kTeamWarps;
-  const int team_row = Warp() / kTeamWarps * Tiling::kRowTiles * 16;
+  const int member = Warp() % kGroupWarps;
+  const int group_row = Warp() / kGroupWarps * Tiling::kRowTiles * 16;
   const int warp_key = member * Tiling::kKeyTiles * 16;
   const int key_slices = CeilDiv(params.head_dim, Tiling::kSliceColumns);
   const int value_slices = CeilDiv(params.v_head_dim, Tiling::kSliceColumns);
   const SharedTile<kRows> queries(Tiling::kQueriesOffset);
-  const auto weights = SharedTile<kRows>(Tiling::kWeightsOffset).FromRow(team_row);
-  float4* board = reinterpret_cast<float4*>(SharedMemory() + Tiling::kBoardOffset) + team_row;
+  const auto probabilities = SharedTile<kRows>(Tiling::kProbabilitiesOffset).FromRow(group_row);
+  float4* board = reinterpret_cast<float4*>(SharedMemory() + Tiling::kBoardOffset) + group_row;
   OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile,
-                                                                     tile.first_row + team_row);
+                                                                     tile.first_row + group_row);
   Accumulator<Tiling::kRowTiles, Tiling::kMaxValueHeadDim / kPanelColumns> output;
 
   int32_t key = tile.keys.empty() ? tile.keys.end : tile.keys.begin / kKeys * kKeys;
@@ -186,32 +186,33 @@ __global__ void __launch_bounds__(kThreads)
     Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
 #pragma unroll 1
     for (int slice = 0; slice < key_slices; ++slice) {
-      const auto rows = queries.FromRow(team_row).FromPanel(slice * Tiling::kSlicePanels);
+      const auto rows = queries.FromRow(group_row).FromPanel(slice * Tiling::kSlicePanels);
       const auto keys = ring.NextKeys().FromRow(warp_key);
 #pragma unroll
-      for (int depth = 0; depth < Tiling::kSliceColumns / 16; ++depth) {
-        AddScores<kType>(rows, keys, depth, scores);
+      for (int k_step = 0; k_step < Tiling::kSliceColumns / 16; ++k_step) {
+        AddScores<kType>(rows, keys, k_step, scores);
       }
     }
 
     auto maxima = softmax.Adjust(scores, key + warp_key);
 #pragma unroll
     for (float& maximum : maxima) maximum = QuadMax(maximum);
-    softmax.Raise(CombineOverTeam(board, maxima, [](float a, float b) { return fmaxf(a, b); }),
+    softmax.Raise(CombineOverGroup(board, maxima, [](float a, float b) { return fmaxf(a, b); }),
                   output);
     softmax.Drop(scores, key + warp_key);
 #pragma unroll
     for (int i = 0; i < Tiling::kRowTiles; ++i) {
 #pragma unroll
       for (int j = 0; j < Tiling::kKeyTiles; ++j) {
-        weights.Store(softmax.template TakeWeights<kType>(scores, i, j), i, warp_key / 16 + j);
+        probabilities.Store(softmax.template TakeProbabilities<kType>(scores, i, j), i,
+                            warp_key / 16 + j);
       }
     }
-    AddValues(weights, ring, value_slices, output);
+    AddValues(probabilities, ring, value_slices, output);
   }
 
-  const auto sums = CombineOverTeam(board, softmax.Sums(), [](float a, float b) { return a + b; });
-  const OutputPlace place{.first_row = tile.first_row + team_row,
+  const auto sums = CombineOverGroup(board, softmax.Sums(), [](float a, float b) { return a + b; });
+  const OutputPlace place{.first_row = tile.first_row + group_row,
                           .first_column = member * 16,
                           .tile_stride = kPanelColumns};
   StoreOutput<kType>(params, tile, place, output, softmax.Finish(sums, member == 0));

@@ -185,7 +185,7 @@ struct BlasLt::Api {
       status.Update(Check(set_preference(&preference, attribute, &value, sizeof(value))));
     };
     set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, search.uses_workspace ? workspace_bytes : 0);
-    // The other ways to split k round partial sums to the output's type.
+    // The other ways to split k round partial accumulators to the output's type.
     set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     const uint32_t most = search.max_alignment_bytes;
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentBytes(problem.a, most));

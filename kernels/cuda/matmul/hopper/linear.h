@@ -2,12 +2,12 @@
 
 // A linear layer and the work around it, in one launch on sm_90a:
 //
-//   sums   = norm(a) x weights + bias
-//   c      = activation(sums) * (the same with `up`, without the activation) + residual
+//   accumulators   = norm(a) x weights + bias
+//   c      = activation(accumulators) * (the same with `up`, without the activation) + residual
 //
-// and then RoPE and cache appends on ranges of c's columns. Nothing is rounded between the sums and
-// a store. A part whose pointer is null is absent; c and a rotation's y never are. Strides count
-// elements.
+// and then RoPE and cache appends on ranges of c's columns. Nothing is rounded between the
+// accumulators and a store. A part whose pointer is null is absent; c and a rotation's y never are.
+// Strides count elements.
 
 #include <cuda_runtime_api.h>
 
@@ -28,7 +28,7 @@ struct Rows {
   int64_t stride = 0;
 };
 
-// One number for each column and each block of the depth. Either stride may be 0.
+// One number for each column and each block of K. Either stride may be 0.
 struct BlockTable {
   const void* data = nullptr;
   DataType type = DataType::kUnset;
@@ -36,12 +36,12 @@ struct BlockTable {
   int64_t block_stride = 0;
 };
 
-// Stands for (values - zero_point) * scale. Each column is contiguous along the depth, and starts
+// Stands for (values - zero_point) * scale. Each column is contiguous along K, and starts
 // and ends on a multiple of 16 bytes.
 struct Weights {
   const void* values = nullptr;
   int64_t column_stride = 0;
-  BlockTable scale;       // Float16, bfloat16, float32, E4M3 or E8M0. Only with packed values.
+  BlockTable scale;       // Float16, bfloat16, float32, E4M3 or E8M0. Only with quantized values.
   BlockTable zero_point;  // INT4. Only with INT4 values.
   Rows bias;              // One row.
 };
@@ -99,13 +99,13 @@ struct CacheWrite {
 struct Linear {
   int64_t rows = 0;
   int32_t columns = 0;  // Of c, of `weights` and of `up`, each.
-  int32_t depth = 0;
+  int32_t k = 0;
 
   Rows a;  // Float16 or bfloat16. Each row starts on a multiple of 16 bytes.
   RowNorm norm;
 
-  DataType weight_type = DataType::kUnset;  // a's, or packed: E4M3, INT4 or FP4 E2M1.
-  int32_t block_depth = 0;  // Of the scales and zero points; depth if they do not vary.
+  DataType weight_type = DataType::kUnset;  // a's, or quantized: E4M3, INT4 or FP4 E2M1.
+  int32_t block_k = 0;                      // Of the scales and zero points; K if they do not vary.
   // No earlier kernel of the call writes any part of `weights`, `up` or the norm's parameters, so
   // they can be fetched while those kernels still run.
   bool weights_are_constant = false;
@@ -130,21 +130,22 @@ inline constexpr int kLeastSkinnyColumns = 32;
 inline constexpr int kMaxNormedBytes = 32768;
 // A RoPE that is not interleaved has a multiple of this many pairs, and so has a whole head.
 inline constexpr int kSplitPairsMultiple = 16;
-// A block of scales, unless it is the whole depth, is a power of two of at least this many bytes of
+// A block of scales, unless it is all of K, is a power of two of at least this many bytes of
 // weights.
 inline constexpr int kLeastBlockBytes = 16;
 
-// Whether scales multiply the sums, in float32. Otherwise they multiply the weights, in a's type.
-constexpr bool ScalesSums(DataType weight_type, int32_t block_depth, int32_t depth) {
+// Whether scales multiply the accumulators, in float32. Otherwise they multiply the weights, in a's
+// type.
+constexpr bool ScalesAccumulators(DataType weight_type, int32_t block_k, int32_t k) {
   return weight_type != DataType::kFp4E2M1 &&
-         (block_depth == depth || BytesOf(weight_type, block_depth) >= 4 * kLeastBlockBytes);
+         (block_k == k || BytesOf(weight_type, block_k) >= 4 * kLeastBlockBytes);
 }
 
 constexpr bool SkinnyTakesScales(DataType a_type, DataType weight_type, DataType scale_type,
-                                 int32_t block_depth, int32_t depth) {
+                                 int32_t block_k, int32_t k) {
   const bool fit_a = scale_type == a_type || scale_type == DataType::kFp8E4M3 ||
                      (scale_type == DataType::kFp8E8M0 && a_type == DataType::kBFloat16);
-  return ScalesSums(weight_type, block_depth, depth) || (BitsOf(weight_type) == 4 && fit_a);
+  return ScalesAccumulators(weight_type, block_k, k) || (BitsOf(weight_type) == 4 && fit_a);
 }
 
 // `weights` and `up` have scales of one type. A column's stride, and each table, is under 2 GiB.
@@ -152,7 +153,7 @@ cudaError_t LaunchSkinnyLinear(const Linear& linear, const Launch& launch);
 
 inline constexpr int64_t kMaxNormRows = int64_t{1} << 30;
 
-// Writes norm(a) to `y`, which is typed and aligned like a. It reads only rows, depth, a and norm.
+// Writes norm(a) to `y`, which is typed and aligned like a. It reads only rows, K, a and norm.
 cudaError_t LaunchRowNorm(const Linear& linear, const Rows& y, const Launch& launch);
 
 }  // namespace kernelwire::cuda::hopper

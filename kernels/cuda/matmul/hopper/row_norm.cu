@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads)
 template <int kThreads>
 cudaError_t Run(const Linear& linear, const Rows& y, const Launch& launch) {
   if constexpr (kThreads < kMaxThreads) {
-    if (linear.depth > kThreads * kVectorElements) return Run<2 * kThreads>(linear, y, launch);
+    if (linear.k > kThreads * kVectorElements) return Run<2 * kThreads>(linear, y, launch);
   }
   const Grid grid{.blocks = dim3(static_cast<unsigned>(linear.rows)), .threads = kThreads};
   return linear.a.type == DataType::kFloat16

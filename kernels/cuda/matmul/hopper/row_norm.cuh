@@ -35,7 +35,7 @@ struct FloatVector {
 template <int kThreads, typename Visit>
 CUTE_DEVICE void ForEachVector(const Linear& linear, Visit visit) {
 #pragma unroll 2
-  for (uint32_t index = threadIdx.x; index * kVectorElements < linear.depth; index += kThreads)
+  for (uint32_t index = threadIdx.x; index * kVectorElements < linear.k; index += kThreads)
     visit(index);
 }
 
@@ -73,7 +73,7 @@ CUTE_DEVICE void NormalizeRow(const Linear& linear, int64_t row, ScaleOf scale_o
     ForEachVector<kThreads>(linear, [&](int index) {
       for (const float element : Vector(x[index]).elements) sum += term(element);
     });
-    return Quotient(SumOverBlock(sum, parts[pass]), static_cast<float>(linear.depth));
+    return Quotient(SumOverBlock(sum, parts[pass]), static_cast<float>(linear.k));
   };
 
   // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.

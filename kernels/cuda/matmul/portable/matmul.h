@@ -6,13 +6,14 @@
 
 namespace kernelwire::cuda {
 
-// Any matmul, slowly: each thread works out eight sums by itself.
+// Any matmul, slowly: each thread works out eight accumulators by itself.
 cudaError_t LaunchPlainMatmul(const MatmulArgs& args, cudaStream_t stream);
 
-// A matmul of few rows that reads b, of at most 8 bits an element, in its packed form. Sums are
-// float32 and a has no scale. b is 8-byte aligned; one of its last two strides is 1, and its other
-// strides, k, n and the runs of k that share a scale or zero point are multiples of 8.
-cudaError_t LaunchPackedMatmul(const MatmulArgs& args, cudaStream_t stream);
+// A matmul of few rows that reads b, of at most 8 bits an element, without dequantizing it first.
+// Accumulators are float32 and a has no scale. b is 8-byte aligned; one of its last two strides is
+// 1, and its other strides, k, n and the runs of k that share a scale or zero point are multiples
+// of 8.
+cudaError_t LaunchQuantizedMatmul(const MatmulArgs& args, cudaStream_t stream);
 
 // Puts an input into a form that cuBLASLt reads: dequantized, broadcast to the target's batch and
 // padded with zeros to its size.
@@ -22,14 +23,14 @@ struct StageArgs {
 };
 cudaError_t LaunchStage(const StageArgs& args, cudaStream_t stream);
 
-// Does what cuBLASLt left undone to its sums: the scales that are constant along k, then the
-// epilogue.
+// Does what cuBLASLt left undone to its accumulators: the scales that are constant along k, then
+// the epilogue.
 struct FinishArgs {
-  TensorRef sums;
+  TensorRef accumulators;
   TensorRef a_scale;
   TensorRef b_scale;
   MatmulOutput output;
-  DataType sum_type = DataType::kFloat32;  // Float32 or float64.
+  DataType accumulator_type = DataType::kFloat32;  // Float32 or float64.
 };
 cudaError_t LaunchFinish(const FinishArgs& args, cudaStream_t stream);
 

@@ -1,5 +1,6 @@
-// A block works out kRows x 8 sums. Its threads share k between them, and each takes 8 x 8 patches
-// of b. A patch is eight runs of eight codes whichever way b lies, and has one scale per column.
+// A block works out kRows x 8 accumulators. Its threads share k between them, and each takes 8 x 8
+// patches of b. A patch is eight lines of eight codes whichever way b lies, and has one scale per
+// column.
 
 #include <cstdint>
 
@@ -14,65 +15,66 @@ constexpr int kThreads = 128;
 constexpr int kRows = 4;
 
 // The eight codes from element `index` on, a multiple of 8, lowest first.
-__device__ uint64_t LoadRun(const void* data, int bits, int64_t index) {
-  const int64_t run = index / kPackSize;
-  if (bits == 4) return __ldg(static_cast<const uint32_t*>(data) + run);
-  if (bits == 8) return __ldg(static_cast<const uint64_t*>(data) + run);
-  const uint16_t* thirds = static_cast<const uint16_t*>(data) + 3 * run;
+__device__ uint64_t LoadCodes(const void* data, int bits, int64_t index) {
+  const int64_t index_of_eight = index / kFragmentSize;
+  if (bits == 4) return __ldg(static_cast<const uint32_t*>(data) + index_of_eight);
+  if (bits == 8) return __ldg(static_cast<const uint64_t*>(data) + index_of_eight);
+  const uint16_t* thirds = static_cast<const uint16_t*>(data) + 3 * index_of_eight;
   return __ldg(thirds) | uint64_t{__ldg(thirds + 1)} << 16 | uint64_t{__ldg(thirds + 2)} << 32;
 }
 
-// Adds the products of the patch of b at (depth, column) to the sums of the rows from `row` on.
-template <bool kRunsAlongK>
+// Adds the products of the patch of b at (first_k, column) to the accumulators of the rows from
+// `row` on.
+template <bool kIsKMajor>
 __device__ void AddPatch(const Matrix& a, const ScaledMatrix& b, const float* numbers, int64_t row,
-                         int64_t depth, int64_t column, Pack<float> (&sums)[kRows]) {
+                         int64_t first_k, int64_t column, Fragment<float> (&accumulators)[kRows]) {
   const int bits = BitsOf(b.values.type);
   const int64_t first =
-      b.values.offset + depth * b.values.rows.stride + column * b.values.columns.stride;
-  const int64_t run_stride = kRunsAlongK ? b.values.columns.stride : b.values.rows.stride;
-  uint64_t runs[kPackSize];
+      b.values.offset + first_k * b.values.rows.stride + column * b.values.columns.stride;
+  const int64_t line_stride = kIsKMajor ? b.values.columns.stride : b.values.rows.stride;
+  uint64_t lines[kFragmentSize];
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i)
-    runs[i] = LoadRun(b.values.data, bits, first + i * run_stride);
+  for (int i = 0; i < kFragmentSize; ++i)
+    lines[i] = LoadCodes(b.values.data, bits, first + i * line_stride);
 
-  Pack<float> zero = {};
-  Pack<float> scale = {1, 1, 1, 1, 1, 1, 1, 1};
-  if (b.zero_point.present()) zero = b.zero_point.Row(depth).LoadPack<float>(column);
-  b.scale.Scale(depth, column, scale);
+  Fragment<float> zero = {};
+  Fragment<float> scale = {1, 1, 1, 1, 1, 1, 1, 1};
+  if (b.zero_point.present()) zero = b.zero_point.Row(first_k).LoadFragment<float>(column);
+  b.scale.Scale(first_k, column, scale);
 
-  Pack<float> inputs[kRows] = {};
+  Fragment<float> inputs[kRows] = {};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (row + r < a.rows.size) inputs[r] = a.Row(row + r).LoadPack<float>(depth);
+    if (row + r < a.rows.size) inputs[r] = a.Row(row + r).LoadFragment<float>(first_k);
   }
 
   const uint32_t mask = (1U << bits) - 1;
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i) {
+  for (int i = 0; i < kFragmentSize; ++i) {
 #pragma unroll
-    for (int j = 0; j < kPackSize; ++j) {
-      const uint64_t code = kRunsAlongK ? runs[j] >> (i * bits) : runs[i] >> (j * bits);
+    for (int j = 0; j < kFragmentSize; ++j) {
+      const uint64_t code = kIsKMajor ? lines[j] >> (i * bits) : lines[i] >> (j * bits);
       const float weight = (numbers[code & mask] - zero[j]) * scale[j];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) sums[r][j] += inputs[r][i] * weight;
+      for (int r = 0; r < kRows; ++r) accumulators[r][j] += inputs[r][i] * weight;
     }
   }
 }
 
-__device__ Pack<float> SumOverTeam(Team team, const Pack<float>& sums) {
-  return team.Reduce(sums, [](Pack<float> x, const Pack<float>& y) {
-    for (int i = 0; i < kPackSize; ++i) x[i] += y[i];
+__device__ Fragment<float> SumOverGroup(ThreadGroup group, const Fragment<float>& accumulators) {
+  return group.Reduce(accumulators, [](Fragment<float> x, const Fragment<float>& y) {
+    for (int i = 0; i < kFragmentSize; ++i) x[i] += y[i];
     return x;
   });
 }
 
-template <bool kRunsAlongK>
+template <bool kIsKMajor>
 __global__ void __launch_bounds__(kThreads)
-    PackedMatmulKernel(const __grid_constant__ MatmulArgs args, int64_t tiles) {
-  const Team team;
+    QuantizedMatmulKernel(const __grid_constant__ MatmulArgs args, int64_t tiles) {
+  const ThreadGroup group;
   const DataType type = args.b.values.type;
   __shared__ float numbers[256];  // What each code stands for.
-  for (int code = team.rank(); code < 1 << BitsOf(type); code += kThreads) {
+  for (int code = group.rank(); code < 1 << BitsOf(type); code += kThreads) {
     numbers[code] = Decode<float>(type, code);
   }
   __syncthreads();
@@ -81,43 +83,44 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t m = c.dim(-2);
   const int64_t k = args.a.values.dim(-1);
   const int64_t down = CeilDiv(m, kRows);
-  const int64_t across = c.dim(-1) / kPackSize;
+  const int64_t across = c.dim(-1) / kFragmentSize;
   // Neighbouring blocks read the same columns of b, so that all but one find them in the cache.
   for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const int64_t row = tile % down * kRows;
-    const int64_t column = tile / down % across * kPackSize;
+    const int64_t column = tile / down % across * kFragmentSize;
     const int64_t batch = tile / down / across;
     const Matrix a(args.a.values, c, batch, m, k);
     const ScaledMatrix b = ScaledMatrix::Of(args.b, c, batch);
 
-    Pack<float> sums[kRows] = {};
+    Fragment<float> accumulators[kRows] = {};
 #pragma unroll 1
-    for (int64_t depth = team.rank() * kPackSize; depth < k; depth += kThreads * kPackSize) {
-      AddPatch<kRunsAlongK>(a, b, numbers, row, depth, column, sums);
+    for (int64_t first_k = group.rank() * kFragmentSize; first_k < k;
+         first_k += kThreads * kFragmentSize) {
+      AddPatch<kIsKMajor>(a, b, numbers, row, first_k, column, accumulators);
     }
 
     // Thread r writes row r.
-    Pack<float> own = {};
+    Fragment<float> own = {};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (row + r >= m) break;
-      const Pack<float> total = SumOverTeam(team, sums[r]);
-      if (team.rank() == r) own = total;
+      const Fragment<float> total = SumOverGroup(group, accumulators[r]);
+      if (group.rank() == r) own = total;
     }
-    if (team.rank() < kRows && row + team.rank() < m) {
-      MatmulWriter(args.output, batch).Write(row + team.rank(), column, own);
+    if (group.rank() < kRows && row + group.rank() < m) {
+      MatmulWriter(args.output, batch).Write(row + group.rank(), column, own);
     }
   }
 }
 
 }  // namespace
 
-cudaError_t LaunchPackedMatmul(const MatmulArgs& args, cudaStream_t stream) {
+cudaError_t LaunchQuantizedMatmul(const MatmulArgs& args, cudaStream_t stream) {
   const MatmulArgs folded = WithBatchFoldedIntoRows(args);
   const int64_t tiles =
-      BatchOf(folded.output.c) * CeilDiv(folded.m(), kRows) * (folded.n() / kPackSize);
+      BatchOf(folded.output.c) * CeilDiv(folded.m(), kRows) * (folded.n() / kFragmentSize);
   const auto kernel =
-      args.b.values.stride(-2) == 1 ? PackedMatmulKernel<true> : PackedMatmulKernel<false>;
+      args.b.values.stride(-2) == 1 ? QuantizedMatmulKernel<true> : QuantizedMatmulKernel<false>;
   kernel<<<BlocksFor(tiles, 1), kThreads, 0, stream>>>(folded, tiles);
   return cudaGetLastError();
 }

@@ -12,7 +12,7 @@
 
 namespace kernelwire {
 
-// The packed values of a quantize or dequantize node.
+// The contiguous values of a quantize or dequantize node.
 struct QuantizationOperands {
   template <typename Real>
   Quantization<Real> Resolve(const StepContext& context) const {
@@ -51,27 +51,27 @@ struct QuantizationOperands {
 template <typename Runner, typename Message>
 absl::Status LowerQuantizationMessage(const v1::Node& node, const Message& message,
                                       VariantBuilder& builder) {
-  const auto packed = [&](int64_t id, std::string_view operand) {
-    return builder.Packed(static_cast<ValueId>(id), builder.value(id).type, operand);
+  const auto contiguous = [&](int64_t id, std::string_view operand) {
+    return builder.Contiguous(static_cast<ValueId>(id), builder.value(id).type, operand);
   };
   const auto y = static_cast<ValueId>(message.y());
   const Value& result = builder.value(y);
   QuantizationOperands operands{
       .quantizes = node.has_quantize(),
-      .y = result.IsPacked() ? y : builder.Temporary(result.type, result.dims),
+      .y = result.IsContiguous() ? y : builder.Temporary(result.type, result.dims),
       .axis = message.axis(),
       .block_size = message.block_size()};
-  ABSL_ASSIGN_OR_RETURN(operands.x, packed(message.x(), "x"));
-  ABSL_ASSIGN_OR_RETURN(operands.scale, packed(message.scale(), "scale"));
+  ABSL_ASSIGN_OR_RETURN(operands.x, contiguous(message.x(), "x"));
+  ABSL_ASSIGN_OR_RETURN(operands.scale, contiguous(message.scale(), "scale"));
   if (message.has_zero_point()) {
-    ABSL_ASSIGN_OR_RETURN(operands.zero_point, packed(message.zero_point(), "zero_point"));
+    ABSL_ASSIGN_OR_RETURN(operands.zero_point, contiguous(message.zero_point(), "zero_point"));
   }
   EmitItems<Runner>(builder, NeedsDouble(node, builder.value(message.x()), result),
                     [operands]<typename Real>(Real, const StepContext& context) {
                       return operands.Resolve<Real>(context);
                     });
   if (operands.y == y) return absl::OkStatus();
-  builder.Note("copied y: the kernel writes packed elements");
+  builder.Note("copied y: the kernel writes contiguous elements");
   return builder.Copy(operands.y, y);
 }
 

@@ -18,9 +18,9 @@ const Value& OutputOf(const Operation& operation, const VariantBuilder& builder)
 
 absl::Status SupportsOutputLayout(const Operation& operation, const VariantBuilder& builder) {
   const Value& output = OutputOf(operation, builder);
-  if (!IsSubByte(output.type) || output.IsPacked()) return absl::OkStatus();
+  if (!IsSubByte(output.type) || output.IsContiguous()) return absl::OkStatus();
   return absl::UnimplementedError(
-      absl::StrCat("an output of type ", output.type, " must be packed row-major"));
+      absl::StrCat("an output of type ", output.type, " must be contiguous row-major"));
 }
 
 absl::Status SupportsWholeBytes(const Operation& operation, const VariantBuilder& builder) {

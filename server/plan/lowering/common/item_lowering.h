@@ -9,7 +9,7 @@
 
 namespace kernelwire {
 
-// Refuses an output whose elements share bytes, unless it is packed.
+// Refuses an output whose elements share bytes, unless it is contiguous.
 absl::Status SupportsOutputLayout(const Operation& operation, const VariantBuilder& builder);
 // Refuses an output whose elements share bytes.
 absl::Status SupportsWholeBytes(const Operation& operation, const VariantBuilder& builder);

@@ -44,7 +44,7 @@ MatmulOperands::MatmulOperands(const Operation& operation, const VariantBuilder&
        .scale = Optional(matmul.has_b_scale(), matmul.b_scale())};
   c = static_cast<ValueId>(matmul.c());
   c_scale = Optional(matmul.has_c_scale(), matmul.c_scale());
-  sum_type = SumTypeOf(*this, FromProto(operation.node.compute_data_type()), builder);
+  accumulator_type = SumTypeOf(*this, FromProto(operation.node.compute_data_type()), builder);
 }
 
 MatmulArgs MatmulOperands::Bind(const StepContext& context) const {
@@ -54,7 +54,7 @@ MatmulArgs MatmulOperands::Bind(const StepContext& context) const {
                      .c_scale = context[c_scale],
                      .bias = context[bias],
                      .epilogue = epilogue},
-          .sum_type = sum_type};
+          .accumulator_type = accumulator_type};
 }
 
 absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& builder) {
@@ -67,7 +67,7 @@ absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& bu
 }
 
 absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder) {
-  if (MatmulOperands(operation, builder).sum_type == DataType::kInt64) {
+  if (MatmulOperands(operation, builder).accumulator_type == DataType::kInt64) {
     return absl::UnimplementedError("it has no exact product of int32 or int64");
   }
   return SupportsMatmul(operation, builder);

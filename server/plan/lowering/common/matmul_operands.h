@@ -32,12 +32,12 @@ struct MatmulOperands {
   std::optional<ValueId> bias;
   Epilogue epilogue;
   // The narrowest of float32, float64 and int64 that honours the compute type and the operands.
-  DataType sum_type;
+  DataType accumulator_type;
 };
 
 // What every matmul kernel asks of an operation.
 absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& builder);
-// The same, and sums that a BLAS can do.
+// The same, and accumulators that a BLAS can do.
 absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder);
 
 }  // namespace kernelwire

@@ -6,7 +6,7 @@
 namespace kernelwire {
 namespace {
 
-// Threads cannot write neighbours that share a byte, so such results are held exactly for a copy.
+// Threads cannot write elements that share a byte, so such results are held exactly for a copy.
 DataType WritableType(DataType type) { return IsSubByte(type) ? DataType::kFloat64 : type; }
 
 }  // namespace
@@ -46,8 +46,8 @@ absl::StatusOr<std::optional<ValueId>> RowLayout::RowInput(std::optional<ValueId
   const Value& value = builder_.value(*id);
   const Dims dims = RowDims(1);
   if (Volume(value.dims) == 1) return builder_.View(*id, dims, Dims(dims.size(), 0));
-  ABSL_ASSIGN_OR_RETURN(const ValueId packed, builder_.Packed(*id, value.type, name));
-  return builder_.View(packed, dims, {});
+  ABSL_ASSIGN_OR_RETURN(const ValueId contiguous, builder_.Contiguous(*id, value.type, name));
+  return builder_.View(contiguous, dims, {});
 }
 
 ValueId RowLayout::Output(ValueId id, std::string_view name) {

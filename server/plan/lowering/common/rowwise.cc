@@ -199,7 +199,7 @@ class RowwiseLowering {
   template <typename Bind>
   void Emit(Bind bind) {
     builder_.Emit([bind, run = run_](const StepContext& context) {
-      return run(bind(context), context.stream());
+      return run(bind(context), context.launch_context());
     });
   }
 

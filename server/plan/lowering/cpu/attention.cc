@@ -35,15 +35,16 @@ absl::Status LowerMath(const Operation& operation, VariantBuilder& builder) {
   return LowerAttentionStep(
       operation, {}, builder,
       [attend, tiling, scratch](const AttentionOperands& operands, const StepContext& context) {
-        attend(operands.Resolve(context), tiling, context[scratch], *context.stream().workers);
+        attend(operands.Resolve(context), tiling, context[scratch],
+               *context.launch_context().workers);
         return absl::OkStatus();
       });
 }
 
 absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {
   return LowerMergeAttention(operation, builder,
-                             [](const MergeParams& params, const Stream& stream) {
-                               MergeAttention(params, *stream.workers);
+                             [](const MergeParams& params, const LaunchContext& launch_context) {
+                               MergeAttention(params, *launch_context.workers);
                                return absl::OkStatus();
                              });
 }

@@ -13,7 +13,7 @@ namespace {
 
 absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
-    Copy(chain.Resolve(context), *context.stream().workers);
+    Copy(chain.Resolve(context), *context.launch_context().workers);
     return absl::OkStatus();
   });
   return absl::OkStatus();
@@ -21,7 +21,7 @@ absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
 
 absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
-    Pointwise(chain.program(), chain.Resolve(context), *context.stream().workers);
+    Pointwise(chain.program(), chain.Resolve(context), *context.launch_context().workers);
     return absl::OkStatus();
   });
   return absl::OkStatus();

@@ -15,11 +15,11 @@ struct ItemRunner {
   template <typename Work>
   static absl::Status Run(const Work& work, const StepContext& context) {
     constexpr int64_t kTaskItems = 4096;
-    context.stream().workers->ParallelFor(work.items(), kTaskItems,
-                                          [&](int64_t begin, int64_t end) {
-                                            for (int64_t item = begin; item < end; ++item)
-                                              work(item);
-                                          });
+    context.launch_context().workers->ParallelFor(work.items(), kTaskItems,
+                                                  [&](int64_t begin, int64_t end) {
+                                                    for (int64_t item = begin; item < end; ++item)
+                                                      work(item);
+                                                  });
     return absl::OkStatus();
   }
 };

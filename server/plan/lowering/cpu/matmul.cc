@@ -9,7 +9,7 @@ namespace kernelwire::cpu {
 namespace {
 
 absl::Status SupportsIntegers(const Operation& operation, const VariantBuilder& builder) {
-  if (MatmulOperands(operation, builder).sum_type != DataType::kInt64) {
+  if (MatmulOperands(operation, builder).accumulator_type != DataType::kInt64) {
     return absl::UnimplementedError("it only multiplies int32 and int64");
   }
   return SupportsMatmul(operation, builder);
@@ -17,7 +17,7 @@ absl::Status SupportsIntegers(const Operation& operation, const VariantBuilder& 
 
 absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([matmul = MatmulOperands(operation, builder)](const StepContext& context) {
-    Matmul(matmul.Bind(context), *context.stream().workers);
+    Matmul(matmul.Bind(context), *context.launch_context().workers);
     return absl::OkStatus();
   });
   return absl::OkStatus();

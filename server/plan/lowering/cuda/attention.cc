@@ -70,8 +70,9 @@ absl::Status LowerFlash(const Operation& operation, VariantBuilder& builder) {
   const int multiprocessors = builder.device().processors;
   return LowerAttention(
       operation, TensorCoreNeeds(AttentionProblem::Of(operation, builder)), builder,
-      [multiprocessors](const AttentionParams& params, const Stream& stream) {
-        return LaunchStatus(LaunchFlashAttention(params, multiprocessors, stream.cuda_stream));
+      [multiprocessors](const AttentionParams& params, const LaunchContext& launch_context) {
+        return LaunchStatus(
+            LaunchFlashAttention(params, multiprocessors, launch_context.cuda_stream));
       });
 }
 
@@ -80,10 +81,11 @@ absl::Status LowerScalar(const Operation& operation, VariantBuilder& builder) {
   builder.Note(absl::StrCat("computes in ", in_float64 ? DataType::kFloat64 : DataType::kFloat32,
                             ", without tensor cores"));
   const auto launch = in_float64 ? LaunchScalarAttention<double> : LaunchScalarAttention<float>;
-  return LowerAttention(operation, {}, builder,
-                        [launch](const AttentionParams& params, const Stream& stream) {
-                          return LaunchStatus(launch(params, stream.cuda_stream));
-                        });
+  return LowerAttention(
+      operation, {}, builder,
+      [launch](const AttentionParams& params, const LaunchContext& launch_context) {
+        return LaunchStatus(launch(params, launch_context.cuda_stream));
+      });
 }
 
 absl::Status LowerMemEfficient(const Operation& operation, VariantBuilder& builder) {
@@ -92,15 +94,15 @@ absl::Status LowerMemEfficient(const Operation& operation, VariantBuilder& build
   const int64_t shared_bytes = builder.device().shared_memory_bytes;
   return LowerAttention(
       operation, TensorCoreNeeds(problem), builder,
-      [shared_bytes](const AttentionParams& params, const Stream& stream) {
-        return LaunchStatus(LaunchWideAttention(params, shared_bytes, stream.cuda_stream));
+      [shared_bytes](const AttentionParams& params, const LaunchContext& launch_context) {
+        return LaunchStatus(LaunchWideAttention(params, shared_bytes, launch_context.cuda_stream));
       });
 }
 
 absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {
   return LowerMergeAttention(
-      operation, builder, [](const MergeParams& params, const Stream& stream) {
-        return LaunchStatus(LaunchMergeAttention(params, stream.cuda_stream));
+      operation, builder, [](const MergeParams& params, const LaunchContext& launch_context) {
+        return LaunchStatus(LaunchMergeAttention(params, launch_context.cuda_stream));
       });
 }
 

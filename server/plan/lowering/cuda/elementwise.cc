@@ -16,7 +16,7 @@ namespace {
 
 absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
-    return LaunchStatus(LaunchCopy(chain.Resolve(context), context.stream().cuda_stream));
+    return LaunchStatus(LaunchCopy(chain.Resolve(context), context.launch_context().cuda_stream));
   });
   return absl::OkStatus();
 }
@@ -42,7 +42,7 @@ template <auto kLaunch>
 absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
     return LaunchStatus(
-        kLaunch(chain.program(), chain.Resolve(context), context.stream().cuda_stream));
+        kLaunch(chain.program(), chain.Resolve(context), context.launch_context().cuda_stream));
   });
   return absl::OkStatus();
 }

@@ -13,7 +13,7 @@ struct ItemRunner {
 
   template <typename Work>
   static absl::Status Run(const Work& work, const StepContext& context) {
-    return LaunchStatus(ForEach(work, context.stream().cuda_stream));
+    return LaunchStatus(ForEach(work, context.launch_context().cuda_stream));
   }
 };
 

@@ -5,7 +5,7 @@
 namespace kernelwire::cuda {
 
 // Each family's entries, in order of preference.
-// Matmuls with their neighbours, and norms of few rows. They go before the general ones.
+// Matmuls with their prologue and epilogue, and norms of few rows. They go before the general ones.
 Lowerings HopperLinearLowerings();
 Lowerings MatmulLowerings();
 Lowerings AttentionLowerings();

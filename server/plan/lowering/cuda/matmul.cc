@@ -13,41 +13,41 @@ namespace kernelwire::cuda {
 namespace {
 
 // With more rows, tensor cores repay dequantizing b for them.
-constexpr int64_t kMaxPackedRows = 16;
+constexpr int64_t kMaxQuantizedRows = 16;
 
-bool IsInWholeRuns(const Value& b) {
+bool IsInWholeFragments(const Value& b) {
   const int contiguous = b.stride(-2) == 1 ? b.rank() - 2 : b.rank() - 1;
   for (int axis = 0; axis < b.rank(); ++axis) {
     if (axis == contiguous ? b.stride(axis) != 1
-                           : b.dim(axis) != 1 && !b.stride(axis).IsMultipleOf(kPackSize)) {
+                           : b.dim(axis) != 1 && !b.stride(axis).IsMultipleOf(kFragmentSize)) {
       return false;
     }
   }
-  return b.alignment_bytes >= 8 && b.dim(-2).IsMultipleOf(kPackSize) &&
-         b.dim(-1).IsMultipleOf(kPackSize);
+  return b.alignment_bytes >= 8 && b.dim(-2).IsMultipleOf(kFragmentSize) &&
+         b.dim(-1).IsMultipleOf(kFragmentSize);
 }
 
-absl::Status SupportsPacked(const Operation& operation, const VariantBuilder& builder) {
+absl::Status SupportsQuantized(const Operation& operation, const VariantBuilder& builder) {
   const MatmulOperands matmul(operation, builder);
   const Value& a = builder.value(matmul.a.values);
   const Value& b = builder.value(matmul.b.values);
   if (BitsOf(b.type) > 8 || BitsOf(a.type) <= 8 || matmul.a.scale ||
-      matmul.sum_type != DataType::kFloat32) {
+      matmul.accumulator_type != DataType::kFloat32) {
     return absl::UnimplementedError(
         "it takes 16- or 32-bit floats times weights of at most 8 bits");
   }
   const Dims& c_dims = builder.value(matmul.c).dims;
   const bool shares_b = Volume(b.dims) == b.dim(-2) * b.dim(-1);
   const Dim rows = shares_b ? Volume(std::span(c_dims).first(c_dims.size() - 1)) : a.dim(-2);
-  if (builder.Largest(rows) > kMaxPackedRows) {
-    return absl::UnimplementedError(absl::StrCat("it takes at most ", kMaxPackedRows, " rows"));
+  if (builder.Largest(rows) > kMaxQuantizedRows) {
+    return absl::UnimplementedError(absl::StrCat("it takes at most ", kMaxQuantizedRows, " rows"));
   }
   const auto has_whole_blocks = [&](std::optional<ValueId> id) {
     if (!id || builder.value(*id).rank() < 2) return true;
     const std::optional<Dim> block = b.dim(-2).DividedBy(builder.value(*id).dim(-2));
-    return block && block->IsMultipleOf(kPackSize);
+    return block && block->IsMultipleOf(kFragmentSize);
   };
-  if (!IsInWholeRuns(b) || !has_whole_blocks(matmul.b.scale) ||
+  if (!IsInWholeFragments(b) || !has_whole_blocks(matmul.b.scale) ||
       !has_whole_blocks(matmul.b.zero_point)) {
     return absl::UnimplementedError(
         "it needs b's sizes, strides, blocks and alignment in multiples of 8");
@@ -58,13 +58,13 @@ absl::Status SupportsPacked(const Operation& operation, const VariantBuilder& bu
 template <auto kLaunch>
 absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([matmul = MatmulOperands(operation, builder)](const StepContext& context) {
-    return LaunchStatus(kLaunch(matmul.Bind(context), context.stream().cuda_stream));
+    return LaunchStatus(kLaunch(matmul.Bind(context), context.launch_context().cuda_stream));
   });
   return absl::OkStatus();
 }
 
 constexpr std::array<Lowering, 3> kLowerings = {{
-    {v1::Node::kMatmul, "packed_matmul", SupportsPacked, Lower<LaunchPackedMatmul>},
+    {v1::Node::kMatmul, "packed_matmul", SupportsQuantized, Lower<LaunchQuantizedMatmul>},
     {v1::Node::kMatmul, "cublaslt", SupportsBlasLt, LowerToBlas},
     {v1::Node::kMatmul, "plain_matmul", SupportsMatmul, Lower<LaunchPlainMatmul>},
 }};

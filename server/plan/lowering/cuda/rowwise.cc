@@ -7,8 +7,8 @@
 namespace kernelwire::cuda {
 namespace {
 
-absl::Status Run(const RowOp& op, const Stream& stream) {
-  return LaunchStatus(LaunchRows(op, stream.cuda_stream));
+absl::Status Run(const RowOp& op, const LaunchContext& launch_context) {
+  return LaunchStatus(LaunchRows(op, launch_context.cuda_stream));
 }
 
 }  // namespace

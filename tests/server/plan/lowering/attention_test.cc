@@ -118,7 +118,7 @@ TEST(AttentionBackend, FollowsTheTypes) {
   EXPECT_EQ(KernelFor({.compute_type = "FLOAT64"}), "math");
 }
 
-TEST(AttentionBackend, IsMathForTheWeights) {
+TEST(AttentionBackend, IsMathForTheProbabilities) {
   EXPECT_EQ(KernelFor({.node = "softmax: 5", .tensors = "tensors { uid: 5 }"}), "math");
 }
 
@@ -158,7 +158,7 @@ TEST(AttentionOperands, AreCopiedOnlyWhenTheyFallShort) {
   EXPECT_THAT(NotesFor({.head_dim = 72, .v_head_dim = 33}),
               AllOf(HasSubstr("copied v"), HasSubstr("copied o"), Not(HasSubstr("copied k"))));
   EXPECT_EQ(WorkspaceFor({.device = Gpu(80), .cache_type = "FP8_E4M3", .head_dim = 72}), 0);
-  EXPECT_EQ(WorkspaceFor({.device = {}, .head_dim = 33}), 0);
+  EXPECT_THAT(NotesFor({.device = {}, .head_dim = 33}), Not(HasSubstr("copied")));
 }
 
 TEST(AttentionWorkspace, IsLinearInTheLength) {

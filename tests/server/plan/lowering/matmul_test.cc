@@ -93,7 +93,7 @@ TEST(CudaMatmulTest, BiasReluAndGeluRunInsideBlas) {
 }
 
 TEST(CudaMatmulTest, ClampAndSwishTakeASecondPass) {
-  EXPECT_THAT(PlanLayer("SWISH"), HasSubstr("reads float32 sums, applies bias + Swish"));
+  EXPECT_THAT(PlanLayer("SWISH"), HasSubstr("reads float32 accumulators, applies bias + Swish"));
   EXPECT_THAT(PlanLayer("RELU", "relu_upper_clip: 6"), HasSubstr("applies bias + clamp"));
 }
 
@@ -113,7 +113,7 @@ TEST(CudaMatmulTest, EightBitInputsAreReadInPlaceOrRepackedOrWidened) {
               HasSubstr("converted to bfloat16"));
 }
 
-TEST(CudaMatmulTest, PackedWeightsAreDequantizedOnlyForManyRows) {
+TEST(CudaMatmulTest, QuantizedWeightsAreDequantizedOnlyForManyRows) {
   const auto plan = [](int64_t rows) {
     Sketch sketch;
     const int64_t x = sketch.Input({rows, 1, 256});
@@ -183,21 +183,21 @@ Terms TermsByDefinition(const Value& a, const Value& b, const Value& c) {
   return terms;
 }
 
-Terms TermsOfBlas(const ProductLayout& layout, int64_t depth, int64_t columns) {
+Terms TermsOfBlas(const ProductLayout& layout, int64_t size_k, int64_t columns) {
   const int64_t rows = Number(layout.rows);
-  EXPECT_GE(Number(layout.a.leading), layout.a.column_major ? rows : depth);
-  EXPECT_GE(Number(layout.b.leading), layout.b.column_major ? depth : columns);
+  EXPECT_GE(Number(layout.a.leading), layout.a.column_major ? rows : size_k);
+  EXPECT_GE(Number(layout.b.leading), layout.b.column_major ? size_k : columns);
   EXPECT_GE(Number(layout.c.leading), layout.c.column_major ? rows : columns);
   Terms terms;
-  for (int64_t term = 0; term < Number(layout.batch) * rows * columns * depth; ++term) {
+  for (int64_t term = 0; term < Number(layout.batch) * rows * columns * size_k; ++term) {
     const auto offset = [&](const MatrixLayout& matrix, int64_t row, int64_t column) {
       if (matrix.column_major) std::swap(row, column);
-      return term / (rows * columns * depth) * Number(matrix.batch_stride) +
+      return term / (rows * columns * size_k) * Number(matrix.batch_stride) +
              row * Number(matrix.leading) + column;
     };
-    const int64_t i = term / depth / columns % rows;
-    const int64_t j = term / depth % columns;
-    const int64_t k = term % depth;
+    const int64_t i = term / size_k / columns % rows;
+    const int64_t j = term / size_k % columns;
+    const int64_t k = term % size_k;
     terms.insert({offset(layout.a, i, k), offset(layout.b, k, j), offset(layout.c, i, j)});
   }
   return terms;

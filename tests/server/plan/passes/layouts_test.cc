@@ -25,12 +25,12 @@ TEST(ValueTest, DimensionsOfSizeOneDoNotCount) {
   const Dim n = Dim::Symbol(0);
   Value value = {.type = DataType::kFloat16, .dims = {n, 1, 8}, .strides = {8, 3, 1}};
   value.alignment_bytes = 32;
-  EXPECT_TRUE(value.IsPacked());
+  EXPECT_TRUE(value.IsContiguous());
   EXPECT_TRUE(value.HasAlignedRows(16));
   EXPECT_FALSE(value.HasAlignedRows(32));
 
   value.strides = {16, 3, 1};
-  EXPECT_FALSE(value.IsPacked());
+  EXPECT_FALSE(value.IsContiguous());
   EXPECT_TRUE(value.HasAlignedRows(32));
   value.alignment_bytes = 8;
   EXPECT_FALSE(value.HasAlignedRows(16));

@@ -39,9 +39,9 @@ struct Summary {
 };
 
 // Builds bfloat16 layers on x, which is [batch <= 4096, 1, kHidden].
-class NeighboursTest : public testing::Test {
+class MatmulFusionTest : public testing::Test {
  protected:
-  NeighboursTest() {
+  MatmulFusionTest() {
     sketch_.proto().set_io_data_type(v1::DATA_TYPE_BFLOAT16);
     sketch_.proto().set_intermediate_data_type(v1::DATA_TYPE_BFLOAT16);
   }
@@ -53,9 +53,9 @@ class NeighboursTest : public testing::Test {
     return sketch_.Input(dims, absl::StrCat(names, " ", fields));
   }
 
-  int64_t Linear(int64_t x, int64_t depth, int64_t columns) {
+  int64_t Linear(int64_t x, int64_t size_k, int64_t columns) {
     return sketch_.Matmul(
-        x, sketch_.Input({depth, columns}, absl::StrFormat("strides: [1, %d]", depth)));
+        x, sketch_.Input({size_k, columns}, absl::StrFormat("strides: [1, %d]", size_k)));
   }
 
   int64_t Norm(int64_t x) {
@@ -115,7 +115,7 @@ class NeighboursTest : public testing::Test {
   const int64_t x_ = PerSequence({1, kHidden});
 };
 
-TEST_F(NeighboursTest, ADecodeLayerIsFourMatmulsAndAttention) {
+TEST_F(MatmulFusionTest, ADecodeLayerIsFourMatmulsAndAttention) {
   sketch_.Output(LlamaLayer(x_));
   const Summary plan = PlanAt(1);
   EXPECT_THAT(plan.kernels,
@@ -127,7 +127,7 @@ TEST_F(NeighboursTest, ADecodeLayerIsFourMatmulsAndAttention) {
                                    "fused: RMSNorm", "fused: residual"));
 }
 
-TEST_F(NeighboursTest, SeveralRowsAreNormalizedApart) {
+TEST_F(MatmulFusionTest, SeveralRowsAreNormalizedApart) {
   sketch_.Output(LlamaLayer(x_));
   const Summary plan = PlanAt(16);
   EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode", kSkinny,
@@ -135,7 +135,7 @@ TEST_F(NeighboursTest, SeveralRowsAreNormalizedApart) {
   EXPECT_THAT(plan.notes, Contains(HasSubstr("not fused: RMSNorm, since skinny_matmul declined")));
 }
 
-TEST_F(NeighboursTest, ManyRowsFuseOnlyTheGate) {
+TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGate) {
   sketch_.Output(LlamaLayer(x_));
   EXPECT_THAT(PlanAt(4096).kernels,
               ElementsAre("row_norm", "cublaslt", "rope", "cache_append", "cache_append",
@@ -143,7 +143,7 @@ TEST_F(NeighboursTest, ManyRowsFuseOnlyTheGate) {
                           "cublaslt", kPointwise));
 }
 
-TEST_F(NeighboursTest, WithoutAKernelForThemNeighboursRunAsBefore) {
+TEST_F(MatmulFusionTest, WithoutAKernelNothingIsFused) {
   sketch_.Output(SwiGlu(Norm(x_), 14336));
   const auto is_apart = ElementsAre("rms_norm", "cublaslt", kPointwise);
   EXPECT_THAT(PlanAt(17).kernels, ElementsAre("row_norm", "cublaslt", kPointwise));
@@ -154,20 +154,20 @@ TEST_F(NeighboursTest, WithoutAKernelForThemNeighboursRunAsBefore) {
   EXPECT_THAT(PlanAt(4096).kernels, is_apart);
 }
 
-TEST_F(NeighboursTest, TheFlagTurnsFusionOff) {
+TEST_F(MatmulFusionTest, TheFlagTurnsFusionOff) {
   sketch_.Output(SwiGlu(Norm(x_), 14336));
   EXPECT_THAT(PlanAt(1, {.fuse = false}).kernels,
               ElementsAre("row_norm", kSkinny, kPointwise, kPointwise));
 }
 
-TEST_F(NeighboursTest, WhatIsNeverStoredTakesNoWorkspace) {
+TEST_F(MatmulFusionTest, WhatIsNeverStoredTakesNoWorkspace) {
   sketch_.Output(SwiGlu(x_, 14336));
   EXPECT_EQ(PlanAt(4096).workspace_bytes, 0);
   EXPECT_EQ(PlanAt(16).workspace_bytes, 0);
   EXPECT_EQ(PlanAt(32).workspace_bytes, 32 * 2 * 14336 * 2);
 }
 
-TEST_F(NeighboursTest, AFusedLaunchNeverWritesOverItsInputs) {
+TEST_F(MatmulFusionTest, AFusedLaunchNeverWritesOverItsInputs) {
   // Unfused, the gate's result could take the place of `rows`, which only the norm reads.
   const int64_t rows = sketch_.Pointwise("NEG", {x_});
   sketch_.Output(Linear(SwiGlu(Norm(rows), kHidden), kHidden, 64));
@@ -176,7 +176,7 @@ TEST_F(NeighboursTest, AFusedLaunchNeverWritesOverItsInputs) {
   EXPECT_EQ(plan.workspace_bytes, 2 * kHidden * 2);
 }
 
-TEST_F(NeighboursTest, ANeighbourThatIsRefusedDoesNotHoldBackTheOthers) {
+TEST_F(MatmulFusionTest, AnOpThatIsRefusedDoesNotHoldBackTheOthers) {
   const int64_t heads = Heads(Linear(x_, kHidden, 16 * 128));
   sketch_.Append(Cache(), Rope(Range(heads, 0, 8), "data_type: DATA_TYPE_INT64"));
   sketch_.Append(Cache(), Range(heads, 8, 16));
@@ -185,13 +185,13 @@ TEST_F(NeighboursTest, ANeighbourThatIsRefusedDoesNotHoldBackTheOthers) {
   EXPECT_THAT(plan.notes, Contains(HasSubstr("RoPE needs int32 positions")));
 }
 
-TEST_F(NeighboursTest, AThirdAppendStaysApart) {
+TEST_F(MatmulFusionTest, AThirdAppendStaysApart) {
   const int64_t heads = Heads(Linear(x_, kHidden, 8 * 128));
   for (int append = 0; append < 3; ++append) sketch_.Append(Cache(), heads);
   EXPECT_THAT(PlanAt(2).kernels, ElementsAre(kSkinny, "cache_append"));
 }
 
-TEST_F(NeighboursTest, AnAppendDoesNotPassAReaderOfTheOldCache) {
+TEST_F(MatmulFusionTest, AnAppendDoesNotPassAReaderOfTheOldCache) {
   const int64_t heads = Heads(Linear(x_, kHidden, 8 * 128));
   const int64_t cache = Cache();
   // This reads the product too, so the matmul cannot wait for the append either.
@@ -200,7 +200,7 @@ TEST_F(NeighboursTest, AnAppendDoesNotPassAReaderOfTheOldCache) {
   EXPECT_THAT(PlanAt(2).kernels, ElementsAre(kSkinny, kPointwise, "cache_append"));
 }
 
-TEST_F(NeighboursTest, AMatmulDoesNotWaitForAResidualPastAnUpdateOfItsInput) {
+TEST_F(MatmulFusionTest, AMatmulDoesNotWaitForAResidualPastAnUpdateOfItsInput) {
   const int64_t cache = PerSequence({1, 8, 128});
   const int64_t product = Linear(cache, 128, 128);
   sketch_.Output(
@@ -208,19 +208,19 @@ TEST_F(NeighboursTest, AMatmulDoesNotWaitForAResidualPastAnUpdateOfItsInput) {
   EXPECT_THAT(PlanAt(1).kernels, ElementsAre(kSkinny, "cache_append", kPointwise));
 }
 
-TEST_F(NeighboursTest, RopeSeesTheRoundedNumbersOfAnOutput) {
+TEST_F(MatmulFusionTest, RopeSeesTheRoundedNumbersOfAnOutput) {
   sketch_.Output(Rope(Heads(sketch_.Output(Linear(x_, kHidden, 8 * 128)))));
   EXPECT_THAT(PlanAt(2).kernels, ElementsAre(kSkinny, "rope"));
 }
 
-TEST_F(NeighboursTest, ANodeThatAsksForMorePrecisionStaysApart) {
+TEST_F(MatmulFusionTest, ANodeThatAsksForMorePrecisionStaysApart) {
   const int64_t normed = Norm(x_);
   sketch_.last_node().set_compute_data_type(v1::DATA_TYPE_FLOAT64);
   sketch_.Output(Linear(normed, kHidden, 64));
   EXPECT_THAT(PlanAt(1).kernels, ElementsAre("rms_norm", kSkinny));
 }
 
-TEST_F(NeighboursTest, WeightsThatAreContiguousTheOtherWayStayWithBlas) {
+TEST_F(MatmulFusionTest, WeightsThatAreContiguousTheOtherWayStayWithBlas) {
   sketch_.Output(sketch_.Matmul(Norm(x_), sketch_.Input({kHidden, 64})));
   const Summary plan = PlanAt(1);
   EXPECT_THAT(plan.kernels, ElementsAre("row_norm", "cublaslt"));
@@ -228,14 +228,14 @@ TEST_F(NeighboursTest, WeightsThatAreContiguousTheOtherWayStayWithBlas) {
   EXPECT_THAT(plan.notes, Not(Contains(HasSubstr("not fused"))));
 }
 
-TEST_F(NeighboursTest, AGateIsTiledOnlyIfFewBlocksIdle) {
+TEST_F(MatmulFusionTest, AGateIsTiledOnlyIfFewBlocksIdle) {
   sketch_.Output(SwiGlu(x_, 11008));
   // 172 tiles take two rounds on 132 multiprocessors, and 344 take three.
   EXPECT_THAT(PlanAt(256).kernels, ElementsAre("cublaslt", kPointwise));
   EXPECT_THAT(PlanAt(512).kernels, ElementsAre(kTiled));
 }
 
-TEST_F(NeighboursTest, AnOddRowOfTilesTakesAsLongAsTwo) {
+TEST_F(MatmulFusionTest, AnOddRowOfTilesTakesAsLongAsTwo) {
   // Both have a tile for each multiprocessor, but the second needs 72 clusters.
   for (const auto [rows, columns] : {std::pair{12 * 128, 11 * 256}, {11 * 128, 12 * 256}}) {
     const int64_t product = Linear(sketch_.Input({rows, kHidden}), kHidden, columns);
@@ -244,7 +244,7 @@ TEST_F(NeighboursTest, AnOddRowOfTilesTakesAsLongAsTwo) {
   EXPECT_THAT(PlanAt(1).kernels, UnorderedElementsAre(kTiled, "cublaslt", kPointwise));
 }
 
-TEST_F(NeighboursTest, AShortDepthIsTiledWhereThatSavesAPass) {
+TEST_F(MatmulFusionTest, AShortKIsTiledWhereThatSavesAPass) {
   const int64_t x = PerSequence({1, 2048});
   sketch_.Output(sketch_.Pointwise("ADD", {x, Linear(x, 2048, 2048)}));
   sketch_.Output(sketch_.Pointwise("GELU", {Linear(x, 2048, 64)}));
@@ -255,19 +255,19 @@ TEST_F(NeighboursTest, AShortDepthIsTiledWhereThatSavesAPass) {
   EXPECT_THAT(PlanAt(32).notes, Not(Contains(HasSubstr("exact GELU"))));
 }
 
-TEST_F(NeighboursTest, ABareProductIsTiledOnlyIfItIsSmall) {
+TEST_F(MatmulFusionTest, ABareProductIsTiledOnlyIfItIsSmall) {
   sketch_.Output(Linear(PerSequence({1, 512}), 512, 2048));
   EXPECT_THAT(PlanAt(2048).kernels, ElementsAre(kTiled));
   EXPECT_THAT(PlanAt(4096).kernels, ElementsAre("cublaslt"));
 }
 
-TEST_F(NeighboursTest, ManyShortRowsDoNotGetABlockEach) {
+TEST_F(MatmulFusionTest, ManyShortRowsDoNotGetABlockEach) {
   sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d y: $ }", PerSequence({1, 128}))));
   EXPECT_THAT(PlanAt(16).kernels, ElementsAre("row_norm"));
   EXPECT_THAT(PlanAt(17).kernels, ElementsAre("rms_norm"));
 }
 
-TEST_F(NeighboursTest, FewColumnsOfALongDepthStayWithBlas) {
+TEST_F(MatmulFusionTest, FewColumnsOfALongKStayWithBlas) {
   constexpr int64_t kDepth = 1 << 20;
   const int64_t x = PerSequence({kDepth});
   for (const int64_t columns : {32, 512}) sketch_.Output(Linear(x, kDepth, columns));

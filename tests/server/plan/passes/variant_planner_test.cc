@@ -34,7 +34,7 @@ absl::Status LowerToTripwire(const Operation& /*operation*/, VariantBuilder& bui
 
 absl::Status PackX(const Operation& operation, VariantBuilder& builder) {
   const auto x = static_cast<ValueId>(operation.node.softmax().x());
-  return builder.Packed(x, DataType::kFloat16, "x").status();
+  return builder.Contiguous(x, DataType::kFloat16, "x").status();
 }
 
 constexpr Lowering kPicky = {v1::Node::kSoftmax, "picky", DeclineAll, LowerToTripwire};
@@ -88,7 +88,7 @@ TEST_F(VariantPlannerTest, ALoweringsOwnCopiesComeFromTheSameTable) {
   const auto variant = PlanWith({kPacking, kCopy});
   ASSERT_THAT(variant, IsOk());
   EXPECT_THAT(variant->choices()[0].notes,
-              ElementsAre("copied x: the kernel takes packed float16", "runs copy"));
+              ElementsAre("copied x: the kernel takes contiguous float16", "runs copy"));
   EXPECT_EQ(variant->workspace_bytes(), 64 * 8 * 2);
 
   EXPECT_THAT(PlanWith({kPacking, kCopy}, {"copy"}).status(),

@@ -28,7 +28,8 @@ class DecodeConsumer {
     LoadQueries(segment, upper, 0, queries);
     LoadQueries(segment, lower, 1, queries);
     const Sequence& sequence = segment.sequence;
-    const float scale = ScoreRules<>(params_, sequence, segment.run.batch, upper.head).scale();
+    const float scale =
+        ScoreRules<>(params_, sequence, segment.key_blocks.batch, upper.head).scale();
     const KeyRange plain_keys = PlainKeys(params_, sequence, 0, params_.q_rows - 1, scale);
     const DecodeOutput<kType, kHeadDim> destination(params_, arguments_.group, segment,
                                                     arguments_.scratch, arguments_.counters);
@@ -37,10 +38,10 @@ class DecodeConsumer {
     Accumulator<kHeadDim> output;
     output.Clear();
     Accumulator<kBlockKeys> scores;
-    RegisterTile<kType, kBlockKeys> weights;
+    RegisterTile<kType, kBlockKeys> probabilities;
     const auto weigh = [&](int block) {
       keys_.pipeline.Release(key_at_);
-      const int key = segment.run.first_key + block * kBlockKeys;
+      const int key = segment.key_blocks.first_key + block * kBlockKeys;
       if (key < plain_keys.begin || key + kBlockKeys > plain_keys.end) {
         if (!Folds(scale)) scores.Scale(scale, scale);
         HideKeys(params_, sequence, {upper.query, lower.query}, plain_keys, key, scores);
@@ -53,10 +54,10 @@ class DecodeConsumer {
     };
 
     const auto start_scores = [&] { StartScores<kType>(scores, queries, keys_.Wait(key_at_)); };
-    const auto start_output = [&] { StartOutput(output, weights, values_.Wait(value_at_)); };
+    const auto start_output = [&] { StartOutput(output, probabilities, values_.Wait(value_at_)); };
     const auto prepare_output = [&](DecodeSoftmax::Rescale rescale) {
       if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
-      weights.Round(scores);
+      probabilities.Round(scores);
     };
 
     if constexpr (Config::kFp8Cache) {
@@ -64,7 +65,7 @@ class DecodeConsumer {
       start_scores();
       AwaitProduct<0>(scores);
       prepare_output(weigh(0));
-      for (int block = 1; block < segment.run.blocks; ++block) {
+      for (int block = 1; block < segment.key_blocks.blocks; ++block) {
         start_scores();
         start_output();
         AwaitProduct<1>(scores);
@@ -75,7 +76,7 @@ class DecodeConsumer {
       start_output();
       await_output();
     } else {
-      for (int block = 0; block < segment.run.blocks; ++block) {
+      for (int block = 0; block < segment.key_blocks.blocks; ++block) {
         start_scores();
         AwaitProduct<0>(scores);
         prepare_output(weigh(block));
@@ -94,7 +95,7 @@ class DecodeConsumer {
   CUTE_DEVICE void LoadQueries(const Segment& segment, PackedRow row, int half,
                                RegisterTile<kType, kHeadDim>& queries) const {
     const auto* from = static_cast<const uint16_t*>(params_.q.data) + FirstColumn() +
-                       params_.q.Offset(segment.run.batch, row.query, row.head);
+                       params_.q.Offset(segment.key_blocks.batch, row.query, row.head);
     const int columns = row.query < segment.sequence.q_len ? params_.head_dim : 0;
 #pragma unroll
     for (int column = 0; column < kHeadDim; column += 8) {

@@ -21,13 +21,14 @@ namespace {
 constexpr int kEarlyBlocks = 3;
 
 template <typename Config>
-CUTE_DEVICE void WidenBlocks(DataType type, const Shares<Config::kBlockKeys>& shares,
+CUTE_DEVICE void WidenBlocks(DataType type, const SplitKv<Config::kBlockKeys>& splits,
                              typename Config::StoredRing& stored, typename Config::WideRing& wide) {
   typename Config::StoredRing::Cursor from_at;
   typename Config::WideRing::Cursor to_at;
-  shares.ForEachSegment([&](const Segment& segment) {
-    for (int block = 0; block < segment.run.blocks; ++block, to_at.Advance()) {
-      const int rows = segment.run.kv_len - segment.run.first_key - block * Config::kBlockKeys;
+  splits.ForEachSegment([&](const Segment& segment) {
+    for (int block = 0; block < segment.key_blocks.blocks; ++block, to_at.Advance()) {
+      const int rows =
+          segment.key_blocks.kv_len - segment.key_blocks.first_key - block * Config::kBlockKeys;
       auto& from = stored.Wait(from_at);
       uint64_t* full = wide.pipeline.Acquire(to_at);
       if (type == DataType::kFp8E4M3) {
@@ -45,10 +46,11 @@ CUTE_DEVICE void WidenBlocks(DataType type, const Shares<Config::kBlockKeys>& sh
 // Bad lengths were clamped and bad pages read as zeros, so they only have to be reported. All the
 // blocks of threads that have a part in a sequence share its pages.
 CUTE_DEVICE void ReportFaults(const SequenceCheck& check, const Segment& segment) {
-  check.DescribePadded(segment.run.batch);
-  const int reader = (Share() - segment.FirstShare()) * gridDim.x + KvHead();
-  const int readers = (segment.LastShare() - segment.FirstShare() + 1) * gridDim.x;
-  check.CheckPages(segment.run.batch, segment.run.kv_len, reader * 32 + Lane(), readers * 32);
+  check.DescribePadded(segment.key_blocks.batch);
+  const int reader = (Split() - segment.FirstSplit()) * gridDim.x + KvHead();
+  const int readers = (segment.LastSplit() - segment.FirstSplit() + 1) * gridDim.x;
+  check.CheckPages(segment.key_blocks.batch, segment.key_blocks.kv_len, reader * 32 + Lane(),
+                   readers * 32);
 }
 
 template <typename Config>
@@ -68,14 +70,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
   }
   __syncthreads();
 
-  const Shares<Config::kBlockKeys> shares(arguments.params, arguments.check);
+  const SplitKv<Config::kBlockKeys> splits(arguments.params, arguments.check);
   if (warp < kWarpgroupWarps) {
     if constexpr (Config::kMovesRegisters) {
       cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     }
     DecodeConsumer<Config> consumer(arguments, shared);
     AwaitEarlierKernels();
-    return shares.ForEachSegment([&](const Segment& segment) { consumer.Attend(segment); });
+    return splits.ForEachSegment([&](const Segment& segment) { consumer.Attend(segment); });
   }
   if constexpr (Config::kMovesRegisters) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kOtherRegisters>();
@@ -84,7 +86,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
     if (job < 0) {
       AwaitEarlierKernels();
       const int ring = warp / kWarpgroupWarps - 1;
-      return WidenBlocks<Config>(arguments.params.k.type, shares, shared.stored[ring],
+      return WidenBlocks<Config>(arguments.params.k.type, splits, shared.stored[ring],
                                  shared.widened[ring]);
     }
   }
@@ -96,20 +98,20 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
     if (arguments.dependent) {
       int blocks = kEarlyBlocks;
       // The lengths and pages may not be written yet. Any are safe, and wrong ones only waste this.
-      shares.ForEachSegment([&](const Segment& segment) {
-        loader.Prefetch(cache, segment.run, blocks);
-        blocks -= segment.run.blocks;
+      splits.ForEachSegment([&](const Segment& segment) {
+        loader.Prefetch(cache, segment.key_blocks, blocks);
+        blocks -= segment.key_blocks.blocks;
       });
     }
     AwaitEarlierKernels();
-    shares.ForEachSegment([&](const Segment& segment) {
-      if (job == kValues && !Config::kFp8Cache) return loader.LoadValues(segment.run);
-      loader.Load(cache, segment.run);
+    splits.ForEachSegment([&](const Segment& segment) {
+      if (job == kValues && !Config::kFp8Cache) return loader.LoadValues(segment.key_blocks);
+      loader.Load(cache, segment.key_blocks);
     });
     AdmitNextKernel();
   } else if (job == kFaults) {
     AwaitEarlierKernels();
-    shares.ForEachSegment([&](const Segment& segment) { ReportFaults(arguments.check, segment); });
+    splits.ForEachSegment([&](const Segment& segment) { ReportFaults(arguments.check, segment); });
   }
 }
 
@@ -127,8 +129,8 @@ cudaError_t LaunchDecodeOf(const AttentionParams& params, const SequenceCheck& c
   if (error != cudaSuccess) return error;
 
   const int blocks = params.batch * CeilDiv(std::max(params.max_kv_len, 1), Config::kBlockKeys);
-  const int shares = std::clamp(launch.multiprocessors / params.kv_heads, 1, blocks);
-  return LaunchKernel<Decode<Config>>(GridOf<Config>(dim3(params.kv_heads, shares)), launch,
+  const int splits = std::clamp(launch.multiprocessors / params.kv_heads, 1, blocks);
+  return LaunchKernel<Decode<Config>>(GridOf<Config>(dim3(params.kv_heads, splits)), launch,
                                       arguments);
 }
 

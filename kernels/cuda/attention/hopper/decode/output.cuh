@@ -27,11 +27,11 @@ struct PackedRow {
   int head;
 };
 
-// A partial row is its unnormalized output, then its reference score and its sum of weights.
+// A partial row is its unnormalized output, then its reference score and its sum of probabilities.
 KW_HOST_DEVICE constexpr int PartialRowFloats(int head_dim) { return head_dim + 4; }
 
-// Writes one segment's result. If its sequence is split, each share leaves partial rows in scratch,
-// and the last to finish merges them all, in the order of the shares.
+// Writes one segment's result. If its sequence is split, each split leaves partial rows in scratch,
+// and the last to finish merges them all, in the order of the splits.
 template <DataType kType, int kHeadDim>
 class DecodeOutput {
  public:
@@ -42,11 +42,11 @@ class DecodeOutput {
         group_(group),
         segment_(segment),
         rows_(params.q_rows * group.divisor),
-        my_part_(Share() - segment.FirstShare()),
-        parts_(segment.LastShare() - segment.FirstShare() + 1),
-        counter_(counters + segment.FirstShare() * gridDim.x + KvHead()),
+        my_part_(Split() - segment.FirstSplit()),
+        parts_(segment.LastSplit() - segment.FirstSplit() + 1),
+        counter_(counters + segment.FirstSplit() * gridDim.x + KvHead()),
         partials_(scratch + KvHead() * rows_ * RowStride() +
-                  2 * segment.FirstShare() * kRowFloats) {}
+                  2 * segment.FirstSplit() * kRowFloats) {}
 
   // Called by the whole warpgroup.
   CUTE_DEVICE void Write(const DecodeSoftmax& softmax, Accumulator<kHeadDim>& output) const {
@@ -76,14 +76,14 @@ class DecodeOutput {
   static constexpr int kRowFloats = PartialRowFloats(kHeadDim);
   static constexpr int kBarrier = 1;
 
-  // Scratch is [KV head, row, slot], with two slots per share. A sequence that is split over shares
-  // a to b takes slots 2a to a + b, which leaves 2b for the next.
+  // Scratch is [KV head, row, slot], with two slots per split. A sequence that is spread over
+  // splits a to b takes slots 2a to a + b, which leaves 2b for the next.
   CUTE_DEVICE static int RowStride() { return 2 * gridDim.y * kRowFloats; }
 
   // A row of o from some column on.
   struct FinalRow {
     CUTE_DEVICE void Write(int column, float low, float high) const {
-      // An unused row's sums may be NaN.
+      // An unused row's accumulators may be NaN.
       const uint32_t pair = factor == 0 ? 0 : EncodePair<kType>(low * factor, high * factor);
       if (column < columns) *reinterpret_cast<uint32_t*>(data + column) = pair;
     }
@@ -93,9 +93,10 @@ class DecodeOutput {
     float factor;
   };
 
-  // `state` is the row's reference score and its sum of weights. Column 0 writes the log-sum-exp.
+  // `state` is the row's reference score and its sum of probabilities. Column 0 writes the
+  // log-sum-exp.
   CUTE_DEVICE FinalRow Finish(int packed_row, float2 state, int column) const {
-    const int batch = segment_.run.batch;
+    const int batch = segment_.key_blocks.batch;
     const auto [query, head] = PackedRow(group_, packed_row);
     const float sum = query < segment_.sequence.q_len ? state.y : 0;
     FinalRow row{
@@ -140,7 +141,7 @@ class DecodeOutput {
     for (int row = ThreadInWarpgroup() / kThreadsPerRow; row < rows_;
          row += kWarpgroupThreads / kThreadsPerRow) {
       float2 state = {-INFINITY, 0};
-      float4 sums = {};
+      float4 accumulators = {};
       const float* from = partials_ + row * RowStride();
 #pragma unroll 1
       for (int left = parts_; left > 0; left -= kAtOnce) {
@@ -158,18 +159,20 @@ class DecodeOutput {
         const auto weight_of = [&](float score) { return QuickExp2(score - origin); };
         const float kept = weight_of(state.x);
         state = {reference, state.y * kept};
-        sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};
+        accumulators = {accumulators.x * kept, accumulators.y * kept, accumulators.z * kept,
+                        accumulators.w * kept};
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          const float weight = weight_of(states[i].x);
-          state.y += weight * states[i].y;
-          sums = {sums.x + weight * parts[i].x, sums.y + weight * parts[i].y,
-                  sums.z + weight * parts[i].z, sums.w + weight * parts[i].w};
+          const float probability = weight_of(states[i].x);
+          state.y += probability * states[i].y;
+          accumulators = {
+              accumulators.x + probability * parts[i].x, accumulators.y + probability * parts[i].y,
+              accumulators.z + probability * parts[i].z, accumulators.w + probability * parts[i].w};
         }
       }
       const FinalRow out = Finish(row, state, column);
-      out.Write(0, sums.x, sums.y);
-      out.Write(2, sums.z, sums.w);
+      out.Write(0, accumulators.x, accumulators.y);
+      out.Write(2, accumulators.z, accumulators.w);
     }
   }
 

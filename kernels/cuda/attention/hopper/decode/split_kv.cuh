@@ -8,32 +8,32 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The blocks of one sequence that fall into one share.
+// The blocks of one sequence that fall into one split.
 struct Segment {
-  // The shares that its sequence is split over.
-  CUTE_DEVICE int FirstShare() const { return sequence_begin / share_size; }
-  CUTE_DEVICE int LastShare() const { return (sequence_end - 1) / share_size; }
+  // The splits that its sequence is spread over.
+  CUTE_DEVICE int FirstSplit() const { return sequence_begin / split_size; }
+  CUTE_DEVICE int LastSplit() const { return (sequence_end - 1) / split_size; }
 
   Sequence sequence;
-  KeyRun run;
+  KeyBlocks key_blocks;
   int32_t sequence_begin;  // Among the blocks of all sequences.
   int32_t sequence_end;
-  int32_t share_size;
+  int32_t split_size;
 };
 
 CUTE_DEVICE int KvHead() { return blockIdx.x; }
-CUTE_DEVICE int Share() { return blockIdx.y; }
+CUTE_DEVICE int Split() { return blockIdx.y; }
 
-// Lays the visible blocks of all sequences end to end, and cuts them into equal shares, however
-// the lengths differ. Each block of threads takes one share of one KV head, so the heads of a key
+// Lays the visible blocks of all sequences end to end, and cuts them into equal splits, however
+// the lengths differ. Each block of threads takes one split of one KV head, so the heads of a key
 // are read at about the same time.
 //
 // Every warp works this out for itself, 32 sequences at a time, before it can load anything. A lone
 // warp runs only some 300 instructions a microsecond, so this path is kept short.
 template <int kBlockKeys>
-class Shares {
+class SplitKv {
  public:
-  CUTE_DEVICE Shares(const AttentionParams& params, const SequenceCheck& check)
+  CUTE_DEVICE SplitKv(const AttentionParams& params, const SequenceCheck& check)
       : params_(params), check_(check) {}
 
   // Called by a whole warp.
@@ -45,7 +45,7 @@ class Shares {
     for (int batch = 32 + Lane(); batch < params_.batch; batch += 32)
       total += Measure(batch).blocks;
     const int size = (__reduce_add_sync(~0U, total) + gridDim.y - 1) / gridDim.y;
-    const int begin = Share() * size;
+    const int begin = Split() * size;
     const int end = begin + size;
 
 #pragma unroll 1
@@ -61,13 +61,14 @@ class Shares {
                                      .q_position = theirs(mine.sequence.q_position)},
                         .sequence_begin = theirs(my_end - mine.blocks),
                         .sequence_end = theirs(my_end),
-                        .share_size = size};
+                        .split_size = size};
         const int skipped = max(begin - segment.sequence_begin, 0);
-        segment.run = {.batch = first + lane,
-                       .kv_head = KvHead(),
-                       .kv_len = segment.sequence.kv_len,
-                       .first_key = theirs(mine.first_key) + skipped * kBlockKeys,
-                       .blocks = min(segment.sequence_end, end) - segment.sequence_begin - skipped};
+        segment.key_blocks = {
+            .batch = first + lane,
+            .kv_head = KvHead(),
+            .kv_len = segment.sequence.kv_len,
+            .first_key = theirs(mine.first_key) + skipped * kBlockKeys,
+            .blocks = min(segment.sequence_end, end) - segment.sequence_begin - skipped};
         visit(segment);
       }
       first += 32;

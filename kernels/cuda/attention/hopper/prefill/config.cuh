@@ -45,8 +45,8 @@ struct PrefillConfig {
   using QTile = SharedTile<kWarpgroupRows, BytesOf(kType, kHeadDim)>;
   using KTile = SharedTile<kBlockKeys, BytesOf(kType, kHeadDim)>;
   using VTile = std::conditional_t<kFp8, SharedTile<kHeadDim, kPanelBytes>, KTile>;
-  using Output = std::conditional_t<kFp8, CarriedSums<kHeadDim, kCarriedKeys / kBlockKeys>,
-                                    PlainSums<kHeadDim>>;
+  using Output = std::conditional_t<kFp8, CarriedAccumulator<kHeadDim, kCarriedKeys / kBlockKeys>,
+                                    PlainAccumulator<kHeadDim>>;
 
   static constexpr int kTileStages = 4;
   using TilePipeline = Pipeline<kTileStages>;

@@ -10,9 +10,10 @@ namespace kernelwire::cuda::hopper {
 
 // A consumer warpgroup: the attention of 64 rows of each tile.
 //
-// In each turn it starts one block's scores and the previous block's weights x values, and takes
-// the softmax of the first while the second runs. This goes on from one tile into the next, so the
-// tensor cores do not drain between tiles, and a tile's output is written under other products.
+// In each turn it starts one block's scores and the previous block's probabilities x values, and
+// takes the softmax of the first while the second runs. This goes on from one tile into the next,
+// so the tensor cores do not drain between tiles, and a tile's output is written under other
+// products.
 template <typename Config>
 class Consumer {
  public:
@@ -20,25 +21,25 @@ class Consumer {
       : params_(params),
         shared_(shared),
         index_(index),
-        turns_(index),
+        ping_pong_(index),
         output_(shared.output[index]) {}
 
   CUTE_DEVICE void Run() {
     if (!BeginTile()) return;
     StartQk();
-    Weigh</*kLaterProducts=*/0>();
-    weights_.Round(scores_);
+    Exponentiate</*kLaterProducts=*/0>();
+    probabilities_.Round(scores_);
 
     for (;;) {
       output_.Clear();
-      while (blocks_left_ > 0) output_.Update(TakeTurn());
+      while (blocks_left_ > 0) output_.Update(Step());
 
       const Softmax finished = softmax_;
       const auto finished_at = tile_at_;
       tile_at_.Advance();
       const bool more = BeginTile();
       if (more) {
-        TakeTurn();
+        Step();
       } else {
         StartPv();
         AwaitPv();
@@ -82,25 +83,25 @@ class Consumer {
     const Tile& tile = shared_.tiles[at.stage];
     output_.Finish();
     if constexpr (!Config::kFp8) {
-      WriteRows<kType>(params_, tile, FirstRow(tile), softmax, output_.sums);
+      WriteRows<kType>(params_, tile, FirstRow(tile), softmax, output_.accumulators);
     } else if (params_.o.type == DataType::kFloat16) {
-      WriteRows<DataType::kFloat16>(params_, tile, FirstRow(tile), softmax, output_.sums);
+      WriteRows<DataType::kFloat16>(params_, tile, FirstRow(tile), softmax, output_.accumulators);
     } else {
-      WriteRows<DataType::kBFloat16>(params_, tile, FirstRow(tile), softmax, output_.sums);
+      WriteRows<DataType::kBFloat16>(params_, tile, FirstRow(tile), softmax, output_.accumulators);
     }
     __syncwarp();
     shared_.tile_pipeline.Release(at);
   }
 
-  // Adds the waiting weights' share to the output, and replaces them by the next block's.
-  CUTE_DEVICE Softmax::Rescale TakeTurn() {
-    turns_.Take();
+  // Adds the waiting probabilities' share to the output, and replaces them by the next block's.
+  CUTE_DEVICE Softmax::Rescale Step() {
+    ping_pong_.Take();
     StartQk();
     StartPv();
-    turns_.Pass();
-    const auto rescale = Weigh</*kLaterProducts=*/1>();
+    ping_pong_.Pass();
+    const auto rescale = Exponentiate</*kLaterProducts=*/1>();
     AwaitPv();
-    weights_.Round(scores_);
+    probabilities_.Round(scores_);
     return rescale;
   }
 
@@ -112,16 +113,18 @@ class Consumer {
     }
   }
 
-  CUTE_DEVICE void StartPv() { StartOutput(output_.sums, weights_, shared_.v.Wait(v_at_)); }
+  CUTE_DEVICE void StartPv() {
+    StartOutput(output_.accumulators, probabilities_, shared_.v.Wait(v_at_));
+  }
 
   CUTE_DEVICE void AwaitPv() {
-    AwaitProduct<0>(output_.sums);
+    AwaitProduct<0>(output_.accumulators);
     shared_.v.pipeline.Release(v_at_);
   }
 
-  // Waits for a block's scores, and turns them into weights in place.
+  // Waits for a block's scores, and turns them into probabilities in place.
   template <int kLaterProducts>
-  CUTE_DEVICE Softmax::Rescale Weigh() {
+  CUTE_DEVICE Softmax::Rescale Exponentiate() {
     AwaitProduct<kLaterProducts>(scores_);
     shared_.k.pipeline.Release(k_at_);
     if (--blocks_left_ == 0 && !Config::kQInRegisters) ReleaseQueries();
@@ -135,7 +138,8 @@ class Consumer {
     }
     const auto rescale = softmax_.Update(scores_, scale_log2_);
     if constexpr (Config::kGeneral) {
-      if (params_.dropout > 0) DropWeights(params_, tile(), {FirstRow(tile()), key_}, scores_);
+      if (params_.dropout > 0)
+        DropProbabilities(params_, tile(), {FirstRow(tile()), key_}, scores_);
     }
     key_ += kBlockKeys;
     return rescale;
@@ -146,7 +150,7 @@ class Consumer {
   const AttentionParams& params_;
   Config::Shared& shared_;
   const int index_;
-  const Turns<Config::kConsumers> turns_;
+  const PingPong<Config::kConsumers> ping_pong_;
 
   Config::TilePipeline::Cursor tile_at_;
   Config::QPipeline::Cursor q_at_;
@@ -161,7 +165,7 @@ class Consumer {
 
   RegisterTile<kType, Config::kHeadDim> queries_;
   Accumulator<kBlockKeys> scores_;
-  RegisterTile<kType, kBlockKeys> weights_;
+  RegisterTile<kType, kBlockKeys> probabilities_;
   Config::Output output_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Two ways to keep a warpgroup's running weights x values. Either is told to Clear before a tile,
-// to Update after each block but the last, and to Finish after that.
+// Two ways to keep a warpgroup's running probabilities x values. Either is told to Clear before a
+// tile, to Update after each block but the last, and to Finish after that.
 
 #include <cstdint>
 
@@ -12,45 +12,45 @@ namespace kernelwire::cuda::hopper {
 
 // Products of 16-bit types are summed precisely enough where they are.
 template <int kHeadDim>
-struct PlainSums {
+struct PlainAccumulator {
   struct Shared {};
 
-  CUTE_DEVICE explicit PlainSums(Shared&) {}
+  CUTE_DEVICE explicit PlainAccumulator(Shared&) {}
 
-  CUTE_DEVICE void Clear() { sums.Clear(); }
+  CUTE_DEVICE void Clear() { accumulators.Clear(); }
   template <typename Rescale>
   CUTE_DEVICE void Update(const Rescale& rescale) {
-    if (rescale.needed) sums.Scale(rescale.factors[0], rescale.factors[1]);
+    if (rescale.needed) accumulators.Scale(rescale.factors[0], rescale.factors[1]);
   }
   CUTE_DEVICE void Finish() {}
 
-  Accumulator<kHeadDim> sums;
+  Accumulator<kHeadDim> accumulators;
 };
 
 // With values that are all positive, summing this many keys at a time loses 1%; 16,384 lose 18%.
 inline constexpr int kCarriedKeys = 1024;
 
 // The tensor cores cut each FP8 product off about 13 bits below the sum that it joins, so a long
-// row would stop growing. Every kBlocks blocks, the sums' leading bits are carried out to shared
-// memory as bfloat16, and only the exact remainder stays behind.
+// row would stop growing. Every kBlocks blocks, the accumulators' leading bits are carried out to
+// shared memory as bfloat16, and only the exact remainder stays behind.
 template <int kHeadDim, int kBlocks>
-class CarriedSums {
+class CarriedAccumulator {
  public:
   struct Shared {
     uint4 units[kHeadDim / 16][kWarpgroupThreads];
   };
 
-  CUTE_DEVICE explicit CarriedSums(Shared& carried) : carried_(carried) {}
+  CUTE_DEVICE explicit CarriedAccumulator(Shared& carried) : carried_(carried) {}
 
   CUTE_DEVICE void Clear() {
-    sums.Clear();
+    accumulators.Clear();
     blocks_ = 0;
   }
 
   template <typename Rescale>
   CUTE_DEVICE void Update(const Rescale& rescale) {
     if (rescale.needed) {
-      sums.Scale(rescale.factors[0], rescale.factors[1]);
+      accumulators.Scale(rescale.factors[0], rescale.factors[1]);
       factors_[0] *= rescale.factors[0];
       factors_[1] *= rescale.factors[1];
     }
@@ -63,35 +63,36 @@ class CarriedSums {
     if (blocks_ >= kBlocks) AddCarried();
   }
 
-  Accumulator<kHeadDim> sums;
+  Accumulator<kHeadDim> accumulators;
 
  private:
   CUTE_DEVICE void AddCarried() {
 #pragma unroll
-    for (int i = 0; i < sums.kSize; i += 8) {
+    for (int i = 0; i < accumulators.kSize; i += 8) {
       const uint4 unit = carried_.units[i / 8][ThreadInWarpgroup()];
       const uint32_t pairs[4] = {unit.x, unit.y, unit.z, unit.w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float low, high;
         DecodePair<DataType::kBFloat16>(pairs[j], low, high);
-        sums[i + 2 * j] += low * factors_[j % 2];
-        sums[i + 2 * j + 1] += high * factors_[j % 2];
+        accumulators[i + 2 * j] += low * factors_[j % 2];
+        accumulators[i + 2 * j + 1] += high * factors_[j % 2];
       }
     }
   }
 
   CUTE_DEVICE void Carry() {
 #pragma unroll
-    for (int i = 0; i < sums.kSize; i += 8) {
+    for (int i = 0; i < accumulators.kSize; i += 8) {
       uint32_t pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float low, high;
-        pairs[j] = EncodePair<DataType::kBFloat16>(sums[i + 2 * j], sums[i + 2 * j + 1]);
+        pairs[j] =
+            EncodePair<DataType::kBFloat16>(accumulators[i + 2 * j], accumulators[i + 2 * j + 1]);
         DecodePair<DataType::kBFloat16>(pairs[j], low, high);
-        sums[i + 2 * j] -= low;
-        sums[i + 2 * j + 1] -= high;
+        accumulators[i + 2 * j] -= low;
+        accumulators[i + 2 * j + 1] -= high;
       }
       carried_.units[i / 8][ThreadInWarpgroup()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }

@@ -87,7 +87,7 @@ class Producer {
     }
   }
 
-  CUTE_DEVICE KeyRun RunOf(const Tile& tile) const {
+  CUTE_DEVICE KeyBlocks RunOf(const Tile& tile) const {
     return {.batch = tile.batch,
             .kv_head = tile.head / (params_.q_heads / params_.kv_heads),
             .kv_begin = tile.sequence.kv_begin,

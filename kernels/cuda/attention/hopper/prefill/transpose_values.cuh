@@ -8,15 +8,15 @@
 
 namespace kernelwire::cuda::hopper {
 
-// Which of 16 keys a column of FP8 weights belongs to, after RegisterTile::Round.
+// Which of 16 keys a column of FP8 probabilities belongs to, after RegisterTile::Round.
 __device__ constexpr int Fp8KeyAt(int column) {
   return column / 4 * 2 + column % 4 / 2 * 8 + column % 2;
 }
 
 inline constexpr int kTransposeThreads = 256;
 
-// Rewrites FP8 values as `to`, whose rows are their columns, with keys in the weights' order and
-// zeros past each sequence. A thread turns 16 keys x 4 columns, and a quad writes 64 bytes of a
+// Rewrites FP8 values as `to`, whose rows are their columns, with keys in the probabilities' order
+// and zeros past each sequence. A thread turns 16 keys x 4 columns, and a quad writes 64 bytes of a
 // row.
 static __global__ void __launch_bounds__(kTransposeThreads)
     TransposeValues(const __grid_constant__ AttentionParams params, const AttentionTensor to) {

@@ -12,10 +12,10 @@ namespace kernelwire::cuda::hopper {
 
 // The rows that the weights meet: a, through L1, or its one row normalized into shared memory.
 template <typename Format, typename Shape>
-class SkinnyRows {
+class Activations {
  public:
   // Starts to copy the norm's scale to where the normalized row will replace it.
-  CUTE_DEVICE explicit SkinnyRows(const Linear& linear)
+  CUTE_DEVICE explicit Activations(const Linear& linear)
       : linear_(linear),
         vectors_(static_cast<const uint4*>(linear.a.data)),
         stride_(linear.a.stride / kVectorElements) {

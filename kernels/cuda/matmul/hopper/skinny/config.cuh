@@ -10,18 +10,19 @@
 namespace kernelwire::cuda::hopper {
 
 // What a lane loads at once, all of one column.
-inline constexpr int kPieceBytes = 16;
+inline constexpr int kFragmentBytes = 16;
 
-// When packed weights meet their scales. The tensor cores add up the pieces of four neighbouring
-// lanes, so only a block that covers all four can have its sum scaled, which rounds nothing.
-enum class Scaling : uint8_t { kNone, kSums, kWeights };
+// When quantized weights meet their scales. The tensor cores add up the fragments of four
+// neighbouring lanes, so only a block that covers all four can have its sum scaled, which rounds
+// nothing.
+enum class Scaling : uint8_t { kNone, kAccumulators, kWeights };
 
 template <DataType kRowType, DataType kStoredType, Scaling kScaled>
 struct WeightFormat {
   static constexpr DataType kType = kRowType;
   static constexpr DataType kWeightType = kStoredType;
   static constexpr Scaling kScaling = kScaled;
-  // The vectors of a, of eight elements each, that meet one piece.
+  // The vectors of a, of eight elements each, that meet one fragment.
   static constexpr int kVectors = 16 / BitsOf(kStoredType);
 };
 
@@ -30,15 +31,16 @@ struct WeightFormat {
 // make the left operand of mma.sync, whose right operand is a.
 //
 // With many rows, the eight quads of a warp take eight columns of each half. With one, they take
-// consecutive parts of the same column, each with its own part of a, and the sums are on the
-// product's diagonal: a tile can then be so small that the GPU reads the weights almost in order.
+// consecutive parts of the same column, each with its own part of a, and the accumulators are on
+// the product's diagonal: a tile can then be so small that the GPU reads the weights almost in
+// order.
 struct TileShape {
   bool one_row;
-  // A lane has this many pieces, of this many columns of each half, in flight.
-  int lane_pieces;
+  // A lane has this many fragments, of this many columns of each half, in flight.
+  int lane_fragments;
   int lane_columns;
-  // So many warps share the depth of the same columns, and a block has so many sets of those.
-  int depth_warps;
+  // So many warps share K of the same columns, and a block has so many sets of those.
+  int warps_along_k;
   int warp_sets;
   int blocks_per_multiprocessor;
 };
@@ -48,22 +50,22 @@ struct ShapeOf {
   static constexpr bool kOneRow = kShape.one_row;
   static constexpr int kRows = kOneRow ? 1 : kMaxSkinnyRows;
   static constexpr int kRowGroups = CeilDiv(kRows, 8);
-  static constexpr int kLanePieces = kShape.lane_pieces;
+  static constexpr int kLaneFragments = kShape.lane_fragments;
   static constexpr int kLaneColumns = kShape.lane_columns;
-  static constexpr int kDepthWarps = kShape.depth_warps;
-  static constexpr int kThreads = kShape.warp_sets * kDepthWarps * 32;
+  static constexpr int kWarpsAlongK = kShape.warps_along_k;
+  static constexpr int kThreads = kShape.warp_sets * kWarpsAlongK * 32;
   static constexpr int kBlocksPerMultiprocessor = kShape.blocks_per_multiprocessor;
 
   // What a warp covers with one load.
-  static constexpr int kLanesAlongDepth = kOneRow ? 32 : 4;
-  static constexpr int kLoadColumns = 32 / kLanesAlongDepth;
-  static constexpr int kLoadBytes = kLanesAlongDepth * kPieceBytes;
+  static constexpr int kLanesAlongK = kOneRow ? 32 : 4;
+  static constexpr int kLoadColumns = 32 / kLanesAlongK;
+  static constexpr int kLoadBytes = kLanesAlongK * kFragmentBytes;
 
   static constexpr int kWarpColumns = kLaneColumns * kLoadColumns;
   static constexpr int kHalfColumns = kShape.warp_sets * kWarpColumns;
   static constexpr int kColumns = 2 * kHalfColumns;
   static_assert(kSplitPairsMultiple % kHalfColumns == 0 && kColumns <= kLeastSkinnyColumns);
-  // The most tiles whose sums a block can keep.
+  // The most tiles whose accumulators a block can keep.
   static constexpr int kMaxTiles = (kOneRow ? 512 : 128) / kColumns;
 };
 

@@ -11,15 +11,15 @@
 
 namespace kernelwire::cuda::hopper {
 
-// One warp's part of a block's tiles. It goes along the depth in steps: Fetch puts all the pieces
+// One warp's part of a block's tiles. It goes along K in steps: Fetch puts all the fragments
 // of a step in flight, and Add waits for them.
 template <typename Format, typename Shape>
-class Multiplier {
+class Mainloop {
  public:
-  static constexpr int kWarpBytes = Shape::kLanePieces * Shape::kLoadBytes;
-  static constexpr int kStepBytes = Shape::kDepthWarps * kWarpBytes;
+  static constexpr int kWarpBytes = Shape::kLaneFragments * Shape::kLoadBytes;
+  static constexpr int kStepBytes = Shape::kWarpsAlongK * kWarpBytes;
 
-  CUTE_DEVICE explicit Multiplier(const SkinnyArguments& arguments) : arguments_(arguments) {}
+  CUTE_DEVICE explicit Mainloop(const SkinnyArguments& arguments) : arguments_(arguments) {}
 
   CUTE_DEVICE void BeginTile(int tile) {
     const TileColumns columns = arguments_.ColumnsOf<Shape::kHalfColumns>(tile);
@@ -28,21 +28,21 @@ class Multiplier {
 
   // For the step that starts `step_byte` into the columns.
   CUTE_DEVICE void Fetch(uint32_t step_byte) {
-    ForEachPiece([&](Piece<Format>& piece, Place place) {
+    ForEachFragment([&](WeightFragment<Format>& fragment, Place place) {
       const Table& values = arguments_.halves[place.half].values;
-      // In this order a column's pieces share an address, and differ by constants.
+      // In this order a column's fragments share an address, and differ by constants.
       const uint8_t* first =
           values.data + uint64_t{ColumnOf(place)} * values.column_stride + ByteOf(step_byte, 0);
-      piece.template FetchCodes<Shape::kOneRow>(
-          first + place.piece * Shape::kLoadBytes,
-          ByteOf(step_byte, place.piece) < arguments_.column_bytes);
+      fragment.template FetchCodes<Shape::kOneRow>(
+          first + place.fragment * Shape::kLoadBytes,
+          ByteOf(step_byte, place.fragment) < arguments_.column_bytes);
     });
     if constexpr (Format::kScaling != Scaling::kNone) {
       const auto fetch_scales = [&](auto code) {
-        ForEachPiece([&](Piece<Format>& piece, Place place) {
+        ForEachFragment([&](WeightFragment<Format>& fragment, Place place) {
           const Table& scales = arguments_.halves[place.half].scales;
-          piece.template FetchScale<decltype(code)>(scales.data +
-                                                    EntryOf(scales, step_byte, place));
+          fragment.template FetchScale<decltype(code)>(scales.data +
+                                                       EntryOf(scales, step_byte, place));
         });
       };
       const DataType type = arguments_.scale_type;
@@ -56,10 +56,11 @@ class Multiplier {
     }
   }
 
-  CUTE_DEVICE void Add(uint32_t step_byte, const SkinnyRows<Format, Shape>& a) {
+  CUTE_DEVICE void Add(uint32_t step_byte, const Activations<Format, Shape>& a) {
     if constexpr (Format::kScaling != Scaling::kNone) {
       VisitDecoder(arguments_.scale_type, [&](auto decode) {
-        ForEachPiece([&](Piece<Format>& piece, Place) { piece.DecodeScale(decode); });
+        ForEachFragment(
+            [&](WeightFragment<Format>& fragment, Place) { fragment.DecodeScale(decode); });
       });
     }
     // Two copies keep the zero points' loads and registers out of the usual case.
@@ -68,110 +69,111 @@ class Multiplier {
         return AddWith(step_byte, a, [&](Place place) {
           const Table& table = arguments_.halves[place.half].zero_points;
           const uint32_t nibble = EntryOf(table, step_byte, place);
-          return Piece<Format>::Zeros(table.data[nibble / 2] >> nibble % 2 * 4);
+          return WeightFragment<Format>::Zeros(table.data[nibble / 2] >> nibble % 2 * 4);
         });
       }
     }
-    AddWith(step_byte, a, [](Place) { return Piece<Format>::Zeros(0); });
+    AddWith(step_byte, a, [](Place) { return WeightFragment<Format>::Zeros(0); });
   }
 
-  // Also clears the sums for the next tile.
-  CUTE_DEVICE void Publish(PartialSums<Shape>& partial) {
+  // Also clears the accumulators for the next tile.
+  CUTE_DEVICE void Publish(WarpAccumulators<Shape>& partial) {
 #pragma unroll
     for (int i = 0; i < 2 * Shape::kLaneColumns; ++i) {
       const int half = i % 2;
       const int column = half * Shape::kHalfColumns + ColumnInHalf() + i / 2 * Shape::kLoadColumns;
-      auto& sums = sums_[i / 2][half];
+      auto& accumulators = accumulators_[i / 2][half];
       if constexpr (Shape::kOneRow) {
         // The diagonal is in lanes 0, 4, 9, 13, 18, 22, 27 and 31.
-        float sum = (threadIdx.x & 4) == 0 ? sums[0][0] : sums[0][1];
+        float sum = (threadIdx.x & 4) == 0 ? accumulators[0][0] : accumulators[0][1];
 #pragma unroll
         for (const int lanes : {4, 9, 18}) sum += __shfl_xor_sync(~0U, sum, lanes);
-        if (Lane() == 0) partial.rows[0].sums[DepthWarp()][column] = sum;
+        if (Lane() == 0) partial.rows[0].accumulators[WarpAlongK()][column] = sum;
       } else {
 #pragma unroll
         for (int j = 0; j < 2 * Shape::kRowGroups; ++j) {
           const int row = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
-          partial.rows[row].sums[DepthWarp()][column] = sums[j / 2][j % 2];
+          partial.rows[row].accumulators[WarpAlongK()][column] = accumulators[j / 2][j % 2];
         }
       }
-      for (auto& group : sums) group[0] = group[1] = 0;
+      for (auto& group : accumulators) group[0] = group[1] = 0;
     }
   }
 
  private:
-  // Which of a lane's pieces.
+  // Which of a lane's fragments.
   struct Place {
-    int piece;
+    int fragment;
     int column;
     int half;
   };
   // By half, group of eight rows, and this lane's two rows of the group.
-  using ColumnSums = float[2][Shape::kRowGroups][2];
+  using ColumnAccumulators = float[2][Shape::kRowGroups][2];
 
   template <typename Visit>
-  CUTE_DEVICE void ForEachPiece(Visit visit) {
+  CUTE_DEVICE void ForEachFragment(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 2 * Shape::kLaneColumns * Shape::kLanePieces; ++i) {
-      const Place place = {.piece = i % Shape::kLanePieces,
-                           .column = i / Shape::kLanePieces % Shape::kLaneColumns,
-                           .half = i / Shape::kLanePieces / Shape::kLaneColumns};
-      visit(pieces_[place.piece][place.column][place.half], place);
+    for (int i = 0; i < 2 * Shape::kLaneColumns * Shape::kLaneFragments; ++i) {
+      const Place place = {.fragment = i % Shape::kLaneFragments,
+                           .column = i / Shape::kLaneFragments % Shape::kLaneColumns,
+                           .half = i / Shape::kLaneFragments / Shape::kLaneColumns};
+      visit(fragments_[place.fragment][place.column][place.half], place);
     }
   }
 
-  CUTE_DEVICE static uint32_t DepthWarp() { return threadIdx.x / 32 % Shape::kDepthWarps; }
+  CUTE_DEVICE static uint32_t WarpAlongK() { return threadIdx.x / 32 % Shape::kWarpsAlongK; }
   CUTE_DEVICE static uint32_t ColumnInHalf() {
-    const uint32_t set = threadIdx.x % Shape::kThreads / (32 * Shape::kDepthWarps);
-    return set * Shape::kWarpColumns + threadIdx.x % 32 / Shape::kLanesAlongDepth;
+    const uint32_t set = threadIdx.x % Shape::kThreads / (32 * Shape::kWarpsAlongK);
+    return set * Shape::kWarpColumns + threadIdx.x % 32 / Shape::kLanesAlongK;
   }
   CUTE_DEVICE uint32_t ColumnOf(Place place) const {
     return first_column_[place.half] + place.column * Shape::kLoadColumns;
   }
-  CUTE_DEVICE static uint32_t ByteOf(uint32_t step_byte, int piece) {
-    return step_byte + DepthWarp() * kWarpBytes + piece * Shape::kLoadBytes +
-           threadIdx.x % Shape::kLanesAlongDepth * kPieceBytes;
+  CUTE_DEVICE static uint32_t ByteOf(uint32_t step_byte, int fragment) {
+    return step_byte + WarpAlongK() * kWarpBytes + fragment * Shape::kLoadBytes +
+           threadIdx.x % Shape::kLanesAlongK * kFragmentBytes;
   }
   // A lane past the column's end may share a sum with one that is not, so it needs the scale too.
   CUTE_DEVICE uint32_t EntryOf(const Table& table, uint32_t step_byte, Place place) const {
-    const uint32_t byte = min(ByteOf(step_byte, place.piece), arguments_.column_bytes - 1);
+    const uint32_t byte = min(ByteOf(step_byte, place.fragment), arguments_.column_bytes - 1);
     return ColumnOf(place) * table.column_stride +
            (byte >> arguments_.scale_shift) * table.block_stride;
   }
 
   template <typename ZerosOf>
-  CUTE_DEVICE void AddWith(uint32_t step_byte, const SkinnyRows<Format, Shape>& a,
+  CUTE_DEVICE void AddWith(uint32_t step_byte, const Activations<Format, Shape>& a,
                            ZerosOf zeros_of) {
     // All of a's loads start before the first product waits for its weights.
-    uint4 rows[Shape::kLanePieces][Format::kVectors][Shape::kRowGroups];
+    uint4 rows[Shape::kLaneFragments][Format::kVectors][Shape::kRowGroups];
 #pragma unroll
-    for (int i = 0; i < Shape::kLanePieces * Format::kVectors * Shape::kRowGroups; ++i) {
+    for (int i = 0; i < Shape::kLaneFragments * Format::kVectors * Shape::kRowGroups; ++i) {
       const int group = i % Shape::kRowGroups;
       const int vector = i / Shape::kRowGroups % Format::kVectors;
-      const int piece = i / Shape::kRowGroups / Format::kVectors;
-      const uint32_t byte = ByteOf(step_byte, piece);
-      const uint4* from = a.Find(group, byte / kPieceBytes * Format::kVectors + vector);
-      rows[piece][vector][group] =
-          Piece<Format>::Arrange(byte < arguments_.column_bytes ? *from : uint4{});
+      const int fragment = i / Shape::kRowGroups / Format::kVectors;
+      const uint32_t byte = ByteOf(step_byte, fragment);
+      const uint4* from = a.Find(group, byte / kFragmentBytes * Format::kVectors + vector);
+      rows[fragment][vector][group] =
+          WeightFragment<Format>::Arrange(byte < arguments_.column_bytes ? *from : uint4{});
     }
 #pragma unroll
-    for (int i = 0; i < Shape::kLanePieces * Shape::kLaneColumns; ++i) {
-      const int piece = i / Shape::kLaneColumns;
+    for (int i = 0; i < Shape::kLaneFragments * Shape::kLaneColumns; ++i) {
+      const int fragment = i / Shape::kLaneColumns;
       const int column = i % Shape::kLaneColumns;
-      const uint32_t zeros[] = {zeros_of({piece, column, 0}), zeros_of({piece, column, 1})};
-      AddColumn(pieces_[piece][column], zeros, rows[piece], sums_[column]);
+      const uint32_t zeros[] = {zeros_of({fragment, column, 0}), zeros_of({fragment, column, 1})};
+      AddColumn(fragments_[fragment][column], zeros, rows[fragment], accumulators_[column]);
     }
   }
 
-  CUTE_DEVICE static void AddColumn(const Piece<Format> (&pieces)[2], const uint32_t (&zeros)[2],
+  CUTE_DEVICE static void AddColumn(const WeightFragment<Format> (&fragments)[2],
+                                    const uint32_t (&zeros)[2],
                                     const uint4 (&rows)[Format::kVectors][Shape::kRowGroups],
-                                    ColumnSums& sums) {
-    ColumnSums unscaled = {};
-    ColumnSums& to = Format::kScaling == Scaling::kSums ? unscaled : sums;
+                                    ColumnAccumulators& accumulators) {
+    ColumnAccumulators unscaled = {};
+    ColumnAccumulators& to = Format::kScaling == Scaling::kAccumulators ? unscaled : accumulators;
 #pragma unroll
     for (int vector = 0; vector < Format::kVectors; ++vector) {
-      const uint4 upper = pieces[0].Widen(vector, zeros[0]);
-      const uint4 lower = pieces[1].Widen(vector, zeros[1]);
+      const uint4 upper = fragments[0].Widen(vector, zeros[0]);
+      const uint4 lower = fragments[1].Widen(vector, zeros[1]);
 #pragma unroll
       for (int group = 0; group < Shape::kRowGroups; ++group) {
         const uint4 row = rows[vector][group];
@@ -181,19 +183,20 @@ class Multiplier {
                                    to[1][group]);
       }
     }
-    if constexpr (Format::kScaling == Scaling::kSums) {
+    if constexpr (Format::kScaling == Scaling::kAccumulators) {
 #pragma unroll
       for (int i = 0; i < 4 * Shape::kRowGroups; ++i) {
         const int half = i % 2;
-        sums[half][i / 4][i / 2 % 2] += pieces[half].scale() * unscaled[half][i / 4][i / 2 % 2];
+        accumulators[half][i / 4][i / 2 % 2] +=
+            fragments[half].scale() * unscaled[half][i / 4][i / 2 % 2];
       }
     }
   }
 
   const SkinnyArguments& arguments_;
   uint32_t first_column_[2];  // This lane's, in each half.
-  Piece<Format> pieces_[Shape::kLanePieces][Shape::kLaneColumns][2];
-  ColumnSums sums_[Shape::kLaneColumns] = {};
+  WeightFragment<Format> fragments_[Shape::kLaneFragments][Shape::kLaneColumns][2];
+  ColumnAccumulators accumulators_[Shape::kLaneColumns] = {};
 };
 
 }  // namespace kernelwire::cuda::hopper

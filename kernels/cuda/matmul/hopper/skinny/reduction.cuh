@@ -1,6 +1,6 @@
 #pragma once
 
-// Where the warps of a block leave the sums of its tiles, until one epilogue at its end.
+// Where the warps of a block leave the accumulators of its tiles, until one epilogue at its end.
 
 #include <cstdint>
 
@@ -8,18 +8,18 @@
 
 namespace kernelwire::cuda::hopper {
 
-// A tile's sums from each warp along the depth. The padding spreads rows over the banks.
+// A tile's accumulators from each warp along K. The padding spreads rows over the banks.
 template <typename Shape>
-struct PartialSums {
+struct WarpAccumulators {
   struct Row {
-    float sums[Shape::kDepthWarps][Shape::kColumns];
+    float accumulators[Shape::kWarpsAlongK][Shape::kColumns];
     float padding[4];
   };
 
   CUTE_DEVICE float Total(int row, int column) const {
     float total = 0;
 #pragma unroll
-    for (const auto& warp : rows[row].sums) total += warp[column];
+    for (const auto& warp : rows[row].accumulators) total += warp[column];
     return total;
   }
 
@@ -28,11 +28,11 @@ struct PartialSums {
 
 // Every warp calls Keep for every tile. After a barrier, any thread may ask for a Total.
 template <typename Shape>
-class BlockSums {
+class BlockReduction {
  public:
-  template <typename Multiplier>
-  CUTE_DEVICE void Keep(int tile, Multiplier& multiplier) {
-    multiplier.Publish(partial_);
+  template <typename Mainloop>
+  CUTE_DEVICE void Keep(int tile, Mainloop& mainloop) {
+    mainloop.Publish(partial_);
     __syncthreads();
     if (threadIdx.x < Shape::kRows * Shape::kColumns) {
       const int row = threadIdx.x / Shape::kColumns;
@@ -49,18 +49,18 @@ class BlockSums {
  private:
   static_assert(Shape::kRows * Shape::kColumns <= Shape::kThreads);
 
-  PartialSums<Shape> partial_;
+  WarpAccumulators<Shape> partial_;
   float totals_[Shape::kMaxTiles][Shape::kRows][Shape::kColumns];
 };
 
 // The parts of one row are few enough to keep, so no warp waits for another between tiles.
 template <typename Shape>
   requires Shape::kOneRow
-class BlockSums<Shape> {
+class BlockReduction<Shape> {
  public:
-  template <typename Multiplier>
-  CUTE_DEVICE void Keep(int tile, Multiplier& multiplier) {
-    multiplier.Publish(partial_[tile]);
+  template <typename Mainloop>
+  CUTE_DEVICE void Keep(int tile, Mainloop& mainloop) {
+    mainloop.Publish(partial_[tile]);
   }
 
   CUTE_DEVICE float Total(int tile, int row, int column) const {
@@ -68,7 +68,7 @@ class BlockSums<Shape> {
   }
 
  private:
-  PartialSums<Shape> partial_[Shape::kMaxTiles];
+  WarpAccumulators<Shape> partial_[Shape::kMaxTiles];
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -9,7 +9,7 @@ namespace kernelwire::cuda::hopper {
 
 // A lane's 16 bytes of one column, and their scale, on the way from memory to the tensor cores.
 template <typename Format>
-class Piece {
+class WeightFragment {
  public:
   // Starts to load the codes. Where the warp's load covers only half a line of each column, L2
   // fetches the neighbouring warps' bytes with it.

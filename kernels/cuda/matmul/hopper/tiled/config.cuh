@@ -27,22 +27,23 @@ struct Config {
   static constexpr int kClusterBlocks = kShape.cluster_blocks;
   static constexpr int kStages = kShape.stages;
 
-  // The columns of a tile's sums come in two halves: neighbouring columns of the weights, or the
-  // same columns of the weights and of `up`. In a cluster, each block fetches one half for both.
+  // The columns of a tile's accumulators come in two halves: neighbouring columns of the weights,
+  // or the same columns of the weights and of `up`. In a cluster, each block fetches one half for
+  // both.
   static constexpr int kSumColumns = kShape.columns;
   static constexpr int kHalfColumns = kSumColumns / 2;
   static constexpr bool kCanGate = kHalfColumns >= kPanelColumns;
-  using Sums = Accumulator<kSumColumns>;
+  using Accumulators = Accumulator<kSumColumns>;
 
-  // The widest sums need the registers that the producer does without, and only a whole warpgroup
-  // can give those up.
+  // The widest accumulators need the registers that the producer does without, and only a whole
+  // warpgroup can give those up.
   static constexpr bool kMovesRegisters = kSumColumns > 128;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = 232;
   static constexpr int kThreads =
       kConsumers * kWarpgroupThreads + (kMovesRegisters ? kWarpgroupThreads : kWarpSize);
 
-  // One panel of the depth. After a tile's last, `rows` brings the panels of its residual.
+  // One panel of K. After a tile's last, `rows` brings the panels of its residual.
   struct Stage {
     SharedTile<kWarpgroupRows, kPanelBytes> rows[kConsumers];
     SharedTile<kSumColumns, kPanelBytes> weights;
@@ -70,7 +71,7 @@ struct Arguments {
   Half halves[2];
   Schedule schedule;
   int32_t columns;
-  int32_t depth_panels;
+  int32_t k_panels;
   bool weights_are_constant;
   bool gated;
   bool has_residual;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What happens to a tile's sums before and after the products, in a consumer's registers.
+// What happens to a tile's accumulators before and after the products, in a consumer's registers.
 
 #include <algorithm>
 #include <cstdint>
@@ -14,21 +14,22 @@ namespace kernelwire::cuda::hopper::tiled {
 
 using Panel = Accumulator<kPanelColumns>;
 
-// The biases are what the sums start from, so that all their loads are in flight at once.
-template <DataType kType, typename Sums>
-CUTE_DEVICE void StartFromBiases(const Arguments& arguments, int tile_column, Sums& sums) {
-  sums.Clear();
+// The biases are what the accumulators start from, so that all their loads are in flight at once.
+template <DataType kType, typename Accumulators>
+CUTE_DEVICE void StartFromBiases(const Arguments& arguments, int tile_column,
+                                 Accumulators& accumulators) {
+  accumulators.Clear();
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     const Half& half = arguments.halves[index];
     if (half.bias == nullptr) continue;
     const int first_column = tile_column + half.first_column + FirstColumn();
     const auto load = [&](int i) -> uint32_t {
-      return half.bias[std::min(first_column + Sums::ColumnOf(i), arguments.columns - 1)];
+      return half.bias[std::min(first_column + Accumulators::ColumnOf(i), arguments.columns - 1)];
     };
-    float* const values = &sums[index * Sums::kSize / 2];
+    float* const values = &accumulators[index * Accumulators::kSize / 2];
 #pragma unroll
-    for (int i = 0; i < Sums::kSize / 2; i += 4) {
+    for (int i = 0; i < Accumulators::kSize / 2; i += 4) {
       DecodePair<kType>(load(i) | load(i + 1) << 16, values[i], values[i + 1]);
       values[i + 2] = values[i];
       values[i + 3] = values[i + 1];
@@ -36,11 +37,11 @@ CUTE_DEVICE void StartFromBiases(const Arguments& arguments, int tile_column, Su
   }
 }
 
-template <typename Sums>
-CUTE_DEVICE Panel PanelOf(Sums& sums, int index) {
+template <typename Accumulators>
+CUTE_DEVICE Panel PanelOf(Accumulators& accumulators, int index) {
   Panel panel;
 #pragma unroll
-  for (int i = 0; i < Panel::kSize; ++i) panel[i] = sums[index * Panel::kSize + i];
+  for (int i = 0; i < Panel::kSize; ++i) panel[i] = accumulators[index * Panel::kSize + i];
   return panel;
 }
 

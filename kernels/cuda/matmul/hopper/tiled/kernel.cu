@@ -62,7 +62,7 @@ class Producer {
   // Fills the ring with the first tile's weights, while the kernel before still runs.
   CUTE_DEVICE void LoadWeightsAhead() {
     const int column = arguments_.schedule[blockIdx.x / Config::kClusterBlocks].column;
-    panels_ahead_ = min(arguments_.depth_panels, Config::kStages);
+    panels_ahead_ = min(arguments_.k_panels, Config::kStages);
 #pragma unroll 1
     for (int panel = 0; panel < panels_ahead_; ++panel) {
       uint64_t* full = shared_.pipeline.Acquire({.stage = panel});
@@ -72,7 +72,7 @@ class Producer {
 
   CUTE_DEVICE void LoadOperands(Corner corner) {
 #pragma unroll 1
-    for (int panel = 0; panel < arguments_.depth_panels; ++panel, at_.Advance()) {
+    for (int panel = 0; panel < arguments_.k_panels; ++panel, at_.Advance()) {
       uint64_t* full = shared_.pipeline.Acquire(at_);
       if (Lane() != 0) continue;
       if (panel >= panels_ahead_)
@@ -128,7 +128,7 @@ class Producer {
 template <DataType kType, typename Config>
 class Consumer {
   using Stage = Config::Stage;
-  using Sums = Config::Sums;
+  using Accumulators = Config::Accumulators;
 
  public:
   CUTE_DEVICE Consumer(const Arguments& arguments, Config::Shared& shared, int warp)
@@ -138,43 +138,44 @@ class Consumer {
     // It reads only the biases early: its stores follow what the producer brings after its wait.
     if (!arguments_.weights_are_constant) AwaitEarlierKernels();
     ForEachTile<Config>(arguments_.schedule, [&](Corner corner) {
-      Sums sums;
-      StartFromBiases<kType>(arguments_, corner.column, sums);
-      AddProducts(sums);
-      Finish(corner, sums);
+      Accumulators accumulators;
+      StartFromBiases<kType>(arguments_, corner.column, accumulators);
+      AddProducts(accumulators);
+      Finish(corner, accumulators);
     });
     cute::tma_store_wait<0>();  // The outboxes go with the block.
   }
 
  private:
   // Each product is queued before the one before it is awaited.
-  CUTE_DEVICE void AddProducts(Sums& sums) {
+  CUTE_DEVICE void AddProducts(Accumulators& accumulators) {
     const auto start_product = [&] {
       Stage& stage = NextStage();
-      StartProduct<kType, Major::K>(sums, /*accumulate=*/true, OwnRows(stage), stage.weights);
+      StartProduct<kType, Major::K>(accumulators, /*accumulate=*/true, OwnRows(stage),
+                                    stage.weights);
     };
-    sums.Pin();
+    accumulators.Pin();
     start_product();
 #pragma unroll 1
-    for (int panel = 1; panel < arguments_.depth_panels; ++panel) {
+    for (int panel = 1; panel < arguments_.k_panels; ++panel) {
       start_product();
       cute::warpgroup_wait<1>();
       ReleaseStage();
     }
-    AwaitProduct<0>(sums);
+    AwaitProduct<0>(accumulators);
     ReleaseStage();
   }
 
-  CUTE_DEVICE void Finish(Corner corner, Sums& sums) {
+  CUTE_DEVICE void Finish(Corner corner, Accumulators& accumulators) {
     constexpr int kPanels = Config::kSumColumns / kPanelColumns;
     constexpr int kHalfPanels = kPanels / 2;
 #pragma unroll
     for (int index = 0; index < kPanels; ++index) {
       if (Config::kCanGate && index == kHalfPanels && arguments_.gated) return;
-      Panel panel = PanelOf(sums, index);
+      Panel panel = PanelOf(accumulators, index);
       Activate(arguments_, panel);
       if (index < kHalfPanels && arguments_.gated) {
-        Multiply(panel, PanelOf(sums, kHalfPanels + index));
+        Multiply(panel, PanelOf(accumulators, kHalfPanels + index));
       }
       if (arguments_.has_residual) {
         Add<kType>(panel, OwnRows(NextStage()));
@@ -252,7 +253,7 @@ cudaError_t Run(const Linear& linear, const Launch& launch) {
                       .schedule = {rows, linear.columns, kClusterBlocks * Config::kBlockRows,
                                    gated ? kHalfColumns : Config::kSumColumns},
                       .columns = linear.columns,
-                      .depth_panels = static_cast<int32_t>(CeilDiv(linear.depth, kPanelColumns)),
+                      .k_panels = static_cast<int32_t>(CeilDiv(linear.k, kPanelColumns)),
                       .weights_are_constant = linear.weights_are_constant,
                       .gated = gated,
                       .has_residual = linear.residual.data != nullptr,
@@ -269,10 +270,10 @@ cudaError_t Run(const Linear& linear, const Launch& launch) {
                              .axes = {{{count, BytesOf(linear.a.type, stride)}}}},
                             box_rows, &map);
   };
-  describe(linear.a.data, linear.a.stride, rows, linear.depth, kWarpgroupRows, arguments.a);
-  describe(linear.weights.values, linear.weights.column_stride, linear.columns, linear.depth,
+  describe(linear.a.data, linear.a.stride, rows, linear.k, kWarpgroupRows, arguments.a);
+  describe(linear.weights.values, linear.weights.column_stride, linear.columns, linear.k,
            kHalfColumns, arguments.halves[0].weights);
-  describe(second.values, second.column_stride, linear.columns, linear.depth, kHalfColumns,
+  describe(second.values, second.column_stride, linear.columns, linear.k, kHalfColumns,
            arguments.halves[1].weights);
   describe(linear.residual.data, linear.residual.stride, rows, linear.columns, kWarpgroupRows,
            arguments.residual);

@@ -11,7 +11,7 @@ namespace kernelwire::cuda::hopper::tiled {
 // What one block works on.
 struct Shape {
   int rows;
-  int columns;  // Of sums. A gate has two for each column of c.
+  int columns;  // Of accumulators. A gate has two for each column of c.
   int stages;
   int cluster_blocks = 1;  // One above the other.
 

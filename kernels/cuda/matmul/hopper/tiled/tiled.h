@@ -14,7 +14,7 @@ inline constexpr int64_t kMaxTiledExtent = int64_t{1} << 29;
 
 // The tiled kernel is for more rows than the skinny one takes. Of a Linear it takes:
 //
-// - rows, columns and depth from 1 to kMaxTiledExtent, of which columns is a multiple of 8,
+// - rows, columns and K from 1 to kMaxTiledExtent, of which columns is a multiple of 8,
 //   since TMA writes whole units of 16 bytes;
 // - a, c, `weights`, an optional `up` and an optional residual, all float16 or all bfloat16. Their
 //   addresses, and their strides in bytes, are multiples of kRowAlignmentBytes, and the strides are
@@ -22,7 +22,7 @@ inline constexpr int64_t kMaxTiledExtent = int64_t{1} << 29;
 // - optional biases of that same type, with any alignment;
 // - any activation.
 //
-// It takes no norm, packed weights, rotation or appends.
+// It takes no norm, quantized weights, rotation or appends.
 cudaError_t LaunchTiledLinear(const Linear& linear, const Launch& launch);
 
 }  // namespace kernelwire::cuda::hopper

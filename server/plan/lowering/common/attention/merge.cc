@@ -32,7 +32,7 @@ void EmitMerge(std::vector<Part> parts, Part result, bool in_float64, MergeLaunc
                        .in_float64 = in_float64,
                        .result = result.Resolve(context)};
     for (const Part& part : parts) params.parts[params.part_count++] = part.Resolve(context);
-    return launch(params, context.stream());
+    return launch(params, context.launch_context());
   });
 }
 

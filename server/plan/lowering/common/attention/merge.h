@@ -6,7 +6,8 @@
 
 namespace kernelwire {
 
-using MergeLauncher = absl::Status (*)(const MergeParams& params, const Stream& stream);
+using MergeLauncher = absl::Status (*)(const MergeParams& params,
+                                       const LaunchContext& launch_context);
 
 // Lowers a merge of any number of partial results to calls of `launch`.
 absl::Status LowerMergeAttention(const Operation& operation, VariantBuilder& builder,

@@ -12,7 +12,7 @@
 namespace kernelwire {
 namespace {
 
-// Adds a step that fills a packed value with zeros.
+// Adds a step that fills a contiguous value with zeros.
 void EmitZeroFill(ValueId id, VariantBuilder& builder) {
   builder.Emit([id, device = builder.device().kind](const StepContext& context) {
     const TensorRef tensor = context[id];
@@ -20,7 +20,7 @@ void EmitZeroFill(ValueId id, VariantBuilder& builder) {
     if (bytes == 0) return absl::OkStatus();
     if (device == DeviceKind::kCuda) {
       return cuda::LaunchStatus(
-          cudaMemsetAsync(tensor.data, 0, bytes, context.stream().cuda_stream));
+          cudaMemsetAsync(tensor.data, 0, bytes, context.launch_context().cuda_stream));
     }
     std::memset(tensor.data, 0, bytes);
     return absl::OkStatus();
@@ -58,7 +58,7 @@ class Stager {
     dims.back() = RoundUp(builder_.Largest(dims.back()), granule_);
     const ValueId whole = builder_.Temporary(type, dims);
     if (dims == value.dims) return {.whole = whole, .part = whole};
-    return {.whole = whole, .part = builder_.View(whole, value.dims, PackedStrides(dims))};
+    return {.whole = whole, .part = builder_.View(whole, value.dims, ContiguousStrides(dims))};
   }
 
   absl::StatusOr<ValueId> Input(int64_t operand_id, DataType type, std::string_view operand) {
@@ -141,7 +141,7 @@ absl::StatusOr<AttentionOperands> AttentionOperands::Prepare(const Operation& op
     const auto id = static_cast<ValueId>(attention.softmax());
     const Value& softmax = builder.value(id);
     self.softmax_ = id;
-    if (!softmax.IsPacked() || IsSubByte(softmax.type)) {
+    if (!softmax.IsContiguous() || IsSubByte(softmax.type)) {
       self.softmax_ = builder.Temporary(real_type, softmax.dims);
       self.final_copies_.emplace_back(*self.softmax_, id);
     }
@@ -153,7 +153,8 @@ absl::StatusOr<AttentionOperands> AttentionOperands::Prepare(const Operation& op
     const DataType type = builder.value(*self.mask_).type;
     if (type != DataType::kBool && !IsHalf(type) && type != DataType::kFloat32 &&
         type != real_type) {
-      ABSL_ASSIGN_OR_RETURN(self.mask_, builder.Packed(*self.mask_, DataType::kFloat32, "mask"));
+      ABSL_ASSIGN_OR_RETURN(self.mask_,
+                            builder.Contiguous(*self.mask_, DataType::kFloat32, "mask"));
     }
   }
   return self;

@@ -65,14 +65,14 @@ absl::Status LowerAttentionStep(const Operation& operation, const AttentionOpera
   return operands.Finish(builder);
 }
 
-// The same with `absl::Status launch(const AttentionParams&, const Stream&)`.
+// The same with `absl::Status launch(const AttentionParams&, const LaunchContext&)`.
 template <typename Launch>
 absl::Status LowerAttention(const Operation& operation, const AttentionOperands::Needs& needs,
                             VariantBuilder& builder, Launch launch) {
   return LowerAttentionStep(
       operation, needs, builder,
       [launch](const AttentionOperands& operands, const StepContext& context) {
-        return launch(operands.Resolve(context), context.stream());
+        return launch(operands.Resolve(context), context.launch_context());
       });
 }
 

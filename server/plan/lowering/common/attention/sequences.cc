@@ -39,17 +39,18 @@ absl::StatusOr<AttentionSequences> AttentionSequences::Prepare(const v1::Attenti
   self.q_rows_ = q.dim(kVectorAxes.row);
   self.kv_rows_ = self.max_kv_len_ = k.dim(kVectorAxes.row);
   self.top_left_ = attention.alignment() == v1::QUERY_ALIGNMENT_TOP_LEFT;
-  self.q_ = PackingOf(q);
-  self.k_ = PackingOf(k);
-  self.v_ = PackingOf(builder.value(attention.v()));
-  self.o_ = PackingOf(builder.value(attention.o()));
+  self.q_ = RaggedLayoutOf(q);
+  self.k_ = RaggedLayoutOf(k);
+  self.v_ = RaggedLayoutOf(builder.value(attention.v()));
+  self.o_ = RaggedLayoutOf(builder.value(attention.o()));
   self.q_lens_ = Optional(attention.has_q_lens(), attention.q_lens());
   self.kv_lens_ = Optional(attention.has_kv_lens(), attention.kv_lens());
   self.q_offset_ = Optional(attention.has_q_offset(), attention.q_offset());
   self.mask_ = Optional(attention.has_mask(), attention.mask());
   if (attention.has_page_table()) {
     const auto table = static_cast<ValueId>(attention.page_table());
-    ABSL_ASSIGN_OR_RETURN(self.page_table_, builder.Packed(table, DataType::kInt32, "page_table"));
+    ABSL_ASSIGN_OR_RETURN(self.page_table_,
+                          builder.Contiguous(table, DataType::kInt32, "page_table"));
     self.pages_ = k.dim(0);
     self.max_pages_ = builder.value(table).dim(-1);
     self.max_kv_len_ = self.max_pages_ * self.kv_rows_;
@@ -64,7 +65,8 @@ absl::StatusOr<AttentionSequences> AttentionSequences::Prepare(const v1::Attenti
   builder.Emit([self, device = builder.device().kind](const StepContext& context) {
     const SequenceCheck check = self.ResolveCheck(context);
     if (device == DeviceKind::kCuda) {
-      return cuda::LaunchStatus(cuda::LaunchSequenceCheck(check, context.stream().cuda_stream));
+      return cuda::LaunchStatus(
+          cuda::LaunchSequenceCheck(check, context.launch_context().cuda_stream));
     }
     cpu::CheckSequences(check);
     return absl::OkStatus();
@@ -98,23 +100,24 @@ void AttentionSequences::Resolve(const StepContext& context, AttentionParams& pa
   }
 }
 
-std::optional<AttentionSequences::Packing> AttentionSequences::PackingOf(const Value& value) {
+std::optional<AttentionSequences::RaggedLayout> AttentionSequences::RaggedLayoutOf(
+    const Value& value) {
   if (!value.ragged) return std::nullopt;
-  return Packing{.offsets = value.ragged->offsets,
-                 .multiplier = value.ragged->multiplier,
-                 .row_stride = value.stride(0),
-                 .rows = value.dim(0)};
+  return RaggedLayout{.offsets = value.ragged->offsets,
+                      .multiplier = value.ragged->multiplier,
+                      .row_stride = value.stride(0),
+                      .rows = value.dim(0)};
 }
 
 RaggedRows AttentionSequences::Resolve(const StepContext& context,
-                                       const std::optional<Packing>& packing) {
-  if (!packing) return {};
-  const int64_t row_elements = std::max<int64_t>(context.Evaluate(packing->row_stride), 1);
-  const int64_t common = std::gcd(row_elements, packing->multiplier);
-  return {.offsets = AsIndexVector(context[packing->offsets]),
+                                       const std::optional<RaggedLayout>& layout) {
+  if (!layout) return {};
+  const int64_t row_elements = std::max<int64_t>(context.Evaluate(layout->row_stride), 1);
+  const int64_t common = std::gcd(row_elements, layout->multiplier);
+  return {.offsets = AsIndexVector(context[layout->offsets]),
           .offset_step = row_elements / common,
-          .row_step = packing->multiplier / common,
-          .rows = Size(context, packing->rows)};
+          .row_step = layout->multiplier / common,
+          .rows = Size(context, layout->rows)};
 }
 
 SequenceCheck AttentionSequences::ResolveCheck(const StepContext& context) const {

@@ -22,19 +22,19 @@ class AttentionSequences {
 
  private:
   // A ragged operand, as the graph laid it out.
-  struct Packing {
+  struct RaggedLayout {
     ValueId offsets = 0;
     int64_t multiplier = 1;
     Dim row_stride;
     Dim rows;
   };
 
-  static std::optional<Packing> PackingOf(const Value& value);
-  static RaggedRows Resolve(const StepContext& context, const std::optional<Packing>& packing);
+  static std::optional<RaggedLayout> RaggedLayoutOf(const Value& value);
+  static RaggedRows Resolve(const StepContext& context, const std::optional<RaggedLayout>& layout);
 
   Dim batch_, q_rows_, kv_rows_, max_kv_len_, max_pages_, pages_;
   bool top_left_ = false;
-  std::optional<Packing> q_, k_, v_, o_;
+  std::optional<RaggedLayout> q_, k_, v_, o_;
   std::optional<ValueId> q_lens_, kv_lens_, q_offset_, page_table_, mask_;
   std::optional<ValueId> checked_;  // A Sequence per batch index.
 };

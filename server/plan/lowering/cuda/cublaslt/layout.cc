@@ -28,8 +28,9 @@ bool Separates(const Dim& stride, const Dim& length, const VariantBuilder& build
 // kernels count its bytes in 32 bits, so runs that lie further apart are better copied together.
 bool IsLeading(const Dim& stride, const Dim& length, const Value& value,
                const VariantBuilder& builder) {
-  const int64_t most = stride == length ? INT32_MAX : INT32_MAX / BytesOf(value.type, 1);
-  return builder.Largest(stride) <= most && Separates(stride, length, builder);
+  const int64_t largest = builder.Largest(stride);
+  return largest <= INT32_MAX && (stride == length || BytesOf(value.type, largest) <= INT32_MAX) &&
+         Separates(stride, length, builder);
 }
 
 // The batch's loops, innermost first. An axis of which an input has only a divisor makes two.

@@ -18,30 +18,30 @@
 namespace kernelwire::cuda {
 namespace {
 
-// The call of cuBLASLt, and the pass that finishes its sums if there is one.
+// The call of cuBLASLt, and the pass that finishes its accumulators if there is one.
 struct BlasStep {
   absl::Status operator()(const StepContext& context) const {
-    const Stream& stream = context.stream();
+    const LaunchContext& launch_context = context.launch_context();
     const MatmulArgs args = matmul.Bind(context);
-    if (args.k() == 0) return LaunchStatus(LaunchPlainMatmul(args, stream.cuda_stream));
+    if (args.k() == 0) return LaunchStatus(LaunchPlainMatmul(args, launch_context.cuda_stream));
 
-    absl::Status status =
-        stream.blas->Multiply(Problem(context, args), stream.blas_workspace, stream.cuda_stream);
+    absl::Status status = launch_context.blas->Multiply(
+        Problem(context, args), launch_context.blas_workspace, launch_context.cuda_stream);
     if (absl::IsUnimplemented(status)) {
       LOG_EVERY_N_SEC(WARNING, 60)
           << "a slow kernel multiplies " << args.m() << " x " << args.k() << " x " << args.n()
           << " in " << args.a.values.type << ", since " << status.message();
-      return LaunchStatus(LaunchPlainMatmul(args, stream.cuda_stream));
+      return LaunchStatus(LaunchPlainMatmul(args, launch_context.cuda_stream));
     }
-    if (!status.ok() || !sums) return status;
+    if (!status.ok() || !accumulators) return status;
 
-    FinishArgs finish = {.sums = context[sums],
+    FinishArgs finish = {.accumulators = context[accumulators],
                          .a_scale = context[a_scale],
                          .b_scale = context[b_scale],
                          .output = args.output,
-                         .sum_type = args.sum_type};
-    finish.sums.dims = args.output.c.dims;  // Without the padding.
-    return LaunchStatus(LaunchFinish(finish, stream.cuda_stream));
+                         .accumulator_type = args.accumulator_type};
+    finish.accumulators.dims = args.output.c.dims;  // Without the padding.
+    return LaunchStatus(LaunchFinish(finish, launch_context.cuda_stream));
   }
 
   BlasProblem Problem(const StepContext& context, const MatmulArgs& args) const {
@@ -59,9 +59,9 @@ struct BlasStep {
                            .k = weights.dim(-2),
                            .a = matrix(context[a], layout.a),
                            .b = matrix(weights, layout.b),
-                           .c = matrix(context[sums.value_or(matmul.c)], layout.c),
+                           .c = matrix(context[accumulators.value_or(matmul.c)], layout.c),
                            .tf32 = tf32};
-    if (!sums) {
+    if (!accumulators) {
       problem.a.scale = context[a_scale].data;
       problem.b.scale = context[b_scale].data;
       problem.bias = args.output.bias.data;
@@ -74,7 +74,7 @@ struct BlasStep {
   // What cuBLASLt reads and writes, and the scales that these inputs still lack.
   ValueId a;
   ValueId b;
-  std::optional<ValueId> sums;
+  std::optional<ValueId> accumulators;
   std::optional<ValueId> a_scale;
   std::optional<ValueId> b_scale;
   ProductLayout layout;
@@ -106,12 +106,12 @@ ValueId Stage(const BlasRecipe::Input& input, std::string_view name, VariantBuil
   const ValueId target = Allocate(*input.staged, builder);
   builder.Emit([source, target](const StepContext& context) {
     return LaunchStatus(LaunchStage({.source = source.Bind(context), .target = context[target]},
-                                    context.stream().cuda_stream));
+                                    context.launch_context().cuda_stream));
   });
   return target;
 }
 
-// What is done to the sums, in order.
+// What is done to the accumulators, in order.
 std::vector<std::string_view> FinishingStages(const BlasStep& step) {
   std::vector<std::string_view> stages;
   if (step.a_scale || step.b_scale) stages.emplace_back("scales");
@@ -125,9 +125,10 @@ std::vector<std::string_view> FinishingStages(const BlasStep& step) {
 void Explain(const BlasStep& step, VariantBuilder& builder) {
   if (step.tf32) builder.Note("the inputs are rounded to TF32, as the graph allows");
   const std::string stages = absl::StrJoin(FinishingStages(step), " + ");
-  if (step.sums) {
-    builder.Note(absl::StrCat("a second pass reads ", builder.value(*step.sums).type, " sums",
-                              stages.empty() ? "" : ", applies ", stages, " and writes c"));
+  if (step.accumulators) {
+    builder.Note(absl::StrCat("a second pass reads ", builder.value(*step.accumulators).type,
+                              " accumulators", stages.empty() ? "" : ", applies ", stages,
+                              " and writes c"));
   } else if (!stages.empty()) {
     builder.Note(absl::StrCat("cuBLASLt's epilogue applies ", stages));
   }
@@ -149,7 +150,7 @@ absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder) {
                    .a_scale = recipe.a.late_scale,
                    .b_scale = recipe.b.late_scale,
                    .layout = recipe.layout};
-  if (recipe.sums) step.sums = Allocate(*recipe.sums, builder);
+  if (recipe.accumulators) step.accumulators = Allocate(*recipe.accumulators, builder);
   step.tf32 = builder.allow_tf32() && builder.value(step.a).type == DataType::kFloat32;
   Explain(step, builder);
   builder.Emit(std::move(step));

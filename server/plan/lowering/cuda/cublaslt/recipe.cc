@@ -11,7 +11,7 @@ using enum DataType;
 constexpr int64_t kRunBytes = 16;
 constexpr int kFirstFp8Capability = 89;
 // No int32 sum of this many products of int8 overflows.
-constexpr int64_t kMaxInt8Depth = (1 << 17) - 1;
+constexpr int64_t kMaxInt8K = (1 << 17) - 1;
 
 bool IsNarrow(DataType type) { return BitsOf(type) <= 8; }
 
@@ -21,8 +21,8 @@ Value Transposed(Value value) {
   return value;
 }
 
-Value PackedValue(DataType type, Dims dims) {
-  Dims strides = PackedStrides(dims);
+Value ContiguousValue(DataType type, Dims dims) {
+  Dims strides = ContiguousStrides(dims);
   return {.type = type, .dims = std::move(dims), .strides = std::move(strides)};
 }
 
@@ -43,7 +43,7 @@ class Chooser {
   absl::StatusOr<BlasRecipe> Choose() const {
     if (builder_.Largest(a_.dim(-1)) > INT32_MAX) return Decline("it takes k below 2^31");
     if (const auto erratum = errata().Against(FactorType(a_))) return Decline(*erratum);
-    enum : unsigned { kWholeA = 1, kPackedC = 2, kWholeB = 4, kAll = 7 };
+    enum : unsigned { kWholeA = 1, kContiguousC = 2, kWholeB = 4, kAll = 7 };
     for (unsigned extra = 0; extra <= kAll; ++extra) {
       BlasRecipe recipe = {.a = a_input_, .b = b_input_};
       if ((extra & kWholeA) != 0 || !IsReadable(a_input_, a_)) {
@@ -54,10 +54,10 @@ class Chooser {
         recipe.b.staged = Staged(b_, (extra & kWholeB) != 0, Padded(b_.dim(-2)), Padded(b_.dim(-1)),
                                  eight_bit_ || b_.stride(-1) != 1);
       }
-      if ((extra & kPackedC) != 0 || !FinishesItself()) recipe.sums = Sums();
+      if ((extra & kContiguousC) != 0 || !FinishesItself()) recipe.accumulators = Accumulators();
       const std::optional<ProductLayout> layout =
           ProductLayoutOf(recipe.a.staged.value_or(a_), recipe.b.staged.value_or(b_),
-                          recipe.sums.value_or(c_), builder_);
+                          recipe.accumulators.value_or(c_), builder_);
       if (!layout) continue;
       recipe.layout = *layout;
       return recipe;
@@ -68,8 +68,8 @@ class Chooser {
  private:
   const BlasErrata& errata() const { return builder_.device().blas_errata; }
 
-  // A scale that is constant along k can wait for the sums, which keeps the input exact. Narrow
-  // weights under wide inputs are widened anyway, and take theirs along for free.
+  // A scale that is constant along k can wait for the accumulators, which keeps the input exact.
+  // Narrow weights under wide inputs are widened anyway, and take theirs along for free.
   BlasRecipe::Input Split(ScaledValue source, int k_axis) const {
     if (!source.scale) return {.source = source};
     const Value& scale = builder_.value(*source.scale);
@@ -86,9 +86,9 @@ class Chooser {
 
   bool MultipliesEightBits() const {
     if (!IsPlain(a_input_) || !IsPlain(b_input_)) return false;
-    if (a_.type == kInt8 && b_.type == kInt8) return builder_.Largest(a_.dim(-1)) <= kMaxInt8Depth;
+    if (a_.type == kInt8 && b_.type == kInt8) return builder_.Largest(a_.dim(-1)) <= kMaxInt8K;
     return IsOcpFp8(a_.type) && IsOcpFp8(b_.type) && (a_.type == kFp8E4M3 || b_.type == kFp8E4M3) &&
-           matmul_.sum_type == kFloat32 &&
+           matmul_.accumulator_type == kFloat32 &&
            builder_.device().compute_capability >= kFirstFp8Capability &&
            !errata().Against(a_.type);
   }
@@ -102,13 +102,15 @@ class Chooser {
   // The type in which cuBLASLt gets `input`.
   DataType FactorType(const Value& input) const {
     if (eight_bit_) return input.type;
-    if (matmul_.sum_type == kFloat64) return kFloat64;
+    if (matmul_.accumulator_type == kFloat64) return kFloat64;
     if (IsHalf(a_.type) && (b_.type == a_.type || IsNarrow(b_.type))) return a_.type;
     if (IsHalf(b_.type) && IsOcpFp8(a_.type) && IsPlain(a_input_)) return b_.type;
     return FitsBFloat16(a_input_.source) && FitsBFloat16(b_input_.source) ? kBFloat16 : kFloat32;
   }
 
-  DataType NativeSumType() const { return FactorType(a_) == kInt8 ? kInt32 : matmul_.sum_type; }
+  DataType NativeAccumulatorType() const {
+    return FactorType(a_) == kInt8 ? kInt32 : matmul_.accumulator_type;
+  }
 
   // A Dim cannot round up, so a size that may be odd grows to the variant's largest.
   Dim Padded(const Dim& size) const {
@@ -136,21 +138,21 @@ class Chooser {
     Dims dims = whole_batch ? c_.dims : input.dims;
     dims[dims.size() - 2] = column_major ? columns : rows;
     dims.back() = column_major ? rows : columns;
-    const Value packed = PackedValue(FactorType(input), std::move(dims));
-    return column_major ? Transposed(packed) : packed;
+    const Value contiguous = ContiguousValue(FactorType(input), std::move(dims));
+    return column_major ? Transposed(contiguous) : contiguous;
   }
 
-  Value Sums() const {
+  Value Accumulators() const {
     Dims dims = c_.dims;
     dims.back() = Padded(dims.back());
-    return PackedValue(NativeSumType(), std::move(dims));
+    return ContiguousValue(NativeAccumulatorType(), std::move(dims));
   }
 
-  // Whether cuBLASLt can do all that follows the sums, and round just once.
+  // Whether cuBLASLt can do all that follows the accumulators, and round just once.
   bool FinishesItself() const {
     const DataType factor = FactorType(a_);
-    const bool writes_type =
-        c_.type == NativeSumType() || (IsHalf(c_.type) && (c_.type == factor || IsOcpFp8(factor)));
+    const bool writes_type = c_.type == NativeAccumulatorType() ||
+                             (IsHalf(c_.type) && (c_.type == factor || IsOcpFp8(factor)));
     const std::optional<MatrixLayout> layout = MatrixLayoutOf(c_, builder_);
     if (!writes_type || !layout || matmul_.c_scale) return false;
     if (eight_bit_ && (Padded(c_.dim(-1)) != c_.dim(-1) || !HasAlignedRows(c_))) return false;

@@ -13,7 +13,7 @@ namespace kernelwire::cuda {
 // and one after it.
 struct BlasRecipe {
   struct Input {
-    ScaledValue source;  // Without a scale that is applied to the sums.
+    ScaledValue source;  // Without a scale that is applied to the accumulators.
     std::optional<ValueId> late_scale;
     // What cuBLASLt reads instead of the source, if it cannot read that.
     std::optional<Value> staged;
@@ -22,11 +22,11 @@ struct BlasRecipe {
   Input a;
   Input b;
   // What cuBLASLt writes, unless it can apply the late scales and the epilogue and write c itself.
-  std::optional<Value> sums;
+  std::optional<Value> accumulators;
   ProductLayout layout;
 };
 
-// Pure. For a matmul whose sum type is a float.
+// Pure. For a matmul whose accumulator type is a float.
 absl::StatusOr<BlasRecipe> ChooseBlasRecipe(const MatmulOperands& matmul,
                                             const VariantBuilder& builder);
 

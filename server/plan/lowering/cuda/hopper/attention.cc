@@ -165,7 +165,7 @@ absl::Status HopperFp8Supports(const Operation& operation, const VariantBuilder&
 
 absl::Status LowerHopperFp8(const Operation& operation, VariantBuilder& builder) {
   const Problem problem(operation, builder);
-  builder.Note("rounds the weights to fp8_e4m3, and reads a transposed copy of v");
+  builder.Note("rounds the probabilities to fp8_e4m3, and reads a transposed copy of v");
   const ValueId transposed =
       builder.Temporary(problem.v_type, {std::max<int64_t>(problem.batch, 1), problem.kv_heads,
                                          RoundUp(problem.v_head_dim, hopper::kRowAlignmentBytes),

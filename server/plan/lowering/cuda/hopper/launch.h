@@ -15,8 +15,8 @@ class HopperLaunch {
       : multiprocessors_(device.processors), l2_bytes_(device.l2_bytes) {}
 
   hopper::Launch In(const StepContext& context) const {
-    return {.stream = context.stream().cuda_stream,
-            .counters = context.stream().counters,
+    return {.stream = context.launch_context().cuda_stream,
+            .counters = context.launch_context().counters,
             .multiprocessors = multiprocessors_,
             .l2_bytes = l2_bytes_,
             .dependent = context.AnnounceLaunch()};

@@ -25,18 +25,18 @@ namespace kernelwire::cuda {
 namespace {
 
 // See TiledPays.
-constexpr int64_t kShortDepth = 2048;
-constexpr int64_t kTinyDepth = 512;
+constexpr int64_t kShortK = 2048;
+constexpr int64_t kTinyK = 512;
 constexpr int64_t kLeastPlainColumns = 256;
 constexpr int64_t kMaxPlainElements = int64_t{1} << 22;
 
-// Few columns leave most multiprocessors without work, as the skinny kernel never splits the depth
-// between them. On a long depth that costs far more than the launches that it saves.
+// Few columns leave most multiprocessors without work, as the skinny kernel never splits K
+// between them. On a long K that costs far more than the launches that it saves.
 constexpr int64_t kFewColumns = 512;
-constexpr int64_t kLongDepth = 65536;
+constexpr int64_t kLongK = 65536;
 
 // The row norm starts a block for each row, which takes longer than a shorter row does.
-constexpr int64_t kLeastNormDepth = 256;
+constexpr int64_t kLeastNormLength = 256;
 
 // A refusal that is not worth a note.
 absl::Status NotExpected() { return Decline(""); }
@@ -45,7 +45,7 @@ absl::Status NotExpected() { return Decline(""); }
 int64_t RowsOnHopper(const Operation& operation, const Value& a, const VariantBuilder& builder) {
   const DataType compute = FromProto(operation.node.compute_data_type());
   const bool applies = builder.device().compute_capability == hopper::kComputeCapability &&
-                       IsHalf(a.type) && HoldsSums(compute);
+                       IsHalf(a.type) && HoldsAccumulators(compute);
   return applies ? builder.Largest(RowCount(a)) : 0;
 }
 
@@ -85,14 +85,14 @@ bool IsWithin32Bits(const WeightValues& weights, const VariantBuilder& builder) 
   return fits(b, b.stride(-1));
 }
 
-absl::Status CheckSkinnyNeighbours(const Neighbours& neighbours, const Value& a,
-                                   const VariantBuilder& builder) {
-  if (neighbours.norm && (builder.Largest(RowCount(a)) > 1 ||
-                          BytesOf(a.type, builder.Largest(a.dim(-1))) > hopper::kMaxNormedBytes)) {
+absl::Status CheckSkinnyFusion(const MatmulFusion& fusion, const Value& a,
+                               const VariantBuilder& builder) {
+  if (fusion.norm && (builder.Largest(RowCount(a)) > 1 ||
+                      BytesOf(a.type, builder.Largest(a.dim(-1))) > hopper::kMaxNormedBytes)) {
     return Decline("it normalizes only one row, of at most ", hopper::kMaxNormedBytes, " bytes");
   }
-  if (neighbours.rotation && !neighbours.rotation->rope.interleaved()) {
-    const v1::Rope& rope = neighbours.rotation->rope;
+  if (fusion.rotation && !fusion.rotation->rope.interleaved()) {
+    const v1::Rope& rope = fusion.rotation->rope;
     constexpr int kPairs = hopper::kSplitPairsMultiple;
     if (!builder.value(rope.cos()).dim(-1).IsMultipleOf(kPairs) ||
         !builder.value(rope.x()).dim(-1).IsMultipleOf(int64_t{2} * kPairs)) {
@@ -118,62 +118,62 @@ absl::Status SupportsSkinny(const Operation& operation, const VariantBuilder& bu
   }
   const WeightValues weights = WeightsOf(operation);
   if (builder.value(weights.b).type == a.type && columns < kFewColumns &&
-      builder.Largest(a.dim(-1)) > kLongDepth) {
-    return Decline("it needs ", kFewColumns, " columns for a depth of more than ", kLongDepth);
+      builder.Largest(a.dim(-1)) > kLongK) {
+    return Decline("it needs ", kFewColumns, " columns for a K of more than ", kLongK);
   }
   if (!IsWithin32Bits(weights, builder) ||
-      !IsWithin32Bits(operation.neighbours.up.value_or(weights), builder)) {
+      !IsWithin32Bits(operation.fusion.up.value_or(weights), builder)) {
     return Decline("b's stride or scales span 2 GiB or more");
   }
-  return CheckSkinnyNeighbours(operation.neighbours, a, builder);
+  return CheckSkinnyFusion(operation.fusion, a, builder);
 }
 
-// The tiled kernel is as fast as cuBLASLt on a short depth, and on any while its large tiles keep
+// The tiled kernel is as fast as cuBLASLt on a short K, and on any while its large tiles keep
 // every multiprocessor busy. So it is chosen where it also saves a pass over c.
 bool TiledPays(const Operation& operation, const VariantBuilder& builder) {
   const Value& a = builder.value(operation.node.matmul().a());
   const Value& c = builder.value(operation.node.matmul().c());
   const hopper::tiled::Product product{.rows = RowsOnHopper(operation, a, builder),
                                        .columns = builder.Largest(c.dim(-1)),
-                                       .gated = operation.neighbours.up.has_value(),
+                                       .gated = operation.fusion.up.has_value(),
                                        .multiprocessors = builder.device().processors};
   if (product.rows <= hopper::kMaxSkinnyRows ||
       std::max(product.rows, product.columns) > hopper::kMaxTiledExtent) {
     return false;
   }
-  const int64_t depth = builder.Largest(a.dim(-1));
+  const int64_t k = builder.Largest(a.dim(-1));
   const Activation activation = operation.epilogue.activation;
   if (product.gated || activation == Activation::kClamp || activation == Activation::kGelu ||
       activation == Activation::kSwish) {
-    return depth <= kShortDepth || product.FillsLargeTiles();
+    return k <= kShortK || product.FillsLargeTiles();
   }
-  if (operation.neighbours.residual) {
-    // On a long depth it saves only some percent, which a call with fewer rows could lose again.
-    return depth <= kShortDepth ||
+  if (operation.fusion.residual) {
+    // On a long K it saves only some percent, which a call with fewer rows could lose again.
+    return k <= kShortK ||
            (RowCount(c).constant() && product.FillsLargeTiles(/*tiles_per_idle_block=*/20));
   }
   // With no pass to save, it wins only where starting is most of the work.
-  return depth <= kTinyDepth && product.columns >= kLeastPlainColumns &&
+  return k <= kTinyK && product.columns >= kLeastPlainColumns &&
          product.rows * product.columns <= kMaxPlainElements;
 }
 
 absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& builder) {
-  const Neighbours& neighbours = operation.neighbours;
+  const MatmulFusion& fusion = operation.fusion;
   const Value& a = builder.value(operation.node.matmul().a());
   const Value& c = builder.value(operation.node.matmul().c());
   if (!TiledPays(operation, builder)) return NotExpected();
-  if (neighbours.norm || neighbours.rotation || !neighbours.appends.empty()) {
+  if (fusion.norm || fusion.rotation || !fusion.appends.empty()) {
     return Decline("it takes no norm, RoPE or cache append");
   }
   ABSL_RETURN_IF_ERROR(LinearOperands::OfMatmul(operation, builder).status());
 
   const WeightValues weights = WeightsOf(operation);
-  const WeightValues up = neighbours.up.value_or(weights);
+  const WeightValues up = fusion.up.value_or(weights);
   const auto is_like_a = [&](std::optional<ValueId> id) {
     return !id || builder.value(*id).type == a.type;
   };
   if (c.type != a.type || !is_like_a(weights.b) || !is_like_a(weights.bias) ||
-      !is_like_a(up.bias) || !is_like_a(neighbours.residual)) {
+      !is_like_a(up.bias) || !is_like_a(fusion.residual)) {
     return Decline("all its operands must be ", a.type);
   }
   // TMA cannot repeat a row, and a stride with a name in it may be 0 in some call.
@@ -183,7 +183,7 @@ absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& bui
            advances(RowStride(value).value_or(0));
   };
   if (!has_tma_rows(a) || !has_tma_rows(c) ||
-      (neighbours.residual && !has_tma_rows(builder.value(*neighbours.residual))) ||
+      (fusion.residual && !has_tma_rows(builder.value(*fusion.residual))) ||
       !FillsMultipleOf(hopper::kRowAlignmentBytes, c.type, c.dim(-1)) ||
       !advances(builder.value(weights.b).stride(-1)) || !advances(builder.value(up.b).stride(-1))) {
     return Decline("it needs rows that start and end on a multiple of 16 bytes, and do not repeat");
@@ -198,10 +198,10 @@ absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
   const auto x = static_cast<ValueId>(is_rms ? node.rms_norm().x() : node.layer_norm().x());
   const auto y = static_cast<ValueId>(is_rms ? node.rms_norm().y() : node.layer_norm().y());
   const int64_t rows = RowsOnHopper(operation, builder.value(x), builder);
-  const std::optional<Neighbours::Norm> norm = AsRowNorm(node, builder.value(x));
+  const std::optional<MatmulFusion::Norm> norm = AsRowNorm(node, builder.value(x));
   if (!norm || rows == 0 || rows > hopper::kMaxNormRows) return NotExpected();
   if (rows > hopper::kMaxSkinnyRows &&
-      builder.Largest(builder.value(x).dim(-1)) < kLeastNormDepth) {
+      builder.Largest(builder.value(x).dim(-1)) < kLeastNormLength) {
     return NotExpected();
   }
   if (builder.value(y).type != builder.value(x).type ||
@@ -227,12 +227,12 @@ constexpr std::array<Lowering, 4> kLowerings = {{
      .kernel = "skinny_matmul",
      .supports = SupportsSkinny,
      .lower = LowerMatmul<hopper::LaunchSkinnyLinear>,
-     .takes_neighbours = true},
+     .takes_fusion = true},
     {.op = v1::Node::kMatmul,
      .kernel = "tiled_matmul",
      .supports = SupportsTiled,
      .lower = LowerMatmul<hopper::LaunchTiledLinear>,
-     .takes_neighbours = true},
+     .takes_fusion = true},
     {v1::Node::kRmsNorm, "row_norm", SupportsNorm, LowerNorm},
     {v1::Node::kLayerNorm, "row_norm", SupportsNorm, LowerNorm},
 }};

@@ -39,7 +39,7 @@ class LinearOperands::Reader {
 
   absl::Status ReadRows(ValueId a, std::string_view a_name, ValueId c, std::string_view c_name) {
     const Value& value = builder_.value(a);
-    ABSL_ASSIGN_OR_RETURN(fixed().depth, Extent(value.dim(-1), "the depth"));
+    ABSL_ASSIGN_OR_RETURN(fixed().k, Extent(value.dim(-1), "K"));
     ABSL_ASSIGN_OR_RETURN(fixed().columns, Extent(builder_.value(c).dim(-1), "the columns"));
     ABSL_ASSIGN_OR_RETURN(operands_.a_, Rows(a, a_name));
     ABSL_ASSIGN_OR_RETURN(operands_.c_, Rows(c, c_name));
@@ -51,11 +51,11 @@ class LinearOperands::Reader {
     return absl::OkStatus();
   }
 
-  absl::Status ReadNorm(const Neighbours::Norm& norm) {
+  absl::Status ReadNorm(const MatmulFusion::Norm& norm) {
     for (const std::optional<ValueId> id : {norm.scale, norm.bias}) {
       if (!id) continue;
       const Value& value = builder_.value(*id);
-      if (value.type != TypeOfA() || value.dim(-1) != fixed().depth || RowStride(value) != 0 ||
+      if (value.type != TypeOfA() || value.dim(-1) != fixed().k || RowStride(value) != 0 ||
           !value.HasAlignedRows(kAlignment)) {
         return Decline("the norm's scale and bias must each be one aligned row of ", TypeOfA());
       }
@@ -68,12 +68,12 @@ class LinearOperands::Reader {
   }
 
   absl::Status ReadProduct(const Operation& operation) {
-    const Neighbours& neighbours = operation.neighbours;
+    const MatmulFusion& fusion = operation.fusion;
     WeightValues weights = WeightsOf(operation);
-    std::optional<ValueId> residual = neighbours.residual;
+    std::optional<ValueId> residual = fusion.residual;
     // The residual of a single row looks like a bias. As one, it would hold up the weights.
     // Only the skinny kernel can repeat a residual's row.
-    if (weights.bias && !builder_.IsReadOnly(*weights.bias) && !residual && !neighbours.up &&
+    if (weights.bias && !builder_.IsReadOnly(*weights.bias) && !residual && !fusion.up &&
         builder_.Largest(operands_.rows_) <= hopper::kMaxSkinnyRows &&
         operation.epilogue.activation == Activation::kNone) {
       residual = std::exchange(weights.bias, std::nullopt);
@@ -82,39 +82,39 @@ class LinearOperands::Reader {
     fixed().epilogue = operation.epilogue;
     fixed().weight_type = builder_.value(weights.b).type;
     ABSL_ASSIGN_OR_RETURN(operands_.weights_, ReadWeights(weights));
-    if (neighbours.up) {
-      ABSL_ASSIGN_OR_RETURN(operands_.up_, ReadWeights(*neighbours.up));
-      if (TypeOf(neighbours.up->b) != TypeOf(weights.b) ||
-          TypeOf(neighbours.up->scale) != TypeOf(weights.scale) ||
-          TypeOf(neighbours.up->zero_point) != TypeOf(weights.zero_point)) {
+    if (fusion.up) {
+      ABSL_ASSIGN_OR_RETURN(operands_.up_, ReadWeights(*fusion.up));
+      if (TypeOf(fusion.up->b) != TypeOf(weights.b) ||
+          TypeOf(fusion.up->scale) != TypeOf(weights.scale) ||
+          TypeOf(fusion.up->zero_point) != TypeOf(weights.zero_point)) {
         return Decline("the two weights of a gate must have one format");
       }
     }
-    if (fixed().block_depth == 0) fixed().block_depth = fixed().depth;
+    if (fixed().block_k == 0) fixed().block_k = fixed().k;
     ABSL_RETURN_IF_ERROR(CheckScales(weights.scale));
     ABSL_ASSIGN_OR_RETURN(operands_.residual_, Rows(residual, "the residual"));
     return absl::OkStatus();
   }
 
-  absl::Status ReadHeads(const Neighbours& neighbours) {
-    if (!neighbours.rotation && neighbours.appends.empty()) return absl::OkStatus();
-    if (neighbours.up) return Decline("it takes no RoPE or cache append after a gate");
-    if (neighbours.appends.size() > fixed().appends.size()) {
+  absl::Status ReadHeads(const MatmulFusion& fusion) {
+    if (!fusion.rotation && fusion.appends.empty()) return absl::OkStatus();
+    if (fusion.up) return Decline("it takes no RoPE or cache append after a gate");
+    if (fusion.appends.size() > fixed().appends.size()) {
       return Decline("it takes at most ", fixed().appends.size(), " cache appends");
     }
     // RoPE does not care where sequences end, so the appends have the first say in that.
     const Value& first =
-        builder_.value(neighbours.appends.empty() ? neighbours.rotation->rope.x()
-                                                  : neighbours.appends.front().append.values());
+        builder_.value(fusion.appends.empty() ? fusion.rotation->rope.x()
+                                              : fusion.appends.front().append.values());
     ABSL_ASSIGN_OR_RETURN(fixed().head_dim, Extent(first.dim(-1), "head_dim"));
     sequences_ = first.dim(0);
     if (first.rank() == 4) operands_.tokens_ = first.dim(1);
 
-    for (const Neighbours::Append& append : neighbours.appends) {
+    for (const MatmulFusion::Append& append : fusion.appends) {
       ABSL_ASSIGN_OR_RETURN(operands_.appends_.emplace_back(), ReadAppend(append));
     }
-    if (neighbours.rotation) {
-      ABSL_ASSIGN_OR_RETURN(operands_.rotation_, ReadRotation(*neighbours.rotation));
+    if (fusion.rotation) {
+      ABSL_ASSIGN_OR_RETURN(operands_.rotation_, ReadRotation(*fusion.rotation));
     }
     return absl::OkStatus();
   }
@@ -141,7 +141,7 @@ class LinearOperands::Reader {
                              int row_axes = 1) const {
     if (!id) return Table{};
     const Value& value = builder_.value(*id);
-    if (!HoldsSums(value.type))
+    if (!HoldsAccumulators(value.type))
       return Decline(name, " is ", value.type, ", not a 16- or 32-bit float");
     std::optional<Dim> stride = RowStride(value, row_axes);
     if (!stride) return Decline(name, " needs contiguous rows with one stride between them");
@@ -150,9 +150,9 @@ class LinearOperands::Reader {
 
   absl::StatusOr<Weights> ReadWeights(const WeightValues& weights) {
     const Value& b = builder_.value(weights.b);
-    const bool is_packed =
+    const bool is_quantized =
         b.type == DataType::kFp8E4M3 || b.type == DataType::kInt4 || b.type == DataType::kFp4E2M1;
-    if (!is_packed && (b.type != TypeOfA() || weights.scale)) {
+    if (!is_quantized && (b.type != TypeOfA() || weights.scale)) {
       return Decline("b must be fp8_e4m3, int4, fp4_e2m1, or of a's type and without a scale");
     }
     if (RowCount(b, 2) != 1) return Decline("all the rows must share one b");
@@ -165,7 +165,7 @@ class LinearOperands::Reader {
 
     if (weights.scale) {
       const DataType type = builder_.value(*weights.scale).type;
-      if (!HoldsSums(type) && type != DataType::kFp8E4M3 && type != DataType::kFp8E8M0) {
+      if (!HoldsAccumulators(type) && type != DataType::kFp8E4M3 && type != DataType::kFp8E8M0) {
         return Decline("it takes no scales of type ", type);
       }
     }
@@ -180,7 +180,7 @@ class LinearOperands::Reader {
     return read;
   }
 
-  // All the tables that vary along the depth must agree on the size of a block.
+  // All the tables that vary along K must agree on the size of a block.
   absl::StatusOr<Table> Blocks(std::optional<ValueId> id) {
     if (!id) return Table{};
     const Value& value = builder_.value(*id);
@@ -189,14 +189,14 @@ class LinearOperands::Reader {
     }
     if (value.rank() > 1 && value.dim(-2) != 1) {
       ABSL_ASSIGN_OR_RETURN(const int32_t blocks, Extent(value.dim(-2), "the number of blocks"));
-      const int32_t depth = fixed().depth / blocks;
-      if (!std::has_single_bit(static_cast<uint32_t>(depth)) ||
-          !FillsMultipleOf(hopper::kLeastBlockBytes, fixed().weight_type, depth) ||
-          (fixed().block_depth != 0 && fixed().block_depth != depth)) {
+      const int32_t k = fixed().k / blocks;
+      if (!std::has_single_bit(static_cast<uint32_t>(k)) ||
+          !FillsMultipleOf(hopper::kLeastBlockBytes, fixed().weight_type, k) ||
+          (fixed().block_k != 0 && fixed().block_k != k)) {
         return Decline("blocks of scales must have one size, a power of two that covers at least ",
                        hopper::kLeastBlockBytes, " bytes of b");
       }
-      fixed().block_depth = depth;
+      fixed().block_k = k;
     }
     return Table{
         .id = id, .outer_stride = StrideAlong(value, -1), .inner_stride = StrideAlong(value, -2)};
@@ -207,12 +207,11 @@ class LinearOperands::Reader {
     // Weights without scales are treated as if they had ones.
     const DataType type = scale ? builder_.value(*scale).type : TypeOfA();
     if (linear.weight_type == TypeOfA() ||
-        hopper::SkinnyTakesScales(TypeOfA(), linear.weight_type, type, linear.block_depth,
-                                  linear.depth)) {
+        hopper::SkinnyTakesScales(TypeOfA(), linear.weight_type, type, linear.block_k, linear.k)) {
       return absl::OkStatus();
     }
     return Decline("with a in ", TypeOfA(), ", it takes no ", type, " scales for blocks of ",
-                   linear.block_depth, " ", linear.weight_type);
+                   linear.block_k, " ", linear.weight_type);
   }
 
   absl::StatusOr<hopper::HeadRange> Heads(const Value& heads, int64_t first_column) {
@@ -225,7 +224,7 @@ class LinearOperands::Reader {
     return hopper::HeadRange{static_cast<int32_t>(first_column), columns};
   }
 
-  absl::StatusOr<Rotation> ReadRotation(const Neighbours::Rotation& rotation) {
+  absl::StatusOr<Rotation> ReadRotation(const MatmulFusion::Rotation& rotation) {
     const v1::Rope& rope = rotation.rope;
     const Value& x = builder_.value(rope.x());
     if (!rope.has_positions() || builder_.value(rope.positions()).type != DataType::kInt32) {
@@ -252,8 +251,8 @@ class LinearOperands::Reader {
     return read;
   }
 
-  absl::StatusOr<Append> ReadAppend(const Neighbours::Append& neighbour) {
-    const v1::CacheAppend& append = neighbour.append;
+  absl::StatusOr<Append> ReadAppend(const MatmulFusion::Append& fused) {
+    const v1::CacheAppend& append = fused.append;
     const Value& values = builder_.value(append.values());
     const Value& cache = builder_.value(append.cache());
     const Value& starts = builder_.value(append.positions());
@@ -262,16 +261,16 @@ class LinearOperands::Reader {
     }
     if (starts.type != DataType::kInt32) return Decline("an append needs int32 positions");
     if (values.dim(0) != sequences_) return Decline("the appends have different batch sizes");
-    if (!HoldsSums(cache.type) || cache.stride(-1) != 1 ||
+    if (!HoldsAccumulators(cache.type) || cache.stride(-1) != 1 ||
         (cache.dim(-2) != 1 && cache.stride(-2) != cache.dim(-1))) {
       return Decline("a cache needs 16- or 32-bit floats, with the heads of a slot side by side");
     }
 
-    Append read = {.node = neighbour.node,
-                   .rotated = neighbour.rotated,
+    Append read = {.node = fused.node,
+                   .rotated = fused.rotated,
                    .cache = static_cast<ValueId>(append.cache()),
                    .starts = {static_cast<ValueId>(append.positions()), StrideAlong(starts, -1)}};
-    ABSL_ASSIGN_OR_RETURN(read.heads, Heads(values, neighbour.first_column));
+    ABSL_ASSIGN_OR_RETURN(read.heads, Heads(values, fused.first_column));
     if (append.has_page_table()) {
       const Value& table = builder_.value(append.page_table());
       read.page_table = {static_cast<ValueId>(append.page_table()), table.stride(0),
@@ -293,12 +292,12 @@ absl::StatusOr<LinearOperands> LinearOperands::OfMatmul(const Operation& operati
   ABSL_RETURN_IF_ERROR(reader.ReadRows(static_cast<ValueId>(matmul.a()), "a",
                                        static_cast<ValueId>(matmul.c()), "c"));
   ABSL_RETURN_IF_ERROR(reader.ReadProduct(operation));
-  if (const auto& norm = operation.neighbours.norm) ABSL_RETURN_IF_ERROR(reader.ReadNorm(*norm));
-  ABSL_RETURN_IF_ERROR(reader.ReadHeads(operation.neighbours));
+  if (const auto& norm = operation.fusion.norm) ABSL_RETURN_IF_ERROR(reader.ReadNorm(*norm));
+  ABSL_RETURN_IF_ERROR(reader.ReadHeads(operation.fusion));
   return std::move(reader).Finish();
 }
 
-absl::StatusOr<LinearOperands> LinearOperands::OfNorm(const Neighbours::Norm& norm, ValueId x,
+absl::StatusOr<LinearOperands> LinearOperands::OfNorm(const MatmulFusion::Norm& norm, ValueId x,
                                                       ValueId y, const VariantBuilder& builder) {
   Reader reader(builder);
   ABSL_RETURN_IF_ERROR(reader.ReadRows(x, "x", y, "y"));

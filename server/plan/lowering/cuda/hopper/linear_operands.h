@@ -13,11 +13,11 @@ namespace kernelwire::cuda {
 // say; a kernel may take less.
 class LinearOperands {
  public:
-  // A matmul with its neighbours.
+  // A matmul with its prologue and epilogue.
   static absl::StatusOr<LinearOperands> OfMatmul(const Operation& operation,
                                                  const VariantBuilder& builder);
   // A norm by itself, from a to c.
-  static absl::StatusOr<LinearOperands> OfNorm(const Neighbours::Norm& norm, ValueId x, ValueId y,
+  static absl::StatusOr<LinearOperands> OfNorm(const MatmulFusion::Norm& norm, ValueId x, ValueId y,
                                                const VariantBuilder& builder);
 
   hopper::Linear Bind(const StepContext& context) const;
