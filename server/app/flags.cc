@@ -187,7 +187,7 @@ std::string HostName() {
 absl::Status ParseFlags(int argc, char** argv) {
   absl::SetProgramUsageMessage("serves graphs of attention, matmul and the ops around them");
   absl::SetFlagsUsageConfig({
-      .contains_help_flags = [](std::string_view file) { return file.ends_with("rpc/flags.cc"); },
+      .contains_help_flags = [](std::string_view file) { return file.ends_with("app/flags.cc"); },
       .version_string = [] { return "kernelwire-server " KERNELWIRE_VERSION "\n"; },
   });
   if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
