@@ -1,4 +1,4 @@
-# See docs/deploying.md. proxy.conf spells out the namespace and the services' names.
+# See docs/guides/deploying.md. proxy.conf spells out the namespace and the services' names.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: kernelwire

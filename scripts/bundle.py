@@ -36,13 +36,13 @@ CHECKS_SOURCES = {"check": "scripts/bundled/check"} | {
     name: name
     for name in (
         *("tests", "examples", "bench", "docs", "proto"),
-        *("README.md", "pyproject.toml", "scripts/run-tests"),
+        *("README.md", "CONTRIBUTING.md", "pyproject.toml", "scripts/run-tests"),
     )
 }
 # The packages whose code is inside our programs, and cuBLASLt, which the image adds.
 BUILT_IN = {
     *("cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "cuda-nvtx-dev"),
-    *("cutlass", "nlohmann_json", "libcublas"),
+    *("cpp-httplib", "cutlass", "nlohmann_json", "libcublas"),
 }
 # What Python, pip and the linters leave among the sources.
 BY_PRODUCT = re.compile(r"\..*|__pycache__|build|.*\.egg-info")

@@ -1,4 +1,4 @@
-"""Holds a server of its own at ten times its capacity. docs/load-testing.md has the method."""
+"""Holds a server of its own at ten times its capacity. docs/testing.md has the method."""
 
 import argparse
 import itertools

@@ -151,10 +151,8 @@ def test_the_manuals_cpp_example_builds_against_the_installed_package(server, tm
     for path in prefix.rglob("*.cmake"):
         assert str(ROOT) + "/" not in path.read_text()
 
-    (tmp_path / "CMakeLists.txt").write_text(manual.block("clients.md", "cmake_minimum"))
-    example = replaced(
-        "".join(manual.blocks("clients.md", "cpp")), {manual.ADDRESS: server.address}
-    )
+    (tmp_path / "CMakeLists.txt").write_text(manual.block("cpp.md", "cmake_minimum"))
+    example = replaced("".join(manual.blocks("cpp.md", "cpp")), {manual.ADDRESS: server.address})
     (tmp_path / "main.cc").write_text(example + CPP_MAIN)
     prefixes = f"-DCMAKE_PREFIX_PATH={prefix};{os.environ['CONDA_PREFIX']}"
     options = ["-GNinja", prefixes]

@@ -1,10 +1,18 @@
-"""The scripts in examples/, and the manual's page on models."""
+"""The scripts in examples/, and the manual's pages that download a model."""
 
 import re
 
 import pytest
 
 from support import manual
+
+
+def test_getting_started_runs(server, start_server, download, tmp_path, monkeypatch):
+    download("distilbert/distilgpt2")
+    monkeypatch.chdir(tmp_path)
+    left = manual.run_python("\n".join(manual.blocks("getting-started.md", "python")), server)
+    assert len(left["reply"]) == 8
+    manual.run_shell("getting-started.md", server, start_server)
 
 
 def test_the_models_page_runs(server, download):

@@ -25,7 +25,7 @@ def test_descriptor_set_matches_the_protos(tmp_path):
     sources = sorted(PROTO_ROOT.glob("kernelwire/v1/*.proto"))
     subprocess.run(["protoc", "-I", PROTO_ROOT, "-o", tmp_path / "fresh", *sources], check=True)
     committed = Path(kw.__file__).with_name("proto.binpb").read_bytes()
-    assert committed == (tmp_path / "fresh").read_bytes(), "regenerate it: see docs/python.md"
+    assert committed == (tmp_path / "fresh").read_bytes(), "regenerate it: see CONTRIBUTING.md"
 
 
 def test_import_needs_no_optional_package():
