@@ -42,7 +42,7 @@ CHECKS_SOURCES = {"check": "scripts/bundled/check"} | {
 # The packages whose code is inside our programs, and cuBLASLt, which the image adds.
 BUILT_IN = {
     *("cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "cuda-nvtx-dev"),
-    *("cpp-httplib", "cutlass", "nlohmann_json", "libcublas"),
+    *("cli11", "cpp-httplib", "cutlass", "nlohmann_json", "libcublas"),
 }
 # What Python, pip and the linters leave among the sources.
 BY_PRODUCT = re.compile(r"\..*|__pycache__|build|.*\.egg-info")
