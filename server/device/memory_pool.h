@@ -81,6 +81,7 @@ class MemoryPool {
 
   int64_t max_bytes() const { return max_bytes_; }
   int64_t max_resident_bytes() const { return max_resident_bytes_; }
+  bool is_exact() const { return is_exact_; }
   Stats stats() const;
   // Changes before a segment goes back to the device, which may then reuse its addresses.
   int64_t generation() const { return generation_; }

@@ -18,7 +18,8 @@
 namespace kernelwire {
 
 // Calls that take effect, and are answered, in the order they were submitted. Those that do not
-// conflict still overlap on the device. Thread-safe, and must be owned by a shared_ptr.
+// conflict still overlap on the device. Each is admitted like any other, so this stands in front of
+// the engine. Thread-safe, and must be owned by a shared_ptr.
 class CallStream : public std::enable_shared_from_this<CallStream> {
  public:
   // No call starts while the replies of those that have, and are not Sent, come to this much.

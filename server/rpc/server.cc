@@ -6,7 +6,6 @@
 
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "server/rpc/services/health.h"
 #include "server/rpc/services/inference_service.h"
 #include "server/rpc/services/kernel_service.h"
@@ -31,7 +30,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, Log& log,
   grpc::ServerBuilder builder;
   builder.AddListeningPort(address, server->access_.credentials(), &server->address_.port);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  ApplyLimits(engine.limits(), builder);
+  ApplyLimits(engine.options().limits, builder);
   // A small compressed message could stand for a huge one, and tensors hardly compress.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -44,10 +43,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, Log& log,
   server->queue_ = builder.AddCompletionQueue();
 
   server->server_ = builder.BuildAndStart();
-  if (server->server_ == nullptr) {
-    return absl::UnavailableError(absl::StrCat(
-        "cannot listen on ", address, ": the port is taken, or the address is not this host's"));
-  }
+  if (server->server_ == nullptr) return options.address.CannotListenError();
   for (size_t i = 0; i < definitions.size(); ++i) {
     server->Listen(server->services_[i], definitions[i], *server->queue_);
   }

@@ -142,7 +142,7 @@ std::string FormatMetrics(Engine& engine, const CallRecorder& calls, const Log& 
   page.Gauge("ready", ready, "1 while the server takes new work.");
   page.Counter("log_lines_dropped_total", log.dropped_lines(), "Lines that stderr could not take.");
   AddCalls(calls, page);
-  AddTimes(engine.call_times(), page);
+  AddTimes(engine.executor().call_times(), page);
   if (const auto info = engine.GetServerInfo(Caller(), {}); info.ok()) {
     page.Family(MetricType::Gauge, "build_info", "Always 1.")
         .Add(1, {{"version", info->version()}, {"device", info->device().name()}});

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "graph/validate/fault.h"
 #include "server/device/cpu/cpu_device.h"
+#include "server/device/named_devices.h"
 #include "server/engine/engine.h"
 #include "server/engine/tensors/upload.h"
 #include "server/plan/plan.h"
@@ -17,7 +18,6 @@
 #include "tests/fuzz/graph_seeds.h"
 #include "tests/fuzz/target.h"
 #include "tests/fuzz/trial.h"
-#include "tests/support/h100.h"
 
 namespace kernelwire::fuzz {
 namespace {
@@ -44,7 +44,7 @@ class LocalService final : public Service {
     return engine_->OpenLease({}, request);
   }
   absl::StatusOr<v1::UploadResponse> Call(const v1::UploadRequest& request) override {
-    Upload upload(*engine_, {});
+    Upload upload(engine_->tensors(), {});
     return upload.Finish(
         Await<absl::Status>([&](auto done) { upload.Append(request, std::move(done)); }));
   }
@@ -57,7 +57,7 @@ class LocalService final : public Service {
         [&](auto done) { engine_->Execute({}, request, std::move(done)); });
   }
   absl::StatusOr<v1::CloseLeaseResponse> Call(const v1::CloseLeaseRequest& request) override {
-    return engine_->CloseLease({}, request);
+    return engine_->tensors().leases().Close({}, request);
   }
 
  private:

@@ -33,8 +33,8 @@ Admission::Admission(const Limits& limits)
       streams_("open streams", limits, &Limits::max_open_streams),
       watches_("health watches", limits, &Limits::max_open_streams) {}
 
-absl::StatusOr<std::shared_ptr<Admission::Ticket>> Admission::Admit(std::string_view tenant,
-                                                                    const Request& request) {
+absl::StatusOr<std::shared_ptr<Admission::Ticket>> Admission::IssueTicket(std::string_view tenant,
+                                                                          const Request& request) {
   // The ticket comes first: whoever closes admission and then finds it idle has missed no call.
   auto ticket = std::make_shared<Ticket>(*this);
   if (phase_ > (request.for_lease ? Phase::kDraining : Phase::kOpen)) return status();
@@ -48,15 +48,15 @@ absl::StatusOr<std::shared_ptr<Admission::Ticket>> Admission::Admit(std::string_
 }
 
 absl::StatusOr<Quota::Share> Admission::ReserveCall(std::string_view tenant) {
-  absl::StatusOr<Quota::Share> place = calls_.Take(tenant, 1);
-  if (!place.ok()) return WithPushback(place.status());
-  return place;
+  absl::StatusOr<Quota::Share> share = calls_.Take(tenant, 1);
+  if (!share.ok()) return WithPushback(share.status());
+  return share;
 }
 
 absl::StatusOr<Quota::Share> Admission::ReserveBytes(std::string_view tenant, int64_t bytes) {
-  absl::StatusOr<Quota::Share> room = bytes_.Take(tenant, bytes);
-  if (!room.ok()) return WithPushback(room.status());
-  return room;
+  absl::StatusOr<Quota::Share> share = bytes_.Take(tenant, bytes);
+  if (!share.ok()) return WithPushback(share.status());
+  return share;
 }
 
 absl::StatusOr<Quota::Share> Admission::OpenStream(std::string_view tenant) {

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/engine/admission/limits.h"
@@ -47,13 +49,16 @@ class Admission {
 
   explicit Admission(const Limits& limits);
 
-  absl::StatusOr<std::shared_ptr<Ticket>> Admit(std::string_view tenant, const Request& request);
-  // The place of a call whose request is still to be read: refusing is cheapest before that.
+  // Either makes `done` hold the ticket, or runs it with the refusal and returns null.
+  template <typename Result>
+  std::shared_ptr<Ticket> Admit(std::string_view tenant, const Request& request,
+                                absl::AnyInvocable<void(Result)>& done);
+  // Counts a call whose request is still to be read: refusing is cheapest before that.
   absl::StatusOr<Quota::Share> ReserveCall(std::string_view tenant);
   // Room among the bytes in flight for what no ticket counts.
   absl::StatusOr<Quota::Share> ReserveBytes(std::string_view tenant, int64_t bytes);
   absl::StatusOr<Quota::Share> OpenStream(std::string_view tenant);
-  // Strangers may watch health, so watches take no place from the other streams.
+  // Unauthenticated callers may watch health, so watches have a quota of their own.
   absl::StatusOr<Quota::Share> OpenWatch(std::string_view tenant);
   // Counts a message that waits to be sent as bytes in flight.
   Quota::Share Hold(std::string_view tenant, int64_t bytes) {
@@ -76,6 +81,8 @@ class Admission {
  private:
   enum class Phase : uint8_t { kOpen, kDraining, kClosed };
 
+  absl::StatusOr<std::shared_ptr<Ticket>> IssueTicket(std::string_view tenant,
+                                                      const Request& request);
   // Adds to a quota's refusal how long to wait, if that can help.
   absl::Status WithPushback(absl::Status status) const;
   void Enter(Phase phase, const absl::Status& reason);
@@ -91,5 +98,20 @@ class Admission {
   mutable absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
+
+template <typename Result>
+std::shared_ptr<Admission::Ticket> Admission::Admit(std::string_view tenant, const Request& request,
+                                                    absl::AnyInvocable<void(Result)>& done) {
+  absl::StatusOr<std::shared_ptr<Ticket>> ticket = IssueTicket(tenant, request);
+  if (!ticket.ok()) {
+    done(ticket.status());
+    return nullptr;
+  }
+  done = [ticket = *ticket, done = std::move(done)](Result result) mutable {
+    ticket->Refund();
+    done(std::move(result));
+  };
+  return *std::move(ticket);
+}
 
 }  // namespace kernelwire

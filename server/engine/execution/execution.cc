@@ -14,7 +14,7 @@
 #include "graph/validate/fault.h"
 #include "kernels/common/data_fault.h"
 #include "server/engine/admission/limits.h"
-#include "server/engine/plans/compiler.h"
+#include "server/engine/plans/plan_store.h"
 #include "server/plan/data_fault.h"
 
 namespace kernelwire {
@@ -155,8 +155,8 @@ Job::Demands Execution::demands() const {
 
 bool Execution::EnqueuesQuickly(const Slot& slot) {
   Place(slot);
-  const ReplayCache::Way way = key_ ? slot.replays->WayOf(*key_) : ReplayCache::Way::kIssue;
-  if (way != ReplayCache::Way::kIssue) return way == ReplayCache::Way::kReplay;
+  const ReplayCache::Mode mode = key_ ? slot.replays->ModeOf(*key_) : ReplayCache::Mode::kEager;
+  if (mode != ReplayCache::Mode::kEager) return mode == ReplayCache::Mode::kReplay;
   // CUDA loads a kernel at its first launch, for which it may wait until the GPU is idle.
   const bool may_load =
       slot.stream->launch_context().cuda_stream != nullptr && !variant_->has_run();

@@ -12,7 +12,7 @@
 #include "kernelwire/v1/service.pb.h"
 #include "server/device/replay_cache.h"
 #include "server/device/trace_range.h"
-#include "server/engine/execution/call_times.h"
+#include "server/engine/execution/histogram.h"
 #include "server/engine/execution/inline_tensor.h"
 #include "server/engine/execution/launch.h"
 #include "server/engine/scheduling/job.h"
@@ -21,6 +21,13 @@
 #include "server/plan/plan.h"
 
 namespace kernelwire {
+
+// Where executions have spent their time, in the terms of v1::Timings.
+struct CallTimes {
+  Histogram queue;
+  Histogram copy;
+  Histogram device;
+};
 
 // One run of a plan. It lays out the slot's scratch, and its staging likewise, as
 //
@@ -49,6 +56,7 @@ class Execution final : public Job {
   // Checks the request's bindings and settles the sizes.
   absl::Status Bind(Bindings::FindResident find, int64_t max_message_bytes);
   const v1::ExecuteRequest& request() const { return request_; }
+  const NamedPlan& named() const { return named_; }
   Sizes sizes() const { return sizes_; }
   // Of the reply's tensors and their names.
   int64_t reply_bytes() const { return reply_bytes_; }
@@ -103,7 +111,7 @@ class Execution final : public Job {
 
   Clock::time_point began_;
   const Stream* stream_ = nullptr;  // Set by Place.
-  std::optional<ReplayKey> key_;    // Likewise, if the slot keeps recordings.
+  std::optional<ReplayKey> key_;    // Likewise, if the slot keeps CUDA graphs.
 };
 
 }  // namespace kernelwire

@@ -13,8 +13,8 @@ namespace {
 constexpr int64_t kMaxInPlaceMergeBytes = int64_t{256} << 10;
 // One more launch of a small encoder costs a GPU about as much as this many more tokens.
 constexpr double kVolumePerLaunch = 256;
-// Ends a search for batch mates, which holds the lock. A long queue of calls that all differ would
-// otherwise take quadratic time.
+// Ends a search for calls to batch, which holds the lock. A long queue of calls that all differ
+// would otherwise take quadratic time.
 constexpr int kMaxPassedOver = 256;
 
 }  // namespace
@@ -36,7 +36,7 @@ int64_t Batcher::waiting() const {
   return calls;
 }
 
-void Batcher::DropUnwanted() {
+void Batcher::DropCancelled() {
   Refusals refusals;
   {
     const absl::MutexLock lock(mutex_);

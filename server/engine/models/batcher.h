@@ -24,7 +24,7 @@ namespace kernelwire {
 //
 // There is no timer. A tenant has only so many launches under way, and a call waits just while they
 // all are; those that have gathered by the time one ends make the next. Tenants never share a
-// launch, so that the scheduler's fair turns hold for batches too.
+// launch, so that the scheduler's fair queueing holds for batches too.
 class Batcher {
  public:
   using Time = Caller::Clock::time_point;
@@ -54,9 +54,9 @@ class Batcher {
   const BatchLayout& layout() const { return layout_; }
 
   void Submit(Call call);
-  // Ends the waiting calls whose callers have given up, without waiting for their turn, and cancels
+  // Ends the waiting calls whose callers have given up, without waiting for a launch, and cancels
   // the merged calls that none of their members waits for.
-  void DropUnwanted();
+  void DropCancelled();
   // The calls that are not part of a launch yet.
   int64_t waiting() const;
 

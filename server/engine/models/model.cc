@@ -26,6 +26,7 @@ Done<v1::ExecuteResponse> Model::Counting(Batcher::Time admitted, Sizes sizes, b
       if (reply.ok()) {
         ++statistics_.successes;
         statistics_.rows += rows;
+        if (reply->timings().batched_calls() == 1) ++statistics_.launches;
         statistics_.success_time += elapsed;
         statistics_.queue_time += std::chrono::nanoseconds(reply->timings().queue_ns());
         statistics_.copy_time += std::chrono::nanoseconds(reply->timings().copy_ns());
@@ -40,7 +41,7 @@ Done<v1::ExecuteResponse> Model::Counting(Batcher::Time admitted, Sizes sizes, b
   };
 }
 
-void Model::CountLaunch() {
+void Model::CountMergedLaunch() {
   const absl::MutexLock lock(mutex_);
   ++statistics_.launches;
 }
@@ -48,11 +49,6 @@ void Model::CountLaunch() {
 Model::Statistics Model::statistics() const {
   const absl::MutexLock lock(mutex_);
   return statistics_;
-}
-
-void Model::ResetStatistics() {
-  const absl::MutexLock lock(mutex_);
-  statistics_ = {};
 }
 
 }  // namespace kernelwire

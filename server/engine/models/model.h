@@ -58,9 +58,9 @@ class Model {
   // timings, and is passed on without them unless `keep_timings`.
   Done<v1::ExecuteResponse> Counting(Batcher::Time admitted, Sizes sizes, bool keep_timings,
                                      Done<v1::ExecuteResponse> done);
-  void CountLaunch();
+  // Counting sees only the launches of calls that ran alone.
+  void CountMergedLaunch();
   Statistics statistics() const;
-  void ResetStatistics();
 
  private:
   const std::string name_;

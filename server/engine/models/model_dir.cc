@@ -7,7 +7,7 @@
 
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 #include "server/engine/models/model_folder.h"
 #include "utf8_validity.h"
 
@@ -16,13 +16,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status LoadFolder(const fs::path& folder, Engine& engine) {
+absl::Status LoadFolder(const fs::path& folder, ModelRepository& models) {
   // Clients could not parse a reply that held it.
   if (!utf8_range::IsStructurallyValid(folder.filename().string())) {
     return Invalid("its name is not UTF-8");
   }
   ABSL_ASSIGN_OR_RETURN(const ModelFolder opened, OpenModelFolder(folder));
-  return engine.LoadModel(folder.filename(), opened.saved, opened.entries);
+  return models.Load(folder.filename(), opened.saved, opened.entries);
 }
 
 absl::StatusOr<std::vector<fs::path>> ListModelFolders(const fs::path& directory) {
@@ -47,19 +47,19 @@ absl::StatusOr<std::vector<fs::path>> ListModelFolders(const fs::path& directory
 
 }  // namespace
 
-absl::Status LoadModelDir(const fs::path& directory, Engine& engine,
-                          const std::atomic<bool>& stopping) {
+absl::Status LoadModelDir(const fs::path& directory, ModelRepository& models,
+                          const Executor& executor, const std::atomic<bool>& stopping) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<fs::path> folders, ListModelFolders(directory));
   if (folders.empty()) return Invalid("--model_dir=", directory.string(), " holds no saved model");
   for (const fs::path& folder : folders) {
     if (stopping) break;
-    if (const absl::Status loaded = LoadFolder(folder, engine); !loaded.ok()) {
+    if (const absl::Status loaded = LoadFolder(folder, models); !loaded.ok()) {
       LOG(ERROR) << "model " << folder.filename().string()
                  << " is not served: " << loaded.message();
     }
-    ABSL_RETURN_IF_ERROR(engine.health());
+    ABSL_RETURN_IF_ERROR(executor.health());
   }
-  if (stopping || !engine.models().empty()) return absl::OkStatus();
+  if (stopping || !models.all().empty()) return absl::OkStatus();
   return Invalid("--model_dir=", directory.string(), " holds no model that can be served");
 }
 

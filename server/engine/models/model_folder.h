@@ -12,7 +12,7 @@ namespace kernelwire {
 
 struct ModelFolder {
   v1::SavedModel saved;
-  WeightEntries entries;  // Their file stays open, and is read as its pieces go to the device.
+  WeightEntries entries;  // Their file stays open, and is read as its chunks go to the device.
 };
 
 bool HoldsModel(const std::filesystem::path& folder);

@@ -8,7 +8,7 @@
 
 namespace kernelwire {
 
-// Hashes bytes that come in pieces.
+// Hashes bytes that come in chunks.
 class Sha256 {
  public:
   static std::string Of(std::string_view bytes);

@@ -22,11 +22,11 @@ void FairThreads::Serve() {
   const auto wanted = [this] { return stopping_ || tasks_.CanPop(); };
   const absl::MutexLock lock(mutex_);
   while (mutex_.Await(absl::Condition(&wanted)), tasks_.CanPop()) {
-    auto [task, turn] = tasks_.Pop();
+    auto [task, grant] = tasks_.Pop();
     mutex_.unlock();
     std::exchange(task, nullptr)();
     mutex_.lock();
-    tasks_.End(turn, /*ran=*/true);
+    tasks_.End(grant, /*ran=*/true);
   }
 }
 

@@ -15,8 +15,8 @@ namespace {
 
 // Copying this much takes about as long as waking a worker.
 constexpr int64_t kMaxInPlaceCopyBytes = int64_t{256} << 10;
-// Jobs that cannot take this long excuse nothing, or their traffic would hide a slot that hangs.
-constexpr Seconds kLeastExcuse{1};
+// Only a job that may take this long pauses the watchdog, or traffic would hide a slot that hangs.
+constexpr Seconds kMinLongJobTime{1};
 // The weight of the latest job in a running mean.
 constexpr double kMeanWeight = 1.0 / 16;
 
@@ -75,21 +75,21 @@ void Scheduler::Submit(const Caller& caller, std::unique_ptr<Job> job, const Cos
   Dispatch();
 }
 
-void Scheduler::DropUnwanted() {
-  std::vector<Handle> unwanted;
+void Scheduler::DropCancelled() {
+  std::vector<Handle> cancelled;
   {
     const absl::MutexLock lock(mutex_);
-    ready_.EraseIf([&unwanted](Handle entry) {
+    ready_.EraseIf([&cancelled](Handle entry) {
       if (entry->caller.GivenUp().ok()) return false;
-      unwanted.push_back(entry);
+      cancelled.push_back(entry);
       return true;
     });
-    queued_ -= std::ssize(unwanted);
+    queued_ -= std::ssize(cancelled);
     for (Entry& entry : entries_) {
       if (entry.slot != nullptr && !entry.caller.GivenUp().ok()) entry.stop.request_stop();
     }
   }
-  for (const Handle entry : unwanted) Retire(entry, entry->caller.GivenUp());
+  for (const Handle entry : cancelled) Retire(entry, entry->caller.GivenUp());
 }
 
 void Scheduler::CheckProgress(Clock::time_point now, Seconds timeout) {
@@ -98,9 +98,10 @@ void Scheduler::CheckProgress(Clock::time_point now, Seconds timeout) {
   for (const Entry& entry : entries_) {
     if (entry.slot == nullptr || entry.slot->stream->can_stop()) continue;
     oldest = std::min(oldest, entry.dispatched);
-    if (entry.longest >= kLeastExcuse && now - entry.dispatched < entry.longest) last_excuse_ = now;
+    if (entry.longest >= kMinLongJobTime && now - entry.dispatched < entry.longest)
+      last_long_job_ = now;
   }
-  if (now - std::max(oldest, last_excuse_) > timeout) {
+  if (now - std::max(oldest, last_long_job_) > timeout) {
     LoseDevice(absl::StrFormat("a call has not finished in %.0f s; --watchdog_seconds is %g",
                                Seconds(now - oldest).count(), timeout.count()));
   }
@@ -151,10 +152,10 @@ void Scheduler::Dispatch() {
   const absl::MutexLock lock(mutex_);
   if (std::exchange(dispatching_, true)) return;
   while (Slot* slot = ready_.CanPop() ? pool_.TryAcquire() : nullptr) {
-    const auto [entry, turn] = ready_.Pop();
+    const auto [entry, grant] = ready_.Pop();
     --queued_;
     entry->slot = slot;
-    entry->turn = turn;
+    entry->grant = grant;
     entry->dispatched = Clock::now();
     absl::Status refusal =
         health_.ok() ? CheckWorthRunning(entry->caller, entry->submitted, MeanRunTime(*entry))
@@ -219,9 +220,9 @@ void Scheduler::Retire(Handle entry, absl::Status status) {
     Entries retired;  // Outlives the lock: destroying a job can be slow.
     const absl::MutexLock lock(mutex_);
     done = std::move(entry->done);
-    if (entry->slot != nullptr) ready_.End(entry->turn, entry->ran);
+    if (entry->slot != nullptr) ready_.End(entry->grant, entry->ran);
     if (entry->ran) {
-      if (!entry->caller.GivenUp().ok()) ready_.FineForWaste(entry->turn);
+      if (!entry->caller.GivenUp().ok()) ready_.PenalizeWaste(entry->grant);
       const Clock::time_point now = Clock::now();
       AddToMean(now - entry->submitted, mean_latency_);
       AddToMean(now - entry->dispatched, MeanRunTime(*entry));

@@ -20,7 +20,7 @@
 namespace kernelwire {
 
 // Runs jobs on the pool's slots. Two jobs that touch the same resident byte, unless both only read
-// it, run in the order they were submitted; all others take fair turns, and may overlap.
+// it, run in the order they were submitted; all others go through a FairQueue, and may overlap.
 // Thread-safe, and never blocks.
 class Scheduler {
  public:
@@ -33,9 +33,9 @@ class Scheduler {
   // By the time `done` runs, the job is destroyed and its slot is free, unless the device is lost.
   void Submit(const Caller& caller, std::unique_ptr<Job> job, const Cost& cost, StatusDone done);
 
-  // Ends the queued jobs whose callers have given up, without waiting for their turn, and stops the
+  // Ends the queued jobs whose callers have given up, without waiting for a slot, and stops the
   // running ones where the device can.
-  void DropUnwanted();
+  void DropCancelled();
   // Declares the device lost if a job has run for `timeout`. A costly job may run long, and may
   // hold up the others, so time does not count while any is within the longest that its
   // cost could take. Call it several times per `timeout`.
@@ -71,7 +71,7 @@ class Scheduler {
 
     // From when it leaves the queue for a slot.
     Slot* slot = nullptr;
-    FairQueue<Handle>::Turn turn;
+    FairQueue<Handle>::Grant grant;
     Clock::time_point dispatched;
     std::stop_source stop;
     bool ran = false;
@@ -107,7 +107,7 @@ class Scheduler {
   Seconds mean_latency_ ABSL_GUARDED_BY(mutex_){};
   Seconds mean_short_run_ ABSL_GUARDED_BY(mutex_){};
   Seconds mean_long_run_ ABSL_GUARDED_BY(mutex_){};
-  Clock::time_point last_excuse_ ABSL_GUARDED_BY(mutex_);  // See CheckProgress.
+  Clock::time_point last_long_job_ ABSL_GUARDED_BY(mutex_);  // See CheckProgress.
   absl::Status health_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -11,8 +11,8 @@ namespace kernelwire {
 
 absl::Status Download::Open(const v1::DownloadRequest& request) {
   ABSL_ASSIGN_OR_RETURN(
-      const Engine::Tensor tensor,
-      engine_.leases().FindTensor(caller_.tenant, request.tensor_id(), "tensor_id"));
+      const TensorStore::Tensor tensor,
+      store_.leases().FindTensor(caller_.tenant, request.tensor_id(), "tensor_id"));
   if (request.offset_bytes() < 0 || request.offset_bytes() > tensor->size_bytes()) {
     return Refuse(Reason::kInvalidValue, "offset_bytes",
                   absl::StrFormat("offset_bytes is %d, but the tensor has %d bytes",
@@ -33,20 +33,20 @@ absl::Status Download::Open(const v1::DownloadRequest& request) {
 }
 
 void Download::Next(Done<v1::DownloadResponse> done) {
-  const int64_t size_bytes = std::min(kChunkBytes, end_bytes_ - offset_bytes_);
+  const int64_t size_bytes = std::min(TensorStore::kChunkBytes, end_bytes_ - offset_bytes_);
   const int64_t offset_bytes = std::exchange(offset_bytes_, offset_bytes_ + size_bytes);
   if (size_bytes == 0) return done(std::exchange(next_, {}));
-  absl::StatusOr<Engine::Tensor> tensor =
-      engine_.leases().FindTensor(caller_.tenant, tensor_id_, "tensor_id");
+  absl::StatusOr<TensorStore::Tensor> tensor =
+      store_.leases().FindTensor(caller_.tenant, tensor_id_, "tensor_id");
   if (!tensor.ok()) return done(tensor.status());
 
-  engine_.Submit(caller_, ReadJob(*std::move(tensor), offset_bytes, size_bytes, chunk_), size_bytes,
-                 /*is_first=*/next_.has_tensor(),
-                 [this, done = std::move(done)](absl::Status status) mutable {
-                   if (!status.ok()) return done(std::move(status));
-                   next_.set_chunk(std::exchange(chunk_, {}));
-                   done(std::exchange(next_, {}));
-                 });
+  store_.CopyChunk(
+      caller_, ReadJob(*std::move(tensor), offset_bytes, size_bytes, chunk_), size_bytes,
+      /*is_first=*/next_.has_tensor(), [this, done = std::move(done)](absl::Status status) mutable {
+        if (!status.ok()) return done(std::move(status));
+        next_.set_chunk(std::exchange(chunk_, {}));
+        done(std::exchange(next_, {}));
+      });
 }
 
 }  // namespace kernelwire

@@ -8,7 +8,7 @@
 #include "absl/strings/cord.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/engine/caller.h"
-#include "server/engine/engine.h"
+#include "server/engine/tensors/tensor_store.h"
 
 namespace kernelwire {
 
@@ -16,10 +16,7 @@ namespace kernelwire {
 // It holds its tensor only while it reads a chunk, so a stalled download keeps nothing alive.
 class Download {
  public:
-  // Well within what a stock gRPC client accepts.
-  static constexpr int64_t kChunkBytes = int64_t{1} << 20;
-
-  Download(Engine& engine, Caller caller) : engine_(engine), caller_(std::move(caller)) {}
+  Download(TensorStore& store, Caller caller) : store_(store), caller_(std::move(caller)) {}
 
   absl::Status Open(const v1::DownloadRequest& request);
   // There is always a first message, even for no bytes.
@@ -27,7 +24,7 @@ class Download {
   void Next(Done<v1::DownloadResponse> done);
 
  private:
-  Engine& engine_;
+  TensorStore& store_;
   const Caller caller_;
   std::string tensor_id_;
   int64_t offset_bytes_ = 0;

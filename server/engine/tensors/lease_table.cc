@@ -63,28 +63,30 @@ absl::StatusOr<v1::OpenLeaseResponse> LeaseTable::Open(std::string_view tenant, 
   response.set_ttl_ms(
       std::min(ttl_ms == 0 ? limits_.lease_ttl_ms : ttl_ms, limits_.max_lease_ttl_ms));
   const std::chrono::milliseconds ttl(response.ttl_ms());
-  ABSL_ASSIGN_OR_RETURN(Quota::Share place, lease_quota_.Take(tenant, 1));
+  ABSL_ASSIGN_OR_RETURN(Quota::Share count, lease_quota_.Take(tenant, 1));
 
   const absl::MutexLock lock(mutex_);
-  leases_[response.lease_id()] = {std::string(tenant), ttl, clock_() + ttl, std::move(place)};
+  leases_[response.lease_id()] = {std::string(tenant), ttl, clock_() + ttl, std::move(count)};
   return response;
 }
 
-absl::StatusOr<v1::RenewLeaseResponse> LeaseTable::Renew(std::string_view tenant,
-                                                         std::string_view lease_id) {
+absl::StatusOr<v1::RenewLeaseResponse> LeaseTable::Renew(const Caller& caller,
+                                                         const v1::RenewLeaseRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ABSL_ASSIGN_OR_RETURN(Lease* const lease, FindLease(tenant, lease_id, "lease_id"));
+  ABSL_ASSIGN_OR_RETURN(Lease* const lease,
+                        FindLease(caller.tenant, request.lease_id(), "lease_id"));
   lease->expiry = clock_() + lease->ttl;
   v1::RenewLeaseResponse response;
   response.set_ttl_ms(lease->ttl.count());
   return response;
 }
 
-absl::Status LeaseTable::Close(std::string_view tenant, std::string_view lease_id) {
+absl::StatusOr<v1::CloseLeaseResponse> LeaseTable::Close(const Caller& caller,
+                                                         const v1::CloseLeaseRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ABSL_RETURN_IF_ERROR(FindLease(tenant, lease_id, "lease_id").status());
-  EraseLease(lease_id);
-  return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(FindLease(caller.tenant, request.lease_id(), "lease_id").status());
+  EraseLease(request.lease_id());
+  return v1::CloseLeaseResponse();
 }
 
 absl::Status LeaseTable::Check(std::string_view tenant, std::string_view lease_id,
@@ -120,7 +122,7 @@ absl::StatusOr<std::string> LeaseTable::AddBoundPlan(std::string_view tenant,
                                                      std::shared_ptr<const BoundPlan> plan) {
   const std::vector<std::string> tensor_ids = plan->fixed().resident_ids();
   std::string id = RandomId("bound-");
-  ABSL_ASSIGN_OR_RETURN(Quota::Share place, bound_plan_quota_.Take(tenant, 1));
+  ABSL_ASSIGN_OR_RETURN(Quota::Share count, bound_plan_quota_.Take(tenant, 1));
   ABSL_ASSIGN_OR_RETURN(Quota::Share host_bytes,
                         bound_plan_byte_quota_.Take(tenant, EstimateBytes(plan->named())));
 
@@ -131,26 +133,27 @@ absl::StatusOr<std::string> LeaseTable::AddBoundPlan(std::string_view tenant,
   }
   for (const std::string& tensor_id : tensor_ids) tensors_.at(tensor_id).bound_plans.insert(id);
   lease->bound_plans.insert(id);
-  bound_plans_[id] = {std::string(tenant), std::string(lease_id), std::move(plan), std::move(place),
+  bound_plans_[id] = {std::string(tenant), std::string(lease_id), std::move(plan), std::move(count),
                       std::move(host_bytes)};
   return id;
 }
 
-absl::Status LeaseTable::Release(std::string_view tenant, const v1::ReleaseRequest& request) {
+absl::StatusOr<v1::ReleaseResponse> LeaseTable::Release(const Caller& caller,
+                                                        const v1::ReleaseRequest& request) {
   const absl::MutexLock lock(mutex_);
   for (int i = 0; i < request.tensor_ids_size(); ++i) {
-    if (FindOwned(tensors_, tenant, request.tensor_ids(i)) == nullptr) {
+    if (FindOwned(tensors_, caller.tenant, request.tensor_ids(i)) == nullptr) {
       return TensorNotFound(absl::StrCat("tensor_ids[", i, "]"));
     }
   }
   for (int i = 0; i < request.bound_plan_ids_size(); ++i) {
-    if (FindOwned(bound_plans_, tenant, request.bound_plan_ids(i)) == nullptr) {
+    if (FindOwned(bound_plans_, caller.tenant, request.bound_plan_ids(i)) == nullptr) {
       return BoundPlanNotFound(absl::StrCat("bound_plan_ids[", i, "]"));
     }
   }
   for (const std::string& id : request.bound_plan_ids()) EraseBoundPlan(id);
   for (const std::string& id : request.tensor_ids()) EraseTensor(id);
-  return absl::OkStatus();
+  return v1::ReleaseResponse();
 }
 
 void LeaseTable::Discard(std::string_view id) {

@@ -38,8 +38,10 @@ class LeaseTable {
   LeaseTable(const Limits& limits, Clock clock, TensorAllocator& allocator);
 
   absl::StatusOr<v1::OpenLeaseResponse> Open(std::string_view tenant, int64_t ttl_ms);
-  absl::StatusOr<v1::RenewLeaseResponse> Renew(std::string_view tenant, std::string_view lease_id);
-  absl::Status Close(std::string_view tenant, std::string_view lease_id);
+  absl::StatusOr<v1::RenewLeaseResponse> Renew(const Caller& caller,
+                                               const v1::RenewLeaseRequest& request);
+  absl::StatusOr<v1::CloseLeaseResponse> Close(const Caller& caller,
+                                               const v1::CloseLeaseRequest& request);
   absl::Status Check(std::string_view tenant, std::string_view lease_id, std::string_view field);
   void CloseExpired();
 
@@ -49,7 +51,8 @@ class LeaseTable {
   absl::StatusOr<std::string> AddBoundPlan(std::string_view tenant, std::string_view lease_id,
                                            std::shared_ptr<const BoundPlan> plan);
   // All or nothing.
-  absl::Status Release(std::string_view tenant, const v1::ReleaseRequest& request);
+  absl::StatusOr<v1::ReleaseResponse> Release(const Caller& caller,
+                                              const v1::ReleaseRequest& request);
   // For a new tensor, bound plan or lease whose id nobody will learn. It may be gone already.
   void Discard(std::string_view id);
 
@@ -67,7 +70,7 @@ class LeaseTable {
     std::string tenant;
     std::chrono::milliseconds ttl;
     Time expiry;
-    Quota::Share place;
+    Quota::Share count;
     Ids tensors;
     Ids bound_plans;
   };
@@ -81,7 +84,7 @@ class LeaseTable {
     std::string tenant;
     std::string lease_id;
     std::shared_ptr<const BoundPlan> plan;  // Null once one of its tensors was released.
-    Quota::Share place;
+    Quota::Share count;
     Quota::Share host_bytes;
   };
 

@@ -17,19 +17,19 @@ Quota::Bound BoundOf(const Limits& limits, Limit limit, Reason reason) {
 
 }  // namespace
 
-// A tensor with its place among the resident ones.
+// A tensor with its shares of the quotas.
 struct TensorAllocator::Reservation {
-  Reservation(TensorAllocator& allocator, Quota::Share place, Quota::Share bytes)
-      : allocator(allocator), place(std::move(place)), bytes(std::move(bytes)) {}
+  Reservation(TensorAllocator& allocator, Quota::Share count, Quota::Share bytes)
+      : allocator(allocator), count(std::move(count)), bytes(std::move(bytes)) {}
   ~Reservation() {
     tensor.buffer = {};
-    place = {};
+    count = {};
     bytes = {};
     allocator.Settle(&tensor);
   }
 
   TensorAllocator& allocator;
-  Quota::Share place;
+  Quota::Share count;
   Quota::Share bytes;
   ResidentTensor tensor;
 };
@@ -103,8 +103,8 @@ absl::StatusOr<std::shared_ptr<TensorAllocator::Reservation>> TensorAllocator::R
     const Request& request) {
   const std::string& tenant = request.caller.tenant;
   ABSL_ASSIGN_OR_RETURN(Quota::Share bytes, bytes_.Take(tenant, request.described.size_bytes()));
-  ABSL_ASSIGN_OR_RETURN(Quota::Share place, count_.Take(tenant, 1));
-  auto reservation = std::make_shared<Reservation>(*this, std::move(place), std::move(bytes));
+  ABSL_ASSIGN_OR_RETURN(Quota::Share count, count_.Take(tenant, 1));
+  auto reservation = std::make_shared<Reservation>(*this, std::move(count), std::move(bytes));
   MarkUnowned(reservation->tensor);
   return reservation;
 }

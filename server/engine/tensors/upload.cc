@@ -39,7 +39,7 @@ absl::StatusOr<v1::UploadResponse> Upload::Finish(absl::Status appended) {
 }
 
 void Upload::Abandon() {
-  if (lease_id_ && tensor_) engine_.leases().Discard(tensor_->tensor_id());
+  if (lease_id_ && tensor_) store_.leases().Discard(tensor_->tensor_id());
 }
 
 absl::Status Upload::CheckNewTensor() {
@@ -50,9 +50,9 @@ absl::Status Upload::CheckNewTensor() {
                                 tensor_->size_bytes()));
 }
 
-absl::StatusOr<Engine::Tensor> Upload::FindTensor() {
+absl::StatusOr<TensorStore::Tensor> Upload::FindTensor() {
   ABSL_RETURN_IF_ERROR(caller_.GivenUp());
-  LeaseTable& leases = engine_.leases();
+  LeaseTable& leases = store_.leases();
   if (lease_id_) ABSL_RETURN_IF_ERROR(leases.Check(caller_.tenant, *lease_id_, "create.lease_id"));
   return leases.FindTensor(caller_.tenant, tensor_->tensor_id(),
                            lease_id_ ? "create" : "region.tensor_id");
@@ -67,23 +67,23 @@ void Upload::Begin(v1::UploadRequest request, StatusDone done) {
 
   lease_id_ = request.create().lease_id();
   auto write = [this, chunk = request.chunk(),
-                done = std::move(done)](absl::StatusOr<Engine::Tensor> created) mutable {
+                done = std::move(done)](absl::StatusOr<TensorStore::Tensor> created) mutable {
     if (!created.ok()) return done(created.status());
     v1::ResidentTensor described = Describe(**created);
-    const absl::Status added = engine_.leases().AddTensor(caller_.tenant, *lease_id_,
-                                                          "create.lease_id", *std::move(created));
+    const absl::Status added = store_.leases().AddTensor(caller_.tenant, *lease_id_,
+                                                         "create.lease_id", *std::move(created));
     if (!added.ok()) return done(added);
     tensor_ = std::move(described);
     abandon_on_cancel_.emplace(caller_.cancelled, [this] { Abandon(); });
     Write(std::move(chunk), std::move(done));
   };
-  engine_.CreateTensor(caller_, request.create(), "create.", std::move(write));
+  store_.Create(caller_, request.create(), "create.", std::move(write));
 }
 
 absl::Status Upload::OpenRegion(const v1::UploadRequest::Region& region) {
   ABSL_ASSIGN_OR_RETURN(
-      const Engine::Tensor tensor,
-      engine_.leases().FindTensor(caller_.tenant, region.tensor_id(), "region.tensor_id"));
+      const TensorStore::Tensor tensor,
+      store_.leases().FindTensor(caller_.tenant, region.tensor_id(), "region.tensor_id"));
   if (region.offset_bytes() < 0 || region.offset_bytes() > tensor->size_bytes()) {
     return Refuse(Reason::kInvalidValue, "region.offset_bytes",
                   absl::StrFormat("region.offset_bytes is %d, but the tensor has %d bytes",
@@ -102,12 +102,12 @@ void Upload::Write(absl::Cord chunk, StatusDone done) {
                        absl::StrFormat("a chunk of %d bytes at offset %d runs past the tensor's %d",
                                        size_bytes, offset_bytes_, tensor_->size_bytes())));
   }
-  absl::StatusOr<Engine::Tensor> tensor = FindTensor();
+  absl::StatusOr<TensorStore::Tensor> tensor = FindTensor();
   if (!tensor.ok()) return done(tensor.status());
   const bool is_first = !std::exchange(has_written_, true);
   const int64_t offset_bytes = std::exchange(offset_bytes_, offset_bytes_ + size_bytes);
-  engine_.Submit(caller_, WriteJob(*std::move(tensor), offset_bytes, std::move(chunk)), size_bytes,
-                 is_first, std::move(done));
+  store_.CopyChunk(caller_, WriteJob(*std::move(tensor), offset_bytes, std::move(chunk)),
+                   size_bytes, is_first, std::move(done));
 }
 
 }  // namespace kernelwire

@@ -11,7 +11,7 @@
 #include "absl/strings/cord.h"
 #include "kernelwire/v1/service.pb.h"
 #include "server/engine/caller.h"
-#include "server/engine/engine.h"
+#include "server/engine/tensors/tensor_store.h"
 
 namespace kernelwire {
 
@@ -21,7 +21,7 @@ namespace kernelwire {
 // lease's end. A new tensor is the lease's from the start; nobody learns its id until it is full.
 class Upload {
  public:
-  Upload(Engine& engine, Caller caller) : engine_(engine), caller_(std::move(caller)) {}
+  Upload(TensorStore& store, Caller caller) : store_(store), caller_(std::move(caller)) {}
 
   // The first message must be done before the second comes. Later ones may be in flight together.
   void Append(v1::UploadRequest request, StatusDone done);
@@ -35,10 +35,10 @@ class Upload {
   void Begin(v1::UploadRequest request, StatusDone done);
   absl::Status OpenRegion(const v1::UploadRequest::Region& region);
   void Write(absl::Cord chunk, StatusDone done);
-  absl::StatusOr<Engine::Tensor> FindTensor();
+  absl::StatusOr<TensorStore::Tensor> FindTensor();
   absl::Status CheckNewTensor();
 
-  Engine& engine_;
+  TensorStore& store_;
   const Caller caller_;
   std::optional<v1::ResidentTensor> tensor_;
   std::optional<std::string> lease_id_;  // For a new tensor.

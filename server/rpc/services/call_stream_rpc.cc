@@ -72,7 +72,7 @@ class CallStreamRpc final : public Rpc {
 
   absl::Status Submit(size_t bytes) {
     const auto parse = [this](google::protobuf::MessageLite& to) { return Parse(incoming_, to); };
-    ABSL_ASSIGN_OR_RETURN(StreamedCall call, read_call_(route().engine, parse));
+    ABSL_ASSIGN_OR_RETURN(StreamedCall call, read_call_(route().engine.models(), parse));
     {
       const absl::MutexLock lock(mutex_);
       ++open_calls_;

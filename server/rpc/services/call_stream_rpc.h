@@ -18,7 +18,7 @@ struct StreamedCall {
 // Parses the message that has come.
 using ParseMessage = absl::FunctionRef<absl::Status(google::protobuf::MessageLite&)>;
 // An error ends the stream, after the answers to the calls before it.
-using ReadCall = absl::StatusOr<StreamedCall> (*)(const Engine&, ParseMessage);
+using ReadCall = absl::StatusOr<StreamedCall> (*)(const ModelRepository&, ParseMessage);
 
 // For a two-way stream whose calls are pipelined and answered in order.
 Route::Factory CallStreamFactory(ReadCall read_call);

@@ -16,7 +16,7 @@ class DownloadRpc final : public Rpc {
 
  private:
   void Begin() override {
-    download_.emplace(route().engine, caller());
+    download_.emplace(route().engine.tensors(), caller());
     ReadRequest([this](grpc::ByteBuffer& bytes) {
       v1::DownloadRequest request;
       absl::Status status = Parse(bytes, request);

@@ -162,9 +162,9 @@ void SetShape(const TensorInfo& info, size_t skipped,
 
 }  // namespace
 
-absl::StatusOr<const Model*> FindInferenceModel(const Engine& engine, std::string_view name,
-                                                std::string_view version) {
-  ABSL_ASSIGN_OR_RETURN(const Model* const model, engine.FindModel(name));
+absl::StatusOr<const Model*> FindInferenceModel(const ModelRepository& models,
+                                                std::string_view name, std::string_view version) {
+  ABSL_ASSIGN_OR_RETURN(const Model* const model, models.Find(name));
   if (!version.empty() && version != kModelVersion) {
     return Refuse(Reason::kModelNotFound, "version",
                   absl::StrCat("the model ", Quoted(name), " has no version ", Quoted(version),
@@ -237,7 +237,7 @@ inference::ModelConfig ConfigOf(const Model& model) {
   return config;
 }
 
-absl::StatusOr<v1::ExecuteRequest> Inference::ToCall(const Engine& engine,
+absl::StatusOr<v1::ExecuteRequest> Inference::ToCall(const ModelRepository& models,
                                                      inference::ModelInferRequest& request) {
   if (request.id().size() > kMaxIdBytes) {
     return RefuseField(Reason::kInvalidValue, "id", "has ", request.id().size(),
@@ -245,7 +245,7 @@ absl::StatusOr<v1::ExecuteRequest> Inference::ToCall(const Engine& engine,
   }
   response_.set_id(std::move(*request.mutable_id()));
   ABSL_ASSIGN_OR_RETURN(const Model* const model,
-                        FindInferenceModel(engine, request.model_name(), request.model_version()));
+                        FindInferenceModel(models, request.model_name(), request.model_version()));
   response_.set_model_name(model->name());
   response_.set_model_version(kModelVersion);
   ABSL_RETURN_IF_ERROR(CheckParameters(request.parameters(), ""));

@@ -5,8 +5,7 @@
 #include "absl/status/statusor.h"
 #include "inference/inference.pb.h"
 #include "kernelwire/v1/service.pb.h"
-#include "server/engine/engine.h"
-#include "server/engine/models/model.h"
+#include "server/engine/models/model_repository.h"
 
 // The Open Inference Protocol's messages, in terms of the engine's.
 
@@ -15,8 +14,8 @@ namespace kernelwire {
 inline constexpr std::string_view kModelVersion = "1";
 
 // The model, if it has that version and the protocol can express its inputs and outputs.
-absl::StatusOr<const Model*> FindInferenceModel(const Engine& engine, std::string_view name,
-                                                std::string_view version);
+absl::StatusOr<const Model*> FindInferenceModel(const ModelRepository& models,
+                                                std::string_view name, std::string_view version);
 
 // For a model that FindInferenceModel gave.
 inference::ModelMetadataResponse MetadataOf(const Model& model);
@@ -26,7 +25,7 @@ inference::ModelConfig ConfigOf(const Model& model);
 class Inference {
  public:
   // Takes the request's payloads.
-  absl::StatusOr<v1::ExecuteRequest> ToCall(const Engine& engine,
+  absl::StatusOr<v1::ExecuteRequest> ToCall(const ModelRepository& models,
                                             inference::ModelInferRequest& request);
   // Adds the outputs that were asked for.
   void SetResult(const v1::ExecuteResponse& result);

@@ -40,7 +40,7 @@ absl::StatusOr<inference::ServerMetadataResponse> ServerMetadata(
     const Route& route, const inference::ServerMetadataRequest& /*request*/) {
   inference::ServerMetadataResponse response;
   response.set_name("kernelwire");
-  response.set_version(route.engine.version());
+  response.set_version(route.engine.options().version);
   response.add_extensions("model_configuration");
   response.add_extensions("statistics");
   return response;
@@ -49,22 +49,25 @@ absl::StatusOr<inference::ServerMetadataResponse> ServerMetadata(
 absl::StatusOr<inference::ModelReadyResponse> ModelReady(
     const Route& route, const inference::ModelReadyRequest& request) {
   inference::ModelReadyResponse response;
-  response.set_ready(!route.not_serving.stop_requested() &&
-                     FindInferenceModel(route.engine, request.name(), request.version()).ok());
+  response.set_ready(
+      !route.not_serving.stop_requested() &&
+      FindInferenceModel(route.engine.models(), request.name(), request.version()).ok());
   return response;
 }
 
 absl::StatusOr<inference::ModelMetadataResponse> ModelMetadata(
     const Route& route, const inference::ModelMetadataRequest& request) {
-  ABSL_ASSIGN_OR_RETURN(const Model* const model,
-                        FindInferenceModel(route.engine, request.name(), request.version()));
+  ABSL_ASSIGN_OR_RETURN(
+      const Model* const model,
+      FindInferenceModel(route.engine.models(), request.name(), request.version()));
   return MetadataOf(*model);
 }
 
 absl::StatusOr<inference::ModelConfigResponse> ModelConfig(
     const Route& route, const inference::ModelConfigRequest& request) {
-  ABSL_ASSIGN_OR_RETURN(const Model* const model,
-                        FindInferenceModel(route.engine, request.name(), request.version()));
+  ABSL_ASSIGN_OR_RETURN(
+      const Model* const model,
+      FindInferenceModel(route.engine.models(), request.name(), request.version()));
   inference::ModelConfigResponse response;
   *response.mutable_config() = ConfigOf(*model);
   return response;
@@ -98,13 +101,14 @@ absl::StatusOr<inference::ModelStatisticsResponse> ModelStatistics(
     const Route& route, const inference::ModelStatisticsRequest& request) {
   inference::ModelStatisticsResponse response;
   if (request.name().empty()) {
-    for (const auto& [name, model] : route.engine.models()) {
+    for (const auto& [name, model] : route.engine.models().all()) {
       *response.add_model_stats() = StatisticsOf(*model);
     }
     return response;
   }
-  ABSL_ASSIGN_OR_RETURN(const Model* const model,
-                        FindInferenceModel(route.engine, request.name(), request.version()));
+  ABSL_ASSIGN_OR_RETURN(
+      const Model* const model,
+      FindInferenceModel(route.engine.models(), request.name(), request.version()));
   *response.add_model_stats() = StatisticsOf(*model);
   return response;
 }
@@ -114,7 +118,7 @@ void ModelInfer(const Route& route, const Caller& caller, grpc::ByteBuffer& byte
   inference::ModelInferRequest request;
   if (absl::Status parsed = Parse(bytes, request); !parsed.ok()) return reply(parsed);
   Inference inference;
-  absl::StatusOr<v1::ExecuteRequest> call = inference.ToCall(route.engine, request);
+  absl::StatusOr<v1::ExecuteRequest> call = inference.ToCall(route.engine.models(), request);
   if (!call.ok()) return reply(call.status());
   route.engine.Execute(caller, *std::move(call),
                        [inference = std::move(inference), reply = std::move(reply)](
@@ -141,12 +145,12 @@ grpc::ByteBuffer ToStreamAnswer(Inference& inference,
   return bytes.ok() ? *std::move(bytes) : ToStreamAnswer(inference, bytes.status());
 }
 
-absl::StatusOr<StreamedCall> ReadInferCall(const Engine& engine, ParseMessage parse) {
+absl::StatusOr<StreamedCall> ReadInferCall(const ModelRepository& models, ParseMessage parse) {
   inference::ModelInferRequest request;
   ABSL_RETURN_IF_ERROR(parse(request));
   Inference inference;
   StreamedCall streamed;
-  if (absl::StatusOr<v1::ExecuteRequest> call = inference.ToCall(engine, request); call.ok()) {
+  if (absl::StatusOr<v1::ExecuteRequest> call = inference.ToCall(models, request); call.ok()) {
     *streamed.request->mutable_call() = *std::move(call);
   } else {
     streamed.request = call.status();

@@ -34,6 +34,16 @@ Route::Factory Unary(absl::StatusOr<Response> (Engine::*method)(const Caller&, c
       });
 }
 
+// Likewise, of the lease table. These need no admission, so they work under overload.
+template <typename Request, typename Response>
+Route::Factory Unary(absl::StatusOr<Response> (LeaseTable::*method)(const Caller&,
+                                                                    const Request&)) {
+  return ImmediateFactory<Request>(
+      [method](const Route& route, const Caller& caller, const Request& request) {
+        return (route.engine.tensors().leases().*method)(caller, request);
+      });
+}
+
 grpc::ByteBuffer ToAnswer(absl::StatusOr<v1::ExecuteResponse> result) {
   v1::ExecuteStreamResponse response;
   if (result.ok()) {
@@ -45,7 +55,8 @@ grpc::ByteBuffer ToAnswer(absl::StatusOr<v1::ExecuteResponse> result) {
   return bytes.ok() ? *std::move(bytes) : ToAnswer(MarkRunBegan(bytes.status()));
 }
 
-absl::StatusOr<StreamedCall> ReadExecuteCall(const Engine& /*engine*/, ParseMessage parse) {
+absl::StatusOr<StreamedCall> ReadExecuteCall(const ModelRepository& /*models*/,
+                                             ParseMessage parse) {
   StreamedCall call{.to_answer = ToAnswer};
   if (absl::Status parsed = parse(*call.request); !parsed.ok()) {
     if (!RetryAfter(parsed)) return parsed;
@@ -70,10 +81,10 @@ ServiceDefinition KernelService() {
               {"Upload", NewUploadRpc},
               {"Download", NewDownloadRpc},
               {"Allocate", Unary(&Engine::Allocate)},
-              {"Release", Unary(&Engine::Release)},
+              {"Release", Unary(&LeaseTable::Release)},
               {"OpenLease", Unary(&Engine::OpenLease)},
-              {"RenewLease", Unary(&Engine::RenewLease)},
-              {"CloseLease", Unary(&Engine::CloseLease)},
+              {"RenewLease", Unary(&LeaseTable::Renew)},
+              {"CloseLease", Unary(&LeaseTable::Close)},
               {"GetServerInfo", Unary(&Engine::GetServerInfo)},
           }};
 }

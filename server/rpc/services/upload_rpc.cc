@@ -21,7 +21,7 @@ class UploadRpc final : public Rpc {
 
  private:
   void Begin() override {
-    upload_.emplace(route().engine, caller());
+    upload_.emplace(route().engine.tensors(), caller());
     const absl::MutexLock lock(mutex_);
     Advance();
   }

@@ -31,7 +31,8 @@ QueueThreads::QueueThreads(grpc::CompletionQueue& queue, Engine& engine, int thr
     : queue_(queue), engine_(engine), spin_(spin), max_helping_(threads - 1) {
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this, is_first = i == 0] {
-      if (!engine_.needs_polling()) return ServeWithoutPolling();  // Its kernels need the cores.
+      if (!engine_.executor().needs_polling())
+        return ServeWithoutPolling();  // Its kernels need the cores.
       if (is_first) return ServeAndPoll(is_first);
       while (WaitToHelp()) {
         ServeAndPoll(is_first);
@@ -68,7 +69,7 @@ void QueueThreads::ServeAndPoll(bool is_first) {
   Clock::time_point bulk_end = now;
   Clock::duration busy{0};
   while (true) {
-    engine_.Poll();
+    engine_.executor().Poll();
     const std::optional<gpr_timespec> sleep_until =
         is_first ? SleepDeadline(now - last_event) : std::nullopt;
     const Turn turn = Take(sleep_until.value_or(gpr_inf_past(GPR_CLOCK_MONOTONIC)));

@@ -83,7 +83,7 @@ void Rpc::Read(grpc::ByteBuffer& bytes, Event event) {
   screened_ = Quota::Share();
   stream_.Read(&bytes, Then([this, &bytes, event = std::move(event)](bool ok) mutable {
     read_place_ = {};
-    if (!ok || !NeedsScreening(bytes, route_.engine.limits())) return event(ok);
+    if (!ok || !NeedsScreening(bytes, route_.engine.options().limits)) return event(ok);
     Screen(route_.engine, caller(), route_.tally.method, bytes,
            [self = shared_from_this(),
             event = std::move(event)](absl::StatusOr<Quota::Share> screened) mutable {

@@ -73,7 +73,7 @@ bool NeedsScreening(const grpc::ByteBuffer& request, const Limits& limits) {
 
 void Screen(Engine& engine, const Caller& caller, const google::protobuf::MethodDescriptor& method,
             grpc::ByteBuffer& request, Done<Quota::Share> then) {
-  const Limits& limits = engine.limits();
+  const Limits& limits = engine.options().limits;
   const auto bytes = static_cast<int64_t>(request.Length());
   if (bytes > limits.max_message_bytes) {
     return then(RefuseAtLimit(Reason::kLimitExceeded,
@@ -92,8 +92,8 @@ void Screen(Engine& engine, const Caller& caller, const google::protobuf::Method
   const Admission::Request waiting = {.is_call = !is_streamed,
                                       .bytes = is_streamed ? 0 : bytes,
                                       .for_lease = true};  // Nobody can tell yet.
-  auto measure = [&engine, &request, &type, &limits, is_streamed, tenant = caller.tenant,
-                  then = std::move(then)](absl::Status status) mutable {
+  StatusDone measure = [&engine, &request, &type, &limits, is_streamed, tenant = caller.tenant,
+                        then = std::move(then)](absl::Status status) mutable {
     if (!status.ok()) return then(std::move(status));
     const ParseWork work = MeasureParseWork(request, type, limits.max_message_fields);
     if (status = Judge(work, type, limits); !status.ok()) return then(std::move(status));
@@ -101,7 +101,10 @@ void Screen(Engine& engine, const Caller& caller, const google::protobuf::Method
     then(engine.admission().ReserveBytes(
         tenant, work.fields * kParsedBytesPerField + (is_streamed ? work.copied_bytes : 0)));
   };
-  engine.RunAside(caller, waiting, kParseTimePerByte * bytes, std::move(measure));
+  if (!engine.admission().Admit(caller.tenant, waiting, measure)) return;
+  engine.compile_threads().Post(
+      caller.tenant, kParseTimePerByte * bytes,
+      [caller, measure = std::move(measure)]() mutable { measure(caller.GivenUp()); });
 }
 
 }  // namespace kernelwire

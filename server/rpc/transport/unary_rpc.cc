@@ -53,7 +53,7 @@ class UnaryRpc final : public Rpc {
     std::string id = reply.ok() ? CreatedId(*route().tally.method.output_type(), *reply) : "";
     if (id.empty()) return Reply(reply);
     Reply(reply, [this, id = std::move(id)](bool is_sent) {
-      if (!is_sent) route().engine.leases().Discard(id);
+      if (!is_sent) route().engine.tensors().leases().Discard(id);
     });
   }
 

@@ -41,7 +41,7 @@ class BatchingTest : public EngineTest {
   BatchingTest() { options_.max_batch_launches = 1; }
 
   void Load() {
-    Engine& loader = engine();
+    ModelRepository& loader = engine().models();
     const std::jthread device([this] {
       device_.Finish();  // The weight.
       device_.Finish();  // The warm-up.
@@ -49,7 +49,7 @@ class BatchingTest : public EngineTest {
     const HostTensor table =
         HostTensor::FromNumbers(DataType::kFloat32, {8}, {0, 10, 20, 30, 40, 50, 60, 70});
     const StoredTensor entry{table.type, table.dims, FileRange::InMemory(table.bytes)};
-    ABSL_ASSERT_OK(loader.LoadModel("m", ParseText<v1::SavedModel>(kModel), {{"table", entry}}));
+    ABSL_ASSERT_OK(loader.Load("m", ParseText<v1::SavedModel>(kModel), {{"table", entry}}));
   }
 
   static v1::ExecuteRequest Sentence(const std::vector<double>& tokens, double length = 1) {
@@ -109,7 +109,7 @@ TEST_F(BatchingTest, ALoneCallStartsAtOnceAndThoseBehindItShareOneLaunch) {
   EXPECT_THAT(Values(long_one), ElementsAre(20, 30, 40));
   EXPECT_THAT(Values(short_one), ElementsAre(50));
   EXPECT_THAT(short_one.get()->outputs(0).data().dims(), ElementsAre(1, 1));
-  const Model::Statistics statistics = engine().FindModel("m").value()->statistics();
+  const Model::Statistics statistics = engine().models().Find("m").value()->statistics();
   EXPECT_EQ(statistics.launches, 2);
   EXPECT_EQ(statistics.rows, 6);
 }
@@ -118,13 +118,13 @@ TEST_F(BatchingTest, TheQueueMetricCountsTheWaitOfEveryMember) {
   Load();
   const auto waits = [&] {
     Histogram::Totals totals;
-    engine().call_times().queue.AddTo(totals);
+    engine().executor().call_times().queue.AddTo(totals);
     return totals.sum_ns;
   };
   const uint64_t before = waits();
   for (int i = 0; i < 5; ++i) Send(Sentence({1}));
   EXPECT_THAT(FinishAll(), ElementsAre(1, 4, 4, 4, 4));
-  EXPECT_EQ(waits() - before, engine().FindModel("m").value()->statistics().queue_time.count());
+  EXPECT_EQ(waits() - before, engine().models().Find("m").value()->statistics().queue_time.count());
 }
 
 TEST_F(BatchingTest, NoCallWaitsWhileALaunchIsFree) {

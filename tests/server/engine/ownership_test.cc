@@ -26,7 +26,7 @@ TEST_F(EngineTest, AReleasedTensorKeepsItsMemoryUntilItsCallsFinish) {
 
   v1::ReleaseRequest release;
   release.add_tensor_ids(tensor);
-  ASSERT_TRUE(engine().Release({}, release).ok());
+  ASSERT_TRUE(engine().tensors().leases().Release({}, release).ok());
   EXPECT_EQ(Info().memory().resident_tensors(), 0);
   EXPECT_GT(Info().memory().used_bytes(), 4 * kFloats);
   device_.Finish();
@@ -46,7 +46,7 @@ class ReleasedTensorTest : public EngineTest {
     engine().Execute({}, call, reader_.done());
     v1::ReleaseRequest release;
     release.add_tensor_ids(tensor);
-    ASSERT_TRUE(engine().Release({}, release).ok());
+    ASSERT_TRUE(engine().tensors().leases().Release({}, release).ok());
   }
 
   void ExpectTheNextAllocationToWaitForIt() {
@@ -93,7 +93,7 @@ TEST_F(ReleasedTensorTest, AWaitingAllocationEndsWhenItIsCancelled) {
 
 TEST_F(EngineTest, ACancelledUploadIsReleasedBeforeItsChunksEnd) {
   std::stop_source cancel;
-  Upload upload(engine(), {.cancelled = cancel.get_token()});
+  Upload upload(engine().tensors(), {.cancelled = cancel.get_token()});
   v1::UploadRequest request;
   *request.mutable_create() = FloatsRequest(1);
   request.set_chunk("1234");
@@ -167,15 +167,15 @@ TEST_F(EngineTest, ALeaseLastsItsTimeFromTheLastRenewal) {
   renew.set_lease_id(lease_id_);
 
   AdvanceClock(milliseconds(999));
-  ASSERT_TRUE(engine().RenewLease({}, renew).ok());
+  ASSERT_TRUE(engine().tensors().leases().Renew({}, renew).ok());
   AdvanceClock(milliseconds(999));
-  engine().leases().CloseExpired();
+  engine().tensors().leases().CloseExpired();
   EXPECT_EQ(Info().memory().resident_tensors(), 1);
 
   AdvanceClock(milliseconds(1));
-  engine().leases().CloseExpired();
+  engine().tensors().leases().CloseExpired();
   EXPECT_EQ(Info().memory().resident_bytes(), 0);
-  EXPECT_EQ(Outcome(engine().RenewLease({}, renew)), "LEASE_NOT_FOUND");
+  EXPECT_EQ(Outcome(engine().tensors().leases().Renew({}, renew)), "LEASE_NOT_FOUND");
   Executed reader;
   engine().Execute({}, Call(tensor), reader.done());
   EXPECT_EQ(Outcome(reader.get()), "RESIDENT_TENSOR_NOT_FOUND");

@@ -1,4 +1,4 @@
-// The fake device's recordings keep the addresses that they were made with, as CUDA graphs do.
+// The fake device's graphs keep the addresses that they were made with, as CUDA graphs do.
 
 #include <string>
 #include <thread>
@@ -13,12 +13,12 @@ namespace {
 using ::testing::Each;
 using ::testing::ElementsAre;
 
-// Enough to see a call, record it, and replay it.
+// Enough to see a call, capture it, and replay it.
 constexpr int kRounds = 3;
 
 class ReplayTest : public EngineTest {
  protected:
-  ReplayTest() { device_.set_recordings(FakeDevice::Recordings::kWork); }
+  ReplayTest() { device_.set_captures(FakeDevice::Captures::kSucceed); }
 
   // The call's first inline output, if it has one.
   std::vector<double> Run(const v1::ExecuteRequest& call) {
@@ -61,11 +61,11 @@ class ReplayTest : public EngineTest {
   void Release(const std::string& tensor) {
     v1::ReleaseRequest release;
     release.add_tensor_ids(tensor);
-    ASSERT_TRUE(engine().Release({}, release).ok());
+    ASSERT_TRUE(engine().tensors().leases().Release({}, release).ok());
   }
 };
 
-TEST_F(ReplayTest, ACallIsRecordedWhenItRepeatsAndReplaysWithNewInputs) {
+TEST_F(ReplayTest, ACallIsCapturedWhenItRepeatsAndReplaysWithNewInputs) {
   for (const int x : {1, 2, 3, 4}) {
     EXPECT_THAT(Run(CallWith(x)), ElementsAre(-x, -x, -x, -x));
     EXPECT_EQ(Replays().captures(), x >= 2 ? 1 : 0);
@@ -113,7 +113,7 @@ TEST_F(ReplayTest, ScratchThatASlotHasOutgrownIsLeftAlone) {
   EXPECT_THAT(Run(Call(heir)), Each(0));
 }
 
-TEST_F(ReplayTest, RecordingsAreMadeAnewOnceMemoryWentBackToTheDevice) {
+TEST_F(ReplayTest, GraphsAreMadeAnewOnceMemoryWentBackToTheDevice) {
   constexpr int64_t kFloatsInAMebibyte = 1 << 18;
   options_.pool.max_memory_bytes = 66 << 20;
   RunUntilReplayed(CallWith(1));
@@ -134,7 +134,7 @@ TEST_F(ReplayTest, APlanDoesNotPassForOneThatWasFreed) {
   }
 }
 
-TEST_F(ReplayTest, SizesOfOneBucketDoNotShareARecording) {
+TEST_F(ReplayTest, SizesOfOneBucketDoNotShareAGraph) {
   for (const int size : {4, 4, 4, 3, 3, 3, 4}) {
     v1::ExecuteRequest call = CallWith(size);
     call.mutable_graph()->mutable_tensors(0)->add_dim_names("n");
@@ -145,7 +145,7 @@ TEST_F(ReplayTest, SizesOfOneBucketDoNotShareARecording) {
   EXPECT_EQ(Replays().captures(), 2);
 }
 
-TEST_F(ReplayTest, TheLeastRecentlyUsedRecordingMakesRoom) {
+TEST_F(ReplayTest, TheLeastRecentlyUsedGraphMakesRoom) {
   options_.pool.replay_cache_entries = 2;
   const std::vector<std::string> tensors = {Zeros(), Zeros(), Zeros()};
   for (const int i : {0, 1, 0, 2}) RunUntilReplayed(Call(tensors[i]));
@@ -155,7 +155,7 @@ TEST_F(ReplayTest, TheLeastRecentlyUsedRecordingMakesRoom) {
   EXPECT_EQ(Replays().graphs(), 2);
 }
 
-TEST_F(ReplayTest, ANewRecordingReplacesAnIdleOneThoughThereIsRoom) {
+TEST_F(ReplayTest, ANewGraphReplacesAnIdleOneThoughThereIsRoom) {
   options_.pool.clock = options_.clock;
   const v1::ExecuteRequest busy = Call(Zeros());
   RunUntilReplayed(busy);
@@ -168,20 +168,20 @@ TEST_F(ReplayTest, ANewRecordingReplacesAnIdleOneThoughThereIsRoom) {
   EXPECT_EQ(Replays().graphs(), 2);
 }
 
-TEST_F(ReplayTest, ACycleThatIsTooLongForTheCacheRecordsNothing) {
+TEST_F(ReplayTest, ACycleThatIsTooLongForTheCacheCapturesNothing) {
   options_.pool.replay_cache_entries = 2;
   const std::vector<std::string> tensors = {Zeros(), Zeros(), Zeros()};
   for (int i = 0; i < 12; ++i) Run(Call(tensors[i % 3]));
   EXPECT_EQ(Replays().captures(), 0);
 }
 
-TEST_F(ReplayTest, CallsThatCannotBeRecordedStillRun) {
-  device_.set_recordings(FakeDevice::Recordings::kFail);
+TEST_F(ReplayTest, CallsThatCannotBeCapturedStillRun) {
+  device_.set_captures(FakeDevice::Captures::kFail);
   for (const int x : {1, 2, 3}) EXPECT_THAT(Run(CallWith(x)), Each(-x));
   EXPECT_EQ(Replays().graphs(), 0);
 }
 
-TEST_F(ReplayTest, AWorkerRecordsALongPlanAndTheCallersThreadReplaysIt) {
+TEST_F(ReplayTest, AWorkerCapturesALongPlanAndTheCallersThreadReplaysIt) {
   options_.plan.fuse = false;
   v1::CompileRequest compile;
   *compile.mutable_graph() = Negate(301);

@@ -69,7 +69,7 @@ TEST_F(EngineTest, TensorsFixedToABoundPlanAreOrderedToo) {
 
 TEST_F(EngineTest, UploadsToDisjointRegionsOverlapAndADownloadWaitsForBoth) {
   const std::string tensor = Zeros(2);
-  std::array uploads = {Upload(engine(), {}), Upload(engine(), {})};
+  std::array uploads = {Upload(engine().tensors(), {}), Upload(engine().tensors(), {})};
   for (const int half : {0, 1}) {
     v1::UploadRequest request;
     request.mutable_region()->set_tensor_id(tensor);
@@ -77,7 +77,7 @@ TEST_F(EngineTest, UploadsToDisjointRegionsOverlapAndADownloadWaitsForBoth) {
     request.set_chunk(half == 0 ? "abcd" : "efgh");
     uploads[half].Append(request, [](const absl::Status& status) { EXPECT_TRUE(status.ok()); });
   }
-  Download download(engine(), {});
+  Download download(engine().tensors(), {});
   v1::DownloadRequest request;
   request.set_tensor_id(tensor);
   ASSERT_TRUE(download.Open(request).ok());
@@ -101,11 +101,11 @@ TEST_F(EngineTest, OverloadRefusesANewUploadButNotOneThatIsUnderWay) {
   std::vector<absl::StatusCode> codes;
   const auto note = [&codes](const absl::Status& status) { codes.push_back(status.code()); };
 
-  Upload under_way(engine(), {});
+  Upload under_way(engine().tensors(), {});
   under_way.Append(first, note);
   device_.Finish();
   const Quota::Share all = engine().admission().Hold("", options_.limits.max_inflight_bytes);
-  Upload late(engine(), {});
+  Upload late(engine().tensors(), {});
   late.Append(first, note);
   under_way.Append(second, note);
   ASSERT_EQ(device_.running(), 1);

@@ -1,4 +1,4 @@
-#include "server/engine/plans/compiler.h"
+#include "server/engine/plans/plan_store.h"
 
 #include <string>
 #include <utility>
@@ -89,18 +89,19 @@ absl::StatusOr<v1::CompileResponse> DescribePlan(const NamedPlan& named,
   return response;
 }
 
-Compiler::Compiler(DeviceInfo device, PlanOptions options, const Limits& limits)
+PlanStore::PlanStore(DeviceInfo device, PlanOptions options, const Limits& limits)
     : device_(std::move(device)),
       options_(std::move(options)),
       graph_limits_{.max_nodes = limits.max_nodes, .max_tensors = limits.max_tensors},
       max_outputs_(limits.max_outputs),
       graphs_(limits.max_graphs, limits.plan_cache_bytes),
-      plans_({.max_plans = limits.plan_cache_entries, .max_bytes = limits.plan_cache_bytes}) {
+      plans_({.max_plans = limits.plan_cache_entries, .max_bytes = limits.plan_cache_bytes}),
+      pinned_bytes_("bytes in pinned plans", limits, &Limits::max_bound_plan_bytes) {
   WarmUp();
 }
 
-absl::StatusOr<v1::CompileResponse> Compiler::Compile(std::string_view tenant,
-                                                      const v1::CompileRequest& request) {
+absl::StatusOr<v1::CompileResponse> PlanStore::Describe(std::string_view tenant,
+                                                        const v1::CompileRequest& request) {
   if (!request.has_graph()) return Refuse(Reason::kAttributeNotSet, "graph", "graph is not set");
   ABSL_ASSIGN_OR_RETURN(const Compiled compiled, Compile(tenant, request.graph()));
   const Graph& graph = *compiled.named.graph;
@@ -111,7 +112,17 @@ absl::StatusOr<v1::CompileResponse> Compiler::Compile(std::string_view tenant,
   return response;
 }
 
-absl::StatusOr<Compiled> Compiler::Compile(std::string_view tenant, const v1::Graph& proto) {
+absl::StatusOr<Compiled> PlanStore::Compile(std::string_view tenant,
+                                            const v1::BindRequest& request) {
+  if (request.has_graph()) return Compile(tenant, request.graph());
+  if (!request.has_graph_id()) {
+    return Refuse(Reason::kAttributeNotSet, "plan", "the request needs a graph or a graph_id");
+  }
+  ABSL_ASSIGN_OR_RETURN(auto graph, FindGraph(tenant, request.graph_id()));
+  return Compile(tenant, std::move(graph));
+}
+
+absl::StatusOr<Compiled> PlanStore::Compile(std::string_view tenant, const v1::Graph& proto) {
   ABSL_ASSIGN_OR_RETURN(Graph graph, Graph::Create(proto, graph_limits_));
   if (std::ssize(graph.outputs()) > max_outputs_) {
     return RefuseAtLimit(Reason::kLimitExceeded,
@@ -124,8 +135,8 @@ absl::StatusOr<Compiled> Compiler::Compile(std::string_view tenant, const v1::Gr
   return compiled;
 }
 
-absl::StatusOr<Compiled> Compiler::Compile(std::string_view tenant,
-                                           std::shared_ptr<const Graph> graph) {
+absl::StatusOr<Compiled> PlanStore::Compile(std::string_view tenant,
+                                            std::shared_ptr<const Graph> graph) {
   bool cache_hit = true;
   const auto compile = [&] {
     const TraceRange trace("kernelwire compile");
@@ -137,18 +148,45 @@ absl::StatusOr<Compiled> Compiler::Compile(std::string_view tenant,
   return Compiled{.named = {std::move(graph), std::move(plan)}, .cache_hit = cache_hit};
 }
 
-absl::StatusOr<std::shared_ptr<const Graph>> Compiler::FindGraph(std::string_view tenant,
-                                                                 std::string_view id) {
+absl::StatusOr<std::shared_ptr<const Graph>> PlanStore::FindGraph(std::string_view tenant,
+                                                                  std::string_view id) {
   if (std::shared_ptr<const Graph> graph = graphs_.Find(tenant, id)) return graph;
   return Refuse(Reason::kGraphNotFound, "graph_id",
                 "graph_id is unknown or was forgotten; repeat the call with the graph itself");
 }
 
-std::shared_ptr<const Plan> Compiler::FindPlan(std::string_view tenant, const Graph& graph) {
-  return plans_.Find(CacheKey(tenant, graph));
+absl::StatusOr<std::optional<Compiled>> PlanStore::Find(std::string_view tenant,
+                                                        const v1::ExecuteRequest& request,
+                                                        PinnedPlans* pins, bool may_compile) {
+  Compiled compiled;
+  NamedPlan& named = compiled.named;
+  if (request.has_graph()) {
+    if (!may_compile && !IsTiny(request.graph())) return std::nullopt;
+    ABSL_ASSIGN_OR_RETURN(compiled, Compile(tenant, request.graph()));
+  } else if (!request.has_graph_id()) {
+    return Refuse(Reason::kAttributeNotSet, "plan",
+                  "the call needs a graph, a graph_id, a bound_plan_id or a model");
+  } else if (const NamedPlan* pinned = pins ? pins->Find(request.graph_id()) : nullptr) {
+    pinned_hits_.fetch_add(1, std::memory_order_relaxed);
+    return Compiled{.named = *pinned};
+  } else {
+    ABSL_ASSIGN_OR_RETURN(named.graph, FindGraph(tenant, request.graph_id()));
+    named.plan = plans_.Find(CacheKey(tenant, *named.graph));
+    if (named.plan == nullptr) {
+      if (!may_compile && !IsTiny(*named.graph)) return std::nullopt;
+      ABSL_ASSIGN_OR_RETURN(compiled, Compile(tenant, named.graph));
+    }
+  }
+  if (pins != nullptr) pins->Pin(named, pinned_bytes_, tenant);
+  return compiled;
 }
 
-PlanCache::Stats Compiler::stats() const {
+Compiled PlanStore::Reuse(std::shared_ptr<const BoundPlan> bound) {
+  pinned_hits_.fetch_add(1, std::memory_order_relaxed);
+  return {.named = bound->named(), .bound = std::move(bound)};
+}
+
+PlanCache::Stats PlanStore::stats() const {
   PlanCache::Stats stats = plans_.stats();
   stats.hits += pinned_hits_.load(std::memory_order_relaxed);
   return stats;

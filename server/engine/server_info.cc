@@ -9,10 +9,10 @@ absl::StatusOr<v1::GetServerInfoResponse> Engine::GetServerInfo(
   info.set_tenant(caller.tenant);
 
   v1::GetServerInfoResponse::Device& device = *info.mutable_device();
-  device.set_kind(device_.kind == DeviceKind::kCpu ? "cpu" : "cuda");
-  device.set_name(device_.name);
-  device.set_compute_capability(device_.compute_capability);
-  device.set_memory_bytes(device_.memory_bytes);
+  device.set_kind(executor_.device().kind == DeviceKind::kCpu ? "cpu" : "cuda");
+  device.set_name(executor_.device().name);
+  device.set_compute_capability(executor_.device().compute_capability);
+  device.set_memory_bytes(executor_.device().memory_bytes);
 
   auto& limits = *info.mutable_limits();
   for (const LimitFlag& flag : kLimitFlags) limits[flag.name] = options_.limits.*flag.limit;
@@ -22,20 +22,20 @@ absl::StatusOr<v1::GetServerInfoResponse> Engine::GetServerInfo(
   limits["replay_cache_entries"] = options_.pool.replay_cache_entries;
   limits["max_batch_launches"] = options_.max_batch_launches;
 
-  const MemoryPool::Stats pooled = pool_->memory().stats();
-  const LeaseTable::Stats leased = leases_.stats();
+  const MemoryPool::Stats pooled = executor_.pool().memory().stats();
+  const LeaseTable::Stats leased = tensors_.leases().stats();
   v1::GetServerInfoResponse::Memory& memory = *info.mutable_memory();
   memory.set_reserved_bytes(pooled.reserved_bytes);
   memory.set_used_bytes(pooled.used_bytes);
-  memory.set_resident_bytes(tensors_.bytes().used());
-  memory.set_tenant_resident_bytes(tensors_.bytes().used(caller.tenant));
+  memory.set_resident_bytes(tensors_.resident_bytes().used());
+  memory.set_tenant_resident_bytes(tensors_.resident_bytes().used(caller.tenant));
   memory.set_inflight_bytes(admission_.inflight_bytes());
   memory.set_resident_tensors(leased.tensors);
   memory.set_leases(leased.leases);
   memory.set_system_allocations(pooled.system_allocations +
-                                pool_->staging().stats().system_allocations);
+                                executor_.pool().staging().stats().system_allocations);
 
-  const PlanCache::Stats plans = compiler_.stats();
+  const PlanCache::Stats plans = plans_.stats();
   v1::GetServerInfoResponse::PlanCache& cache = *info.mutable_plan_cache();
   cache.set_plans(plans.plans);
   cache.set_size_bytes(plans.size_bytes);
@@ -43,12 +43,12 @@ absl::StatusOr<v1::GetServerInfoResponse> Engine::GetServerInfo(
   cache.set_misses(plans.misses);
   cache.set_evictions(plans.evictions);
 
-  const StreamPool::Stats slots = pool_->stats();
+  const StreamPool::Stats slots = executor_.pool().stats();
   v1::GetServerInfoResponse::StreamPool& streams = *info.mutable_stream_pool();
   streams.set_slots(slots.slots);
   streams.set_busy_slots(slots.busy_slots);
-  int64_t queued_calls = scheduler_.queued();
-  for (const auto& [name, model] : models_) {
+  int64_t queued_calls = executor_.scheduler().queued();
+  for (const auto& [name, model] : models_.all()) {
     info.add_models(name);
     if (model->batcher() != nullptr) queued_calls += model->batcher()->waiting();
   }
