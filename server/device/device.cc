@@ -14,8 +14,8 @@ absl::Status Stream::Deliver(std::byte* pinned, const std::byte* from, int64_t b
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): overrides may keep it.
-absl::StatusOr<std::unique_ptr<Recording>> Stream::Record(Work /*work*/) {
-  return absl::UnimplementedError("this device does not record");
+absl::StatusOr<std::unique_ptr<CapturedGraph>> Stream::Capture(Work /*work*/) {
+  return absl::UnimplementedError("this device cannot capture graphs");
 }
 
 }  // namespace kernelwire

@@ -13,25 +13,26 @@
 
 namespace kernelwire {
 
-// Of every allocation, and the most that a kernel relies on.
+// The alignment of every allocation. No kernel relies on more.
 inline constexpr int64_t kMemoryAlignment = 256;
 
 enum class MemoryKind : uint8_t {
   kDevice,
-  kPinned,  // Host memory that the device copies from and to by itself.
+  kPinned,  // Page-locked host memory, which the device can read and write directly.
 };
 
-// What some work issued to a stream, kept so that it can be issued again in one go: a CUDA graph.
-// It holds that work's addresses and owns nothing behind them.
-class Recording {
+// A CUDA graph: the launches and copies of one Stream::Work, ready to be issued again in one go.
+// It holds that work's addresses, but does not own the memory behind them.
+class CapturedGraph {
  public:
-  virtual ~Recording() = default;
+  virtual ~CapturedGraph() = default;
 
-  // As the whole of a Work on the stream that made it.
+  // Call it from a Work that issues nothing else, on the stream that captured the graph.
   virtual absl::Status Replay() const = 0;
 };
 
-// Runs one piece of work at a time. The work of different streams overlaps.
+// A queue of device work: a CUDA stream, or a thread on the CPU. It runs one Work at a time, and
+// the work of different streams overlaps.
 class Stream {
  public:
   // Issues copies, fills and steps, which take effect in order.
@@ -39,7 +40,7 @@ class Stream {
   // UNAVAILABLE means that the device is lost for good.
   using Finished = absl::AnyInvocable<void(absl::Status)>;
 
-  // Of the addresses and sizes that Fetch and Deliver take.
+  // The addresses and sizes that Fetch and Deliver take are multiples of this.
   static constexpr int64_t kWordBytes = 16;
 
   virtual ~Stream() = default;
@@ -52,27 +53,26 @@ class Stream {
 
   // Whether running work can be stopped part-way, and so can never hang the device.
   virtual bool can_stop() const { return false; }
-  // Before Start. If the stream can, it ends that work with CANCELLED soon after a stop is
-  // requested.
+  // Call before Start. If can_stop(), the work ends with CANCELLED soon after a stop is requested.
   virtual void set_stop_token(const std::stop_token& /*stop*/) {}
 
-  // For use by Work. The stream has no status block yet.
+  // For use by Work. The caller sets the launch context's `fault`.
   virtual LaunchContext launch_context() const = 0;
   virtual absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) = 0;
   virtual absl::Status CopyToHost(std::byte* pinned, const std::byte* from, int64_t bytes) = 0;
   virtual absl::Status Zero(std::byte* data, int64_t bytes) = 0;
 
-  // The same two copies, as the first and the last thing that a Work issues. The defaults suit a
-  // stream whose work takes effect as it is issued, and copy nothing from an address to itself.
+  // A call's input copy, which its Work issues first, and its output copy, which it issues last.
+  // They also time the work. The defaults suit a synchronous stream, and skip a copy onto itself.
   virtual absl::Status Fetch(std::byte* to, const std::byte* pinned, int64_t bytes);
   virtual absl::Status Deliver(std::byte* pinned, const std::byte* from, int64_t bytes);
   // From the end of Fetch to the start of Deliver, once that work has finished.
   virtual std::chrono::nanoseconds device_time() const { return delivering_ - fetched_; }
 
-  virtual bool can_record() const { return false; }
-  // For use by Work that has issued nothing yet. What `work` issues does not take effect, also if
-  // this fails. It may wait for the device.
-  virtual absl::StatusOr<std::unique_ptr<Recording>> Record(Work work);
+  virtual bool can_capture() const { return false; }
+  // Captures what `work` issues instead of running it; nothing runs even if the capture fails.
+  // Call it from a Work that has issued nothing yet. It may wait for the device.
+  virtual absl::StatusOr<std::unique_ptr<CapturedGraph>> Capture(Work work);
 
  private:
   std::chrono::steady_clock::time_point fetched_;
@@ -90,7 +90,7 @@ class Device {
 
   // If not, its memory is the host's, and nothing needs staging on its way there.
   virtual bool has_own_memory() const { return info().kind != DeviceKind::kCpu; }
-  // The least that an allocation takes, and that freeing one gives back.
+  // The granularity in which the device allocates and frees memory.
   virtual int64_t page_bytes() const { return 4096; }
 
   // Both may be slow and may stall every stream: go through a MemoryPool. Null if there is no room.

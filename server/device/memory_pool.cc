@@ -17,7 +17,7 @@ constexpr int64_t kScratchStepsPerDoubling = 8;
 // At most one part in this many of a full slab is a gap.
 constexpr int64_t kSlabParts = 16;
 // A pool that has to grow first frees its unused segments, if they are over one part in this many
-// of its limit. Freeing stalls a GPU and voids its recordings, so fewer are left alone.
+// of its limit. Freeing stalls a GPU and voids its CUDA graphs, so fewer are left alone.
 constexpr int64_t kUnusedParts = 16;
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "server/device/replay_cache.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "absl/hash/hash.h"
 #include "absl/log/log.h"
@@ -15,30 +14,29 @@ bool operator==(const ReplayKey& a, const ReplayKey& b) {
   return a.words_ == b.words_ && std::ranges::equal(a.objects_, b.objects_, is_same);
 }
 
-ReplayCache::Way ReplayCache::WayOf(const ReplayKey& key) const {
-  const auto found = index_.find(key);
-  if (found == index_.end()) {
-    return sightings_.contains(absl::HashOf(key)) ? Way::kRecord : Way::kIssue;
+ReplayCache::Mode ReplayCache::ModeOf(const ReplayKey& key) const {
+  const Entry* entry = entries_.Peek(key);
+  if (entry == nullptr) {
+    return seen_once_.contains(absl::HashOf(key)) ? Mode::kCapture : Mode::kEager;
   }
-  if (found->second->generation != generation_()) return Way::kRecord;
-  return found->second->recording ? Way::kReplay : Way::kIssue;
+  if (entry->generation != generation_()) return Mode::kCapture;
+  return entry->graph ? Mode::kReplay : Mode::kEager;
 }
 
 absl::Status ReplayCache::Run(const ReplayKey& key, int64_t launches,
                               absl::FunctionRef<Stream::Work()> make_work) {
   const int64_t weight = 1 + launches / kLaunchesPerEntry;
-  const Recording* recording = nullptr;
-  if (WayOf(key) == Way::kRecord) {
-    recording = Record(key, weight, make_work());
-  } else if (const auto found = index_.find(key); found != index_.end()) {
-    entries_.splice(entries_.begin(), entries_, found->second);
-    found->second->last_use = clock_();
-    recording = found->second->recording.get();
-    if (recording != nullptr) hits_.fetch_add(1, std::memory_order_relaxed);
+  const CapturedGraph* graph = nullptr;
+  if (ModeOf(key) == Mode::kCapture) {
+    graph = Capture(key, weight, make_work());
+  } else if (Entry* entry = entries_.Find(key)) {
+    entry->last_use = clock_();
+    graph = entry->graph.get();
+    if (graph != nullptr) hits_.fetch_add(1, std::memory_order_relaxed);
   } else {
-    NoteSighting(key, weight);
+    NoteFirstUse(key, weight);
   }
-  return recording != nullptr ? recording->Replay() : make_work()();
+  return graph != nullptr ? graph->Replay() : make_work()();
 }
 
 void ReplayCache::AddTo(Stats& stats) const {
@@ -50,43 +48,39 @@ void ReplayCache::AddTo(Stats& stats) const {
   stats.evictions += evictions;
 }
 
-void ReplayCache::NoteSighting(const ReplayKey& key, int64_t weight) {
+void ReplayCache::NoteFirstUse(const ReplayKey& key, int64_t weight) {
   if (weight > capacity_) return;
-  if (sighted_weight_ + weight > capacity_) {
-    sightings_.clear();
-    sighted_weight_ = 0;
+  if (seen_once_weight_ + weight > capacity_) {
+    seen_once_.clear();
+    seen_once_weight_ = 0;
   }
-  sightings_.insert(absl::HashOf(key));
-  sighted_weight_ += weight;
+  seen_once_.insert(absl::HashOf(key));
+  seen_once_weight_ += weight;
 }
 
-const Recording* ReplayCache::Record(const ReplayKey& key, int64_t weight, Stream::Work work) {
-  if (const auto stale = index_.find(key); stale != index_.end()) Evict(stale->second);
-  if (sightings_.erase(absl::HashOf(key)) > 0) sighted_weight_ -= weight;
-  if (!entries_.empty() && clock_() - entries_.back().last_use >= kMaxIdle) {
-    Evict(std::prev(entries_.end()));
+const CapturedGraph* ReplayCache::Capture(const ReplayKey& key, int64_t weight, Stream::Work work) {
+  if (entries_.Peek(key) != nullptr) CountEviction(entries_.Pop(key));  // An older generation's.
+  if (seen_once_.erase(absl::HashOf(key)) > 0) seen_once_weight_ -= weight;
+  if (!entries_.empty() && clock_() - entries_.oldest().last_use >= kMaxIdle) {
+    CountEviction(entries_.PopOldest());
   }
-  while (!entries_.empty() && weight_ + weight > capacity_) Evict(std::prev(entries_.end()));
+  while (!entries_.empty() && entries_.weight() + weight > capacity_) {
+    CountEviction(entries_.PopOldest());
+  }
 
-  Entry& entry = entries_.emplace_front(Entry{key, nullptr, weight, generation_(), clock_()});
-  index_.emplace(key, entries_.begin());
-  weight_ += weight;
-
-  absl::StatusOr<std::unique_ptr<Recording>> recording = stream_.Record(std::move(work));
-  if (!recording.ok()) {
-    LOG_EVERY_N_SEC(WARNING, 10) << "a plan runs without replay: " << recording.status().message();
+  Entry& entry = entries_.Insert(key, {nullptr, generation_(), clock_()}, weight);
+  absl::StatusOr<std::unique_ptr<CapturedGraph>> graph = stream_.Capture(std::move(work));
+  if (!graph.ok()) {
+    LOG_EVERY_N_SEC(WARNING, 10) << "a plan runs without replay: " << graph.status().message();
     return nullptr;
   }
   ++captures_;
-  entry.recording = *std::move(recording);
-  return entry.recording.get();
+  entry.graph = *std::move(graph);
+  return entry.graph.get();
 }
 
-void ReplayCache::Evict(Entries::iterator entry) {
-  if (entry->recording) ++evictions_;
-  weight_ -= entry->weight;
-  index_.erase(entry->key);
-  entries_.erase(entry);
+void ReplayCache::CountEviction(const Entry& entry) {
+  if (entry.graph) ++evictions_;
 }
 
 }  // namespace kernelwire

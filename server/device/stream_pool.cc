@@ -1,9 +1,9 @@
 #include "server/device/stream_pool.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -13,6 +13,8 @@ namespace {
 
 // A larger buffer goes back to its pool after the call, where every slot can find it.
 constexpr int64_t kMaxKeptBytes = int64_t{16} << 20;
+// A buffer is small if it is also at most one part in this many of its pool.
+constexpr int64_t kSmallParts = 64;
 
 }  // namespace
 
@@ -30,7 +32,7 @@ absl::StatusOr<std::unique_ptr<StreamPool>> StreamPool::Create(Device& device,
   auto pool = absl::WrapUnique(new StreamPool(device, options));
   for (Slot& slot : pool->slots_) {
     ABSL_ASSIGN_OR_RETURN(slot.stream, device.CreateStream());
-    if (slot.stream->can_record() && options.replay_cache_entries > 0 &&
+    if (slot.stream->can_capture() && options.replay_cache_entries > 0 &&
         !options.exact_allocations) {
       slot.replays = std::make_unique<ReplayCache>(
           *slot.stream, options.replay_cache_entries, options.clock,
@@ -85,40 +87,48 @@ bool StreamPool::GrowWith(Slot& slot, const Needs& needs, Allocator allocate) {
   });
 }
 
+bool StreamPool::MayOvertake(const MemoryPool& pool, int64_t bytes) const {
+  const Gate gate = gate_;
+  return gate == Gate::kOpen || (gate == Gate::kSmallOnly &&
+                                 bytes <= std::min(kMaxKeptBytes, pool.max_bytes() / kSmallParts));
+}
+
 bool StreamPool::GrowFromReserve(Slot& slot, const Needs& needs) {
-  if (reclaimers_ > 0 || !needs.separate_bytes.empty()) return false;
-  return GrowWith(slot, needs, [](MemoryPool& pool, int64_t bytes) {
-    return pool.AllocateFromReserve(Use::kScratch, bytes);
+  if (gate_ == Gate::kClosed || !needs.separate_bytes.empty()) return false;
+  return GrowWith(slot, needs, [this](MemoryPool& pool, int64_t bytes) {
+    return MayOvertake(pool, bytes) ? pool.AllocateFromReserve(Use::kScratch, bytes) : Buffer();
   });
 }
 
-void StreamPool::Grow(Slot& slot, const Needs& needs,
+void StreamPool::Grow(Slot& slot, const Needs& needs, std::stop_token cancelled,
                       absl::AnyInvocable<void(absl::Status)> grown) {
   Enter(slot, Slot::State::kAwaitingMemory);
-  allocator_.Post(
-      [this, &slot, &needs, grown = std::move(grown)]() mutable { grown(Grow(slot, needs)); });
+  Post({.slot = &slot,
+        .needs = &needs,
+        .cancelled = std::move(cancelled),
+        .done = [this, &slot, grown = std::move(grown)](const auto& result) mutable {
+          Enter(slot, Slot::State::kRunning);
+          grown(result.status());
+        }});
+}
+
+void StreamPool::Allocate(int64_t bytes, std::stop_token cancelled, Allocated allocated) {
+  Post({.resident_bytes = bytes, .cancelled = std::move(cancelled), .done = std::move(allocated)});
 }
 
 absl::Status StreamPool::Grow(Slot& slot, const Needs& needs) {
-  Enter(slot, Slot::State::kGrowing);
-  absl::Status status;
-  GrowWith(slot, needs, [&](MemoryPool& pool, int64_t bytes) {
-    absl::StatusOr<Buffer> buffer = Allocate(pool, Use::kScratch, bytes);
-    status = buffer.status();
-    return buffer.ok() ? *std::move(buffer) : Buffer();
-  });
-  Enter(slot, Slot::State::kRunning);
-  return status;
-}
-
-void StreamPool::Allocate(int64_t bytes,
-                          absl::AnyInvocable<void(absl::StatusOr<Buffer>)> allocated) {
-  allocator_.Post(
-      [this, bytes, allocated = std::move(allocated)]() mutable { allocated(Allocate(bytes)); });
+  std::packaged_task<absl::Status(absl::Status)> deliver([](auto status) { return status; });
+  auto result = deliver.get_future();
+  Grow(slot, needs, {}, std::move(deliver));
+  return result.get();
 }
 
 absl::StatusOr<Buffer> StreamPool::Allocate(int64_t bytes) {
-  return Allocate(memory_, Use::kResident, bytes);
+  using Result = absl::StatusOr<Buffer>;
+  std::packaged_task<Result(Result)> deliver([](Result buffer) { return buffer; });
+  auto result = deliver.get_future();
+  Allocate(bytes, {}, std::move(deliver));
+  return result.get();
 }
 
 void StreamPool::Poll() {
@@ -137,35 +147,78 @@ StreamPool::Stats StreamPool::stats() const {
           .replays = replays};
 }
 
-absl::StatusOr<Buffer> StreamPool::Allocate(MemoryPool& pool, Use use, int64_t bytes) {
-  if (Buffer buffer = pool.Allocate(use, bytes)) return buffer;
-  if (Buffer buffer = bytes <= pool.max_bytes() ? Reclaim(pool, use, bytes) : Buffer()) {
-    return buffer;
-  }
-  return OutOfMemory(pool, use, bytes);
+void StreamPool::Post(Request request) {
+  allocator_.Post([this, request = std::move(request)]() mutable {
+    request.on_cancel = std::make_unique<std::stop_callback<std::function<void()>>>(
+        request.cancelled, [this] { allocator_.Post([this] { Serve(/*retry_oldest=*/false); }); });
+    requests_.push_back(std::move(request));
+    Serve(/*retry_oldest=*/false);
+  });
 }
 
-Buffer StreamPool::Reclaim(MemoryPool& pool, Use use, int64_t bytes) {
-  ++reclaimers_;
-  const absl::Cleanup leave = [this] { --reclaimers_; };
-  while (true) {
-    absl::ReleasableMutexLock lock(mutex_);
-    for (Slot& slot : slots_) {
-      if (slot.state != Slot::State::kIdle && slot.state != Slot::State::kAwaitingMemory) continue;
-      (&pool == &staging_ ? slot.pinned : slot.scratch) = {};
+void StreamPool::Serve(bool retry_oldest) {
+  for (auto next = requests_.begin(); next != requests_.end();) {
+    const auto request = next++;
+    const bool is_oldest = request == requests_.begin();
+    std::optional<absl::StatusOr<Buffer>> result;
+    if (request->cancelled.stop_requested()) {
+      result.emplace(absl::CancelledError("the wait for memory was cancelled"));
+    } else if (is_oldest ? retry_oldest || gate_ == Gate::kOpen : gate_ != Gate::kClosed) {
+      result = Attempt(*request, is_oldest);
     }
-    const bool is_any_running = running_slots_ > 0;
-    const auto has_one_stopped = [this, seen = stops_] {
-      mutex_.AssertReaderHeld();
-      return stops_ != seen;
-    };
-    lock.Release();
+    if (!result) continue;
 
-    if (Buffer buffer = pool.Allocate(use, bytes)) return buffer;
-    if (Buffer buffer = pool.AllocateFromGaps(use, bytes)) return buffer;
-    if (!is_any_running || !pool.WouldFitWithoutScratch(use, bytes)) return {};
-    const absl::MutexLock wait(mutex_, absl::Condition(&has_one_stopped));
+    if (is_oldest) {
+      const absl::MutexLock lock(mutex_);
+      gate_ = Gate::kOpen;
+    }
+    Allocated done = std::move(request->done);
+    requests_.erase(request);
+    done(*std::move(result));
   }
+}
+
+std::optional<absl::StatusOr<Buffer>> StreamPool::Attempt(const Request& request, bool is_oldest) {
+  absl::Status refusal;
+  const auto allocate = [&](MemoryPool& pool, int64_t bytes) {
+    const Use use = request.slot != nullptr ? Use::kScratch : Use::kResident;
+    if (!is_oldest) return MayOvertake(pool, bytes) ? pool.Allocate(use, bytes) : Buffer();
+    absl::StatusOr<Buffer> buffer = AllocateOrReclaim(pool, use, bytes);
+    refusal = buffer.status();
+    return buffer.ok() ? *std::move(buffer) : Buffer();
+  };
+  if (request.slot != nullptr) {
+    Enter(*request.slot, Slot::State::kGrowing);
+    if (GrowWith(*request.slot, *request.needs, allocate)) return Buffer();
+    request.slot->separate.clear();
+    Enter(*request.slot, Slot::State::kAwaitingMemory);
+  } else if (Buffer buffer = allocate(memory_, request.resident_bytes)) {
+    return buffer;
+  }
+  if (refusal.ok()) return std::nullopt;
+  return refusal;
+}
+
+absl::StatusOr<Buffer> StreamPool::AllocateOrReclaim(MemoryPool& pool, Use use, int64_t bytes) {
+  if (Buffer buffer = pool.Allocate(use, bytes)) return buffer;
+  if (bytes > pool.max_bytes()) return OutOfMemory(pool, use, bytes);
+
+  absl::ReleasableMutexLock lock(mutex_);
+  const bool is_any_running = running_slots_ > 0;
+  if (gate_ == Gate::kOpen) {
+    for (Slot& slot : slots_) slot.is_awaited = slot.state == Slot::State::kRunning;
+    gate_ = is_any_running ? Gate::kSmallOnly : Gate::kClosed;
+  }
+  for (Slot& slot : slots_) {
+    if (slot.state != Slot::State::kIdle && slot.state != Slot::State::kAwaitingMemory) continue;
+    (&pool == &staging_ ? slot.pinned : slot.scratch) = {};
+  }
+  lock.Release();
+
+  if (Buffer buffer = pool.Allocate(use, bytes)) return buffer;
+  if (Buffer buffer = pool.AllocateFromGaps(use, bytes)) return buffer;
+  if (is_any_running && pool.WouldFitWithoutScratch(use, bytes)) return Buffer();
+  return OutOfMemory(pool, use, bytes);
 }
 
 absl::Status StreamPool::OutOfMemory(const MemoryPool& pool, Use use, int64_t bytes) const {
@@ -186,11 +239,14 @@ void StreamPool::Enter(Slot& slot, Slot::State state) {
 }
 
 void StreamPool::SetState(Slot& slot, Slot::State state) {
-  if (std::exchange(slot.state, state) == Slot::State::kRunning) {
-    --running_slots_;
-    ++stops_;
-  }
-  if (state == Slot::State::kRunning) ++running_slots_;
+  const bool has_stopped = std::exchange(slot.state, state) == Slot::State::kRunning;
+  running_slots_ += (state == Slot::State::kRunning ? 1 : 0) - (has_stopped ? 1 : 0);
+  if (!has_stopped || gate_ == Gate::kOpen) return;
+
+  // The end of a call that overtook is no news to the oldest request until the gate has closed.
+  if (!std::exchange(slot.is_awaited, false) && gate_ != Gate::kClosed) return;
+  if (std::ranges::none_of(slots_, &Slot::is_awaited)) gate_ = Gate::kClosed;
+  allocator_.Post([this] { Serve(/*retry_oldest=*/true); });
 }
 
 }  // namespace kernelwire

@@ -1,6 +1,5 @@
 #include "server/plan/plan.h"
 
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <memory>
@@ -60,10 +59,8 @@ Plan::~Plan() = default;
 std::shared_ptr<const Variant> Plan::FindVariant(Sizes sizes) const {
   const Bucket bucket = BucketOf(sizes);
   const absl::MutexLock lock(mutex_);
-  const auto found = variants_.find(bucket);
-  if (found == variants_.end()) return nullptr;
-  found->second.last_use = ++uses_;
-  return found->second.variant;
+  const std::shared_ptr<const Variant>* variant = variants_.Find(bucket);
+  return variant == nullptr ? nullptr : *variant;
 }
 
 absl::StatusOr<std::shared_ptr<const Variant>> Plan::GetOrPlanVariant(const Graph& graph,
@@ -90,18 +87,14 @@ Plan::Bucket Plan::BucketOf(Sizes sizes) const {
 
 std::shared_ptr<const Variant> Plan::Keep(const Bucket& bucket,
                                           const std::shared_ptr<const Variant>& variant) const {
-  std::shared_ptr<const Variant> forgotten;  // Destroyed after the lock is released.
+  std::shared_ptr<const Variant> evicted;  // Destroyed after the lock is released.
   const absl::MutexLock lock(mutex_);
-  const auto [entry, is_new] = variants_.try_emplace(bucket, Entry{variant, ++uses_});
-  if (!is_new) return entry->second.variant;
+  if (const std::shared_ptr<const Variant>* first = variants_.Find(bucket)) return *first;
+  variants_.Insert(bucket, variant);
   size_bytes_ += variant->size_bytes();
-
   if (variants_.size() > kMaxVariants) {
-    const auto oldest = std::ranges::min_element(
-        variants_, {}, [](const auto& item) { return item.second.last_use; });
-    forgotten = std::move(oldest->second.variant);
-    size_bytes_ -= forgotten->size_bytes();
-    variants_.erase(oldest);
+    evicted = variants_.PopOldest();
+    size_bytes_ -= evicted->size_bytes();
   }
   return variant;
 }

@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "base/lru_cache.h"
 #include "graph/ir/graph.h"
 #include "server/device/device_info.h"
 #include "server/plan/cost.h"
@@ -34,13 +34,14 @@ struct Choice {
   std::vector<std::string> notes;
 };
 
-// A plan's steps for one bucket of sizes. Immutable.
+// A plan specialized for one bucket of sizes: its kernel launches and workspace layout. Immutable.
 class Variant {
  public:
   struct ScheduledStep {
     std::unique_ptr<const Step> step;
     NodeId node = 0;
-    // The output volumes of the operations that it is a part of. It is skipped if one is 0.
+    // The output element counts of the operations that the step belongs to. It is skipped if one is
+    // 0.
     std::vector<Dim> volumes;
   };
   struct Parts {
@@ -71,12 +72,13 @@ class Variant {
   mutable std::atomic<bool> has_run_ = false;
 };
 
-// How a device runs every graph with one plan key. It holds no names and no addresses. Thread-safe.
+// A compiled graph, shared by all graphs with the same plan key. It holds no names and no
+// addresses. Thread-safe.
 //
-// The graph that a method takes may be any with that key: it lends its names to error messages.
+// A method that takes a graph accepts any with that key, and uses only its names, for errors.
 class Plan {
  public:
-  // Beyond this many variants it forgets the least recently used. Their holders keep them.
+  // Beyond this many, the least recently used variant is evicted. It stays valid for its holders.
   static constexpr int kMaxVariants = 64;
 
   // Also plans the variant at the maxima, so that a graph without a kernel fails here.
@@ -94,16 +96,12 @@ class Plan {
                                                                   Sizes sizes) const;
 
   Cost cost(Sizes sizes) const { return cost_.At(sizes); }
-  // An estimate of the host memory that it holds. It follows the variants.
+  // An estimate of the host memory that it holds, which changes as variants come and go.
   int64_t size_bytes() const { return size_bytes_.load(std::memory_order_relaxed); }
 
  private:
   // The largest size of each named dimension that a variant serves.
   using Bucket = absl::InlinedVector<int64_t, 8>;
-  struct Entry {
-    std::shared_ptr<const Variant> variant;
-    int64_t last_use = 0;
-  };
 
   Plan(std::unique_ptr<const Program> program, const Graph& graph, DeviceInfo device,
        std::vector<std::string> disabled_kernels);
@@ -120,8 +118,7 @@ class Plan {
   const std::vector<std::string> disabled_kernels_;
 
   mutable absl::Mutex mutex_;
-  mutable absl::flat_hash_map<Bucket, Entry> variants_ ABSL_GUARDED_BY(mutex_);
-  mutable int64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable LruCache<Bucket, std::shared_ptr<const Variant>> variants_ ABSL_GUARDED_BY(mutex_);
   mutable std::atomic<int64_t> size_bytes_;
 };
 

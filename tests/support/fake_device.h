@@ -24,7 +24,7 @@ namespace kernelwire {
 class FakeDevice final : public Device {
  public:
   static constexpr int kJunk = 0xAB;
-  enum class Recordings : uint8_t { kNone, kWork, kFail };
+  enum class Captures : uint8_t { kNone, kSucceed, kFail };
 
   // A polled one reports the end of work as a GPU does: to whichever thread polls the stream.
   explicit FakeDevice(bool is_polled = false) : is_polled_(is_polled) {}
@@ -53,8 +53,8 @@ class FakeDevice final : public Device {
     return std::make_unique<FakeStream>(*this, std::move(cpu_stream));
   }
 
-  // Streams that are created while this is kNone are never asked to record.
-  void set_recordings(Recordings recordings) { recordings_ = recordings; }
+  // Streams that are created while this is kNone are never asked to capture.
+  void set_captures(Captures captures) { captures_ = captures; }
   void set_capacity_bytes(int64_t bytes) {
     const absl::MutexLock lock(mutex_);
     capacity_bytes_ = bytes;
@@ -107,9 +107,9 @@ class FakeDevice final : public Device {
     Stream::Finished finished;
   };
 
-  class FakeRecording final : public Recording {
+  class FakeGraph final : public CapturedGraph {
    public:
-    explicit FakeRecording(Stream::Work work) : work_(std::move(work)) {}
+    explicit FakeGraph(Stream::Work work) : work_(std::move(work)) {}
     absl::Status Replay() const override { return work_(); }
 
    private:
@@ -146,10 +146,10 @@ class FakeDevice final : public Device {
       return cpu_->CopyToHost(pinned, from, bytes);
     }
     absl::Status Zero(std::byte* data, int64_t bytes) override { return cpu_->Zero(data, bytes); }
-    bool can_record() const override { return device_.recordings_ != Recordings::kNone; }
-    absl::StatusOr<std::unique_ptr<Recording>> Record(Work work) override {
-      if (device_.recordings_ == Recordings::kFail) return absl::InternalError("capture failed");
-      return std::make_unique<FakeRecording>(std::move(work));
+    bool can_capture() const override { return device_.captures_ != Captures::kNone; }
+    absl::StatusOr<std::unique_ptr<CapturedGraph>> Capture(Work work) override {
+      if (device_.captures_ == Captures::kFail) return absl::InternalError("capture failed");
+      return std::make_unique<FakeGraph>(std::move(work));
     }
 
    private:
@@ -161,7 +161,7 @@ class FakeDevice final : public Device {
 
   const bool is_polled_;
   const std::unique_ptr<Device> cpu_ = OpenCpuDevice(1);
-  std::atomic<Recordings> recordings_ = Recordings::kNone;
+  std::atomic<Captures> captures_ = Captures::kNone;
   absl::Mutex mutex_;
   std::deque<Running> running_;
   std::thread::id last_starter_;

@@ -25,8 +25,8 @@ inline absl::Status CudaStatus(cudaError_t error, std::string_view what) {
   return absl::InternalError(absl::StrCat(what, ": ", cudaGetErrorString(error)));
 }
 
-// Any thread may come to touch CUDA, and the current device and the last error belong to the
-// thread. A stale error would be blamed on the next launch.
+// Call before using CUDA on any thread. The current device and the last error are thread-local, and
+// a stale error would be blamed on the next launch.
 inline void EnterCuda(int ordinal) {
   cudaSetDevice(ordinal);
   cudaGetLastError();

@@ -11,7 +11,6 @@ namespace kernelwire {
 // NOT_FOUND if there is no such GPU, or no driver that can run our kernels.
 absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal);
 
-// Its streams are CUDA streams.
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int ordinal);
 
 }  // namespace kernelwire

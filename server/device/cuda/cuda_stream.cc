@@ -94,7 +94,8 @@ class CudaStream final : public Stream {
     return CudaStatus(cudaMemsetAsync(data, 0, bytes, stream_.get()), "zeroing GPU memory");
   }
 
-  // The kernel runs beside a large copy too, with nothing to copy, to note the time.
+  // A large input goes by cudaMemcpyAsync. The kernel then copies nothing, but still notes the
+  // time.
   absl::Status Fetch(std::byte* to, const std::byte* pinned, int64_t bytes) override {
     const bool is_small = bytes <= kMaxZeroCopyBytes;
     if (!is_small) ABSL_RETURN_IF_ERROR(CopyToDevice(to, pinned, bytes));
@@ -115,9 +116,9 @@ class CudaStream final : public Stream {
     return std::chrono::nanoseconds(completion_->delivering_ns - completion_->fetched_ns);
   }
 
-  bool can_record() const override { return true; }
+  bool can_capture() const override { return true; }
 
-  absl::StatusOr<std::unique_ptr<Recording>> Record(Work work) override {
+  absl::StatusOr<std::unique_ptr<CapturedGraph>> Capture(Work work) override {
     // Thread-local, so that other threads may go on allocating and polling.
     absl::Status status =
         CudaStatus(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
@@ -137,7 +138,7 @@ class CudaStream final : public Stream {
   }
 
  private:
-  class Graph final : public Recording {
+  class Graph final : public CapturedGraph {
    public:
     Graph(CudaStream& stream, cudaGraphExec_t graph, bool signals_completion)
         : stream_(stream), graph_(graph), signals_completion_(signals_completion) {}
@@ -159,7 +160,8 @@ class CudaStream final : public Stream {
     return std::atomic_ref(completion_->is_delivered);
   }
 
-  // Like cudaStreamQuery, which takes the lock that launches need.
+  // Like cudaStreamQuery, but mostly reads the completion flag, since the driver call takes the
+  // lock that launches need.
   cudaError_t Query() {
     if (signals_completion_) {
       if (is_delivered().load(std::memory_order_acquire) != 0) return cudaSuccess;

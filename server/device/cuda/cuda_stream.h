@@ -8,7 +8,7 @@
 
 namespace kernelwire {
 
-// A CUDA stream, whose recordings are CUDA graphs. `blas` must outlive it.
+// `blas` must outlive the stream.
 absl::StatusOr<std::unique_ptr<Stream>> OpenCudaStream(int ordinal, const cuda::BlasLt& blas);
 
 }  // namespace kernelwire

@@ -2,6 +2,7 @@
 
 #include <iterator>
 #include <utility>
+#include <vector>
 
 namespace kernelwire {
 
@@ -19,50 +20,40 @@ int64_t EstimateBytes(const NamedPlan& named) {
   return EstimateBytes(*named.graph) + named.plan->size_bytes();
 }
 
-const GraphRegistry::Entry* GraphRegistry::Shelf::Find(std::string_view id) {
-  const auto known = index.find(id);
-  if (known == index.end()) return nullptr;
-  entries.splice(entries.begin(), entries, known->second);
-  return &entries.front();
-}
-
 void GraphRegistry::Add(std::string_view tenant, std::shared_ptr<const Graph> graph) {
   const int64_t size_bytes = EstimateBytes(*graph);
-  Entries forgotten;  // Outlives the lock: destroying a graph can be slow.
+  std::vector<std::shared_ptr<const Graph>> evicted;  // Outlives the lock: destruction can be slow.
   const absl::MutexLock lock(mutex_);
-  Shelf& shelf = shelves_[tenant];
-  if (shelf.Find(graph->id()) != nullptr) return;
-  shelf.entries.push_front({std::move(graph), size_bytes});
-  shelf.index[shelf.entries.front().graph->id()] = shelf.entries.begin();
-  shelf.size_bytes += size_bytes;
+  TenantGraphs& own = tenants_[tenant];
+  const std::string_view id = graph->id();
+  if (own.Find(id) != nullptr) return;
+  own.Insert(id, std::move(graph), size_bytes);
   size_bytes_ += size_bytes;
   ++graphs_;
 
   while (graphs_ > 1 && (graphs_ > max_graphs_ || size_bytes_ > max_bytes_)) {
-    Shelf& fullest = *Fullest(shelf);
-    const auto oldest = std::prev(fullest.entries.end());
-    fullest.index.erase(oldest->graph->id());
-    fullest.size_bytes -= oldest->size_bytes;
-    size_bytes_ -= oldest->size_bytes;
+    TenantGraphs& fullest = *Fullest(own);
+    const int64_t bytes_before = fullest.weight();
+    evicted.push_back(fullest.PopOldest());
+    size_bytes_ -= bytes_before - fullest.weight();
     --graphs_;
-    forgotten.splice(forgotten.end(), fullest.entries, oldest);
   }
 }
 
 std::shared_ptr<const Graph> GraphRegistry::Find(std::string_view tenant, std::string_view id) {
   const absl::MutexLock lock(mutex_);
-  const Entry* entry = shelves_[tenant].Find(id);
-  return entry == nullptr ? nullptr : entry->graph;
+  const std::shared_ptr<const Graph>* graph = tenants_[tenant].Find(id);
+  return graph == nullptr ? nullptr : *graph;
 }
 
-GraphRegistry::Shelf* GraphRegistry::Fullest(const Shelf& newest) {
-  const auto held = [by_count = graphs_ > max_graphs_](const Shelf& shelf) {
-    return by_count ? std::ssize(shelf.entries) : shelf.size_bytes;
+GraphRegistry::TenantGraphs* GraphRegistry::Fullest(const TenantGraphs& newest) {
+  const auto held = [by_count = graphs_ > max_graphs_](const TenantGraphs& graphs) {
+    return by_count ? graphs.size() : graphs.weight();
   };
-  Shelf* fullest = nullptr;
-  for (auto& [tenant, shelf] : shelves_) {
-    if (shelf.entries.size() <= (&shelf == &newest ? 1U : 0U)) continue;
-    if (fullest == nullptr || held(shelf) > held(*fullest)) fullest = &shelf;
+  TenantGraphs* fullest = nullptr;
+  for (auto& [tenant, graphs] : tenants_) {
+    if (graphs.size() <= (&graphs == &newest ? 1 : 0)) continue;
+    if (fullest == nullptr || held(graphs) > held(*fullest)) fullest = &graphs;
   }
   return fullest;
 }

@@ -1,15 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/synchronization/mutex.h"
+#include "base/lru_cache.h"
 #include "graph/ir/graph.h"
 #include "server/plan/bound_plan.h"
 
@@ -33,28 +32,18 @@ class GraphRegistry {
   std::shared_ptr<const Graph> Find(std::string_view tenant, std::string_view id);
 
  private:
-  struct Entry {
-    std::shared_ptr<const Graph> graph;
-    int64_t size_bytes = 0;
-  };
-  using Entries = std::list<Entry>;
-  struct Shelf {
-    // Also marks it as used.
-    const Entry* Find(std::string_view id);
+  // By id, and weighed in bytes.
+  using TenantGraphs = LruCache<std::string, std::shared_ptr<const Graph>>;
 
-    Entries entries;                                                 // Most recent first.
-    absl::flat_hash_map<std::string_view, Entries::iterator> index;  // Keys point into entries.
-    int64_t size_bytes = 0;
-  };
-
-  // The shelf that holds the most of what is short, leaving out the newest graph. Null if none.
-  Shelf* Fullest(const Shelf& newest) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The tenant with the most graphs, or the most bytes if that is the limit exceeded. The graph
+  // just added to `newest` is never evicted. Null if there is no other graph.
+  TenantGraphs* Fullest(const TenantGraphs& newest) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int64_t max_graphs_;
   const int64_t max_bytes_;
 
   absl::Mutex mutex_;
-  absl::node_hash_map<std::string, Shelf> shelves_ ABSL_GUARDED_BY(mutex_);  // By tenant.
+  absl::node_hash_map<std::string, TenantGraphs> tenants_ ABSL_GUARDED_BY(mutex_);
   int64_t graphs_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t size_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -1,11 +1,9 @@
 #include "server/engine/plans/plan_cache.h"
 
 #include <cstdint>
-#include <iterator>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "server/plan/plan.h"
 
@@ -14,14 +12,14 @@ namespace kernelwire {
 PlanCache::PlanCache(Limits limits) : limits_(limits) {}
 
 std::shared_ptr<const Plan> PlanCache::Find(std::string_view key) {
-  Entries evicted;
+  Evicted evicted;
   const absl::MutexLock lock(mutex_);
   return FindLocked(key, evicted);
 }
 
 absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(std::string_view key,
                                                                     CompileFn compile) {
-  Entries evicted;
+  Evicted evicted;
   const auto mine = std::make_shared<Compilation>();
   {
     const absl::MutexLock lock(mutex_);
@@ -45,46 +43,39 @@ absl::StatusOr<std::shared_ptr<const Plan>> PlanCache::GetOrCompile(std::string_
   mine->done = true;
   if (plan.ok()) {
     mine->plan = *plan;
-    entries_.push_front({.key = std::string(key), .plan = *plan});
-    index_.emplace(entries_.front().key, entries_.begin());
-    ++stats_.plans;
-    MarkUsed(entries_.begin(), evicted);
+    plans_.Insert(key, *plan);
+    EnforceLimits(key, **plan, evicted);
   }
   return plan;
 }
 
 PlanCache::Stats PlanCache::stats() const {
   const absl::MutexLock lock(mutex_);
-  return stats_;
+  Stats stats = stats_;
+  stats.plans = plans_.size();
+  stats.size_bytes = plans_.weight();
+  return stats;
 }
 
-std::shared_ptr<const Plan> PlanCache::FindLocked(std::string_view key, Entries& evicted) {
-  const auto found = index_.find(key);
-  if (found == index_.end()) return nullptr;
+std::shared_ptr<const Plan> PlanCache::FindLocked(std::string_view key, Evicted& evicted) {
+  const std::shared_ptr<const Plan>* found = plans_.Find(key);
+  if (found == nullptr) return nullptr;
   ++stats_.hits;
-  std::shared_ptr<const Plan> plan = found->second->plan;
-  MarkUsed(found->second, evicted);
+  std::shared_ptr<const Plan> plan = *found;
+  EnforceLimits(key, *plan, evicted);
   return plan;
 }
 
-void PlanCache::MarkUsed(Entries::iterator entry, Entries& evicted) {
-  entries_.splice(entries_.begin(), entries_, entry);
-  const int64_t size_bytes = entry->plan->size_bytes();
-  stats_.size_bytes += size_bytes - std::exchange(entry->size_bytes, size_bytes);
-
-  if (size_bytes > limits_.max_bytes) Evict(entry, evicted);
-  while (!entries_.empty() &&
-         (stats_.plans > limits_.max_plans || stats_.size_bytes > limits_.max_bytes)) {
-    Evict(std::prev(entries_.end()), evicted);
+void PlanCache::EnforceLimits(std::string_view newest_key, const Plan& newest, Evicted& evicted) {
+  const int64_t plans_before = plans_.size();
+  const int64_t size_bytes = newest.size_bytes();
+  plans_.ReweighNewest(size_bytes);
+  if (size_bytes > limits_.max_bytes) evicted.push_back(plans_.Pop(newest_key));
+  while (!plans_.empty() &&
+         (plans_.size() > limits_.max_plans || plans_.weight() > limits_.max_bytes)) {
+    evicted.push_back(plans_.PopOldest());
   }
-}
-
-void PlanCache::Evict(Entries::iterator entry, Entries& evicted) {
-  --stats_.plans;
-  stats_.size_bytes -= entry->size_bytes;
-  ++stats_.evictions;
-  index_.erase(entry->key);
-  evicted.splice(evicted.end(), entries_, entry);
+  stats_.evictions += plans_before - plans_.size();
 }
 
 }  // namespace kernelwire
