@@ -27,6 +27,8 @@ dependencies:
   - libprotobuf=7.35.1
   - libabseil=20260526
   - openblas=0.3.34
+  - cli11=2.7
+  - cpp-httplib=0.43
   - nlohmann_json=3.12
   - prometheus-cpp=1.3
   - gperftools=2.18

@@ -36,8 +36,10 @@ absl::Status Run(Log& log, Device* device) {
   ABSL_ASSIGN_OR_RETURN(const std::optional<Address> metrics_address, MetricsAddressFromFlags());
   Monitor monitor;
   if (metrics_address) {
-    ABSL_ASSIGN_OR_RETURN(const Address address, monitor.Listen(*metrics_address));
-    std::cout << "metrics on " + address.ToString() + "\n" << std::flush;
+    const std::optional<int> port = monitor.Listen(metrics_address->host, metrics_address->port);
+    if (!port) return metrics_address->CannotListenError();
+    std::cout << "metrics on " + Address{metrics_address->host, *port}.ToString() + "\n"
+              << std::flush;
   }
   std::unique_ptr<Device> opened;
   if (device == nullptr) {
@@ -48,13 +50,14 @@ absl::Status Run(Log& log, Device* device) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
                         Engine::Create(*device, std::move(engine_options)));
   if (const std::string model_dir = ModelDirFromFlags(); !model_dir.empty()) {
-    ABSL_RETURN_IF_ERROR(LoadModelDir(model_dir, *engine, stopping));
+    ABSL_RETURN_IF_ERROR(LoadModelDir(model_dir, engine->models(), engine->executor(), stopping));
   }
   if (stopping) return absl::OkStatus();  // Some models may be missing, so it must not serve.
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                         Server::Start(*engine, log, server_options));
-  monitor.Watch(server.get());
-  const absl::Cleanup unwatch = [&monitor] { monitor.Watch(nullptr); };
+  monitor.SetCallbacks(Monitor::Callbacks{.is_ready = [&server] { return server->serving(); },
+                                          .metrics = [&server] { return server->Metrics(); }});
+  const absl::Cleanup detach_monitor = [&monitor] { monitor.SetCallbacks(std::nullopt); };
   std::cout << "listening on " + server->address().ToString() + "\n" << std::flush;
 
   const absl::Status stopped = RunUntilStopped(*engine, stopping, ShutdownTimesFromFlags(),

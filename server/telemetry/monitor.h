@@ -1,32 +1,46 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <string_view>
+#include <optional>
+#include <string>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/rpc/server.h"
-#include "server/rpc/transport/address.h"
-#include "server/telemetry/http_server.h"
 
 namespace kernelwire {
 
 // Serves /metrics, /readyz and /livez over plain HTTP, for scrapers and probes that have no
-// credentials. It starts before the server does, so that a slow start is not taken for a hang.
+// credentials. It starts before the gRPC server, so that a slow start is not taken for a hang.
 class Monitor {
  public:
-  // Returns the address with its port.
-  absl::StatusOr<Address> Listen(const Address& address);
+  // How to ask the gRPC server about itself. The monitor's threads call one of these at a time.
+  struct Callbacks {
+    std::function<bool()> is_ready;
+    std::function<std::string()> metrics;
+  };
 
-  // Null while there is none. Returns once the last one is no longer in use.
-  void Watch(const Server* server);
+  Monitor();
+  ~Monitor();
+
+  // Returns the port, which the system picks if `port` is 0, or nothing if it cannot be bound.
+  // An IPv6 host is in brackets.
+  std::optional<int> Listen(const std::string& host, int port);
+
+  // Without callbacks, /readyz and /metrics answer 503. Waits for a running callback to return.
+  void SetCallbacks(std::optional<Callbacks> callbacks);
 
  private:
-  HttpServer::Response Answer(std::string_view path);
+  class HttpServer;
+  struct Response {
+    int status;
+    std::string body;
+  };
+
+  Response Answer(const std::string& method, const std::string& path);
 
   absl::Mutex mutex_;
-  const Server* server_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::optional<Callbacks> callbacks_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<HttpServer> http_;
 };
 

@@ -30,4 +30,9 @@ bool Address::IsLoopback() const {
 
 std::string Address::ToString() const { return absl::StrCat(host, ":", port); }
 
+absl::Status Address::CannotListenError() const {
+  return absl::UnavailableError(absl::StrCat(
+      "cannot listen on ", ToString(), ": the port is taken, or the address is not this host's"));
+}
+
 }  // namespace kernelwire

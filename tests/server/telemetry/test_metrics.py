@@ -190,6 +190,51 @@ def test_idle_slow_and_senseless_clients_hold_up_no_probe(start_server):
 
 
 @pytest.mark.cpu
+def test_idle_clients_hold_up_no_shutdown(start_server):
+    server = start_server(MONITORED)
+    address = server.metrics_address()
+    with socket.create_connection(address.split(":")) as slow:
+        slow.sendall(b"GET /met")
+        assert get(address, "/livez")[0] == 200
+        server.process.terminate()
+        assert server.process.wait(timeout=30) == 0  # The connection would time out after 60 s.
+
+
+@pytest.mark.cpu
+def test_a_port_that_another_server_monitors_on_is_an_error(start_server):
+    address = start_server(MONITORED).metrics_address()
+    flags = ["--listen=127.0.0.1:0", "--device=cpu", f"--metrics_listen={address}"]
+    second = subprocess.run(
+        ["kernelwire-server", *flags], capture_output=True, text=True, timeout=60, check=False
+    )
+    assert second.returncode == 1
+    assert f"cannot listen on {address}" in second.stderr
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("header", "status"),
+    [
+        ("Accept: application/openmetrics-text;version=1.0.0;q=0.5,*/*;q=0.1", 200),  # Prometheus
+        ("Accept: text/html, image/gif, image/jpeg, *; q=.2, */*; q=.2", 200),  # Java
+        ("Accept-Encoding: gzip, zstd", 200),
+        ("Range: bytes=0-0", 200),
+        ("Bare: line feed\nAccept: */*", 200),
+        ("Long: " + "x" * 9000, 400),
+        ("\r\n".join(["Many: x"] * 200), 400),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_headers_change_no_answer_and_are_bounded(start_server, header, status):
+    with socket.create_connection(start_server(MONITORED).metrics_address().split(":")) as client:
+        client.sendall(f"GET /livez HTTP/1.1\r\n{header}\r\n\r\n".encode())
+        client.shutdown(socket.SHUT_WR)
+        response = http.client.HTTPResponse(client)
+        response.begin()
+        assert (response.status, response.read()) == (status, b"ok\n" if status == 200 else b"")
+
+
+@pytest.mark.cpu
 def test_a_draining_server_is_live_and_not_ready(start_server):
     server = start_server(MONITORED, "--lease_grace_seconds=300")
     client = server.connect()
