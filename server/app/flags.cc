@@ -156,7 +156,7 @@ MemoryBudget BudgetFromFlags(const DeviceInfo& device) {
                       ThisHost().memory_bytes, device);
 }
 
-// The rest is for scratch, so that calls still run when the tensors have taken all they can.
+// The rest is for workspaces, so that calls still run when resident tensors are at their limit.
 int64_t ResidentPartOf(const MemoryBudget& budget) { return budget.max_memory_bytes * 95 / 100; }
 
 Limits LimitsFromFlags(const MemoryBudget& budget) {

@@ -14,7 +14,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kHousekeepingPeriodMs = 100;
-// For the last answers to leave, and for health checks to hear why.
+// After the device is lost: time for the last replies to leave, and for health checks to report it.
 constexpr std::chrono::seconds kLostDeviceLinger(1);
 
 void RunHousekeepingWhile(Engine& engine, absl::FunctionRef<bool()> condition,
@@ -46,7 +46,7 @@ absl::Status RunUntilStopped(Engine& engine, const std::atomic<bool>& stopping,
                              const ShutdownTimes& times,
                              absl::FunctionRef<void()> report_not_serving) {
   const auto is_healthy = [&engine] { return engine.health().ok(); };
-  const auto open_leases = [&engine] { return engine.leases().stats().leases; };
+  const auto open_leases = [&engine] { return engine.tensors().leases().stats().leases; };
   RunHousekeepingWhile(engine, [&] { return is_healthy() && !stopping; });
 
   engine.Drain();
@@ -60,7 +60,7 @@ absl::Status RunUntilStopped(Engine& engine, const std::atomic<bool>& stopping,
   }
 
   if (is_healthy()) engine.Close();
-  bool is_idle = false;  // Once it is, it stays so but for the moments that refusals take.
+  bool is_idle = false;  // Latched, since refusing a late call makes the engine briefly busy.
   const auto owes_answers = [&] {
     is_idle = is_idle || engine.idle();
     return !is_idle || engine.admission().inflight_bytes() > 0;

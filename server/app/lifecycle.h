@@ -17,9 +17,10 @@ struct ShutdownTimes {
 // A flag that SIGTERM and SIGINT set from now on. A second signal ends the process at once.
 const std::atomic<bool>& CatchStopSignals();
 
-// Keeps the engine's house until `stopping` is set or the device is lost, and then winds it down,
-// calling `report_not_serving` as soon as it refuses new work. If the result is OK, the engine is
-// idle. If not, the device may still have work, and whoever destroys the engine may wait for ever.
+// Runs the engine's housekeeping until `stopping` is set or the device is lost, and then drains the
+// engine. Calls `report_not_serving` as soon as new work is refused. If the result is OK, the
+// engine is idle. If not, the device may still have work, and destroying the engine may block for
+// ever.
 absl::Status RunUntilStopped(Engine& engine, const std::atomic<bool>& stopping,
                              const ShutdownTimes& times,
                              absl::FunctionRef<void()> report_not_serving);

@@ -19,7 +19,7 @@ constexpr int64_t kCudaProcessBytes = 1280 * kMiB;
 struct Claim {
   int64_t MemoryBudget::* limit;
   int64_t copies;  // The bytes of host memory that each byte of the limit can take.
-  int64_t weight;  // Of the limit, beside the others.
+  int64_t weight;  // Its share, relative to the other limits.
   int64_t max_default;
 };
 
@@ -33,7 +33,8 @@ MemoryBudget WithDefaults(MemoryBudget given, int64_t host_bytes, const DeviceIn
       // gRPC's buffers hold twice the sum of the first two. Replies lie outside them.
       {&MemoryBudget::max_message_bytes, 2, 4, kMost.max_message_bytes},
       {&MemoryBudget::max_inflight_bytes, 3, 8, kMost.max_inflight_bytes},
-      // Streams keep as many plans again, and remembered graphs are as large as the cache.
+      // Counted twice: ExecuteStream pins as many plans again, and the graph registry may grow as
+      // large as the plan cache.
       {&MemoryBudget::max_bound_plan_bytes, 2, 3, kMost.max_bound_plan_bytes},
       {&MemoryBudget::plan_cache_bytes, 2, 1, kMost.plan_cache_bytes},
       is_gpu ? Claim{&MemoryBudget::max_staging_bytes, 1, 20, 8 * kGiB}

@@ -14,7 +14,7 @@ struct DeviceInfo {
   DeviceKind kind = DeviceKind::kCpu;
   std::string name;
   int compute_capability = 0;  // 90 for sm_90.
-  int processors = 1;          // Multiprocessors, or CPU threads.
+  int processors = 1;          // SMs, or CPU threads.
   int64_t memory_bytes = 0;
   int64_t l2_bytes = 0;
   int64_t shared_memory_bytes = 0;  // The most that one block can opt in to.

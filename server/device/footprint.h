@@ -7,7 +7,7 @@
 
 namespace kernelwire {
 
-// The device memory that a call reads and writes.
+// The device memory that a call reads and writes. Calls whose footprints conflict must not overlap.
 class Footprint {
  public:
   using Range = std::span<const std::byte>;
@@ -16,12 +16,12 @@ class Footprint {
   void Add(Range range, bool is_written);
 
   bool has_writes() const { return !written_.empty(); }
-  // Whether using `range` in that way touches a byte of this footprint that either side writes.
+  // Whether the two sides share a byte that at least one of them writes.
   bool ConflictsWith(Range range, bool is_written) const;
   bool ConflictsWith(const Footprint& other) const;
 
  private:
-  // Disjoint ranges: where each begins, by where it ends.
+  // Disjoint ranges, as a map from each one's end to its beginning.
   using Ranges = absl::btree_map<const std::byte*, const std::byte*>;
 
   static void Merge(Ranges& ranges, Range range);

@@ -19,7 +19,7 @@ class BlasLt;
 
 inline constexpr int kStreamCounters = 16384;
 
-// Where steps run: what a slot of the stream pool lends to one call. It owns nothing.
+// What a step needs to launch its kernels. A slot of the stream pool lends it to one call.
 struct LaunchContext {
   DataFault* fault = nullptr;  // In the device's memory, and zero when the call begins.
 

@@ -16,7 +16,7 @@ class TaskQueue {
   using Task = absl::AnyInvocable<void()>;
 
   explicit TaskQueue(int threads);
-  // Runs what has been posted first.
+  // Finishes the posted tasks before it returns.
   ~TaskQueue();
 
   void Post(Task task);

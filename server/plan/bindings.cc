@@ -18,7 +18,7 @@ using Strides = absl::InlinedVector<int64_t, kMaxRank>;
 
 std::string Print(Ints values) { return absl::StrCat("[", absl::StrJoin(values, ", "), "]"); }
 
-// Saturates: whatever has such a stride reaches outside every tensor.
+// Strides saturate on overflow. A view with such a stride fails the bounds check anyway.
 Strides RowMajor(Ints dims) {
   Strides strides(dims.size(), 1);
   for (size_t axis = dims.size(); axis-- > 1;) {
@@ -36,7 +36,7 @@ Strides DeclaredStrides(const TensorInfo& tensor, Ints dims) {
   return strides;
 }
 
-// The elements from a view's first to its last, for positive dims. Saturates.
+// How many elements a view spans, from its first to its last. Dims are positive. Saturates.
 int64_t Reach(Ints dims, Ints strides) {
   int64_t reach = 1;
   for (size_t axis = 0; axis < dims.size(); ++axis) {
@@ -49,7 +49,7 @@ int64_t Reach(Ints dims, Ints strides) {
   return reach;
 }
 
-// The view's reach, if it is laid out as the descriptor says. `dims` has the descriptor's rank.
+// Returns the view's Reach, if it is laid out as the descriptor says. `dims` has the same rank.
 absl::StatusOr<int64_t> CheckLayout(const BindingSite& site, const v1::TensorView& view,
                                     Ints dims) {
   const Strides strides = view.strides().empty()

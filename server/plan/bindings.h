@@ -41,11 +41,11 @@ class Bindings {
       std::string_view, std::string_view)>;
 
   explicit Bindings(const Graph& graph);
-  // Starts from `fixed`, which must outlive the result, without checking any of it again.
+  // Starts from a bound plan's bindings, which are not checked again and must outlive the result.
   static Bindings Extending(const Bindings& fixed) { return Bindings(&fixed); }
 
-  // Marks the input or output that `binding` names as bound, which it may be once. A resident view
-  // is then bound in full; any other source is the caller's to check and to Place.
+  // Marks the input or output that `binding` names as bound; binding it twice is an error. A
+  // resident view needs nothing more. For any other source, the caller checks it and calls Place.
   absl::StatusOr<BindingSite> Add(const v1::Binding& binding, int index, FindResident find);
   void Place(TensorId tensor, void* address) { addresses_[tensor] = address; }
 
@@ -54,7 +54,7 @@ class Bindings {
   // By TensorId.
   std::span<void* const> addresses() const { return addresses_; }
 
-  // These two leave out what was fixed.
+  // These two cover only what was added here, not what came from Extending.
   const Footprint& footprint() const { return footprint_; }
   std::vector<std::string> resident_ids() const;
 

@@ -12,7 +12,8 @@
 
 namespace kernelwire {
 
-// A plan under the names of one graph.
+// A plan, and the graph whose tensor names its callers use. Graphs that differ only in names share
+// a plan.
 struct NamedPlan {
   std::shared_ptr<const Graph> graph;
   std::shared_ptr<const Plan> plan;
@@ -28,7 +29,7 @@ class BoundPlan {
 
   const NamedPlan& named() const { return named_; }
   const Bindings& fixed() const { return fixed_; }
-  // What is left to each call, in the caller's order.
+  // The tensors that each call must still bind, in the graph's order.
   std::span<const TensorId> open_inputs() const { return open_inputs_; }
   std::span<const TensorId> open_outputs() const { return open_outputs_; }
 

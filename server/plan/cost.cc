@@ -22,7 +22,8 @@ constexpr Speed kGpuSpeed = {4e14, 2e12, 5e5};
 
 constexpr double kWorstSlowdown = 1000;
 constexpr double kSerialStepsPerSecond = 1e7;
-// Without tensor cores, a whole GPU does at least this many operations in one thread's step.
+// Without tensor cores, a whole GPU does at least this many operations in the time that one thread
+// takes for one serial step.
 constexpr double kScalarOperationsPerStep = 1000;
 // Top-k and top-p each bisect 64-bit ranks, with a pass over the row for each halving.
 constexpr double kMaxCutOffPasses = 64;
@@ -30,12 +31,12 @@ constexpr double kUsualCutOffPasses = 8;
 constexpr double kLeastThreadsPerRow = 32;  // Of a long row, or of a query's keys.
 constexpr int64_t kMaxFusedHeadDim = 256;
 
-// How many of the latest terms a new one may join. The bound keeps a graph's cost linear to build.
+// A new term is merged only with one of this many latest terms, so building takes linear time.
 constexpr size_t kSearchedTerms = 32;
 
 double ElementBytes(const TensorInfo& tensor) { return BitsOf(tensor.type) / 8.0; }
 
-// Whether the op goes through all of this operand, rather than picking from it.
+// Whether the op reads or writes all of this operand, rather than indexing into it.
 bool IsTraversed(const v1::Node& node, const Operand& operand) {
   switch (node.op_case()) {
     case v1::Node::kGather:
@@ -55,7 +56,7 @@ bool IsView(const v1::Node& node) {
   return node.has_reshape() || node.has_transpose() || node.has_slice() || node.has_broadcast();
 }
 
-// What a product of `node` adds to the serial steps for each of its operations.
+// The serial steps that each operation of a matrix product in `node` adds.
 double StepsPerOperation(const Graph& graph, const v1::Node& node) {
   const auto is_wide = [](DataType type) { return BitsOf(type) >= 32; };
   bool is_scalar = FromProto(node.compute_data_type()) != DataType::kFloat32;
@@ -118,7 +119,7 @@ void CostModel::AddNode(const Graph& graph, const v1::Node& node) {
   const bool multiplies = node.has_matmul() || node.has_attention();
   for (const Operand& operand : OperandsOf(node)) {
     const TensorInfo& tensor = graph.tensors()[operand.tensor];
-    // What reads a view pays for it.
+    // A view moves no bytes: its readers are charged for them.
     if (IsView(node) && (tensor.is_virtual || !operand.is_output())) continue;
     if (IsTraversed(node, operand)) Add(tensor.dims, multiplies ? 0 : 1, ElementBytes(tensor));
   }

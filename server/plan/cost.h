@@ -11,19 +11,19 @@ namespace kernelwire {
 
 using Seconds = std::chrono::duration<double>;
 
-// What a call asks of the device, judged by its sizes alone: lengths in tensor data count as full,
-// and nothing as fused. Doubles, because valid sizes multiply to more than an integer holds.
+// An estimate of a call's work, from its sizes alone. Lengths in tensor data count as their maxima,
+// and fusion is ignored. The fields are doubles because products of valid sizes overflow int64.
 struct Cost {
   double operations = 0;  // Two for a multiply-add, and one for each element of another op.
-  double bytes = 0;       // That its ops read and write.
+  double bytes = 0;       // Read and written.
   double nodes = 0;
-  // The steps of its longest loops that a GPU cannot spread out, such as a sum along K, counting
-  // arithmetic that tensor cores cannot do as a part of one.
+  // The length of the loops that a GPU cannot parallelize, such as accumulation along K. Arithmetic
+  // that cannot use tensor cores adds a fraction of a step for each operation.
   double serial_steps = 0;
 
-  // Roughly, with the device to itself and a kernel that suits it.
+  // The likely time, with the device to itself and a suitable kernel.
   Seconds TimeOn(DeviceKind device) const;
-  // With the slowest kernels, on their worst shapes, and sharing the device.
+  // A pessimistic time: the slowest kernels, on their worst shapes, on a shared device.
   Seconds LongestTimeOn(DeviceKind device) const;
 };
 

@@ -6,7 +6,8 @@
 
 namespace kernelwire {
 
-// The error for what a run of `graph` left in its status block. OK if that is no fault.
+// Turns the fault that a kernel reported, such as an index out of range, into an error in the names
+// of `graph`. OK if no kernel reported one.
 absl::Status DescribeFault(const Graph& graph, const DataFault& fault);
 
 }  // namespace kernelwire

@@ -50,8 +50,9 @@ class StepContext {
   int64_t Evaluate(const Dim& dim) const { return dim.Evaluate(invocation_.sizes); }
   const LaunchContext& launch_context() const { return invocation_.launch_context; }
   FaultSink faults() const { return {.fault = invocation_.launch_context.fault, .node = node_}; }
-  // For a step that is certain to launch a kernel. Returns whether an earlier step of this call has
-  // said so. Only then may the kernel start early: that one has waited for the call's inputs.
+  // Called by a step that is certain to launch a kernel. Returns whether an earlier step of this
+  // call did so too. Only then may the kernel use programmatic dependent launch, since the earlier
+  // kernel has waited for the call's inputs.
   bool AnnounceLaunch() const { return std::exchange(has_launched_, true); }
 
  private:

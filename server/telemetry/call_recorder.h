@@ -30,7 +30,7 @@ class CallRecorder {
  public:
   explicit CallRecorder(Log& log) : log_(log) {}
 
-  // All of these come before the first use of tallies().
+  // Not thread-safe: add every tally before the first use of tallies().
   Tally& AddTally(const google::protobuf::MethodDescriptor& method) {
     return tallies_.emplace_back(method);
   }
@@ -43,7 +43,7 @@ class CallRecorder {
  private:
   Log& log_;
   std::deque<Tally> tallies_;
-  // Apart, so that a flood of one failure does not hide the others.
+  // One for each code, so that a flood of one failure does not hide the others.
   std::array<RateLimit, kStatusCodes> limits_by_code_;
 };
 

@@ -54,7 +54,7 @@ std::string Line(absl::LogSeverity severity, Log::Fields fields, int64_t suppres
   }
 }
 
-// Asks first, because O_NONBLOCK would also change stderr for the processes that share it.
+// Polls first, because O_NONBLOCK would also change stderr for the processes that share it.
 bool TryWrite(std::string_view line) {
   pollfd target{.fd = STDERR_FILENO, .events = POLLOUT};
   return poll(&target, 1, /*timeout=*/0) == 1 && target.revents == POLLOUT &&

@@ -14,9 +14,9 @@ class RateLimit {
   // If this line may pass, returns how many were held back since the last that did.
   std::optional<int64_t> Pass() {
     const Clock::time_point now = Clock::now();
-    Clock::time_point rested = rested_.load(std::memory_order_relaxed);
-    while (rested < now + kBurst * kPeriod) {
-      if (rested_.compare_exchange_weak(rested, std::max(rested, now) + kPeriod)) {
+    Clock::time_point refilled_at = refilled_at_.load(std::memory_order_relaxed);
+    while (refilled_at < now + kBurst * kPeriod) {
+      if (refilled_at_.compare_exchange_weak(refilled_at, std::max(refilled_at, now) + kPeriod)) {
         return held_back_.exchange(0);
       }
     }
@@ -30,7 +30,7 @@ class RateLimit {
   static constexpr int kBurst = 100;
   static constexpr std::chrono::seconds kPeriod{1};
 
-  std::atomic<Clock::time_point> rested_;  // When a whole burst may pass again.
+  std::atomic<Clock::time_point> refilled_at_;  // When a whole burst may pass again.
   std::atomic<int64_t> held_back_ = 0;
 };
 

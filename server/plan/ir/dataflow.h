@@ -9,7 +9,8 @@
 
 namespace kernelwire {
 
-// Who writes and who reads each value, by position among the instructions, as of when a pass began.
+// Use-def information: the positions of the instructions that write and read each value. It is a
+// snapshot from the start of a pass.
 class Dataflow {
  public:
   explicit Dataflow(const Program& program);
@@ -17,11 +18,11 @@ class Dataflow {
   std::optional<int> producer(ValueId id) const { return uses_[id].producer; }
   std::optional<int> last_reader(ValueId id) const { return uses_[id].last_reader; }
 
-  // Whether `reads` reads of `id` are all that anyone sees of it: no call binds it, and it shares
-  // no storage. Only such a value can be fused away.
+  // Whether `id` is read exactly `reads` times and is otherwise invisible: no call binds it, and it
+  // shares no storage. Only such a value can be fused away.
   bool IsSeenOnlyBy(int reads, ValueId id) const;
 
-  // Whether the storage of any of `ids` changes after position `first`, up to and at `last`.
+  // Whether the storage of any of `ids` is updated in place at a position in (first, last].
   bool IsUpdatedBetween(int first, int last, std::span<const ValueId> ids) const;
 
  private:

@@ -14,7 +14,7 @@ namespace kernelwire {
 // Float16, bfloat16 or float32: the types that a float32 accumulator can stand in for.
 inline bool HoldsAccumulators(DataType type) { return IsHalf(type) || type == DataType::kFloat32; }
 
-// What a matmul multiplies by and then adds.
+// A matmul's weight operand and its bias.
 struct WeightValues {
   ValueId b = 0;
   std::optional<ValueId> scale;
@@ -26,8 +26,8 @@ struct WeightValues {
 //
 //   c = activation(norm(a) x b + bias) * (norm(a) x up.b + up.bias) + residual
 //
-// and then RoPE and cache appends on ranges of c's columns. All dimensions but the last only number
-// the rows, so a and c may split them differently.
+// and then RoPE and cache appends on ranges of c's columns. All dimensions but the last are
+// flattened into rows, so a and c may split them differently.
 struct MatmulFusion {
   // Along the last dimension.
   struct Norm {

@@ -22,15 +22,15 @@ struct Operation {
   v1::Node node;
   std::vector<NodeId> sources;  // The graph's nodes that it covers, its own first.
 
-  // Of a matmul, whose `c` is then the output of the last node fused. The bias holds one element
-  // per column of c, in its last dimension.
+  // For a matmul: the fused bias and activation. Its `c` is then the output of the last fused node.
+  // The bias holds one element per column of c, in its last dimension.
   Epilogue epilogue;
   std::optional<ValueId> bias;
-  // Only lowerings that say so are given any.
+  // Always empty for a lowering that does not set Lowering::takes_fusion.
   MatmulFusion fusion;
 
-  // Of a pointwise node: earlier pointwise nodes, in order, whose outputs only this operation reads
-  // and which have no storage. All have the same compute type as `node`.
+  // For a pointwise node: the earlier pointwise nodes fused into it, in order. Their outputs have
+  // no storage and no other reader. All have the same compute type as `node`.
   std::vector<v1::Node> chain;
 };
 
@@ -39,13 +39,13 @@ inline std::optional<ValueId> Optional(bool is_set, int64_t operand) {
   return is_set ? std::optional(static_cast<ValueId>(operand)) : std::nullopt;
 }
 
-// Of a matmul.
+// `operation` must be a matmul.
 WeightValues WeightsOf(const Operation& operation);
 
 // A LayerNorm or RMSNorm of `x`, if it works along the last dimension and yields nothing but y.
 std::optional<MatmulFusion::Norm> AsRowNorm(const v1::Node& node, const Value& x);
 
-// As explanations spell it. Empty for none.
+// The name that `explain` prints. Empty for no activation.
 std::string_view NameOf(Activation activation);
 
 }  // namespace kernelwire

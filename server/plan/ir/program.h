@@ -41,7 +41,8 @@ struct Instruction {
   std::vector<std::string> notes;
 };
 
-// The planner's private form of a graph, which each pass rewrites. It holds no names.
+// The planner's intermediate representation of a graph, which each pass rewrites. It holds no
+// names.
 struct Program {
   explicit Program(const Graph& graph);
 

@@ -10,25 +10,26 @@
 namespace kernelwire {
 namespace {
 
-// Neighbouring dimensions that one stride walks through.
-struct Run {
+// Adjacent dimensions that can be coalesced into one, with a single stride.
+struct CoalescedDim {
   Dim length;
   Dim stride;
 };
 
-// The longest runs, innermost first. There is at least one.
-absl::InlinedVector<Run, 4> RunsOf(const Value& value) {
-  absl::InlinedVector<Run, 4> runs;
+// Coalesces as far as possible. The result is innermost first, and never empty.
+absl::InlinedVector<CoalescedDim, 4> Coalesce(const Value& value) {
+  absl::InlinedVector<CoalescedDim, 4> coalesced;
   for (int axis = value.rank() - 1; axis >= 0; --axis) {
     if (value.dims[axis] == 1) continue;
-    if (!runs.empty() && value.strides[axis] == runs.back().length * runs.back().stride) {
-      runs.back().length = runs.back().length * value.dims[axis];
+    if (!coalesced.empty() &&
+        value.strides[axis] == coalesced.back().length * coalesced.back().stride) {
+      coalesced.back().length = coalesced.back().length * value.dims[axis];
     } else {
-      runs.push_back({.length = value.dims[axis], .stride = value.strides[axis]});
+      coalesced.push_back({.length = value.dims[axis], .stride = value.strides[axis]});
     }
   }
-  if (runs.empty()) runs.push_back({.length = 1, .stride = 1});
-  return runs;
+  if (coalesced.empty()) coalesced.push_back({.length = 1, .stride = 1});
+  return coalesced;
 }
 
 }  // namespace
@@ -46,20 +47,20 @@ bool HasStrides(const Value& value, const Dims& strides) {
 }
 
 std::optional<Dims> ReshapedStrides(const Value& value, const Dims& dims) {
-  // A new dimension can split a run but cannot span two.
-  const auto runs = RunsOf(value);
-  const Run* run = runs.data();
+  // A new dimension can split a coalesced one, but cannot span two.
+  const auto coalesced = Coalesce(value);
+  const CoalescedDim* current = coalesced.data();
   Dim covered = 1;
   Dims strides(dims.size());
   for (size_t axis = dims.size(); axis-- > 0;) {
-    if (run != &runs.back() && covered == run->length) {
-      ++run;
+    if (current != &coalesced.back() && covered == current->length) {
+      ++current;
       covered = 1;
     }
-    strides[axis] = covered * run->stride;
+    strides[axis] = covered * current->stride;
     covered = covered * dims[axis];
   }
-  if (run != &runs.back()) return std::nullopt;
+  if (current != &coalesced.back()) return std::nullopt;
   return strides;
 }
 

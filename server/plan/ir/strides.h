@@ -14,7 +14,7 @@ namespace kernelwire {
 // Whether `count` elements of `type` take up a multiple of `bytes`.
 bool FillsMultipleOf(int64_t bytes, DataType type, const Dim& count);
 
-// Whether `strides` address the elements of `value` as its own do.
+// Whether `strides` are equivalent to those of `value`: they address the same elements.
 bool HasStrides(const Value& value, const Dims& strides);
 
 // The strides under which `dims` hold the elements of `value` in row-major order, if there are any.
@@ -23,10 +23,11 @@ std::optional<Dims> ReshapedStrides(const Value& value, const Dims& dims);
 // The strides that repeat `value` over `dims`.
 Dims BroadcastStrides(const Value& value, const Dims& dims);
 
-// A value as a matrix whose rows are its last `row_axes` dimensions.
+// The number of rows, if `value` is seen as a matrix whose rows span its last `row_axes`
+// dimensions.
 Dim RowCount(const Value& value, int row_axes = 1);
 Dim RowLength(const Value& value, int row_axes = 1);
-// Nothing unless each row is contiguous and one stride leads through all. For a single row it is 0.
+// The stride between those rows, if each is contiguous and they are evenly spaced. 0 for one row.
 std::optional<Dim> RowStride(const Value& value, int row_axes = 1);
 
 // A type of whole bytes that holds every number of `type`.

@@ -9,7 +9,7 @@
 
 namespace kernelwire {
 
-// Numbers a plan's values. The graph's tensors come first, under their TensorIds.
+// An index into a plan's values. The graph's tensors come first, so a TensorId is also a ValueId.
 using ValueId = int32_t;
 
 // A tensor as a plan lays it out.
@@ -29,7 +29,7 @@ struct Value {
 
   // Row-major without gaps. Dimensions of size 1 do not count, here or below.
   bool IsContiguous() const;
-  // The last dimension has stride 1, and every run along it starts on a multiple of `bytes`.
+  // The last dimension has stride 1, and every row starts on a multiple of `bytes`.
   bool HasAlignedRows(int64_t bytes) const;
 };
 

@@ -11,11 +11,11 @@
 
 namespace kernelwire {
 
-// A plan's values and the storage that they share. A storage is named after the value that owns
-// it, and is either a tensor that calls bind or a part of the workspace.
+// A plan's values and the storage that they share. A storage is identified by the ValueId of its
+// owner, and is either a tensor that calls bind or a part of the workspace.
 class ValueTable {
  public:
-  // Every tensor gets storage of its own, except those that an update yields.
+  // Every tensor gets storage of its own, except the outputs of in-place updates.
   explicit ValueTable(std::span<const TensorInfo> tensors);
 
   ValueId size() const { return static_cast<ValueId>(entries_.size()); }
@@ -34,7 +34,7 @@ class ValueTable {
   ValueId AddTemporary(DataType type, Dims dims, Dims strides = {});
   ValueId AddView(ValueId base, Dims dims, Dims strides, const Dim& offset = 0);
 
-  // Gives up the storage of `id` for that of `base`, starting `offset` elements after its first.
+  // Makes `id` a view of the storage of `base`, starting `offset` elements into `base`.
   void Alias(ValueId id, ValueId base, Dims strides, const Dim& offset);
   void SetRaggedMultiplier(ValueId id, int64_t multiplier);
   // Moves a storage out of the workspace into a bound tensor. Its views then need Realign().

@@ -33,15 +33,15 @@ class VariantBuilder {
 
   // Uninitialized workspace that lasts for the current operation. Empty strides mean contiguous.
   virtual ValueId Temporary(DataType type, Dims dims, Dims strides = {}) = 0;
-  // Other elements of the storage of `base`, starting `offset` elements after its first.
+  // A view of the storage of `base`, starting `offset` elements into `base`.
   virtual ValueId View(ValueId base, Dims dims, Dims strides, const Dim& offset = 0) = 0;
 
   // Adds the steps of another operation on values, so that one lowering can build on others.
   virtual absl::Status Lower(const Operation& operation) = 0;
   // Adds steps that copy `from` to `to`, broadcasting and converting it.
   absl::Status Copy(ValueId from, ValueId to);
-  // `id` if it is contiguous and of `type`, or else such a copy, with a note that names it
-  // `operand`.
+  // Returns `id` if it is contiguous and of `type`. Otherwise makes a copy that is, and notes it in
+  // `explain` under the name `operand`.
   absl::StatusOr<ValueId> Contiguous(ValueId id, DataType type, std::string_view operand);
 
   // Adds a line to the current operation's explanation. It must not depend on names.
@@ -64,11 +64,11 @@ class VariantBuilder {
 struct Lowering {
   v1::Node::OpCase op;
   std::string_view kernel;  // As `explain` prints it and --disable_kernels takes it.
-  // Pure. The message of a refusal goes into `explain`, and says what would work; it is empty where
-  // nobody would have expected this kernel. Null accepts all.
+  // A pure function; null accepts every operation. A refusal's message goes into `explain` and says
+  // what would work. It is empty where nobody would have expected this kernel.
   absl::Status (*supports)(const Operation& operation, const VariantBuilder& builder);
   absl::Status (*lower)(const Operation& operation, VariantBuilder& builder);
-  // Whether both functions heed Operation::fusion.
+  // Whether `supports` and `lower` handle Operation::fusion.
   bool takes_fusion = false;
 };
 

@@ -38,7 +38,7 @@ Layout SliceLayout(const v1::Slice& slice, const Value& input, const TensorInfo&
   return layout;
 }
 
-// Only a reshape can have none, and only of an input that is not contiguous.
+// Nothing if no strides express the view, which happens only when reshaping a non-contiguous input.
 std::optional<Layout> LayoutOf(const v1::Node& node, const Value& input, const TensorInfo& output) {
   if (node.has_slice()) return SliceLayout(node.slice(), input, output);
   if (node.has_broadcast()) return Layout{.strides = BroadcastStrides(input, output.dims)};
@@ -114,7 +114,8 @@ class LayoutPass {
     return absl::OkStatus();
   }
 
-  // Whether the bound `output` can hold the workspace storage that it shows the whole of.
+  // Whether the bound `output` is a view of a whole workspace buffer, whose producer can then write
+  // straight into the output, without a copy.
   bool CanWriteThrough(ValueId input, const Layout& layout, ValueId output) const {
     const Value& owner = values_[values_.storage(input)];
     const Value& result = values_[output];
@@ -155,7 +156,7 @@ class LayoutPass {
     return values_.AddView(input, values_[output].dims, layout.strides, layout.offset);
   }
 
-  // Contiguous elements of whole bytes can be viewed in every way.
+  // A contiguous temporary of a whole-byte type supports every view.
   absl::Status CopyThroughTemporary(const Instruction& view, std::string_view why) {
     const NodeId node = view.operation.sources.front();
     const ValueId input = view.reads.front();

@@ -8,7 +8,7 @@ namespace kernelwire {
 
 void DropUnused(Program& program) {
   std::vector<bool> is_read(program.values.size());
-  // What an update yields lies in a bound tensor too.
+  // This keeps in-place updates too, since their outputs lie in bound tensors.
   const auto is_needed = [&](ValueId id) { return is_read[id] || program.values.tensor(id); };
 
   for (Instruction& instruction : std::views::reverse(program.instructions)) {

@@ -29,7 +29,7 @@ class ChainPass {
     if (!last.Runs(v1::Node::kPointwise)) return;
     std::vector<v1::Node>& chain = last.operation.chain;
 
-    // Latest first, so that all the readers of a candidate have had their turn before it.
+    // Visited latest first, so that all the readers of a candidate are decided before it is.
     std::set<int> candidates;
     AddProducers(last, candidates);
     while (!candidates.empty() && chain.size() + 1 < kMaxChainNodes) {

@@ -83,7 +83,8 @@ class EpiloguePass {
     return Merge(position, *next);
   }
 
-  // The pointwise instruction that alone sees the matmul's result, if the matmul can wait for it.
+  // The pointwise instruction that is the only reader of the matmul's result, provided that the
+  // matmul can move down to its position.
   std::optional<int> Follower(int position) const {
     const Instruction& matmul = instructions_[position];
     const ValueId product = matmul.writes.front();

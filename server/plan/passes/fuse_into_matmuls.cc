@@ -28,8 +28,8 @@ std::string Describe(const GatedSum& sum) {
   return absl::StrJoin(parts, " + ");
 }
 
-// Each public method offers one instruction to the matmul beside it. It works out what the two
-// would compute together, and leaves it to the Fuser whether they may.
+// Each public method tries to fuse one kind of instruction into the adjacent matmul. It builds the
+// combined operation, and the Fuser decides whether the replacement is legal.
 class MatmulFusionPass {
  public:
   MatmulFusionPass(SupportsFusion supports, Program& program)
@@ -51,7 +51,7 @@ class MatmulFusionPass {
     const v1::Rope& rope = offered.node.rope();
     const ValueId x = Id(rope.x());
     const std::optional<int> matmul = MatmulWriting(x);
-    // Whoever binds c can check that RoPE was applied to the numbers in it.
+    // If the caller sees c, RoPE must start from c's rounded values, not from the accumulators.
     if (!matmul || values_.tensor(x)) return;
 
     Operation operation = instructions_[*matmul].operation;
@@ -67,7 +67,7 @@ class MatmulFusionPass {
     const v1::CacheAppend& append = offered.node.cache_append();
     const ValueId rows = Id(append.values());
     const std::optional<int> matmul = MatmulWriting(rows);
-    // Likewise, a cache must not get more precise rows than the ones that a call sees.
+    // Likewise, a cache must not get more precise rows than the ones that the caller sees.
     if (!matmul || (values_.tensor(rows) && values_[rows].type != values_[append.cache()].type)) {
       return;
     }
@@ -116,7 +116,7 @@ class MatmulFusionPass {
   }
 
  private:
-  // Some columns of a matmul's result, as a matmul of their own.
+  // One side of a gated product: a range of a matmul's columns, as a matmul of its own.
   struct Factor {
     int position = 0;
     WeightValues weights;
@@ -160,7 +160,8 @@ class MatmulFusionPass {
     return fuser_.Fuse(members, std::move(operation), Describe(sum));
   }
 
-  // Nothing unless `id` shows whole rows of such columns, one element for each of `result`.
+  // Nothing unless `id` is a view of such a range, over all rows, with one element for each of
+  // `result`.
   std::optional<Factor> FactorOf(ValueId id, const Value& result) {
     const std::optional<int> position = MatmulWriting(id);
     const Value& part = values_[id];
@@ -183,7 +184,7 @@ class MatmulFusionPass {
     return Factor{.position = *position, .weights = weights};
   }
 
-  // Replaces an operand that stretches over `all` columns by its view for `count` of them.
+  // Replaces an operand that covers `all` columns by a view of `count` of them.
   bool Narrow(ValueId& operand, int64_t first, const Dim& count, const Dim& all) {
     const Value& value = values_[operand];
     if (count == all || value.dim(-1) == 1) return true;
@@ -195,8 +196,8 @@ class MatmulFusionPass {
     return true;
   }
 
-  // Where `part` begins, if it shows a range of the columns of `whole` and all its rows, in order.
-  // A row of each is its last so many dimensions.
+  // The column at which `part` begins, if it is a view of a range of the columns of `whole` and of
+  // all its rows, in order. A row spans the last `part_axes` or `whole_axes` dimensions.
   std::optional<int64_t> FirstColumn(ValueId part, int part_axes, ValueId whole,
                                      int whole_axes) const {
     const Value& some = values_[part];
@@ -218,7 +219,7 @@ class MatmulFusionPass {
     return position && IsPlainMatmul(*position) ? position : std::nullopt;
   }
 
-  // The fused ops see a and c as they are stored, so neither may stand for other numbers.
+  // The fused ops see a and c as they are stored, so neither may be scaled or quantized.
   bool IsPlainMatmul(int position) const {
     if (!instructions_[position].Runs(v1::Node::kMatmul)) return false;
     const v1::Matmul& matmul = instructions_[position].operation.node.matmul();
@@ -235,7 +236,8 @@ class MatmulFusionPass {
 
 void FuseIntoMatmuls(SupportsFusion supports, Program& program) {
   MatmulFusionPass pass(supports, program);
-  // Latest first: of a RoPE for queries and one for keys, the keys' has an append to bring along.
+  // Latest first, so that the keys' RoPE, which brings a cache append along, wins over the
+  // queries'.
   const auto for_each = [&](v1::Node::OpCase op, void (MatmulFusionPass::*visit)(int)) {
     for (auto position = static_cast<int>(program.instructions.size()); position-- > 0;) {
       if (program.instructions[position].Runs(op)) (pass.*visit)(position);

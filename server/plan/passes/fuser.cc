@@ -90,7 +90,8 @@ bool Fuser::Fuse(std::span<const int> members, Operation operation, std::string_
   return true;
 }
 
-// A view that is written straight into an output has other storage than it, but the same tensor.
+// A view that is written straight into an output has a different storage id from that output, but
+// the same tensor.
 ValueId Fuser::MemoryOf(ValueId id) const {
   return values_.tensor(id).value_or(values_.storage(id));
 }
@@ -110,7 +111,7 @@ bool Fuser::RacesWithItself(const Instruction& fused) const {
   return Overlap(fused.writes, fused.reads) || absl::c_any_of(fused.writes, is_written_twice);
 }
 
-// Whether anyone would miss a result that is no longer stored.
+// Whether the fusion drops an intermediate result that something else still needs.
 bool Fuser::LosesAResult(std::span<const int> members, const Instruction& fused) const {
   const auto is_missed = [&](ValueId result) {
     if (absl::c_linear_search(fused.writes, result)) return false;
@@ -123,7 +124,7 @@ bool Fuser::LosesAResult(std::span<const int> members, const Instruction& fused)
       members, [&](int member) { return absl::c_any_of(instructions_[member].writes, is_missed); });
 }
 
-// Whether each member can move to `place` without passing a kernel that it must stay in order with.
+// Whether each member can move to `place` without crossing a kernel that it has a data hazard with.
 bool Fuser::CanGatherAt(int place, std::span<const int> members) const {
   for (const int member : members) {
     const Instruction& moved = instructions_[member];
@@ -147,7 +148,7 @@ bool Fuser::IsSupported(const Operation& operation, Instruction& matmul,
                         std::string_view what) const {
   const absl::Status support = supports_(operation);
   if (support.ok()) return true;
-  // A reason that holds without the newcomer too is noted when the matmul's kernel is chosen.
+  // A refusal that also applies to the unfused matmul is noted later, when its kernel is chosen.
   if (!support.message().empty() && support.message() != supports_(matmul.operation).message()) {
     matmul.notes.push_back(absl::StrCat("not fused: ", what, ", since ", support.message()));
   }

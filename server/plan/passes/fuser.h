@@ -10,8 +10,8 @@
 
 namespace kernelwire {
 
-// Replaces a matmul and some instructions near it by one, where that keeps the program's meaning.
-// The caller knows what the one computes; this class knows who else reads and writes its values.
+// Replaces a matmul and nearby instructions by one fused instruction, if that is legal. The caller
+// builds the fused operation; this class checks for hazards with the rest of the program.
 class Fuser {
  public:
   Fuser(SupportsFusion supports, Program& program);
@@ -19,13 +19,13 @@ class Fuser {
   // The position of the last kernel that writes the memory of `id`.
   std::optional<int> writer(ValueId id) const { return writers_[MemoryOf(id)]; }
 
-  // Puts `operation` in the place of the instructions at `members`, the first of which is its
-  // matmul, and marks the others as fused. `what` names the newcomer in notes. Returns false, with
-  // at most a note added, if the meaning might change or no kernel would run the operation.
+  // Replaces the instructions at `members`, the first of which is the matmul, by `operation`.
+  // `what` names the newly fused op in `explain`'s notes. Returns false, with at most a note added,
+  // if the result might change or no kernel supports the operation.
   bool Fuse(std::span<const int> members, Operation operation, std::string_view what);
 
  private:
-  // Two values can overlap only if this is the same for both.
+  // An id for alias analysis: two values can overlap only if theirs are equal.
   ValueId MemoryOf(ValueId id) const;
   int CountIn(ValueId memory, const ValueIds& ids) const;
   bool Overlap(const ValueIds& some, const ValueIds& others) const;
@@ -41,7 +41,7 @@ class Fuser {
   SupportsFusion supports_;
   std::vector<Instruction>& instructions_;
   const ValueTable& values_;
-  // Both by memory.
+  // Both are indexed by MemoryOf.
   std::vector<std::optional<int>> writers_;
   std::vector<int> reads_;
 };

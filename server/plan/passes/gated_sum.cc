@@ -11,7 +11,7 @@
 namespace kernelwire {
 namespace {
 
-// The exact GELU is no matmul's own epilogue, because cuBLASLt lacks it.
+// The exact GELU is matched here, and not by FuseEpilogues, because cuBLASLt lacks it.
 std::optional<Epilogue> ActivationOf(const v1::Pointwise& node) {
   if (node.mode() == v1::POINTWISE_MODE_GELU) return Epilogue{.activation = Activation::kGelu};
   return EpilogueFor(&node, /*has_bias=*/false);

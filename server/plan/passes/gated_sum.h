@@ -17,7 +17,7 @@ struct GatedSum {
   std::optional<ValueId> residual;
 };
 
-// Every way to read a pointwise operation, with its whole chain, as a GatedSum of its inputs.
+// Every way in which a pointwise operation, with its whole chain, matches that pattern.
 std::vector<GatedSum> ReadAsGatedSums(const Operation& operation);
 
 }  // namespace kernelwire

@@ -19,15 +19,15 @@ absl::Status AssignLayouts(const Graph& graph, Program& program);
 // Fuses the bias and the activation that follow a matmul into it.
 void FuseEpilogues(Program& program);
 
-// Fuses pointwise instructions into the one that their results end in. A result is not computed
-// over and over for a much larger one, judging by the sizes at `maxima`.
+// Fuses chains of pointwise instructions into their last one. A result that is broadcast to a much
+// larger one, at the sizes `maxima`, is stored rather than recomputed.
 void FuseChains(Sizes maxima, Program& program);
 
 // Whether a kernel would run this matmul with its prologue and epilogue, and if not, why.
 using SupportsFusion = absl::FunctionRef<absl::Status(const Operation&)>;
 
-// Fuses into each matmul as many as `supports` accepts of the norm before it and the gate,
-// residual, RoPE and cache appends after it. Everything else stays as it is. Runs once per variant.
+// Prologue and epilogue fusion. Fuses the norm before each matmul, and the gate, residual, RoPE and
+// cache appends after it, as far as `supports` accepts them. Runs once per variant.
 void FuseIntoMatmuls(SupportsFusion supports, Program& program);
 
 }  // namespace kernelwire

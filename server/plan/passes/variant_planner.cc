@@ -22,10 +22,10 @@
 namespace kernelwire {
 namespace {
 
-// What an explanation calls the kernel of a step in which nothing runs.
+// The kernel name that `explain` prints for an operation that launches nothing.
 constexpr std::string_view kNothingRuns = "view";
 
-// Puts the caller's name for `node` on an error of a lowering, which knows no names.
+// Adds the caller's name for `node` to a lowering's error, since lowerings know no names.
 absl::Status AtNode(const Graph& graph, NodeId node, const absl::Status& error) {
   std::string message = absl::StrCat(graph.NodeLabel(node), ": ", error.message());
   const auto refuse = [&](Reason reason) {
@@ -170,14 +170,15 @@ class VariantPlanner final : public VariantBuilder {
     return lowering->kernel;
   }
 
-  // A name also stands for the kernels under it: "a/b" for "a/b/c".
+  // Disabling "a/b" also disables "a/b/c".
   bool IsDisabled(std::string_view kernel) const {
     return absl::c_any_of(target_.disabled_kernels, [kernel](const std::string& name) {
       return kernel == name || kernel.starts_with(name + "/");
     });
   }
 
-  // Null if none does. Adds the reasons of those before it to `refusals`.
+  // The first lowering that supports `operation`, or null. Adds earlier ones' reasons to
+  // `refusals`.
   const Lowering* FirstToAccept(const Operation& operation, bool has_fusion,
                                 std::vector<std::string>& refusals) const {
     for (const Lowering& lowering : target_.lowerings) {

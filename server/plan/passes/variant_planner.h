@@ -21,7 +21,7 @@ struct Target {
 };
 
 // Fuses adjacent ops into matmuls, chooses a kernel for each instruction and lays out the
-// workspace. The result depends only on `program` and `target`; `graph` lends its names to errors.
+// workspace. The result depends only on `program` and `target`; `graph` gives errors their names.
 absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
                                            const Target& target);
 

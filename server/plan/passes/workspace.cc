@@ -69,7 +69,7 @@ class Arena {
   int64_t peak_ = 0;
 };
 
-// In this order, an operation allocates its largest buffer first and frees only after that.
+// Events sort so that an operation allocates its largest buffer first, and frees only afterwards.
 struct Event {
   int operation;
   bool frees;

@@ -9,14 +9,13 @@
 
 namespace kernelwire {
 
-// The bytes of each of some files, or why it cannot be read.
+// For each path, the file's bytes or why it cannot be read.
 using FileContents = std::vector<absl::StatusOr<std::string>>;
 
 FileContents ReadFiles(const std::vector<std::string>& paths);
 
-// A thread that reads the files every second, and calls `on_change` when they differ from what is
-// `known` and have stopped changing. If one is a pipe, which can be read only once, it does
-// nothing.
+// Starts a thread that reads the files every second, and calls `on_change` when they differ from
+// `known` and have stopped changing. Starts none if a file is a pipe, which can be read only once.
 std::jthread WatchFiles(std::vector<std::string> paths, FileContents known,
                         std::function<void(const FileContents&)> on_change);
 

@@ -19,12 +19,12 @@ namespace kernelwire {
 // Who sent a request.
 struct Identity {
   std::string tenant;
-  // Stop is requested when the proof that the request came with stops being good.
+  // Stop is requested when the token that the request came with is revoked.
   std::stop_token revoked;
 };
 
-// The bearer tokens in a file of "TENANT TOKEN" lines. It follows changes to the file: a token
-// is valid only while a sound line holds it, whatever is wrong with the others. Thread-safe.
+// The bearer tokens in a file of "TENANT TOKEN" lines. It follows changes to the file: a token is
+// valid while a well-formed line holds it, whatever is wrong with the others. Thread-safe.
 //
 // No error or log line repeats anything from the file, whose columns may be the wrong way round.
 class TokenFile {

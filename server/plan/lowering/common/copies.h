@@ -11,7 +11,7 @@ namespace kernelwire {
 // of `from_type`, so it rounds at most once.
 Operation CopyOperation(ValueId from, DataType from_type, ValueId to);
 
-// The entries that every device shares, since they only copy: concatenate.
+// The lowerings that only copy, and so suit every device: concatenate.
 Lowerings CopyLowerings();
 
 }  // namespace kernelwire

@@ -1,6 +1,6 @@
 #pragma once
 
-// Running sums, for both devices. See item_lowering.h and kernels/common/rowwise/cumsum.h.
+// Cumulative sums, for both devices. See item_lowering.h and kernels/common/rowwise/cumsum.h.
 
 #include <array>
 #include <cstdint>
@@ -23,7 +23,7 @@ class CumsumLowering {
   // Adds the steps that scan the rows of x into y. At `depth` 0 these are the op's operands, and
   // each further level holds the totals of the segments of the one above.
   void Scan(ValueId x, ValueId y, bool exclusive, bool reverse, int depth = 0) {
-    // Workspace has the variant's largest length, of which a call uses its own.
+    // Temporaries are sized for the variant's largest length. A call uses only its own length.
     const auto bind = [length = rows_.length(), depth](const StepContext& context, ValueId id) {
       TensorRef tensor = context[id];
       tensor.dims[tensor.rank - 1] = LengthAt(depth, context.Evaluate(length));

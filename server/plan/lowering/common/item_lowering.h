@@ -1,17 +1,18 @@
 #pragma once
 
-// Some ops are one kernel for both devices: a struct whose items() are independent, and whose call
-// operator does one of them. Their lowerings are templates over a device's ItemRunner, whose
-// Run(work, context) does all the items, and whose kMaxWordBytes is the most that one should copy.
+// Simple ops share one kernel between the CPU and the GPU: a functor with items() independent work
+// items, whose call operator does one of them. Their lowerings are templates over a device's
+// ItemRunner. Its Run(work, context) is a parallel for over the items, and its kMaxWordBytes is the
+// most that one item should copy.
 
 #include "absl/status/status.h"
 #include "server/plan/lowering/lowering.h"
 
 namespace kernelwire {
 
-// Refuses an output whose elements share bytes, unless it is contiguous.
+// Refuses a sub-byte output, unless it is contiguous.
 absl::Status SupportsOutputLayout(const Operation& operation, const VariantBuilder& builder);
-// Refuses an output whose elements share bytes.
+// Refuses a sub-byte output.
 absl::Status SupportsWholeBytes(const Operation& operation, const VariantBuilder& builder);
 
 // Whether the node asks for float64, or float32 would lose bits of `input` or `output`.

@@ -18,7 +18,7 @@ DataType SumTypeOf(const MatmulOperands& matmul, DataType compute, const Variant
   const bool wide_factors = IsWideInteger(terms[0]) || IsWideInteger(terms[1]);
   if (matmul.bias) terms.push_back(type_of(*matmul.bias));
 
-  // Sums of narrower integers are exact in float64, which has a BLAS.
+  // Products of narrower integers accumulate exactly in float64, for which BLAS has a GEMM.
   const Activation activation = matmul.epilogue.activation;
   const bool is_smooth = activation == Activation::kGelu || activation == Activation::kGeluTanh ||
                          activation == Activation::kSwish;

@@ -37,7 +37,7 @@ struct MatmulOperands {
 
 // What every matmul kernel asks of an operation.
 absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& builder);
-// The same, and accumulators that a BLAS can do.
+// SupportsMatmul, and an accumulator type that BLAS has.
 absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder);
 
 }  // namespace kernelwire

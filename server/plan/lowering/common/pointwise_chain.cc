@@ -100,7 +100,7 @@ class PointwiseChain::Compiler {
     return instruction.attributes.factor == 0 ? DataType::kInt64 : DataType::kFloat64;
   }
 
-  // Models write x * x this way, and pow() costs many times as much.
+  // Models write x * x as pow(x, 2), which costs many times as much.
   bool IsSquare(const v1::Pointwise& node) const {
     if (node.mode() != v1::POINTWISE_MODE_POW) return false;
     const Value& exponent = builder_.value(node.inputs(1));

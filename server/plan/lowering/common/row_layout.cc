@@ -6,7 +6,7 @@
 namespace kernelwire {
 namespace {
 
-// Threads cannot write elements that share a byte, so such results are held exactly for a copy.
+// Two threads cannot write the same byte, so a sub-byte result goes to a wider temporary first.
 DataType WritableType(DataType type) { return IsSubByte(type) ? DataType::kFloat64 : type; }
 
 }  // namespace

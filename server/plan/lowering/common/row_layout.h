@@ -11,8 +11,9 @@
 
 namespace kernelwire {
 
-// Shows an op's operands to the row kernels: as views whose last dimension stands for all the axes
-// that the op works along, after the axes that it keeps. It copies only where no stride will do.
+// Presents an op's operands to the row-wise kernels, as views in which the axes that the op works
+// along (a softmax's axis, say) are flattened into the last dimension. It copies an operand only if
+// no strides can express that view.
 class RowLayout {
  public:
   using Axes = std::bitset<kMaxRank>;
@@ -34,7 +35,7 @@ class RowLayout {
   // Workspace with `length` elements for each row.
   ValueId Temporary(DataType type, int64_t length);
 
-  // Adds the steps that deliver the outputs. Call it after adding those that write them.
+  // Adds the steps that copy temporaries to the outputs. Call it after adding the op's own steps.
   absl::Status Finish();
 
  private:

@@ -116,7 +116,7 @@ class RowwiseLowering {
   absl::Status Argmax(ValueId input, ValueId output, int axis) {
     RowLayout rows(input, Axes().set(AxisOf(input, axis)), builder_);
     ABSL_ASSIGN_OR_RETURN(const OptionalId x, rows.Input(input, "x"));
-    // Comparing rounds nothing, so the compute type has no say.
+    // Comparisons are exact, so the compute type does not matter.
     const DataType type = TypeOf(input);
     const DataType number = !IsFloat(type)               ? DataType::kInt64
                             : type == DataType::kFloat64 ? type
@@ -183,7 +183,8 @@ class RowwiseLowering {
     return wide || ExceedsFloat32(compute_) ? DataType::kFloat64 : DataType::kFloat32;
   }
 
-  // Workspace for a result per part of each row, if there are too few rows to occupy a device.
+  // With too few rows to occupy the device, each row is split. This is workspace for the partial
+  // results.
   OptionalId PartResults(RowLayout& rows, DataType type) {
     constexpr int64_t kMinPartLength = 4096;
     constexpr int64_t kEnoughTasks = 512;
@@ -195,7 +196,7 @@ class RowwiseLowering {
     return rows.Temporary(type, parts);
   }
 
-  // Adds a step that runs the op that `bind` makes of a call.
+  // Adds a step that calls `bind` for each call's RowOp, and runs it.
   template <typename Bind>
   void Emit(Bind bind) {
     builder_.Emit([bind, run = run_](const StepContext& context) {

@@ -7,7 +7,7 @@
 
 namespace kernelwire {
 
-// Which axis of a tensor is which to AttentionTensor, counted from the end.
+// Maps a tensor's axes, counted from the end, to those of an AttentionTensor.
 struct AttentionAxes {
   static constexpr int kAbsent = -kMaxRank - 1;
 

@@ -53,8 +53,8 @@ absl::Status LowerMergeAttention(const Operation& operation, VariantBuilder& bui
                 .sum = builder.Temporary(real_type, lse_dims)};
   };
 
-  // What one launch cannot take is joined to the result so far, which alternates between two
-  // places.
+  // With more parts than one launch takes, later launches merge the rest into the result so far,
+  // which ping-pongs between two temporaries.
   std::vector<Part> places;
   std::vector<Part> parts;
   for (int i = 0; i < merge.partial_o_size(); ++i) {
@@ -68,7 +68,7 @@ absl::Status LowerMergeAttention(const Operation& operation, VariantBuilder& bui
                      .lse = static_cast<ValueId>(merge.partial_lse(i))});
   }
 
-  // Threads cannot share a byte of an output.
+  // Two threads cannot write the same byte, so a sub-byte output goes through a temporary.
   const auto output = static_cast<ValueId>(merge.o());
   const Part result{.o = IsSubByte(o.type) ? builder.Temporary(real_type, o.dims) : output,
                     .lse = Optional(merge.has_lse(), merge.lse())};

@@ -34,10 +34,10 @@ bool RepeatsElements(const Value& value) {
   return false;
 }
 
-// Finds or makes the values that a kernel takes in place of q, k, v and o.
+// Stages q, k, v and o through temporaries where the kernel cannot take them as they are.
 class Stager {
  public:
-  // What the kernel gets, and the part of it that stands for the original.
+  // The value that the kernel gets, and the view of it without padding.
   struct Staged {
     ValueId whole;
     ValueId part;
@@ -129,7 +129,7 @@ absl::StatusOr<AttentionOperands> AttentionOperands::Prepare(const Operation& op
   ABSL_ASSIGN_OR_RETURN(self.k_, stager.Input(attention.k(), problem.k_type, "k"));
   ABSL_ASSIGN_OR_RETURN(self.v_, stager.Input(attention.v(), problem.v_type, "v"));
 
-  // Threads cannot share a byte of an output.
+  // Two threads cannot write the same byte, so a sub-byte o goes through a temporary.
   const bool writes_o_type =
       needs.q_type != DataType::kUnset ? problem.o_type == q_type : !IsSubByte(problem.o_type);
   const auto o = static_cast<ValueId>(attention.o());

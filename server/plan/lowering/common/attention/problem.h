@@ -20,7 +20,7 @@ struct AttentionProblem {
   DataType k_type = DataType::kUnset;
   DataType v_type = DataType::kUnset;
   DataType o_type = DataType::kUnset;
-  // Whether one of those, or the compute type, is float64.
+  // Whether any of these types, or the compute type, is float64.
   bool in_float64 = false;
   int64_t batch = 0;
   int64_t heads = 0;

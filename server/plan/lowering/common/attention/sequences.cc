@@ -86,7 +86,7 @@ void AttentionSequences::Resolve(const StepContext& context, AttentionParams& pa
   // Without a sequence or a page, k and v have no row that a kernel may fetch ahead.
   if (params.batch == 0 || params.max_kv_len == 0) params.kv_rows = params.max_kv_len = 0;
   if (params.batch == 0) {
-    // A ragged o may have rows and no sequence. An empty one writes them.
+    // A ragged o may have rows though the batch is empty. One empty sequence gets them written.
     params.batch = 1;
     params.ragged_q = false;
     params.uniform = {.q_rows = params.q_rows};

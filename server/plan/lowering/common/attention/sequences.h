@@ -12,7 +12,8 @@ namespace kernelwire {
 // How one attention operation's rows and keys divide into sequences.
 class AttentionSequences {
  public:
-  // If tensor data has a say in that, adds the step that checks it, unless the kernel does.
+  // If lengths, offsets or page tables come from tensors, adds a step that validates them, unless
+  // the kernel does so itself.
   static absl::StatusOr<AttentionSequences> Prepare(const v1::Attention& attention,
                                                     bool kernel_checks, VariantBuilder& builder);
 
