@@ -14,8 +14,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "graph/ir/graph.h"
+#include "server/device/named_devices.h"
 #include "server/plan/plan.h"
-#include "tests/support/h100.h"
 #include "tests/support/sketch.h"
 
 namespace kernelwire {

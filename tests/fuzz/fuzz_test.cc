@@ -8,12 +8,12 @@
 #include "gmock/gmock.h"
 #include "graph/ir/graph.h"
 #include "gtest/gtest.h"
+#include "server/device/named_devices.h"
 #include "server/plan/lowering/lowering_table.h"
 #include "server/plan/plan.h"
 #include "tests/fuzz/graph_seeds.h"
 #include "tests/fuzz/random.h"
 #include "tests/fuzz/target.h"
-#include "tests/support/h100.h"
 
 namespace kernelwire::fuzz {
 namespace {

@@ -12,10 +12,10 @@
 #include "gmock/gmock.h"
 #include "graph/validate/fault.h"
 #include "gtest/gtest.h"
+#include "server/device/named_devices.h"
 #include "server/plan/data_fault.h"
 #include "server/plan/explain.h"
 #include "server/plan/lowering/lowering_table.h"
-#include "tests/support/h100.h"
 #include "tests/support/sketch.h"
 #include "tests/support/status_is.h"
 

@@ -16,15 +16,16 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Prints as a numbered list of steps."""
+    """Prints the launches, without views and with a layer that repeats listed once."""
 
     steps: list[Step]
     workspace_bytes: int
+    _summary: str = dataclasses.field(default="", repr=False, compare=False)
 
     @classmethod
     def from_proto(cls, message: proto.Explanation) -> Explanation:
         steps = [Step(list(step.nodes), step.kernel, list(step.notes)) for step in message.steps]
-        return cls(steps, message.workspace_bytes)
+        return cls(steps, message.workspace_bytes, message.summary)
 
     @property
     def kernels(self) -> list[str]:
@@ -32,8 +33,15 @@ class Explanation:
         return [step.kernel for step in self.steps if step.kernel != "view"]
 
     def __str__(self) -> str:
+        return self.format()
+
+    def format(self, *, all: bool = False) -> str:
+        """What `print` shows or, with `all`, every step."""
+        workspace = f"workspace: {self.workspace_bytes} bytes"
+        if self._summary and not all:
+            return self._summary + workspace
         lines = []
         for number, step in enumerate(self.steps, 1):
             lines.append(f"{number:3}. {step.kernel}: {', '.join(step.nodes)}")
             lines += [f"       {note}" for note in step.notes]
-        return "\n".join([*lines, f"workspace: {self.workspace_bytes} bytes"])
+        return "\n".join([*lines, workspace])

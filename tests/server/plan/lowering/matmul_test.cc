@@ -15,9 +15,9 @@
 #include "absl/strings/str_join.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/device/named_devices.h"
 #include "server/plan/lowering/cuda/cublaslt/layout.h"
 #include "server/plan/plan.h"
-#include "tests/support/h100.h"
 #include "tests/support/sketch.h"
 
 namespace kernelwire::cuda {
