@@ -1,242 +1,357 @@
+// The only file that includes CLI11, which is slow to compile and reports errors by exceptions.
+
 #include "client/cli/arguments.h"
 
-#include <getopt.h>
-
 #include <algorithm>
-#include <array>
+#include <concepts>
 #include <cstdint>
-#include <span>
+#include <functional>
+#include <map>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "CLI/CLI.hpp"
 #include "absl/algorithm/container.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
-#include "formats/tensors/errors.h"
+#include "client/cli/commands.h"
+#include "formats/errors.h"
 #include "graph/validate/fault.h"
 
 namespace kernelwire::cli {
 namespace {
 
-enum class Group { kNone, kConnecting, kLoad };
-using enum Group;
+constexpr absl::Duration kLongestStep = absl::Hours(24 * 30);
 
-struct Option {
-  const char* name;
-  std::string_view value;  // Empty for a switch.
-  std::string_view help;
-  Group group = kNone;
+// Abseil reads the numbers, because CLI11 takes 010 for 8 and finds NaN within any range.
+bool Read(std::string_view text, std::integral auto& to) { return absl::SimpleAtoi(text, &to); }
+bool Read(std::string_view text, double& to) { return absl::SimpleAtod(text, &to); }
+bool Read(std::string_view text, absl::Duration& to) { return absl::ParseDuration(text, &to); }
+bool Read(std::string_view text, std::string& to) { return !(to = text).empty(); }
+
+// What an option does with each value that it is given.
+struct Value {
+  std::function<bool(std::string_view text)> store;  // Returns whether the text is valid.
+  std::string expected;  // For errors. If empty, the placeholder in the help says enough.
 };
 
-constexpr auto kOptions = std::to_array<Option>({
-    {"model", "NAME", "a saved model that the server has loaded, instead of GRAPH"},
-    {"input", "[NAME=]FILE",
-     "a .npy or .safetensors file; repeatable. Without NAME, x.npy is\n"
-     "input x, and a .safetensors file gives every input that it names"},
-    {"scalar", "NAME=VALUE", "a run-time value; repeatable"},
-    {"size", "NAME=N", "the size of a named dimension; repeatable"},
-    {"output", "[NAME=]FILE",
-     "a .npy or .safetensors file to write; repeatable. Without NAME, it\n"
-     "gets every output. NAME may be an input that the graph updates"},
-    {"convert", "", "convert inputs whose type differs from the graph's"},
-    {"timings", "", "print where the server spent the call's time"},
-    {"json", "", "print the server's answer as JSON"},
-    {"resident", "NAME", "an input or output that stays on the device; repeatable", kLoad},
-    {"range", "NAME=LOW[:HIGH]",
-     "what a random input holds; repeatable. Floats are from -1 to 1 by\n"
-     "default. A bound may use named dimensions, as in seq-1",
-     kLoad},
-    {"variants", "N", "how many sets of random inputs take turns; 8 by default", kLoad},
-    {"scenario", "FILE", "a weighted mix, instead of GRAPH. Each line is WEIGHT GRAPH OPTION...",
-     kLoad},
-    {"seed", "N", "seeds the inputs and the arrivals", kLoad},
-    {"concurrency", "N[,N...]",
-     "closed loop: a step for each number of callers; 1,4,16,64 by default", kLoad},
-    {"rate", "N[,N...]", "open loop: a step for each number of calls a second", kLoad},
-    {"even_arrivals", "", "space the calls of an open loop evenly, not at random", kLoad},
-    {"duration", "DURATION", "the measured time of each step; 5s by default", kLoad},
-    {"warmup", "DURATION", "the time before that; 1s by default", kLoad},
-    {"connections", "N", "each with threads of its own; 4 by default", kLoad},
-    {"streams", "N", "on each connection; 0, the default, makes unary calls", kLoad},
-    {"cancel_percent", "N", "the share of calls to cancel on their way", kLoad},
-    {"check_percent", "N", "the share of answers to check; 10 by default", kLoad},
-    {"expect", "[NAME=]FILE",
-     "the right outputs, read like --input; repeatable. Without it, they\n"
-     "are what the server answers before the load",
-     kLoad},
-    {"tolerance", "X", "a float's error, over its tensor's largest element; 0.01 by default",
-     kLoad},
-    {"report", "FILE", "a .json file for the figures", kLoad},
-    {"plot", "FILE", "a .svg file for latency against throughput", kLoad},
-    {"server", "HOST:PORT", "the server; 127.0.0.1:50051 by default", kConnecting},
-    {"timeout", "DURATION",
-     "the longest wait for each call, such as 30s; by default, 10s under\nload and else no limit",
-     kConnecting},
-    {"tls", "", "use TLS, as each of the next four does too", kConnecting},
-    {"tls_ca", "FILE", "the authorities that may sign the server's certificate, as PEM",
-     kConnecting},
-    {"tls_cert", "FILE", "this client's certificate chain, for mutual TLS", kConnecting},
-    {"tls_key", "FILE", "its key", kConnecting},
-    {"tls_server_name", "NAME", "the name in the server's certificate, if that is not HOST",
-     kConnecting},
-    {"token_file", "FILE", "holds a bearer token; without it, KERNELWIRE_TOKEN may", kConnecting},
-    {"allow_plaintext_token", "", "send the token without TLS, even beyond loopback", kConnecting},
-    {"help", "", "print this"},
-    {"version", "", "print the version"},
-});
-
-bool Takes(const Command& command, const Option& option) {
-  return (option.group == kConnecting && command.connects) ||
-         (option.group == kLoad && command.takes_load_options) ||
-         absl::c_linear_search(command.options, option.name);
+Value Text(std::string& to, std::string_view suffix = "") {
+  return {[&to, suffix](auto text) { return Read(text, to) && text.ends_with(suffix); },
+          suffix.empty() ? "" : absl::StrCat("a ", suffix, " file")};
 }
 
-void ApplyTls(std::string_view name, std::string_view value, client::ClientOptions& options) {
-  client::TlsOptions& tls = options.tls ? *options.tls : options.tls.emplace();
-  if (name == "tls_ca") tls.ca_file = value;
-  if (name == "tls_cert") tls.cert_file = value;
-  if (name == "tls_key") tls.key_file = value;
-  if (name == "tls_server_name") tls.server_name = value;
+Value Texts(std::vector<std::string>& to) {
+  return {[&to](auto text) { return Read(text, to.emplace_back()); }};
 }
 
-absl::Status Apply(const Option& option, std::string_view value, Arguments& arguments) {
-  const std::string_view name = option.name;
-  const auto malformed = [&] {
-    return Invalid("--", name, " takes ", option.value, ", not ", Quoted(value));
+template <typename T>
+Value Between(T& to, std::type_identity_t<T> least, std::type_identity_t<T> most) {
+  const std::string_view kind = std::integral<T>         ? "integers"
+                                : std::floating_point<T> ? "numbers"
+                                                         : "a duration, such as 30s,";
+  return {[=, &to](auto text) { return Read(text, to) && to >= least && to <= most; },
+          absl::StrCat(kind, " from ", least, " to ", most)};
+}
+
+// N[,N...]
+template <typename T>
+Value ListBetween(std::vector<T>& to, T least, T most) {
+  const auto store = [=, &to](std::string_view text) {
+    return absl::c_all_of(absl::StrSplit(text, ','), [&](std::string_view item) {
+      return Between(to.emplace_back(), least, most).store(item);
+    });
   };
-  if (!option.value.empty() && value.empty()) return malformed();
-  if (option.group == kLoad) return arguments.load.Set(name, value);
-  const size_t equals = value.rfind('=');
-  const std::string key(value.substr(0, equals));
-  const std::string_view text = equals == std::string_view::npos ? "" : value.substr(equals + 1);
+  T unused{};
+  return {store, Between(unused, least, most).expected};
+}
 
-  if (name == "server") {
-    arguments.server = value;
-  } else if (name == "timeout") {
-    client::ClientOptions& options = arguments.client_options;
-    if (!absl::ParseDuration(value, &options.call_timeout) ||
-        options.call_timeout <= absl::ZeroDuration()) {
-      return Invalid("--timeout takes a duration such as 30s or 500ms, not ", Quoted(value));
+// NAME=VALUE
+template <typename T>
+Value Named(std::map<std::string, T>& to, std::string_view option) {
+  return {[&to, option](std::string_view text) {
+    const size_t equals = text.rfind('=');
+    if (equals == std::string_view::npos) return false;
+    const auto [entry, is_new] = to.try_emplace(std::string(text.substr(0, equals)));
+    if (!is_new) throw CLI::ValidationError(absl::StrCat(option, " repeats ", entry->first));
+    return Read(text.substr(equals + 1), entry->second);
+  }};
+}
+
+// `usage` is the option and its placeholder: "--size NAME=N".
+CLI::Option* Add(CLI::App& app, std::string_view usage, const Value& value,
+                 const std::string& help) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(usage, ' ');
+  const auto store_each = [parts, value](const CLI::results_t& texts) {
+    for (const std::string& text : texts) {
+      if (value.store(text)) continue;
+      throw CLI::ValidationError(absl::StrCat(
+          parts.first, " takes ", value.expected.empty() ? parts.second : value.expected, ", not ",
+          Quoted(text)));
     }
+    return true;
+  };
+  return app.add_option(parts.first, CLI::callback_t(store_each), help)
+      ->option_text(parts.second)
+      ->take_all();
+}
+
+void AddGraph(CLI::App& app, Arguments& to) {
+  Add(app, "GRAPH FILE", Text(to.graph_path), "A kernelwire.v1.Graph as JSON, text or binary");
+}
+
+void AddGraphOrModel(CLI::App& app, Arguments& to) {
+  AddGraph(app, to);
+  Add(app, "--model NAME", Text(to.model),
+      "A saved model that the server has loaded, instead of GRAPH");
+  Add(app, "--size NAME=N", Named(to.sizes, "--size"), "The size of a named dimension; repeatable");
+}
+
+void AddInputs(CLI::App& app, Arguments& to) {
+  AddGraphOrModel(app, to);
+  Add(app, "--input [NAME=]FILE", Texts(to.inputs),
+      "A .npy or .safetensors file; repeatable. Without NAME, x.npy is input x, and a "
+      ".safetensors file gives every input that it names");
+  Add(app, "--scalar NAME=VALUE", Named(to.scalars, "--scalar"),
+      "The value of a run-time scalar; repeatable");
+  app.add_flag("--convert", to.convert, "Convert inputs whose type differs from the graph's");
+}
+
+// What `load` sends, on the command line or on a line of a scenario.
+void AddWorkload(CLI::App& app, Arguments& to) {
+  AddInputs(app, to);
+  Add(app, "--resident NAME", Texts(to.load.resident),
+      "An input or output that stays on the device; repeatable");
+  Add(app, "--range NAME=LOW[:HIGH]", Named(to.load.ranges, "--range"),
+      "The values of a random input; repeatable. Floats are from -1 to 1 by default. A bound may "
+      "use named dimensions, as in seq-1");
+  Add(app, "--variants N", Between(to.load.variants, 1, 4096),
+      "How many sets of random inputs to cycle through; 8 by default");
+  Add(app, "--expect [NAME=]FILE", Texts(to.load.expected),
+      "The right outputs, read like --input; repeatable. By default they are what the server "
+      "answers before the load");
+}
+
+void AddLoad(CLI::App& app, load::Options& to) {
+  Add(app, "--scenario FILE", Text(to.scenario),
+      "A weighted mix of calls, instead of GRAPH. Each line is WEIGHT GRAPH OPTION...");
+  Add(app, "--seed N", Between(to.seed, 0, UINT32_MAX), "Seeds the inputs and the arrivals");
+
+  app.option_defaults()->group("TRAFFIC");
+  Add(app, "--concurrency N[,N...]", ListBetween(to.concurrencies, 1, 100'000),
+      "Closed loop: a step for each number of callers; 1,4,16,64 by default");
+  Add(app, "--rate N[,N...]", ListBetween(to.rates, 0.001, 1e7),
+      "Open loop: a step for each number of calls a second");
+  app.add_flag("--even_arrivals", to.even_arrivals,
+               "Space the calls of an open loop evenly, not at random");
+  Add(app, "--duration DURATION", Between(to.duration, absl::Milliseconds(1), kLongestStep),
+      "The measured time of each step; 5s by default");
+  Add(app, "--warmup DURATION", Between(to.warmup, absl::ZeroDuration(), kLongestStep),
+      "The unmeasured time before each step; 1s by default");
+  Add(app, "--connections N", Between(to.connections, 1, 256),
+      "Connections to the server, each with its own threads; 4 by default");
+  Add(app, "--streams N", Between(to.streams, 0, 256),
+      "Streams on each connection; 0, the default, makes unary calls");
+  Add(app, "--cancel_percent N", Between(to.cancel_percent, 0, 100),
+      "The share of calls to cancel in flight; 0 by default");
+
+  app.option_defaults()->group("RESULTS");
+  Add(app, "--check_percent N", Between(to.check_percent, 0, 100),
+      "The share of answers to check; 10 by default");
+  Add(app, "--tolerance X", Between(to.tolerance, 0, 1),
+      "A float's largest error, relative to its tensor's largest element; 0.01 by default");
+  Add(app, "--report FILE", Text(to.report, ".json"), "Write the figures to a .json file");
+  Add(app, "--plot FILE", Text(to.plot, ".svg"), "Plot latency against throughput in a .svg file");
+}
+
+void AddConnection(CLI::App& app, Arguments& to) {
+  client::ClientOptions& options = to.client_options;
+  const auto timeout = [&options](std::string_view text) {
+    if (!Read(text, options.call_timeout)) return false;
     options.connect_timeout = std::min(options.connect_timeout, options.call_timeout);
-  } else if (name.starts_with("tls")) {
-    ApplyTls(name, value, arguments.client_options);
-  } else if (name == "token_file") {
-    arguments.client_options.token_file = value;
-  } else if (name == "model") {
-    arguments.model = value;
-  } else if (name == "input") {
-    arguments.inputs.emplace_back(value);
-  } else if (name == "output") {
-    arguments.outputs.emplace_back(value);
-  } else if (name == "scalar") {
-    if (text.empty()) return malformed();
-    if (!arguments.scalars.emplace(key, text).second) return Invalid("--scalar repeats ", key);
-  } else if (name == "size") {
-    int64_t size = 0;
-    if (!absl::SimpleAtoi(text, &size)) return malformed();
-    if (!arguments.sizes.emplace(key, size).second) return Invalid("--size repeats ", key);
+    return options.call_timeout > absl::ZeroDuration();
+  };
+  const auto use_tls = [&options]() -> client::TlsOptions& {
+    return options.tls ? *options.tls : options.tls.emplace();
+  };
+  const auto tls = [use_tls](std::string client::TlsOptions::* field) {
+    return Value{[=](auto text) { return Read(text, use_tls().*field); }};
+  };
+  app.option_defaults()->group("CONNECTION");
+  Add(app, "--server HOST:PORT", Text(to.server), "The server; 127.0.0.1:50051 by default");
+  Add(app, "--timeout DURATION", {timeout, "a duration such as 30s or 500ms"},
+      "The longest wait for each call, such as 30s. By default `load` waits 10s, and the other "
+      "commands without limit");
+  app.add_flag_callback("--tls", use_tls, "Use TLS. Each --tls_ option implies it");
+  Add(app, "--tls_ca FILE", tls(&client::TlsOptions::ca_file),
+      "The authorities that may sign the server's certificate, as PEM");
+  Add(app, "--tls_cert FILE", tls(&client::TlsOptions::cert_file),
+      "This client's certificate chain, for mutual TLS");
+  Add(app, "--tls_key FILE", tls(&client::TlsOptions::key_file), "The key of that certificate");
+  Add(app, "--tls_server_name NAME", tls(&client::TlsOptions::server_name),
+      "The name in the server's certificate, if that is not HOST");
+  Add(app, "--token_file FILE", Text(options.token_file),
+      "A file with a bearer token. By default the token is $KERNELWIRE_TOKEN, if set");
+  app.add_flag("--allow_plaintext_token", options.allow_plaintext_token,
+               "Send the token without TLS, even beyond loopback");
+}
+
+void AddCommands(CLI::App& app, Arguments& to) {
+  const auto add = [&](const std::string& name, decltype(to.command) command,
+                       const std::string& summary, std::string_view example) -> CLI::App& {
+    return *app.add_subcommand(name, summary)
+                ->group("COMMANDS")
+                ->footer(absl::StrCat("Example: kernelwire ", name, " ", example))
+                ->callback([&to, command] { to.command = command; });
+  };
+  AddGraph(add("validate", Validate, "Checks a graph, without a server, and lists every fault.",
+               "graph.json"),
+           to);
+
+  CLI::App& explain = add("explain", Explain, "Shows which kernels a graph gets, and why.",
+                          "graph.json --target h100 --size tokens=16");
+  AddGraphOrModel(explain, to);
+  const std::vector<std::string> targets = ExplainTargets();
+  const std::string choices = "one of " + absl::StrJoin(targets, ", ");
+  const auto is_target = [&to, targets](std::string_view text) {
+    return Read(text, to.target) && std::ranges::count(targets, text) > 0;
+  };
+  CLI::Option* target = Add(explain, "--target DEVICE", {is_target, choices},
+                            "Plan here, with no server and no GPU, for " + choices);
+  explain.add_flag("--all", to.all,
+                   "List every input and every step. By default views are left out, and a layer "
+                   "that repeats is listed once");
+  explain.add_flag("--json", to.json, "Print the whole plan as JSON");
+  AddConnection(explain, to);
+  target->excludes("--model", "--server");
+
+  CLI::App& run =
+      add("run", Run, "Runs a graph or a saved model once, on .npy or .safetensors files.",
+          "graph.json --input x.npy --input weights.safetensors --output y.npy");
+  AddInputs(run, to);
+  Add(run, "--output [NAME=]FILE", Texts(to.outputs),
+      "A .npy or .safetensors file to write; repeatable. Without NAME, it gets every output. NAME "
+      "may be an input that the graph updates");
+  run.add_flag("--timings", to.timings, "Print where the server spent the call's time");
+  AddConnection(run, to);
+
+  CLI::App& load =
+      add("load", Load, "Measures latency and throughput under load, and checks the answers.",
+          "graph.json --size tokens=16 --resident w --rate 1000,2000,4000 --plot load.svg");
+  AddWorkload(load, to);
+  AddLoad(load, to.load);
+  AddConnection(load, to);
+
+  CLI::App& info = add("info", Info, "Shows a server's device, memory, plan cache and limits.",
+                       "--server 127.0.0.1:50051");
+  info.add_flag("--json", to.json, "Print the server's answer as JSON");
+  AddConnection(info, to);
+}
+
+// The error for a word that `command` has no use for.
+absl::Status Unexpected(const CLI::App& command, const std::string& word) {
+  const std::string option = word.substr(0, word.find('='));
+  if (!word.starts_with('-')) {
+    const bool has_commands = !command.get_subcommands({}).empty();
+    return Invalid(has_commands ? "unknown command " : "unexpected argument ", Quoted(word));
   }
-  arguments.convert |= name == "convert";
-  arguments.client_options.allow_plaintext_token |= name == "allow_plaintext_token";
-  arguments.timings |= name == "timings";
-  arguments.json |= name == "json";
-  arguments.help |= name == "help";
-  arguments.version |= name == "version";
+  if (option == "--token") {
+    return Invalid("other users can see a command line: use --token_file or KERNELWIRE_TOKEN");
+  }
+  CLI::App all;
+  Arguments unused;
+  AddCommands(all, unused);
+  const auto takes_it = [&](CLI::App* other) { return other->get_option_no_throw(option); };
+  if (all.get_subcommands(takes_it).empty()) return Invalid("unknown option ", option);
+  if (!command.get_subcommands({}).empty()) return Invalid(option, " must follow the command");
+  return Invalid(command.get_name(), " does not take ", option);
+}
+
+// Fills `to`, which the options of `app` refer to.
+absl::Status Parse(CLI::App& app, const std::vector<std::string>& words, Arguments& to) {
+  std::vector<std::string> stack;  // CLI11 reads from the back.
+  for (auto word = words.rbegin(); word != words.rend(); ++word) {
+    // After "--model=", CLI11 would take the next word for the value.
+    const bool has_empty_value = word->starts_with("--") && word->find('=') == word->size() - 1;
+    if (has_empty_value) stack.emplace_back();
+    stack.push_back(word->substr(0, word->size() - (has_empty_value ? 1 : 0)));
+  }
+  try {
+    app.parse(stack);
+  } catch (const CLI::CallForVersion& version) {
+    to.help = absl::StrCat(version.what(), "\n");
+  } catch (const CLI::CallForHelp&) {
+    to.help = app.help();
+  } catch (const CLI::ArgumentMismatch&) {
+    return Invalid(words.back(), " needs a value");
+  } catch (const CLI::ParseError& error) {
+    return Invalid(error.what());
+  }
+  if (!to.help.empty()) return absl::OkStatus();
+
+  CLI::App& command = app.get_subcommands().empty() ? app : *app.get_subcommands()[0];
+  for (const CLI::App* part : {&app, &command}) {
+    for (const std::string& word : part->remaining()) {
+      if (word != "--") return Unexpected(*part, word);
+    }
+  }
+  const bool needs_graph = command.get_option_no_throw("GRAPH") != nullptr && to.model.empty() &&
+                           to.load.scenario.empty();
+  if (needs_graph && to.graph_path.empty()) {
+    return Invalid(command.get_name(), " needs a GRAPH file");
+  }
+  if (!needs_graph && !to.graph_path.empty()) return Unexpected(command, to.graph_path);
   return absl::OkStatus();
 }
 
-bool IsTokenOption(std::string_view word) { return word.substr(0, word.find('=')) == "--token"; }
-
-// Returns the options that it found, and leaves `optind` at the first other word.
-absl::StatusOr<std::vector<Option>> ParseOptions(int argc, char** argv, Arguments& arguments) {
-  std::vector<option> table;
-  for (const Option& entry : kOptions) {
-    const int code = 256 + static_cast<int>(table.size());
-    table.push_back({entry.name, entry.value.empty() ? no_argument : required_argument, {}, code});
+absl::Status CheckTraffic(const load::Options& load) {
+  if (!load.rates.empty() && !load.concurrencies.empty()) {
+    return Invalid("give --rate for an open loop or --concurrency for a closed one, not both");
   }
-  table.emplace_back();
-
-  std::vector<Option> found;
-  optind = 0;  // Starts afresh: each line of a scenario is parsed too.
-  for (int code = 0; (code = getopt_long(argc, argv, ":h", table.data(), nullptr)) != -1;) {
-    if (code == ':') return Invalid(argv[optind - 1], " needs a value");
-    if (code == '?' && optopt > 0 && optopt < 256) {
-      return Invalid("unknown option -", std::string(1, static_cast<char>(optopt)));
-    }
-    if (code == '?') return Invalid("unknown option ", argv[optind - 1]);
-    if (code == 'h') {
-      arguments.help = true;
-      continue;
-    }
-    const Option& entry = kOptions[code - 256];
-    // It abbreviates --token_file, whose errors would print the token as a path.
-    if (IsTokenOption(argv[optarg == argv[optind - 1] ? optind - 2 : optind - 1])) {
-      return Invalid("other users can see a command line: use --token_file or KERNELWIRE_TOKEN");
-    }
-    ABSL_RETURN_IF_ERROR(Apply(entry, optarg != nullptr ? optarg : "", arguments));
-    found.push_back(entry);
+  if (load.even_arrivals && load.rates.empty()) return Invalid("--even_arrivals needs --rate");
+  if (load.cancel_percent > 0 && load.streams > 0) {
+    return Invalid("--cancel_percent needs unary calls: a call on a stream cannot be cancelled");
   }
-  return found;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<Arguments> ParseArguments(std::span<const Command> commands, int argc, char** argv) {
-  Arguments arguments;
-  ABSL_ASSIGN_OR_RETURN(const auto options, ParseOptions(argc, argv, arguments));
-  std::span<char*> words(argv + optind, argv + argc);
-  if (!words.empty() && std::string_view(words[0]) == "help") {
-    arguments.help = true;
-    words = words.subspan(1);
-  }
-  if (!words.empty()) {
-    const auto command = std::ranges::find(commands, std::string_view(words[0]), &Command::name);
-    if (command == commands.end()) return Invalid("unknown command ", Quoted(words[0]));
-    arguments.command = &*command;
-  }
-  if (arguments.help || arguments.version) return arguments;
-  if (words.empty()) return Invalid("no command was given");
+absl::StatusOr<Arguments> ParseCommandLine(std::vector<std::string> words) {
+  if (!words.empty() && words[0] == "help") words[0] = "--help";
 
-  const Command& command = *arguments.command;
-  for (const Option& option : options) {
-    if (!Takes(command, option)) return Invalid(command.name, " does not take --", option.name);
-  }
-  ABSL_RETURN_IF_ERROR(arguments.load.Check());
-  const bool needs_graph =
-      command.takes_graph && arguments.model.empty() && arguments.load.scenario.empty();
-  const size_t word_count = needs_graph ? 2 : 1;
-  if (words.size() < word_count) return Invalid(command.name, " needs a GRAPH file");
-  if (words.size() > word_count) return Invalid("unexpected argument ", Quoted(words[word_count]));
-  if (needs_graph) arguments.graph_path = words[1];
+  CLI::App app("Checks, explains, runs and load-tests graphs.", "kernelwire");
+  app.allow_extras()->require_subcommand(0, 1);
+  app.set_help_flag("-h,--help", "Print this help");
+  app.set_version_flag("--version", "kernelwire " KERNELWIRE_VERSION, "Print the version");
+  app.footer("`kernelwire COMMAND --help` lists a command's options.");
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  app.get_formatter()->column_width(32);
+  app.get_formatter()->long_option_alignment_ratio(6.0F / 32);
+  app.get_formatter()->enable_footer_formatting(false);
+  Arguments arguments;
+  AddCommands(app, arguments);
+
+  ABSL_RETURN_IF_ERROR(Parse(app, words, arguments));
+  if (!arguments.help.empty()) return arguments;
+  if (arguments.command == nullptr) return Invalid("no command was given");
+  ABSL_RETURN_IF_ERROR(CheckTraffic(arguments.load));
   return arguments;
 }
 
-std::string Help(std::span<const Command> commands) {
-  std::string text = "usage: kernelwire COMMAND [GRAPH] [OPTION...]\n\n";
-  for (const Command& command : commands) {
-    absl::StrAppendFormat(&text, "  %-10s%s\n", command.name, command.summary);
-  }
-  return text + "\n`kernelwire COMMAND --help` lists a command's options.\n";
-}
-
-std::string Help(const Command& command) {
-  std::string text = absl::StrFormat(
-      "usage: kernelwire %s%s%s\n\n%s\n", command.name, command.takes_graph ? " GRAPH" : "",
-      command.options.empty() ? "" : " [OPTION...]", command.summary);
-  if (command.takes_graph) text += "GRAPH is a kernelwire.v1.Graph as JSON, text or binary.\n";
-  if (!command.options.empty()) text += "\n";
-  for (const Option& option : kOptions) {
-    if (!Takes(command, option)) continue;
-    absl::StrAppendFormat(&text, "  --%-23s%s\n", absl::StrCat(option.name, " ", option.value),
-                          absl::StrReplaceAll(option.help, {{"\n", "\n" + std::string(27, ' ')}}));
-  }
-  return absl::StrCat(text, "\nexample: kernelwire ", command.name, " ", command.example, "\n");
+absl::StatusOr<Arguments> ParseScenarioLine(const std::vector<std::string>& words) {
+  CLI::App app("", "a scenario's line");
+  app.allow_extras()->set_help_flag();
+  Arguments arguments;
+  AddWorkload(app, arguments);
+  ABSL_RETURN_IF_ERROR(Parse(app, words, arguments));
+  return arguments;
 }
 
 }  // namespace kernelwire::cli

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "absl/status/status.h"
 #include "client/cli/arguments.h"
 
@@ -11,5 +14,8 @@ absl::Status Explain(const Arguments& arguments);
 absl::Status Info(const Arguments& arguments);
 absl::Status Run(const Arguments& arguments);
 absl::Status Load(const Arguments& arguments);
+
+// The devices that `explain --target` plans for.
+std::vector<std::string> ExplainTargets();
 
 }  // namespace kernelwire::cli

@@ -1,21 +1,16 @@
-// The commands that run nothing: validate, explain and info.
+// The validate and info commands.
 
 #include <cstdint>
 #include <map>
 #include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
+#include "client/cli/print.h"
 #include "client/cpp/client.h"
 #include "formats/graphs/graph_file.h"
-#include "google/protobuf/json/json.h"
-#include "graph/ir/data_type.h"
 #include "graph/ir/graph.h"
 
 namespace kernelwire::cli {
@@ -23,44 +18,8 @@ namespace {
 
 using client::Client;
 
-// `input  x: float16 [tokens<=512, 8]`.
-void PrintTensor(std::string_view role, const v1::Tensor& tensor) {
-  std::vector<std::string> dims;
-  for (int i = 0; i < tensor.dims_size(); ++i) {
-    const bool is_named = i < tensor.dim_names_size() && !tensor.dim_names(i).empty();
-    dims.push_back(absl::StrCat(is_named ? tensor.dim_names(i) + "<=" : "", tensor.dims(i)));
-  }
-  absl::PrintF("%-7s%s: %v [%s]\n", tensor.is_runtime_value() ? "scalar" : role,
-               tensor.name().empty() ? absl::StrCat("uid ", tensor.uid()) : tensor.name(),
-               FromProto(tensor.data_type()), absl::StrJoin(dims, ", "));
-}
-
-absl::Status PrintJson(const google::protobuf::Message& message) {
-  google::protobuf::json::PrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_fields_with_no_presence = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  ABSL_RETURN_IF_ERROR(google::protobuf::json::MessageToJsonString(message, &json, options));
-  absl::PrintF("%s", json);
-  return absl::OkStatus();
-}
-
 std::string Mebibytes(int64_t bytes) {
   return absl::StrFormat("%.1f MiB", static_cast<double>(bytes) / (1 << 20));
-}
-
-absl::StatusOr<client::Plan> CompileGraphOrFindModel(const Arguments& arguments) {
-  v1::Graph proto;
-  if (arguments.model.empty()) {
-    ABSL_ASSIGN_OR_RETURN(proto, ReadGraphFile(arguments.graph_path));
-    // A server may cut its list of faults short.
-    ABSL_RETURN_IF_ERROR(Graph::Create(proto).status());
-  }
-  ABSL_ASSIGN_OR_RETURN(const Client client,
-                        Client::Connect(arguments.server, arguments.client_options));
-  return arguments.model.empty() ? client.Compile(std::move(proto), arguments.sizes)
-                                 : client.GetModel(arguments.model, arguments.sizes);
 }
 
 }  // namespace
@@ -71,23 +30,6 @@ absl::Status Validate(const Arguments& arguments) {
   absl::PrintF("valid graph %s\n", graph.id());
   for (const TensorId input : graph.inputs()) PrintTensor("input", graph.descriptor(input));
   for (const TensorId output : graph.outputs()) PrintTensor("output", graph.descriptor(output));
-  return absl::OkStatus();
-}
-
-absl::Status Explain(const Arguments& arguments) {
-  ABSL_ASSIGN_OR_RETURN(const client::Plan plan, CompileGraphOrFindModel(arguments));
-  const v1::CompileResponse& compiled = plan.compiled();
-  if (arguments.json) return PrintJson(compiled);
-
-  absl::PrintF("graph %s (cache %s)\n", plan.graph_id(), compiled.cache_hit() ? "hit" : "miss");
-  for (const v1::Tensor& input : compiled.inputs()) PrintTensor("input", input);
-  for (const v1::Tensor& output : compiled.outputs()) PrintTensor("output", output);
-  absl::PrintF("\n");
-  for (int number = 0; const v1::Explanation::Step& step : compiled.explanation().steps()) {
-    absl::PrintF("%3d. %s: %s\n", ++number, step.kernel(), absl::StrJoin(step.nodes(), ", "));
-    for (const std::string& note : step.notes()) absl::PrintF("       %s\n", note);
-  }
-  absl::PrintF("\nworkspace: %d bytes\n", compiled.explanation().workspace_bytes());
   return absl::OkStatus();
 }
 

@@ -7,52 +7,12 @@
 #include "absl/log/initialize.h"
 #include "absl/status/statusor.h"
 #include "client/cli/arguments.h"
-#include "client/cli/commands.h"
 #include "client/cli/interrupts.h"
 #include "graph/validate/fault.h"
 #include "openssl/crypto.h"
 
 namespace kernelwire::cli {
 namespace {
-
-std::vector<Command> Commands() {
-  return {
-      {.name = "validate",
-       .takes_graph = true,
-       .summary = "Checks a graph, without a server, and lists every fault.",
-       .example = "graph.json",
-       .run = Validate},
-      {.name = "explain",
-       .takes_graph = true,
-       .connects = true,
-       .options = {"model", "size", "json"},
-       .summary = "Shows which kernels a server would run for a graph, and why.",
-       .example = "graph.json --size tokens=16",
-       .run = Explain},
-      {.name = "run",
-       .takes_graph = true,
-       .connects = true,
-       .options = {"model", "input", "scalar", "size", "output", "convert", "timings"},
-       .summary = "Runs a graph or a saved model once, on .npy or .safetensors files.",
-       .example = "graph.json --input x.npy --input weights.safetensors --output y.npy",
-       .run = Run},
-      {.name = "load",
-       .takes_graph = true,
-       .connects = true,
-       .options = {"model", "input", "scalar", "size", "convert"},
-       .takes_load_options = true,
-       .summary = "Measures a server's latency and throughput under load, and checks its answers.",
-       .example = "graph.json --size tokens=16 --resident w --rate 1000,2000,4000 --plot load.svg",
-       .run = Load},
-      {.name = "info",
-       .takes_graph = false,
-       .connects = true,
-       .options = {"json"},
-       .summary = "Shows a server's device, memory, plan cache and limits.",
-       .example = "--server 127.0.0.1:50051",
-       .run = Info},
-  };
-}
 
 void PrintError(const absl::Status& error) {
   const std::vector<Fault> faults = FaultsOf(error);
@@ -70,20 +30,17 @@ int Main(int argc, char** argv) {
   absl::SetStderrThreshold(absl::LogSeverity::kFatal);
   absl::InitializeLog();
 
-  const std::vector<Command> commands = Commands();
-  const absl::StatusOr<Arguments> arguments = ParseArguments(commands, argc, argv);
+  const absl::StatusOr<Arguments> arguments = ParseCommandLine({argv + 1, argv + argc});
   if (!arguments.ok()) {
     PrintError(arguments.status());
-    std::cerr << "\n" << Help(commands);
+    std::cerr << "See `kernelwire --help` and `kernelwire COMMAND --help`.\n";
     return 2;
   }
-  if (arguments->version) {
-    std::cout << "kernelwire " KERNELWIRE_VERSION "\n";
-  } else if (arguments->help) {
-    std::cout << (arguments->command ? Help(*arguments->command) : Help(commands));
+  if (!arguments->help.empty()) {
+    std::cout << arguments->help;
   } else {
     HandleInterrupts();
-    const absl::Status status = arguments->command->run(*arguments);
+    const absl::Status status = arguments->command(*arguments);
     DeferInterrupts();  // The error that an interrupt causes is not worth showing.
     if (!status.ok()) {
       PrintError(status);

@@ -11,7 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 #include "graph/validate/fault.h"
 
 namespace kernelwire::cli {

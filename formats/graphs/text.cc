@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "formats/errors.h"
 #include "utf8_validity.h"
 
 namespace kernelwire {
@@ -30,8 +31,7 @@ absl::StatusOr<std::string> ReadFileBytes(const std::filesystem::path& path) {
     bytes.append(chunk.data(), file.gcount());
   }
   if (bytes.size() > kMaxFileBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(path.string(), ": such a file holds at most ", kMaxFileBytes >> 20, " MiB"));
+    return Invalid(path.string(), ": such a file holds at most ", kMaxFileBytes >> 20, " MiB");
   }
   if (!file.eof()) return absl::ErrnoToStatus(errno, path.string());
   return bytes;
@@ -42,15 +42,15 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
       absl::StrReplaceAll(absl::StripPrefix(bytes, "\xEF\xBB\xBF"), {{"\r\n", "\n"}, {"\r", "\n"}});
   const size_t valid = std::min(utf8_range::SpanStructurallyValid(text), text.find('\0'));
   if (valid == text.size()) return text;
-  return absl::InvalidArgumentError(absl::StrCat(
-      PlaceOf(text, valid), ": the text is not UTF-8 (UTF-16, perhaps); save it as UTF-8"));
+  return Invalid(PlaceOf(text, valid),
+                 ": the text is not UTF-8 (UTF-16, perhaps); save it as UTF-8");
 }
 
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadFileBytes(path));
   absl::StatusOr<std::string> text = DecodeText(bytes);
   if (text.ok()) return text;
-  return absl::InvalidArgumentError(absl::StrCat(path.string(), ":", text.status().message()));
+  return Invalid(path.string(), ":", text.status().message());
 }
 
 std::string PlaceOf(std::string_view text, size_t offset) {

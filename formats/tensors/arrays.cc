@@ -13,7 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 #include "graph/ir/shape.h"
 #include "graph/validate/descriptor_check.h"
 
@@ -98,7 +98,7 @@ int64_t SpanOf(std::span<const int64_t> dims, std::span<const int64_t> strides) 
   return span;
 }
 
-HostTensor Pack(const HostTensor& strided, std::span<const int64_t> strides) {
+HostTensor ToContiguous(const HostTensor& strided, std::span<const int64_t> strides) {
   const DataType type = strided.type;
   const std::string from(strided.bytes);
   std::string to(BytesOf(type, CountOf(strided.dims)), '\0');
@@ -108,14 +108,15 @@ HostTensor Pack(const HostTensor& strided, std::span<const int64_t> strides) {
   return {type, strided.dims, absl::Cord(std::move(to))};
 }
 
-absl::StatusOr<absl::Cord> Spread(const HostTensor& packed, std::span<const int64_t> strides) {
-  const DataType type = packed.type;
-  const int64_t span = SpanOf(packed.dims, strides);
-  const std::string from(packed.bytes);
+absl::StatusOr<absl::Cord> ToStrided(const HostTensor& contiguous,
+                                     std::span<const int64_t> strides) {
+  const DataType type = contiguous.type;
+  const int64_t span = SpanOf(contiguous.dims, strides);
+  const std::string from(contiguous.bytes);
   std::string to(BytesOf(type, span), '\0');
   std::vector<bool> is_written(span);
   bool clashes = false;
-  ForEachElement(packed.dims, strides, [&](int64_t index, int64_t offset) {
+  ForEachElement(contiguous.dims, strides, [&](int64_t index, int64_t offset) {
     const uint64_t code = LoadCode(from.data(), type, index);
     clashes |= is_written[offset] && LoadCode(to.data(), type, offset) != code;
     is_written[offset] = true;

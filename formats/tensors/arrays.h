@@ -27,9 +27,10 @@ absl::StatusOr<int64_t> ContiguousBytes(DataType type, std::span<const int64_t> 
 int64_t SpanOf(std::span<const int64_t> dims, std::span<const int64_t> strides);
 
 // The row-major form of a tensor whose bytes are laid out by `strides`.
-HostTensor Pack(const HostTensor& strided, std::span<const int64_t> strides);
+HostTensor ToContiguous(const HostTensor& strided, std::span<const int64_t> strides);
 // The reverse. Fails if elements that differ would share a place.
-absl::StatusOr<absl::Cord> Spread(const HostTensor& packed, std::span<const int64_t> strides);
+absl::StatusOr<absl::Cord> ToStrided(const HostTensor& contiguous,
+                                     std::span<const int64_t> strides);
 
 // Rounds to a float type. Fails for a number beyond the type's range, and for one that an integer
 // type does not hold exactly.

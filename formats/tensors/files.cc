@@ -16,7 +16,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 
 namespace kernelwire {
 namespace {

@@ -15,8 +15,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "formats/errors.h"
 #include "formats/tensors/arrays.h"
-#include "formats/tensors/errors.h"
 #include "graph/validate/fault.h"
 
 namespace kernelwire {
@@ -191,7 +191,7 @@ absl::StatusOr<FileTensor> ParseNpy(absl::Cord file) {
   HostTensor& tensor = stored.tensor;
   tensor = {type, *header.shape, file.Subcord(data_at, size)};
   if (header.descr->starts_with('>')) tensor.bytes = SwapBytes(tensor.bytes, BitsOf(type) / 8);
-  if (*header.fortran_order) tensor = Pack(tensor, ColumnMajorStrides(tensor.dims));
+  if (*header.fortran_order) tensor = ToContiguous(tensor, ColumnMajorStrides(tensor.dims));
   return stored;
 }
 

@@ -13,8 +13,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
+#include "formats/errors.h"
 #include "formats/tensors/arrays.h"
-#include "formats/tensors/errors.h"
 #include "graph/validate/fault.h"
 #include "nlohmann/json.hpp"
 

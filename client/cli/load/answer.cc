@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 #include "graph/ir/data_type.h"
 
 namespace kernelwire::cli::load {

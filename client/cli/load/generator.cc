@@ -31,20 +31,20 @@ std::discrete_distribution<size_t> MixOf(std::span<const Workload> workloads) {
   return {weights.begin(), weights.end()};
 }
 
-std::unique_ptr<Sender> NewSender(Line line, int streams, const Sender::Done& done) {
-  return streams == 0 ? NewUnarySender(line, done) : NewStreamSender(line, streams, done);
+std::unique_ptr<Sender> NewSender(Channel channel, int streams, const Sender::Done& done) {
+  return streams == 0 ? NewUnarySender(channel, done) : NewStreamSender(channel, streams, done);
 }
 
 }  // namespace
 
-Generator::Generator(const Step& step, int index, Line line)
+Generator::Generator(const Step& step, int index, Channel channel)
     : step_(step),
       index_(index),
       random_(NewRandom(step, index, 0)),
       mix_(MixOf(step.workloads)),
       next_variants_(step.workloads.size(), index),
       tallies_(step.workloads.size()),
-      sender_(NewSender(line, step.options.streams, std::bind_front(&Generator::Receive, this))),
+      sender_(NewSender(channel, step.options.streams, std::bind_front(&Generator::Receive, this))),
       starter_([this] {
         step_.rate > 0 ? RunOpenLoop() : StartClosedLoop();
         is_starting_calls_ = false;
@@ -85,10 +85,10 @@ void Generator::RunOpenLoop() {
     const Clock::time_point planned =
         step_.start + std::chrono::round<Clock::duration>(Seconds(place / step_.rate));
     if (planned >= step_.end) return;
-    if (AwaitTurn(planned)) {
+    if (WaitUntilDue(planned)) {
       Send(planned);
     } else if (stopped_.HasBeenNotified() || Clock::now() > step_.end + step_.timeout) {
-      return WriteOffBacklog(planned);
+      return CountBacklogAsNotSent(planned);
     } else if (IsMeasured(planned)) {
       const absl::MutexLock lock(mutex_);
       tallies_[mix_(random_)].AddFailures(kNotSent, kFellBehind);
@@ -96,7 +96,7 @@ void Generator::RunOpenLoop() {
   }
 }
 
-bool Generator::AwaitTurn(Clock::time_point planned) {
+bool Generator::WaitUntilDue(Clock::time_point planned) {
   while (!stopped_.HasBeenNotified()) {
     const Clock::time_point now = Clock::now();
     if (now > planned + step_.timeout) return false;
@@ -107,7 +107,7 @@ bool Generator::AwaitTurn(Clock::time_point planned) {
   return false;
 }
 
-void Generator::WriteOffBacklog(Clock::time_point next) {
+void Generator::CountBacklogAsNotSent(Clock::time_point next) {
   const Seconds overdue = std::min(Clock::now(), step_.end) - std::max(next, step_.warm);
   const double calls = std::max(overdue.count(), 0.0) * step_.rate / step_.options.connections;
   const absl::MutexLock lock(mutex_);

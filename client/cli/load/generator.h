@@ -45,7 +45,7 @@ class Generator {
   };
 
   // It is number `index` of options.connections.
-  Generator(const Step& step, int index, Line line);
+  Generator(const Step& step, int index, Channel channel);
 
   // Ends the step early. Calls that are on their way are cancelled.
   void Stop();
@@ -60,9 +60,9 @@ class Generator {
   void StartClosedLoop();
   void RunOpenLoop();
   // Waits until `planned`, and then for room. Says whether the call is still worth sending.
-  bool AwaitTurn(Clock::time_point planned);
+  bool WaitUntilDue(Clock::time_point planned);
   // Counts the calls of an open loop that are due from `next` on, without going through them.
-  void WriteOffBacklog(Clock::time_point next);
+  void CountBacklogAsNotSent(Clock::time_point next);
 
   void Send(Clock::time_point planned);
   void Receive(const Call& call, const absl::Status& status, const v1::ExecuteResponse& response);

@@ -18,8 +18,8 @@
 #include "base/element.h"
 #include "client/cli/run/inputs.h"
 #include "client/cli/tensor_names.h"
+#include "formats/errors.h"
 #include "formats/tensors/arrays.h"
-#include "formats/tensors/errors.h"
 #include "graph/ir/data_type.h"
 #include "graph/ir/dim_parser.h"
 #include "graph/validate/fault.h"
@@ -183,7 +183,7 @@ absl::StatusOr<HostTensor> LayOut(HostTensor tensor, const v1::Tensor& descripto
     return Invalid(LabelOf(descriptor), " is at most [", absl::StrJoin(descriptor.dims(), ", "),
                    "], but its file has [", absl::StrJoin(tensor.dims, ", "), "]");
   }
-  const absl::StatusOr<absl::Cord> bytes = Spread(tensor, descriptor.strides());
+  const absl::StatusOr<absl::Cord> bytes = ToStrided(tensor, descriptor.strides());
   if (!bytes.ok()) return About(LabelOf(descriptor), bytes.status());
   tensor.bytes = *bytes;
   return tensor;

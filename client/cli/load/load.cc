@@ -69,7 +69,7 @@ absl::Status Run(const Arguments& arguments) {
   for (const std::string& path : {options.report, options.plot}) {
     if (!path.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(path));
   }
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Ingredient> mix, ReadScenario(arguments));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<WorkloadSpec> mix, ReadScenario(arguments));
 
   absl::Duration timeout = arguments.client_options.call_timeout;
   timeout =
@@ -82,8 +82,8 @@ absl::Status Run(const Arguments& arguments) {
   client::Connection connection(endpoint, setup);
 
   std::vector<Workload> workloads;
-  for (const Ingredient& ingredient : mix) {
-    ABSL_ASSIGN_OR_RETURN(workloads.emplace_back(), Prepare(ingredient, options, connection));
+  for (const WorkloadSpec& spec : mix) {
+    ABSL_ASSIGN_OR_RETURN(workloads.emplace_back(), Prepare(spec, options, connection));
     results.workloads.push_back(workloads.back().name);
   }
   results.title = workloads.size() == 1 ? workloads[0].name
@@ -91,16 +91,16 @@ absl::Status Run(const Arguments& arguments) {
 
   // A connection that cannot be made shows in the calls that fail on it.
   std::vector<std::unique_ptr<client::Stub>> stubs;
-  std::vector<Line> lines;
+  std::vector<Channel> channels;
   const auto connect_deadline = absl::ToChronoTime(absl::Now() + setup.connect_timeout);
-  while (std::ssize(lines) < options.connections) {
-    const std::shared_ptr<grpc::Channel> channel = endpoint.OpenChannel();
-    channel->WaitForConnected(connect_deadline);
-    stubs.push_back(v1::KernelService::NewStub(channel));
-    lines.push_back({*stubs.back(), connection.transport()});
+  while (std::ssize(channels) < options.connections) {
+    const std::shared_ptr<grpc::Channel> opened = endpoint.OpenChannel();
+    opened->WaitForConnected(connect_deadline);
+    stubs.push_back(v1::KernelService::NewStub(opened));
+    channels.push_back({*stubs.back(), connection.transport()});
   }
 
-  absl::Status swept = Sweep(options, timeout, workloads, lines, results);
+  absl::Status swept = Sweep(options, timeout, workloads, channels, results);
   results.stopped_because = swept.message();
   ABSL_RETURN_IF_ERROR(WriteResults(results, options));
   ABSL_RETURN_IF_ERROR(CheckAnswers(results));

@@ -3,21 +3,14 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/time/time.h"
 
 namespace kernelwire::cli::load {
 
 // The options that only `load` takes. The help text in ../arguments.cc describes each.
 struct Options {
-  // Takes the value of the option with this name.
-  absl::Status Set(std::string_view name, std::string_view value);
-  // Whether they go together.
-  absl::Status Check() const;
-
   // What to send.
   std::string scenario;
   std::vector<std::string> resident;

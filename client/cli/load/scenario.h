@@ -8,12 +8,12 @@
 namespace kernelwire::cli::load {
 
 // One kind of call in a mix.
-struct Ingredient {
+struct WorkloadSpec {
   double weight = 1;
   Arguments arguments;  // Only those that say what to send count.
 };
 
 // The lines of the --scenario file, or else the one kind of call that the command line describes.
-absl::StatusOr<std::vector<Ingredient>> ReadScenario(const Arguments& arguments);
+absl::StatusOr<std::vector<WorkloadSpec>> ReadScenario(const Arguments& arguments);
 
 }  // namespace kernelwire::cli::load

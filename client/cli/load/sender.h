@@ -24,7 +24,7 @@ struct Call {
 };
 
 // One connection to the server.
-struct Line {
+struct Channel {
   client::Stub& stub;
   client::Transport& transport;  // Gives each RPC its credentials and its route.
 };
@@ -45,9 +45,9 @@ class Sender {
   virtual void Close() = 0;
 };
 
-std::unique_ptr<Sender> NewUnarySender(Line line, Sender::Done done);
+std::unique_ptr<Sender> NewUnarySender(Channel channel, Sender::Done done);
 // When a call passes its deadline, the others on its stream fail too, and a new stream is opened.
-std::unique_ptr<Sender> NewStreamSender(Line line, int streams, Sender::Done done);
+std::unique_ptr<Sender> NewStreamSender(Channel channel, int streams, Sender::Done done);
 
 // gRPC takes no other clock than the system's.
 inline std::chrono::system_clock::time_point ToSystemTime(Clock::time_point time) {

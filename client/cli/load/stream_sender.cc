@@ -15,8 +15,8 @@ namespace {
 
 class StreamSender final : public Sender {
  public:
-  StreamSender(Line line, int streams, Done done)
-      : line_(line), done_(std::move(done)), streams_(streams) {}
+  StreamSender(Channel channel, int streams, Done done)
+      : channel_(channel), done_(std::move(done)), streams_(streams) {}
   ~StreamSender() override { Close(); }
 
   // On the stream with the fewest unanswered calls.
@@ -59,9 +59,9 @@ class StreamSender final : public Sender {
   using RpcPtr = std::shared_ptr<Rpc>;
 
   RpcPtr Open() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    auto rpc = std::make_shared<Rpc>(line_.transport.NewStreamContext());
+    auto rpc = std::make_shared<Rpc>(channel_.transport.NewStreamContext());
     if (is_closed_) rpc->context->TryCancel();
-    rpc->stream = line_.stub.AsyncExecuteStream(rpc->context.get(), loop_.queue(), Written(rpc));
+    rpc->stream = channel_.stub.AsyncExecuteStream(rpc->context.get(), loop_.queue(), Written(rpc));
     Read(rpc);
     return rpc;
   }
@@ -135,7 +135,7 @@ class StreamSender final : public Sender {
     }));
   }
 
-  const Line line_;
+  const Channel channel_;
   const Done done_;
   absl::Mutex mutex_;
   std::vector<RpcPtr> streams_ ABSL_GUARDED_BY(mutex_);  // Null where none is open.
@@ -145,8 +145,8 @@ class StreamSender final : public Sender {
 
 }  // namespace
 
-std::unique_ptr<Sender> NewStreamSender(Line line, int streams, Sender::Done done) {
-  return std::make_unique<StreamSender>(line, streams, std::move(done));
+std::unique_ptr<Sender> NewStreamSender(Channel channel, int streams, Sender::Done done) {
+  return std::make_unique<StreamSender>(channel, streams, std::move(done));
 }
 
 }  // namespace kernelwire::cli::load

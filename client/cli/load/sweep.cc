@@ -18,7 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "client/cli/interrupts.h"
 #include "client/cli/load/generator.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 
 namespace kernelwire::cli::load {
 namespace {
@@ -90,16 +90,16 @@ class Monitor {
   int64_t shown_ok_ = 0;
 };
 
-absl::Status RunStep(const Step& step, std::span<const Line> lines, std::string label,
+absl::Status RunStep(const Step& step, std::span<const Channel> channels, std::string label,
                      StepResult& result) {
   const std::clock_t cpu_before = std::clock();
   std::deque<Generator> generators;
-  for (int i = 0; i < std::ssize(lines); ++i) generators.emplace_back(step, i, lines[i]);
+  for (int i = 0; i < std::ssize(channels); ++i) generators.emplace_back(step, i, channels[i]);
   const auto are_done = [&] { return std::ranges::all_of(generators, &Generator::is_done); };
 
   absl::Status status;
   Clock::time_point now;
-  Monitor monitor(step, lines[0].transport, std::move(label));
+  Monitor monitor(step, channels[0].transport, std::move(label));
   do {
     std::this_thread::sleep_for(kPollPeriod);
     now = Clock::now();
@@ -134,7 +134,7 @@ std::vector<StepResult> PlanSteps(const Options& options) {
 }  // namespace
 
 absl::Status Sweep(const Options& options, absl::Duration timeout,
-                   std::span<const Workload> workloads, std::span<const Line> lines,
+                   std::span<const Workload> workloads, std::span<const Channel> channels,
                    Results& results) {
   DeferInterrupts();
   const std::vector<StepResult> planned = PlanSteps(options);
@@ -150,7 +150,7 @@ absl::Status Sweep(const Options& options, absl::Duration timeout,
     step.end = step.warm + absl::ToChronoNanoseconds(options.duration);
     const std::string label =
         absl::StrCat("step ", results.steps.size(), " of ", planned.size(), ", ", LevelOf(level));
-    ABSL_RETURN_IF_ERROR(RunStep(step, lines, label, result));
+    ABSL_RETURN_IF_ERROR(RunStep(step, channels, label, result));
     if (result.total.ok == 0 && result.total.failed() > 0) {
       return absl::UnavailableError("no call succeeded at " + LevelOf(level));
     }

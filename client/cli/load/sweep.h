@@ -16,7 +16,7 @@ namespace kernelwire::cli::load {
 // every call failed. `results` then holds what was measured until then. A second signal ends the
 // process.
 absl::Status Sweep(const Options& options, absl::Duration timeout,
-                   std::span<const Workload> workloads, std::span<const Line> lines,
+                   std::span<const Workload> workloads, std::span<const Channel> channels,
                    Results& results);
 
 }  // namespace kernelwire::cli::load

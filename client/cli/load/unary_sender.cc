@@ -14,10 +14,10 @@ namespace {
 
 class UnarySender final : public Sender {
  public:
-  UnarySender(Line line, Done done) : line_(line), done_(std::move(done)) {}
+  UnarySender(Channel channel, Done done) : channel_(channel), done_(std::move(done)) {}
 
   void Send(const Call& call) override {
-    const auto rpc = std::make_shared<Rpc>(call, line_.transport.NewStreamContext());
+    const auto rpc = std::make_shared<Rpc>(call, channel_.transport.NewStreamContext());
     rpc->context->set_deadline(ToSystemTime(call.deadline));
     {
       const absl::MutexLock lock(mutex_);
@@ -25,7 +25,7 @@ class UnarySender final : public Sender {
       if (is_closed_) rpc->context->TryCancel();
     }
     rpc->reader =
-        line_.stub.AsyncExecute(rpc->context.get(), call.variant->request.call(), loop_.queue());
+        channel_.stub.AsyncExecute(rpc->context.get(), call.variant->request.call(), loop_.queue());
     if (call.cancel_at) {
       void* cancel = loop_.Then([rpc](bool is_due) {
         if (is_due) rpc->context->TryCancel();
@@ -61,7 +61,7 @@ class UnarySender final : public Sender {
     done_(rpc.call, ToStatus(rpc.status.error_code(), rpc.status.error_message()), rpc.response);
   }
 
-  const Line line_;
+  const Channel channel_;
   const Done done_;
   absl::Mutex mutex_;
   absl::flat_hash_set<grpc::ClientContext*> open_ ABSL_GUARDED_BY(mutex_);
@@ -71,8 +71,8 @@ class UnarySender final : public Sender {
 
 }  // namespace
 
-std::unique_ptr<Sender> NewUnarySender(Line line, Sender::Done done) {
-  return std::make_unique<UnarySender>(line, std::move(done));
+std::unique_ptr<Sender> NewUnarySender(Channel channel, Sender::Done done) {
+  return std::make_unique<UnarySender>(channel, std::move(done));
 }
 
 }  // namespace kernelwire::cli::load

@@ -22,9 +22,9 @@
 #include "client/cli/tensor_names.h"
 #include "client/cpp/internal/connection.h"
 #include "client/cpp/internal/transfers.h"
+#include "formats/errors.h"
 #include "formats/graphs/graph_file.h"
 #include "formats/tensors/arrays.h"
-#include "formats/tensors/errors.h"
 #include "graph/ir/data_type.h"
 #include "graph/ir/graph.h"
 
@@ -211,10 +211,10 @@ std::string WorkloadName(const Arguments& arguments) {
 
 }  // namespace
 
-absl::StatusOr<Workload> Prepare(const Ingredient& ingredient, const Options& options,
+absl::StatusOr<Workload> Prepare(const WorkloadSpec& spec, const Options& options,
                                  client::Connection& connection) {
-  const Arguments& arguments = ingredient.arguments;
-  Workload workload{.name = WorkloadName(arguments), .weight = ingredient.weight};
+  const Arguments& arguments = spec.arguments;
+  Workload workload{.name = WorkloadName(arguments), .weight = spec.weight};
   absl::FPrintF(stderr, "kernelwire: preparing %s\n", workload.name);
 
   std::optional<v1::Graph> graph;

@@ -30,7 +30,7 @@ struct Workload {
 };
 
 // Uploads and binds what is to be resident, under the connection's lease, and learns the answers.
-absl::StatusOr<Workload> Prepare(const Ingredient& ingredient, const Options& options,
+absl::StatusOr<Workload> Prepare(const WorkloadSpec& spec, const Options& options,
                                  client::Connection& connection);
 
 }  // namespace kernelwire::cli::load

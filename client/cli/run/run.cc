@@ -22,9 +22,9 @@
 #include "client/cli/signature.h"
 #include "client/cli/tensor_names.h"
 #include "client/cpp/client.h"
+#include "formats/errors.h"
 #include "formats/graphs/graph_file.h"
 #include "formats/tensors/arrays.h"
-#include "formats/tensors/errors.h"
 #include "graph/ir/graph.h"
 #include "graph/ir/sizes.h"
 #include "graph/validate/topology.h"
@@ -70,7 +70,7 @@ class Call {
     }
     ABSL_RETURN_IF_ERROR(Allocate(input));
     const absl::StatusOr<absl::Cord> bytes =
-        info.has_declared_strides ? Spread(tensor, Evaluate(info.strides)) : tensor.bytes;
+        info.has_declared_strides ? ToStrided(tensor, Evaluate(info.strides)) : tensor.bytes;
     if (!bytes.ok()) return About("input " + graph_.TensorLabel(input), bytes.status());
     return storage_.at(input).Write(0, *bytes);
   }
@@ -91,7 +91,7 @@ class Call {
     const TensorInfo& info = graph_.tensors()[id];
     ABSL_ASSIGN_OR_RETURN(HostTensor tensor, storage_.at(id).Download());
     tensor.dims = Evaluate(info.dims);
-    return info.has_declared_strides ? Pack(tensor, Evaluate(info.strides)) : tensor;
+    return info.has_declared_strides ? ToContiguous(tensor, Evaluate(info.strides)) : tensor;
   }
 
  private:
@@ -176,7 +176,7 @@ absl::Status AddInline(const v1::Tensor& descriptor, HostTensor tensor,
   }
   if (std::ssize(tensor.dims) == descriptor.strides_size() &&
       std::ranges::equal(tensor.dims, descriptor.dims(), std::less_equal())) {
-    const absl::StatusOr<absl::Cord> bytes = Spread(tensor, descriptor.strides());
+    const absl::StatusOr<absl::Cord> bytes = ToStrided(tensor, descriptor.strides());
     if (!bytes.ok()) return About("input " + LabelOf(descriptor), bytes.status());
     tensor.bytes = *bytes;
   }
@@ -206,7 +206,7 @@ absl::Status RunModel(const Arguments& arguments) {
       return absl::InternalError("the reply lacks output " + LabelOf(descriptor));
     }
     return descriptor.strides().empty() ? output->second
-                                        : Pack(output->second, descriptor.strides());
+                                        : ToContiguous(output->second, descriptor.strides());
   };
   ABSL_RETURN_IF_ERROR(Deliver(signature, files, fetch));
   if (arguments.timings) PrintTimings(result);

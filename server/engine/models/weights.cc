@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "formats/tensors/errors.h"
+#include "formats/errors.h"
 #include "graph/validate/fault.h"
 #include "server/engine/models/sha256.h"
 

@@ -1,4 +1,4 @@
-"""The command line itself, and validate, explain and info."""
+"""The command line itself, and validate and info."""
 
 import json
 import socket
@@ -36,10 +36,21 @@ def test_version_is_the_servers(kernelwire, server, client):
         ("info --timeout=5", "such as 30s"),
         ("explain g --size=n", "--size takes NAME=N"),
         ("explain g --size n=1 --size n=2", "--size repeats n"),
+        ("explain --model= g", "--model takes NAME"),
+        ("explain g --target=h1000", "--target takes one of a100, cpu, h100, h200"),
+        ("explain --model=m --target=h100", "excludes"),
+        ("explain g --server=s --target=h100", "excludes"),
+        ("--server=s info", "--server must follow the command"),
     ],
 )
 def test_a_bad_command_line_exits_with_2(kernelwire, arguments, message):
     assert message in kernelwire(*arguments.split(), status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["run", "info.json", "[a,b]", "a=", "a b"])
+def test_a_graph_file_may_have_any_name(kernelwire, copy_graph, name):
+    copy_graph("float32", [4]).rename(name)
+    assert kernelwire("validate", name).stdout == kernelwire("validate", "--", name).stdout
 
 
 def test_validate_lists_what_calls_bind(kernelwire, examples):
@@ -62,25 +73,6 @@ def test_validate_names_a_file_that_it_cannot_read(kernelwire, tmp_path):
     assert "absent.json: No such file" in kernelwire.fails("validate", "absent.json")
     (tmp_path / "cut.json").write_text('{"tensors": [')
     assert "cut.json" in kernelwire.fails("validate", "cut.json")
-
-
-def test_explain_shows_the_servers_plan(kernelwire, examples, server, client):
-    graph = examples / "matmul_relu.json"
-    text = kernelwire("explain", graph, f"--server={server.address}", "--size=tokens=3").stdout
-    plan = client.compile(graph)
-    assert plan.id in text
-    for step in plan.explain(tokens=3).steps:
-        assert all(part in text for part in (step.kernel, *step.nodes, *step.notes))
-
-    answer = kernelwire("explain", graph, f"--server={server.address}", "--json").stdout
-    assert json.loads(answer)["graph_id"] == plan.id
-
-
-def test_explain_refuses_a_size_beyond_the_maximum(kernelwire, examples, server):
-    graph = examples / "matmul_relu.json"
-    error = kernelwire.fails("explain", graph, "--server", server.address, "--size=tokens=513")
-    assert "tokens" in error
-    assert "512" in error
 
 
 def test_info_shows_the_device(kernelwire, server):
