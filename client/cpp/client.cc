@@ -42,12 +42,8 @@ absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOpt
     return Client(std::move(connection));
   }
   const absl::Status& status = info.status();
-  // It answers, and says why it refuses.
+  // The server has refused, or the TLS settings are wrong.
   if (!FaultsOf(status).empty() || absl::IsUnauthenticated(status)) return status;
-  if (const auto mistake = FindTlsMistake(status.message(), options.tls); !mistake.empty()) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot connect to ", address, ": ", mistake, " (", status.message(), ")"));
-  }
   return absl::UnavailableError(absl::StrCat("no kernelwire server answers at ", address,
                                              options.tls ? " with TLS (" : " (", status.message(),
                                              ")"));

@@ -36,7 +36,8 @@ namespace kernelwire::client {
 // only if it uses no resident tensor, or only downloads one.
 class Client {
  public:
-  // `address` is HOST:PORT. UNAVAILABLE if no server answers there.
+  // `address` is HOST:PORT. UNAVAILABLE if no server answers there, and UNAUTHENTICATED with the
+  // reason TLS_HANDSHAKE_FAILED if the TLS settings do not suit it.
   static absl::StatusOr<Client> Connect(std::string_view address,
                                         const ClientOptions& options = {});
 

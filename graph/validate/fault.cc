@@ -57,8 +57,9 @@ constexpr auto kReasons = std::to_array<ReasonInfo>({
     {"PREVIOUS_CALL_FAILED", Code::kFailedPrecondition},
     {"SHUTTING_DOWN", Code::kUnavailable},
     {"DEVICE_LOST", Code::kUnavailable},
+    {"TLS_HANDSHAKE_FAILED", Code::kUnauthenticated},
 });
-static_assert(kReasons.size() == static_cast<size_t>(Reason::kDeviceLost) + 1);
+static_assert(kReasons.size() == static_cast<size_t>(Reason::kTlsHandshakeFailed) + 1);
 
 // Never splits a UTF-8 sequence, which would make the text unfit for a Protobuf string.
 std::string Clipped(std::string text, size_t max_bytes) {

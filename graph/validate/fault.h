@@ -43,6 +43,8 @@ enum class Reason : uint8_t {
   // UNAVAILABLE
   kShuttingDown,
   kDeviceLost,
+  // UNAUTHENTICATED, from the client itself
+  kTlsHandshakeFailed,
 };
 
 // "ATTRIBUTE_NOT_SET".

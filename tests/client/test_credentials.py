@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import socketserver
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -84,6 +86,36 @@ def test_tls_checks_the_servers_certificate(start_server, certificates, tokens, 
 def test_tls_to_a_plaintext_server_says_so(server, certificates, tenant):
     with refused("does not speak TLS"):
         tenant(server.address, {"ca_file": certificates.ca})
+
+
+def test_a_tls_mistake_has_a_reason_of_its_own(server, start_server, certificates, tenant):
+    trust = {"ca_file": certificates.ca}
+    secure = start_server(*certificates.tls_flags)
+    mutual = start_server(*certificates.mutual_tls_flags)
+    for where, tls in [
+        (server, trust),
+        (secure, None),
+        (secure, {**trust, "server_name": "gpu.test"}),
+        (mutual, None),
+        (mutual, trust),
+    ]:
+        with refused("TLS handshake failed") as failure:
+            tenant(where.address, tls)
+        if isinstance(failure.value, kw.Error):
+            assert failure.value.reason == "TLS_HANDSHAKE_FAILED"
+        else:
+            assert "[TLS_HANDSHAKE_FAILED]" in str(failure.value)
+
+
+@pytest.mark.parametrize("tls", [None, {}], ids=["plaintext", "tls"])
+def test_a_proxy_that_hangs_up_is_no_tls_mistake(tenant, tls):
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
+        try:
+            with refused("UNAVAILABLE|no kernelwire server answers"):
+                tenant(f"127.0.0.1:{proxy.server_address[1]}", tls)
+        finally:
+            proxy.shutdown()
 
 
 def test_mutual_tls_names_the_tenant(start_server, certificates, tenant):

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/cpp/internal/fork.h"
+#include "formats/errors.h"
 #include "formats/graphs/text.h"
 #include "grpcpp/create_channel.h"
 #include "openssl/err.h"
@@ -56,8 +56,7 @@ bool IsLoopback(std::string_view address) {
 absl::StatusOr<std::string> ReadText(std::string_view what, const std::string& path) {
   absl::StatusOr<std::string> text = ReadTextFile(path);
   if (text.ok()) return text;
-  return absl::InvalidArgumentError(
-      absl::StrCat("cannot read the ", what, " ", text.status().message()));
+  return Invalid("cannot read the ", what, " ", text.status().message());
 }
 
 // Empty for an empty path.
@@ -65,7 +64,7 @@ absl::StatusOr<std::string> ReadPem(std::string_view what, const std::string& pa
   if (path.empty()) return "";
   ABSL_ASSIGN_OR_RETURN(std::string pem, ReadText(absl::StrCat("PEM ", what), path));
   if (absl::StrContains(pem, "-----BEGIN ")) return pem;
-  return absl::InvalidArgumentError(absl::StrCat("the ", what, " ", path, " is not PEM"));
+  return Invalid("the ", what, " ", path, " is not PEM");
 }
 
 // The first object in the text that `read` takes, or null. Nobody is asked for a passphrase.
@@ -81,24 +80,21 @@ std::shared_ptr<T> ParsePem(const std::string& pem, T* (*read)(BIO*, T**, pem_pa
 // gRPC would fail as if no server were there.
 absl::Status CheckPems(const grpc::SslCredentialsOptions& pems, const TlsOptions& tls) {
   const absl::Cleanup clear_errors = [] { ERR_clear_error(); };
-  const auto invalid = [](const auto&... parts) {
-    return absl::InvalidArgumentError(absl::StrCat(parts...));
-  };
   if (!tls.ca_file.empty() && !ParsePem(pems.pem_root_certs, PEM_read_bio_X509_AUX, X509_free)) {
-    return invalid("the CA file ", tls.ca_file, " holds no whole certificate");
+    return Invalid("the CA file ", tls.ca_file, " holds no whole certificate");
   }
   if (tls.cert_file.empty()) return absl::OkStatus();
   const auto cert = ParsePem(pems.pem_cert_chain, PEM_read_bio_X509_AUX, X509_free);
-  if (!cert) return invalid("the certificate file ", tls.cert_file, " holds no whole certificate");
+  if (!cert) return Invalid("the certificate file ", tls.cert_file, " holds no whole certificate");
   const auto key = ParsePem(pems.pem_private_key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
-  if (!key) return invalid("the key file ", tls.key_file, " holds no unencrypted private key");
+  if (!key) return Invalid("the key file ", tls.key_file, " holds no unencrypted private key");
   if (X509_check_private_key(cert.get(), key.get()) == 1) return absl::OkStatus();
-  return invalid("the key in ", tls.key_file, " does not match the certificate in ", tls.cert_file);
+  return Invalid("the key in ", tls.key_file, " does not match the certificate in ", tls.cert_file);
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials(const TlsOptions& tls) {
   if (tls.cert_file.empty() != tls.key_file.empty()) {
-    return absl::InvalidArgumentError("mutual TLS needs both a certificate file and a key file");
+    return Invalid("mutual TLS needs both a certificate file and a key file");
   }
   grpc::SslCredentialsOptions pems;
   ABSL_ASSIGN_OR_RETURN(pems.pem_root_certs, ReadPem("CA file", tls.ca_file));
@@ -113,7 +109,7 @@ absl::StatusOr<std::string> FindToken(const ClientOptions& options) {
   std::string token = options.token;
   std::string source = "the token";
   if (!options.token_file.empty()) {
-    if (!token.empty()) return absl::InvalidArgumentError("give a token or a token file, not both");
+    if (!token.empty()) return Invalid("give a token or a token file, not both");
     ABSL_ASSIGN_OR_RETURN(token, ReadText("token file", options.token_file));
     source = "the token file " + options.token_file;
   } else if (token.empty()) {
@@ -124,7 +120,7 @@ absl::StatusOr<std::string> FindToken(const ClientOptions& options) {
   }
   absl::StripAsciiWhitespace(&token);
   if (!token.empty() && std::ranges::all_of(token, absl::ascii_isgraph)) return token;
-  return absl::InvalidArgumentError(source + " must be one word of printable ASCII");
+  return Invalid(source, " must be one word of printable ASCII");
 }
 
 }  // namespace
@@ -134,8 +130,8 @@ absl::StatusOr<Endpoint> Endpoint::Create(std::string_view address, const Client
   ABSL_ASSIGN_OR_RETURN(const std::string token, FindToken(options));
   const bool is_loopback = IsLoopback(address);
   if (!token.empty() && !options.tls && !is_loopback && !options.allow_plaintext_token) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the token would travel to ", address, " unencrypted: use TLS, or allow_plaintext_token"));
+    return Invalid("the token would travel to ", address,
+                   " unencrypted: use TLS, or allow_plaintext_token");
   }
   if (options.low_latency) setenv("GRPC_EXPERIMENTS", kInlineIoExperiments, /*overwrite=*/0);
 
@@ -165,41 +161,13 @@ absl::StatusOr<Endpoint> Endpoint::Create(std::string_view address, const Client
   return endpoint;
 }
 
-std::shared_ptr<grpc::Channel> Endpoint::OpenChannel() const {
-  return grpc::CreateCustomChannel(address_, credentials_, arguments_);
+std::shared_ptr<grpc::Channel> Endpoint::OpenChannel(
+    const std::shared_ptr<grpc::ChannelCredentials>& credentials) const {
+  return grpc::CreateCustomChannel(address_, credentials, arguments_);
 }
 
 void Endpoint::Authorize(grpc::ClientContext& context) const {
   if (!authorization_.empty()) context.AddMetadata("authorization", authorization_);
-}
-
-// gRPC tells these apart only in its message.
-std::string_view FindTlsMistake(std::string_view failure, const std::optional<TlsOptions>& tls) {
-  const auto says = [failure](std::string_view part) {
-    return absl::StrContainsIgnoreCase(failure, part);
-  };
-  const bool was_turned_away =
-      says("failed to connect") && !says("handshake") &&
-      (says("Socket closed") || says("Connection reset") || says("Broken pipe"));
-  if (!tls) {
-    if (!was_turned_away) return "";
-    return "the server hung up on a plaintext connection, as one that expects TLS does: use TLS";
-  }
-  if (says("wrong version number")) return "the server does not speak TLS: connect without it";
-  if (says("certificate has expired") || says("certificate is not yet valid")) {
-    return "the server's certificate has expired, or is not valid yet";
-  }
-  if (says("certificate verify failed") || says("CERTIFICATE_VERIFY_FAILED")) {
-    return "the server's certificate is not signed by a trusted authority: give its CA file";
-  }
-  if (says("Hostname Verification") || says("is not in peer certificate")) {
-    return "the server's certificate is for another name: connect by that name, or give it as the "
-           "server name";
-  }
-  if (!was_turned_away && !says("alert")) return "";
-  return tls->cert_file.empty()
-             ? "the server hung up, as one that requires mutual TLS does: give a client certificate"
-             : "the server hung up, as it does if it does not trust the client certificate";
 }
 
 }  // namespace kernelwire::client

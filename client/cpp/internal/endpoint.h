@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -21,7 +20,9 @@ class Endpoint {
   static absl::StatusOr<Endpoint> Create(std::string_view address, const ClientOptions& options);
 
   // Each channel has a socket of its own.
-  std::shared_ptr<grpc::Channel> OpenChannel() const;
+  std::shared_ptr<grpc::Channel> OpenChannel() const { return OpenChannel(credentials_); }
+  std::shared_ptr<grpc::Channel> OpenChannel(
+      const std::shared_ptr<grpc::ChannelCredentials>& credentials) const;
   void Authorize(grpc::ClientContext& context) const;
 
  private:
@@ -32,9 +33,5 @@ class Endpoint {
   grpc::ChannelArguments arguments_;
   std::string authorization_;  // Empty without a token.
 };
-
-// The mistake in the client's TLS settings that gRPC's message about a failed connection points to,
-// and its remedy. Empty if there is none.
-std::string_view FindTlsMistake(std::string_view failure, const std::optional<TlsOptions>& tls);
 
 }  // namespace kernelwire::client

@@ -5,11 +5,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cpp/internal/fork.h"
+#include "client/cpp/internal/tls_mistakes.h"
 
 namespace kernelwire::client {
 namespace {
@@ -69,6 +72,8 @@ absl::Status Transport::Run(Idempotence idempotence, absl::Duration timeout,
       return absl::OkStatus();
     }
     if (status.error_code() == grpc::DEADLINE_EXCEEDED) NoteCancellation();
+    if (status.error_code() == grpc::UNAVAILABLE)
+      ABSL_RETURN_IF_ERROR(CheckTls(status.error_message()));
     const v1::Error error = ErrorOf(status, context);
     const std::optional<absl::Time> next = retry.After(error);
     if (!next) return FromErrorProto(error);
@@ -82,6 +87,17 @@ absl::Status Transport::FlushCancellations() {
   ABSL_RETURN_IF_ERROR(Call(&Stub::GetServerInfo, {}, Idempotence::kReadOnly).status());
   flushed_cancellations_ = noted;
   return absl::OkStatus();
+}
+
+absl::Status Transport::CheckTls(const std::string& failure) const {
+  std::string_view mistake = NamedTlsMistake(failure);
+  // A server that has answered and now hangs up is more likely restarting.
+  if (mistake.empty() && !has_been_answered_) {
+    mistake = ProbeForTlsMistake(failure, endpoint_, options_);
+  }
+  if (mistake.empty()) return absl::OkStatus();
+  return Refuse(Reason::kTlsHandshakeFailed, "",
+                absl::StrCat("the TLS handshake failed: ", mistake, " (", failure, ")"));
 }
 
 void Transport::AddRoute(grpc::ClientContext& context) {

@@ -73,6 +73,8 @@ class Transport {
   absl::Status FlushCancellations();
 
  private:
+  // Fails if a mistake in the TLS settings is the cause of `failure`, which no retry would cure.
+  absl::Status CheckTls(const std::string& failure) const;
   void AddRoute(grpc::ClientContext& context);
 
   const Endpoint endpoint_;

@@ -16,6 +16,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/kernelwire.h"
 #include "gmock/gmock.h"
+#include "graph/validate/fault.h"
 #include "gtest/gtest.h"
 #include "tests/client/cpp/faults.h"
 #include "tests/client/cpp/server_process.h"
@@ -93,6 +94,14 @@ TEST_F(ClientTest, SaysWhereNoServerAnswers) {
   const absl::Status status = Client::Connect(address_).status();
   EXPECT_EQ(status.code(), absl::StatusCode::kUnavailable);
   EXPECT_THAT(status.message(), HasSubstr("no kernelwire server answers at " + address_));
+}
+
+TEST_F(ClientTest, ATlsMistakeIsUnauthenticated) {
+  const absl::Status status = Client::Connect(address_, {.tls = TlsOptions()}).status();
+  EXPECT_EQ(status.code(), absl::StatusCode::kUnauthenticated);
+  ASSERT_EQ(FaultsOf(status).size(), 1);
+  EXPECT_EQ(NameOf(FaultsOf(status)[0].reason), "TLS_HANDSHAKE_FAILED");
+  EXPECT_FALSE(RunBegan(status));
 }
 
 TEST_F(ClientTest, CompilesAndExecutesWithoutALease) {
