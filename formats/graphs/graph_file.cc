@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "formats/errors.h"
 #include "formats/graphs/json_message.h"
 #include "formats/graphs/text.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -33,12 +34,6 @@ class FirstError : public google::protobuf::io::ErrorCollector {
   std::string text_;
 };
 
-// The errors from here on follow the file's name and a colon.
-template <typename... Parts>
-absl::Status Broken(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
 bool IsEmpty(const v1::Graph& graph) { return graph.tensors().empty() && graph.nodes().empty(); }
 
 // Reads one tensor or node at a time, since Protobuf does not tell where a message is broken.
@@ -50,17 +45,17 @@ absl::StatusOr<v1::Graph> ParseBinary(std::string_view bytes) {
   for (size_t at = 0; at < bytes.size(); at = input.CurrentPosition()) {
     if (!WireFormatLite::SkipField(&input, input.ReadTag()) ||
         !graph.MergeFromString(bytes.substr(at, input.CurrentPosition() - at))) {
-      return Broken("it is broken or cut short from byte ", at);
+      return Invalid("it is broken or cut short from byte ", at);
     }
   }
-  if (IsEmpty(graph)) return Broken("it is empty");
+  if (IsEmpty(graph)) return Invalid("it is empty");
   return graph;
 }
 
 absl::StatusOr<v1::Graph> ParseJson(std::string_view text) {
   v1::Graph graph;
   const absl::Status parsed = ParseJsonMessage(text, graph);
-  if (!parsed.ok()) return Broken(" ", parsed.message());
+  if (!parsed.ok()) return Invalid(" ", parsed.message());
   return graph;
 }
 
@@ -69,10 +64,15 @@ absl::StatusOr<v1::Graph> ParseText(std::string_view text) {
   google::protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
   v1::Graph graph;
-  if (!parser.ParseFromString(text, &graph)) return Broken(error.text());
+  if (!parser.ParseFromString(text, &graph)) return Invalid(error.text());
+  // Of Protobuf's parsers, only the binary one checks that a string is UTF-8.
+  if (!v1::Graph().ParseFromString(graph.SerializeAsString())) {
+    return Invalid(R"( a string has an escape, such as "\xff", that is not UTF-8)");
+  }
   return graph;
 }
 
+// An error is to follow the file's name and a colon.
 absl::StatusOr<v1::Graph> Parse(std::string_view bytes) {
   const absl::StatusOr<std::string> decoded = DecodeText(bytes);
   // Every tensor with a uid puts the byte 0x08 into the binary format.
@@ -84,15 +84,15 @@ absl::StatusOr<v1::Graph> Parse(std::string_view bytes) {
     const std::string as_text =
         decoded.ok() ? "it has a control character at " + PlaceOf(bytes, control - bytes.begin())
                      : absl::StrCat("at ", decoded.status().message());
-    return Broken(" as a binary kernelwire.v1.Graph ", graph.status().message(), ", and as text ",
-                  as_text);
+    return Invalid(" as a binary kernelwire.v1.Graph ", graph.status().message(), ", and as text ",
+                   as_text);
   }
 
   ABSL_ASSIGN_OR_RETURN(const std::string text, decoded);
   const std::string_view content = absl::StripAsciiWhitespace(text);
-  if (content.empty()) return Broken(" the file is empty");
+  if (content.empty()) return Invalid(" the file is empty");
   if (content.starts_with("//") || content.starts_with("/*")) {
-    return Broken(" JSON has no comments; remove this one, or use the text format and #");
+    return Invalid(" JSON has no comments; remove this one, or use the text format and #");
   }
   return content.starts_with('{') || content.starts_with('[') ? ParseJson(text) : ParseText(text);
 }
@@ -102,8 +102,8 @@ absl::StatusOr<v1::Graph> Parse(std::string_view bytes) {
 absl::StatusOr<v1::Graph> ReadGraphFile(const std::filesystem::path& path) {
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadFileBytes(path));
   absl::StatusOr<v1::Graph> graph = Parse(bytes);
-  if (!graph.ok()) return Broken(path.string(), ":", graph.status().message());
-  if (IsEmpty(*graph)) return Broken(path.string(), ": the file has no tensors and no nodes");
+  if (!graph.ok()) return Invalid(path.string(), ":", graph.status().message());
+  if (IsEmpty(*graph)) return Invalid(path.string(), ": the file has no tensors and no nodes");
   return graph;
 }
 

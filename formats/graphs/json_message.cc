@@ -3,9 +3,11 @@
 #include <optional>
 #include <string>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "formats/errors.h"
 #include "formats/graphs/text.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/struct.pb.h"
@@ -50,6 +52,30 @@ size_t FindQuoted(std::string_view cause, std::string_view text) {
   return text.find(absl::StrCat("\"", cause.substr(first, cause.rfind('\'') - first), "\""));
 }
 
+// Protobuf reads a quoted number with strtod, which also takes hexadecimal.
+absl::Status RefuseHexadecimal(const google::protobuf::Struct& object,
+                               const google::protobuf::Descriptor& type) {
+  for (const auto& [key, value] : object.fields()) {
+    const google::protobuf::FieldDescriptor* field = type.FindFieldByName(key);
+    if (field == nullptr) field = type.FindFieldByCamelcaseName(key);
+    if (field == nullptr || field->is_map()) continue;
+    if (field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_STRING) continue;
+    const auto check = [&](const google::protobuf::Value& item) {
+      if (field->message_type() != nullptr) {
+        return RefuseHexadecimal(item.struct_value(), *field->message_type());
+      }
+      if (field->enum_type() != nullptr ||
+          !absl::StrContainsIgnoreCase(item.string_value(), "0x")) {
+        return absl::OkStatus();
+      }
+      return Invalid("\"", key, "\" takes a decimal number, not \"", item.string_value(), "\"");
+    };
+    ABSL_RETURN_IF_ERROR(check(value));
+    for (const auto& item : value.list_value().values()) ABSL_RETURN_IF_ERROR(check(item));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ParseJsonMessage(std::string_view text, google::protobuf::Message& message,
@@ -63,8 +89,8 @@ absl::Status ParseJsonMessage(std::string_view text, google::protobuf::Message& 
     google::protobuf::Struct object;
     parsed = google::protobuf::json::JsonStringToMessage(
         text, &object, {.allow_legacy_nonconformant_behavior = false});
+    if (parsed.ok()) return RefuseHexadecimal(object, *message.GetDescriptor());
   }
-  if (parsed.ok()) return parsed;
   if (const std::optional<std::string> stray = FindStrayCharacter(text)) {
     return absl::InvalidArgumentError(*stray);
   }

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import kernelwire as kw
+from kernelwire.builder import files
 
 TEXT = """\
 # Größe: a comment comes first.
@@ -96,6 +97,21 @@ REFUSED = {
     "an end-of-file mark": TEXT + "\x1a",
     "a field twice": TEXT + "io_data_type: DATA_TYPE_FLOAT16\n",
     "an unknown field": TEXT + "colour: 1\n",
+    "a plus sign": TEXT.replace("uid: 1", "uid: +1"),
+    "a binary number": TEXT.replace("uid: 1", "uid: 0b1"),
+    "an Arabic digit": TEXT.replace("uid: 1", "uid: \u0661"),
+    "a no-break space": TEXT.replace("uid: 1", "uid:\xa01"),
+    "an escape that is not UTF-8": TEXT.replace('"y"', r'"\xff"'),
+    "an unknown escape": TEXT.replace('"y"', r'"\q"'),
+    "true for an enum": JSON.replace('"POINTWISE_MODE_RELU"', "true"),
+    "a fraction for an enum": JSON.replace('"DATA_TYPE_FLOAT32"', "1.5"),
+    "both spellings of a field": JSON.replace("{", '{"ioDataType": "DATA_TYPE_FLOAT16",', 1),
+    "both spellings, nested": JSON.replace(
+        '"uid": 1', '"uid": 1, "dim_names": ["a", ""], "dimNames": ["b", ""]'
+    ),
+    "a hexadecimal string": JSON.replace('"uid": 1', '"uid": "0x1"'),
+    "a hexadecimal string in a list": json.dumps(FIELDS).replace("[2, 3]", '[2, "0x3"]'),
+    "an underscore in a number": JSON.replace('"uid": 1', '"uid": "0_1"'),
 }
 
 
@@ -103,3 +119,15 @@ REFUSED = {
 def test_both_refuse(read, case):
     with pytest.raises(RefusedError, match="graph"):
         read(REFUSED[case].encode())
+
+
+@pytest.mark.parametrize("name", ["0x1", "+1", "a\xa0b", "# 0b1 '", 'a"+\\'])
+def test_a_name_may_hold_what_a_number_may_not(read, name):
+    quoted = json.dumps(name, ensure_ascii=False)
+    as_text = TEXT.replace('"y"', quoted) + f"# It's {name}\n"
+    assert read(as_text.encode()) == read(JSON.replace('"y"', quoted).encode())
+
+
+def test_a_dict_may_not_spell_a_field_both_ways():
+    with pytest.raises(kw.Error, match='"io_data_type" and "ioDataType" are the same field'):
+        files.from_dict(FIELDS | {"ioDataType": "DATA_TYPE_FLOAT16"})

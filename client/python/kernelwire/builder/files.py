@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any
 
 import grpc
 from google.protobuf import json_format, message, text_format
+from google.protobuf.descriptor import Descriptor
 
 from kernelwire import proto
 from kernelwire._error import Error, invalid
@@ -22,6 +24,10 @@ _BINARY_SUFFIXES = (".binpb", ".pb", ".bin")
 # Text has none of these, and every tensor with a uid puts 0x08 into the binary format.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f\x7f]")
 _NOT_UTF8 = "it is not UTF-8 (UTF-16, perhaps); save it as UTF-8"
+# Python's parsers lean on int() and str.isspace(), and so take more than Protobuf's formats allow.
+_TEXT_STRING_OR_COMMENT = re.compile(r"""(["'])(?:\\[abfnrtv?\\'"0-7xXuU]|[^\\\n])*?\1|#.*""")
+_NOT_IN_TEXT_FORMAT = re.compile(r"""[^\x00-\x7f]|\\.|(?<![\d.][eE])\+|\b0[bBoO]""")
+_NOT_IN_JSON_NUMBER = re.compile(r"[^\x00-\x7f]|_")
 
 
 def read(path: str | os.PathLike[str]) -> proto.Graph:
@@ -55,8 +61,34 @@ def _parse_text(data: bytes) -> proto.Graph:
         raise ValueError(f"{_NOT_UTF8} ({error})") from None
     if text.lstrip().startswith(("//", "/*")):
         raise ValueError("JSON has no comments; remove this one, or use the text format")
-    parse = json_format.Parse if text.lstrip().startswith(("{", "[")) else text_format.Parse
-    return parse(text, proto.Graph())
+    if text.lstrip().startswith(("{", "[")):
+        graph = json_format.Parse(text, proto.Graph())
+        _check_json(json.loads(text), proto.Graph.DESCRIPTOR)
+        return graph
+    for number, line in enumerate(text.split("\n"), 1):
+        if stray := _NOT_IN_TEXT_FORMAT.search(_TEXT_STRING_OR_COMMENT.sub(" ", line)):
+            raise ValueError(f"line {number}: the text format has no {stray[0]!r} here")
+    return text_format.Parse(text, proto.Graph())
+
+
+def _check_json(fields: Mapping[str, Any], descriptor: Descriptor) -> None:
+    """Refuses what `json_format` has read, although it lost a value or guessed at one."""
+    keys: dict[str, str] = {}
+    for key in fields:
+        field = descriptor.fields_by_name.get(key) or descriptor.fields_by_camelcase_name[key]
+        values = fields[key] if isinstance(fields[key], (list, tuple)) else [fields[key]]
+        if not values or values[0] is None:
+            continue
+        if (first := keys.setdefault(field.name, key)) != key:
+            raise ValueError(f'"{first}" and "{key}" are the same field; keep one')
+        for value in values:
+            if field.message_type:
+                _check_json(value, field.message_type)
+            elif field.enum_type:
+                if isinstance(value, bool) or (isinstance(value, float) and value % 1):
+                    raise ValueError(f'"{key}" takes a {field.enum_type.name}, not {value}')
+            elif field.cpp_type != field.CPPTYPE_STRING and _NOT_IN_JSON_NUMBER.search(str(value)):
+                raise ValueError(f'"{key}" takes a number, not {value!r}')
 
 
 def write(graph: proto.Graph, path: str | os.PathLike[str]) -> None:
@@ -72,6 +104,9 @@ def write(graph: proto.Graph, path: str | os.PathLike[str]) -> None:
 
 def from_dict(fields: Mapping[str, Any]) -> proto.Graph:
     try:
-        return json_format.ParseDict(to_python(fields), proto.Graph())
-    except json_format.Error as error:
+        plain = to_python(fields)
+        graph = json_format.ParseDict(plain, proto.Graph())
+        _check_json(plain, proto.Graph.DESCRIPTOR)
+    except (ValueError, json_format.Error) as error:
         raise invalid(f"not a graph: {error}") from None
+    return graph
