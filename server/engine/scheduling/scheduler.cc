@@ -177,10 +177,11 @@ void Scheduler::Begin(Handle entry) {
     status.ok() ? Launch(entry) : Retire(entry, std::move(status));
   };
   if (!pool_.GrowFromReserve(*entry->slot, entry->demands.buffers)) {
-    return pool_.Grow(*entry->slot, entry->demands.buffers,
-                      [this, entry, launch](const absl::Status& grown) {
-                        grown.ok() ? workers_.Post(launch) : Retire(entry, AsOutOfMemory(grown));
-                      });
+    auto grown = [this, entry, launch](const absl::Status& status) {
+      if (status.ok()) return workers_.Post(launch);
+      Retire(entry, absl::IsCancelled(status) ? entry->caller.GivenUp() : AsOutOfMemory(status));
+    };
+    return pool_.Grow(*entry->slot, entry->demands.buffers, entry->stop.get_token(), grown);
   }
   const bool is_quick = entry->demands.stage_bytes <= kMaxInPlaceCopyBytes &&
                         entry->job->EnqueuesQuickly(*entry->slot);

@@ -34,7 +34,7 @@ class Scheduler {
   void Submit(const Caller& caller, std::unique_ptr<Job> job, const Cost& cost, StatusDone done);
 
   // Ends the queued jobs whose callers have given up, without waiting for a slot, and stops the
-  // running ones where the device can.
+  // others: those that wait for memory, and running ones where the device can.
   void DropCancelled();
   // Declares the device lost if a job has run for `timeout`. A costly job may run long, and may
   // hold up the others, so time does not count while any is within the longest that its

@@ -85,18 +85,21 @@ void TensorAllocator::Try(std::unique_ptr<Request> request) {
   absl::StatusOr<std::shared_ptr<Reservation>> reserved = Reserve(*request);
   if (!reserved.ok()) return WaitOrRefuse(std::move(request), reserved.status());
 
-  pool_.Allocate(size_bytes, [this, reservation = *std::move(reserved),
-                              request = std::move(request)](absl::StatusOr<Buffer> buffer) mutable {
+  std::stop_token cancelled = request->caller.cancelled;
+  auto allocated = [this, reservation = *std::move(reserved),
+                    request = std::move(request)](absl::StatusOr<Buffer> buffer) mutable {
     ResidentTensor* const tensor = &reservation->tensor;
     if (!buffer.ok()) {
       Forget(tensor);  // Without a retry, or two requests would keep waking each other.
       reservation = nullptr;
+      if (absl::IsCancelled(buffer.status())) return request->done(request->caller.GivenUp());
       return WaitOrRefuse(std::move(request), AsOutOfMemory(buffer.status()));
     }
     *tensor = std::move(request->described);
     tensor->buffer = *std::move(buffer);
     request->done(Tensor(std::move(reservation), tensor));
-  });
+  };
+  pool_.Allocate(size_bytes, std::move(cancelled), std::move(allocated));
 }
 
 absl::StatusOr<std::shared_ptr<TensorAllocator::Reservation>> TensorAllocator::Reserve(

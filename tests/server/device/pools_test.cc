@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <future>
 #include <random>
-#include <thread>
+#include <stop_token>
 #include <utility>
 #include <vector>
 
@@ -198,20 +198,93 @@ TEST_F(StreamPoolTest, TakesScratchFromIdleSlots) {
   EXPECT_TRUE(pool_->Allocate(500 * kKiB).ok());
 }
 
-TEST_F(StreamPoolTest, ACallWaitsForTheScratchOfARunningOneAndLaterCallsQueueBehindIt) {
-  const StreamPool::Needs most = {.scratch_bytes = 900 * kKiB};
-  Slot& running = *pool_->TryAcquire();
-  ASSERT_TRUE(pool_->Grow(running, most).ok());
+// One call runs with most of the memory, and a second waits for it.
+class MemoryWaitTest : public testing::Test {
+ protected:
+  MemoryWaitTest() {
+    EXPECT_TRUE(pool_->Grow(running_, most_).ok());
+    waiter_ = StartGrowing(waiting_, most_, cancel_.get_token());
+    EXPECT_TRUE(IsWaiting(waiter_));
+  }
 
-  std::promise<absl::Status> grown;
-  std::future<absl::Status> result = grown.get_future();
-  pool_->Grow(
-      *pool_->TryAcquire(), most,
-      [grown = std::move(grown)](const absl::Status& status) mutable { grown.set_value(status); });
-  while (pool_->GrowFromReserve(running, most)) std::this_thread::yield();
-  EXPECT_EQ(result.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
-  pool_->Release(running);
-  EXPECT_TRUE(result.get().ok());
+  std::future<absl::Status> StartGrowing(Slot& slot, const StreamPool::Needs& needs,
+                                         std::stop_token cancelled = {}) {
+    std::promise<absl::Status> grown;
+    std::future<absl::Status> result = grown.get_future();
+    pool_->Grow(
+        slot, needs, std::move(cancelled),
+        [grown = std::move(grown)](const auto& status) mutable { grown.set_value(status); });
+    return result;
+  }
+
+  bool IsWaiting(const std::future<absl::Status>& result) {
+    // A cancelled request ends at once, but after all that the pool's thread had to do.
+    std::stop_source cancelled;
+    cancelled.request_stop();
+    std::promise<void> ended;
+    const std::future<void> end = ended.get_future();
+    pool_->Allocate(
+        1, cancelled.get_token(),
+        [ended = std::move(ended)](const auto& /*buffer*/) mutable { ended.set_value(); });
+    end.wait();
+    return result.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+  }
+
+  const StreamPool::Needs most_ = {.scratch_bytes = 900 * kKiB};
+  const StreamPool::Needs little_ = {.scratch_bytes = kKiB};
+  FakeDevice device_;
+  std::unique_ptr<StreamPool> pool_ = *StreamPool::Create(
+      device_, {.slots = 4, .max_memory_bytes = kMiB, .max_staging_bytes = kMiB});
+  Slot& running_ = *pool_->TryAcquire();
+  Slot& waiting_ = *pool_->TryAcquire();
+  std::stop_source cancel_;
+  std::future<absl::Status> waiter_;
+};
+
+TEST_F(MemoryWaitTest, ALargeCallQueuesBehindItAlthoughItWouldFit) {
+  const StreamPool::Needs large = {.scratch_bytes = 32 * kKiB};
+  Slot& slot = *pool_->TryAcquire();
+  EXPECT_FALSE(pool_->GrowFromReserve(slot, large));
+  std::future<absl::Status> later = StartGrowing(slot, large);
+  EXPECT_TRUE(IsWaiting(later));
+  pool_->Release(running_);
+  EXPECT_TRUE(waiter_.get().ok());
+  EXPECT_TRUE(later.get().ok());
+}
+
+TEST_F(MemoryWaitTest, EndsWhenItIsCancelledAndLetsTheNextGo) {
+  const StreamPool::Needs large = {.scratch_bytes = 32 * kKiB};
+  std::future<absl::Status> later = StartGrowing(*pool_->TryAcquire(), large);
+  cancel_.request_stop();
+  EXPECT_TRUE(absl::IsCancelled(waiter_.get()));
+  EXPECT_TRUE(later.get().ok());
+}
+
+TEST_F(MemoryWaitTest, SmallCallsAndTensorsOvertakeIt) {
+  Slot& slot = *pool_->TryAcquire();
+  EXPECT_TRUE(pool_->Grow(slot, little_).ok());
+  EXPECT_TRUE(pool_->GrowFromReserve(slot, little_));
+  EXPECT_TRUE(pool_->Allocate(kKiB).ok());
+  EXPECT_TRUE(IsWaiting(waiter_));
+  pool_->Release(running_);
+  EXPECT_TRUE(waiter_.get().ok());
+}
+
+TEST_F(MemoryWaitTest, SmallCallsCannotStarveACallThatNeedsAllTheMemory) {
+  cancel_.request_stop();
+  waiter_.wait();
+  const StreamPool::Needs all = {.scratch_bytes = kMiB};
+  std::future<absl::Status> greedy = StartGrowing(*pool_->TryAcquire(), all);
+  ASSERT_TRUE(IsWaiting(greedy));
+  Slot& overtaking = *pool_->TryAcquire();
+  ASSERT_TRUE(pool_->Grow(overtaking, little_).ok());
+
+  pool_->Release(running_);
+  pool_->Release(waiting_);
+  EXPECT_TRUE(IsWaiting(greedy));
+  EXPECT_FALSE(pool_->GrowFromReserve(overtaking, little_));
+  pool_->Release(overtaking);
+  EXPECT_TRUE(greedy.get().ok());
 }
 
 TEST_F(StreamPoolTest, NobodyWaitsForRoomThatRunningCallsCannotGive) {

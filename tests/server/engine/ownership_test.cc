@@ -160,6 +160,34 @@ TEST_F(EngineTest, RunningOutOfMemoryFailsOnlyThatCall) {
   EXPECT_THAT(Numbers(small), ElementsAre(-1, -2, -3, -4));
 }
 
+TEST_F(EngineTest, AWaitForMemoryEndsWithItsCallerAndHoldsUpNoSmallCall) {
+  constexpr int64_t kFloats = 75'000;  // Of the input and of the output: over half of the memory.
+  v1::ExecuteRequest large = Call();
+  large.set_outputs_as_numbers(false);
+  large.mutable_graph()->mutable_tensors(0)->set_dims(0, kFloats);
+  large.mutable_bindings(0)->mutable_data()->clear_numbers();
+  large.mutable_bindings(0)->mutable_data()->set_raw(absl::Cord(std::string(4 * kFloats, '\0')));
+  Executed running, waiting, small;
+  engine().Execute({}, large, running.done());
+  while (device_.running() == 0) std::this_thread::yield();
+
+  std::stop_source cancel;
+  Answer<v1::AllocateResponse> allocation;
+  engine().Execute({.cancelled = cancel.get_token()}, large, waiting.done());
+  engine().Allocate({.cancelled = cancel.get_token()}, FloatsRequest(2 * kFloats),
+                    allocation.done());
+  engine().Execute({}, Call(), small.done());
+  device_.Finish(1);
+  EXPECT_EQ(Outcome(small.get()), "OK");
+
+  cancel.request_stop();
+  engine().RunHousekeeping();
+  EXPECT_EQ(Outcome(waiting.get()), "CANCELLED");
+  EXPECT_EQ(Outcome(allocation.get()), "CANCELLED");
+  device_.Finish();
+  EXPECT_EQ(Outcome(running.get()), "OK");
+}
+
 TEST_F(EngineTest, ALeaseLastsItsTimeFromTheLastRenewal) {
   options_.limits.lease_ttl_ms = 1000;
   const std::string tensor = Zeros();
