@@ -12,6 +12,11 @@ Model::Model(std::string name, std::shared_ptr<const BoundPlan> bound,
     const bool is_settable = info.is_runtime_value && !graph().descriptor(input).name().empty();
     if (!info.value_code || is_settable) inputs_.push_back(input);
   }
+  const auto index = [this](std::span<const TensorId> tensors, NameIndex& names) {
+    for (size_t i = 0; i < tensors.size(); ++i) names[graph().descriptor(tensors[i]).name()] = i;
+  };
+  index(inputs(), input_index_);
+  index(outputs(), output_index_);
 }
 
 Done<v1::ExecuteResponse> Model::Counting(Batcher::Time admitted, Sizes sizes, bool keep_timings,

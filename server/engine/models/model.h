@@ -6,10 +6,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
@@ -36,6 +38,9 @@ class Model {
     absl::Time last_call = absl::UnixEpoch();
   };
 
+  // From a name to its index in inputs() or outputs().
+  using NameIndex = absl::flat_hash_map<std::string_view, size_t>;
+
   Model(std::string name, std::shared_ptr<const BoundPlan> bound,
         std::optional<SymbolId> batch_dim);
 
@@ -46,6 +51,8 @@ class Model {
   // What calls supply and get: neither the weights nor the constants.
   std::span<const TensorId> inputs() const { return inputs_; }
   std::span<const TensorId> outputs() const { return bound_->open_outputs(); }
+  const NameIndex& input_index() const { return input_index_; }
+  const NameIndex& output_index() const { return output_index_; }
 
   // Knows the sizes that the weights settle.
   SizeSolver WeightSizes() const { return Bindings::Extending(bound_->fixed()).sizes(); }
@@ -67,6 +74,8 @@ class Model {
   const std::shared_ptr<const BoundPlan> bound_;
   const std::optional<SymbolId> batch_dim_;
   std::vector<TensorId> inputs_;
+  NameIndex input_index_;
+  NameIndex output_index_;
   std::unique_ptr<Batcher> batcher_;
 
   mutable absl::Mutex mutex_;

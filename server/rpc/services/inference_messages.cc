@@ -5,6 +5,7 @@
 #include <cstring>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -69,11 +70,11 @@ absl::Status CheckParameters(const Parameters& parameters, std::string_view pref
   return absl::OkStatus();
 }
 
-// Of `tensors`, the one with this name.
-absl::StatusOr<TensorId> FindPort(const Graph& graph, std::span<const TensorId> tensors,
-                                  std::string_view name, std::string_view prefix) {
-  const auto found = std::ranges::find(tensors, graph.FindTensorByName(name));
-  if (found != tensors.end()) return *found;
+// Where the tensor with this name is among `tensors`, which are a model's inputs or its outputs.
+absl::StatusOr<size_t> FindByName(const Graph& graph, std::span<const TensorId> tensors,
+                                  const Model::NameIndex& index, std::string_view name,
+                                  std::string_view prefix) {
+  if (const auto found = index.find(name); found != index.end()) return found->second;
   const auto label = [&graph](std::string* out, TensorId id) { *out += graph.TensorLabel(id); };
   return RefuseField(Reason::kTensorNotFound, absl::StrCat(prefix, "name"), "is ", Quoted(name),
                      "; the model has ", absl::StrJoin(tensors, ", ", label));
@@ -131,9 +132,9 @@ absl::StatusOr<std::string> ToRaw(const Input& input, DataType type, const std::
 absl::Status AddBinding(const Model& model, const Input& input, std::string* raw,
                         v1::ExecuteRequest& call) {
   const std::string prefix = PrefixOf("inputs", call.bindings_size());
-  ABSL_ASSIGN_OR_RETURN(const TensorId tensor,
-                        FindPort(model.graph(), model.inputs(), input.name(), prefix));
-  const DataType type = model.graph().tensors()[tensor].type;
+  ABSL_ASSIGN_OR_RETURN(const size_t index, FindByName(model.graph(), model.inputs(),
+                                                       model.input_index(), input.name(), prefix));
+  const DataType type = model.graph().tensors()[model.inputs()[index]].type;
   if (input.datatype() != DatatypeOf(type)) {
     return RefuseField(Reason::kTypeMismatch, prefix + "datatype", "is ", Quoted(input.datatype()),
                        "; ", Quoted(input.name()), " takes ", DatatypeOf(type));
@@ -174,14 +175,14 @@ absl::StatusOr<const Model*> FindInferenceModel(const ModelRepository& models,
     for (const TensorId tensor : tensors) {
       const TensorInfo& info = model->graph().tensors()[tensor];
       const bool has_type = ToInference(info.type) != inference::TYPE_INVALID;
-      const bool is_packed =
+      const bool is_contiguous =
           !info.has_declared_strides || info.strides == ContiguousStrides(info.dims);
-      if (has_type && is_packed && !info.is_updated) continue;
+      if (has_type && is_contiguous && !info.is_updated) continue;
       return Refuse(Reason::kUnsupported, "",
                     absl::StrCat(model->graph().TensorLabel(tensor), " of the model ", Quoted(name),
-                                 !has_type    ? absl::StrCat(" is ", info.type)
-                                 : !is_packed ? " has strides"
-                                              : " is updated in place",
+                                 !has_type        ? absl::StrCat(" is ", info.type)
+                                 : !is_contiguous ? " has strides"
+                                                  : " is updated in place",
                                  ", which this protocol cannot express; call it through "
                                  "kernelwire.v1.KernelService"));
     }
@@ -277,32 +278,37 @@ absl::StatusOr<v1::ExecuteRequest> Inference::ToCall(const ModelRepository& mode
 
 absl::Status Inference::ChooseOutputs(const Model& model,
                                       const inference::ModelInferRequest& request) {
-  const auto choose = [&](TensorId tensor) {
+  const auto choose = [&](size_t index) {
+    const TensorId tensor = model.outputs()[index];
+    chosen_outputs_.push_back(static_cast<int>(index));
     inference::ModelInferResponse::InferOutputTensor& output = *response_.add_outputs();
     output.set_name(model.graph().descriptor(tensor).name());
     output.set_datatype(DatatypeOf(model.graph().tensors()[tensor].type));
   };
-  if (request.outputs().empty()) std::ranges::for_each(model.outputs(), choose);
+  if (request.outputs().empty()) {
+    for (size_t index = 0; index < model.outputs().size(); ++index) choose(index);
+    return absl::OkStatus();
+  }
+  std::vector<bool> is_chosen(model.outputs().size());
   for (const auto& wanted : request.outputs()) {
     const std::string prefix = PrefixOf("outputs", response_.outputs_size());
     ABSL_RETURN_IF_ERROR(CheckParameters(wanted.parameters(), prefix));
-    ABSL_ASSIGN_OR_RETURN(const TensorId tensor,
-                          FindPort(model.graph(), model.outputs(), wanted.name(), prefix));
-    const auto is_same = [&wanted](const auto& chosen) { return chosen.name() == wanted.name(); };
-    if (std::ranges::any_of(response_.outputs(), is_same)) {
+    ABSL_ASSIGN_OR_RETURN(
+        const size_t index,
+        FindByName(model.graph(), model.outputs(), model.output_index(), wanted.name(), prefix));
+    if (is_chosen[index]) {
       return RefuseField(Reason::kInvalidValue, prefix + "name", "repeats ", Quoted(wanted.name()));
     }
-    choose(tensor);
+    is_chosen[index] = true;
+    choose(index);
   }
   return absl::OkStatus();
 }
 
 void Inference::SetResult(const v1::ExecuteResponse& result) {
-  for (inference::ModelInferResponse::InferOutputTensor& output : *response_.mutable_outputs()) {
-    const v1::TensorData& data =
-        std::ranges::find(result.outputs(), output.name(), &v1::ExecuteResponse::Output::name)
-            ->data();
-    *output.mutable_shape() = data.dims();
+  for (int i = 0; i < response_.outputs_size(); ++i) {
+    const v1::TensorData& data = result.outputs(chosen_outputs_[i]).data();
+    *response_.mutable_outputs(i)->mutable_shape() = data.dims();
     absl::CopyCordToString(data.raw(), response_.add_raw_output_contents());
   }
 }

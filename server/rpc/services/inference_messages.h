@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "inference/inference.pb.h"
@@ -37,6 +38,8 @@ class Inference {
   absl::Status ChooseOutputs(const Model& model, const inference::ModelInferRequest& request);
 
   inference::ModelInferResponse response_;
+  // For each output of the response, its index among the model's, and so among the result's.
+  std::vector<int> chosen_outputs_;
 };
 
 }  // namespace kernelwire

@@ -284,3 +284,21 @@ def test_tokens_and_limits_apply_to_it(start_server, model_dir, inference_file, 
         ]
         with pytest.raises(grpc.RpcError, match="--max_inflight_bytes"):
             stub.ModelInfer({**CALL, "inputs": large}, metadata=alice)
+
+
+def test_many_tensors_are_matched_by_name_in_any_order(
+    client, serve, tmp_path, inference_file, rng
+):
+    g, count = kw.Graph(), 200
+    for i in range(count):
+        g.output(f"y{i}", -g.input(f"x{i}", [1]))
+    client.compile(g).save(tmp_path / "wide")
+    inputs = [
+        {"name": f"x{i}", "datatype": "FP32", "shape": [1], "contents": {"fp32_contents": [i]}}
+        for i in rng.permutation(count).tolist()
+    ]
+    wanted = rng.permutation(count)[:150].tolist()
+    call = {"model_name": "wide", "inputs": inputs, "outputs": [{"name": f"y{i}"} for i in wanted]}
+    with grpc.insecure_channel(serve().address) as channel:
+        outputs = outputs_of(Stub(inference_file, channel).ModelInfer(call))
+    assert [(name, y.item()) for name, y in outputs.items()] == [(f"y{i}", -i) for i in wanted]
