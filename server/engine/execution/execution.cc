@@ -256,11 +256,19 @@ absl::Status Execution::Collect(const std::byte* staging) {
   ABSL_RETURN_IF_ERROR(DescribeFault(graph(), fault));
 
   for (const Staged& staged : outputs_) {
+    const std::byte* const from = staging + staged.offset_bytes;
+    const bool as_numbers = request_.outputs_as_numbers();
+    if (const auto unsafe = as_numbers ? staged.layout.FindUnsafeInteger(from) : std::nullopt) {
+      return Refuse(Reason::kInvalidValue, "outputs_as_numbers",
+                    absl::StrCat("outputs_as_numbers: output ", graph().TensorLabel(staged.tensor),
+                                 " holds ", *unsafe,
+                                 ", but numbers are doubles, which round integers "
+                                 "beyond 2^53; unset outputs_as_numbers and read data.raw"));
+    }
     v1::ExecuteResponse::Output& output = *context_.response.add_outputs();
     output.set_name(graph().descriptor(staged.tensor).name());
     output.set_uid(graph().descriptor(staged.tensor).uid());
-    *output.mutable_data() =
-        staged.layout.Load(staging + staged.offset_bytes, request_.outputs_as_numbers());
+    *output.mutable_data() = staged.layout.Load(from, as_numbers);
   }
   ReportTimes();
   return absl::OkStatus();

@@ -129,6 +129,18 @@ absl::Status InlineTensor::Store(const BindingSite& site, const v1::Binding& bin
                                      data.numbers(stored)));
 }
 
+std::optional<int64_t> InlineTensor::FindUnsafeInteger(const std::byte* from) const {
+  constexpr int64_t kMaxSafe = int64_t{1} << 53;
+  std::optional<int64_t> unsafe;
+  if (type_ != DataType::kInt64) return unsafe;
+  ForEachOffset([&](int64_t offset) {
+    const auto value = LoadElement<int64_t>(from, type_, offset);
+    if (value < -kMaxSafe || value > kMaxSafe) unsafe = value;
+    return !unsafe;
+  });
+  return unsafe;
+}
+
 v1::TensorData InlineTensor::Load(const std::byte* from, bool as_numbers) const {
   v1::TensorData data;
   data.set_data_type(ToProto(type_));

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "absl/container/inlined_vector.h"
@@ -33,6 +34,8 @@ class InlineTensor {
   absl::Status CheckCount(const BindingSite& site, const v1::TensorData& data) const;
   // Fills all size_bytes() of `to` from a binding's scalar, or from its data that passed the check.
   absl::Status Store(const BindingSite& site, const v1::Binding& binding, std::byte* to) const;
+  // The first element, if any, that is an integer beyond what a double always holds exactly.
+  std::optional<int64_t> FindUnsafeInteger(const std::byte* from) const;
   v1::TensorData Load(const std::byte* from, bool as_numbers) const;
 
  private:

@@ -75,6 +75,21 @@ def test_numbers_must_fit_an_integer_type(client, type_name, good, bad):
         execute(client, {"name": "x", "data": {"numbers": [0, bad]}}, graph=graph)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_int64_output_is_refused_as_numbers_rather_than_rounded(client, sign):
+    x, y = ({"name": name, "dims": [2], "data_type": proto.DATA_TYPE_INT64} for name in "xy")
+
+    def copy(value, **options):
+        binding = {"name": "x", "data": {"raw": np.int64([1, value]).tobytes()}}
+        return execute(client, binding, graph=pointwise("CAST", [x, y]), **options).outputs[0].data
+
+    safe, unsafe = sign * 2**53, sign * (2**53 + 1)
+    assert copy(safe, outputs_as_numbers=True).numbers == [1, safe]
+    assert copy(unsafe).raw == np.int64([1, unsafe]).tobytes()
+    with pytest.raises(kw.Error, match=f'"y" holds {unsafe}.* unset outputs_as_numbers'):
+        copy(unsafe, outputs_as_numbers=True)
+
+
 def test_scalars_are_constant_default_or_given(client):
     def run(*bindings, **scalar):
         graph = pointwise("MUL", [{"name": "x", "dims": [4]}, {"name": "s", **scalar}, {}])
