@@ -19,8 +19,7 @@ const std::atomic<bool>& CatchStopSignals();
 
 // Runs the engine's housekeeping until `stopping` is set or the device is lost, and then drains the
 // engine. Calls `report_not_serving` as soon as new work is refused. If the result is OK, the
-// engine is idle. If not, the device may still have work, and destroying the engine may block for
-// ever.
+// engine is idle. If not, the device may still have work, and the engine's destructor may hang.
 absl::Status RunUntilStopped(Engine& engine, const std::atomic<bool>& stopping,
                              const ShutdownTimes& times,
                              absl::FunctionRef<void()> report_not_serving);

@@ -1,5 +1,6 @@
 #include "server/plan/plan.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cpu/workers.h"
 #include "server/plan/ir/program.h"
 #include "server/plan/lowering/lowering_table.h"
 #include "server/plan/passes/passes.h"
@@ -27,6 +29,31 @@ int64_t EstimateBytes(const Program& program) {
 }
 
 }  // namespace
+
+int64_t Variant::size_bytes() const {
+  constexpr size_t kTypicalStepBytes = 512;
+  size_t bytes = sizeof(Variant) + parts_.values.size() * (sizeof(Value) + sizeof(Placement)) +
+                 parts_.steps.size() * kTypicalStepBytes;
+  for (const Choice& choice : parts_.choices) {
+    bytes += sizeof(Choice);
+    for (const std::string& note : choice.notes) bytes += sizeof(std::string) + note.size();
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+absl::Status Variant::Enqueue(const Invocation& invocation) const {
+  const auto is_zero = [&](const Dim& volume) { return volume.Evaluate(invocation.sizes) == 0; };
+  const cpu::Workers* workers = invocation.launch_context.workers;
+  bool has_launched = false;
+  for (const auto& [step, node, volumes] : parts_.steps) {
+    if (std::ranges::any_of(volumes, is_zero)) continue;
+    ABSL_RETURN_IF_ERROR(step->Enqueue(
+        StepContext(invocation, parts_.values, parts_.placements, node, has_launched)));
+    if (workers != nullptr && workers->stopped())
+      return absl::CancelledError("the run was stopped");
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::shared_ptr<const Plan>> Plan::Compile(const Graph& graph,
                                                           const DeviceInfo& device,

@@ -41,8 +41,7 @@ struct Instruction {
   std::vector<std::string> notes;
 };
 
-// The planner's intermediate representation of a graph, which each pass rewrites. It holds no
-// names.
+// The planner's IR of a graph, which each pass rewrites. It holds no names.
 struct Program {
   explicit Program(const Graph& graph);
 

@@ -23,8 +23,7 @@ std::optional<Dims> ReshapedStrides(const Value& value, const Dims& dims);
 // The strides that repeat `value` over `dims`.
 Dims BroadcastStrides(const Value& value, const Dims& dims);
 
-// The number of rows, if `value` is seen as a matrix whose rows span its last `row_axes`
-// dimensions.
+// The number of rows in `value`, where a row spans its last `row_axes` dimensions.
 Dim RowCount(const Value& value, int row_axes = 1);
 Dim RowLength(const Value& value, int row_axes = 1);
 // The stride between those rows, if each is contiguous and they are evenly spaced. 0 for one row.

@@ -160,8 +160,7 @@ class MatmulFusionPass {
     return fuser_.Fuse(members, std::move(operation), Describe(sum));
   }
 
-  // Nothing unless `id` is a view of such a range, over all rows, with one element for each of
-  // `result`.
+  // Nothing unless `id` views such a range in all rows, with one element for each of `result`.
   std::optional<Factor> FactorOf(ValueId id, const Value& result) {
     const std::optional<int> position = MatmulWriting(id);
     const Value& part = values_[id];
@@ -236,8 +235,7 @@ class MatmulFusionPass {
 
 void FuseIntoMatmuls(SupportsFusion supports, Program& program) {
   MatmulFusionPass pass(supports, program);
-  // Latest first, so that the keys' RoPE, which brings a cache append along, wins over the
-  // queries'.
+  // Latest first, so that k's RoPE, which brings a cache append along, wins over q's.
   const auto for_each = [&](v1::Node::OpCase op, void (MatmulFusionPass::*visit)(int)) {
     for (auto position = static_cast<int>(program.instructions.size()); position-- > 0;) {
       if (program.instructions[position].Runs(op)) (pass.*visit)(position);

@@ -177,8 +177,7 @@ class VariantPlanner final : public VariantBuilder {
     });
   }
 
-  // The first lowering that supports `operation`, or null. Adds earlier ones' reasons to
-  // `refusals`.
+  // Null if no lowering supports `operation`. Adds the reasons of those passed over to `refusals`.
   const Lowering* FirstToAccept(const Operation& operation, bool has_fusion,
                                 std::vector<std::string>& refusals) const {
     for (const Lowering& lowering : target_.lowerings) {

@@ -1,9 +1,6 @@
 #include "server/rpc/auth/token_file.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
-#include <cstdint>
 #include <vector>
 
 #include "absl/log/log.h"
@@ -14,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "server/engine/models/sha256.h"
 #include "server/rpc/auth/file_watcher.h"
 
 namespace kernelwire {
@@ -23,13 +21,6 @@ constexpr size_t kMaxLineBytes = 4096;  // gRPC takes 8 KiB of metadata.
 constexpr size_t kMaxTenantBytes = 256;
 constexpr size_t kMinTokenBytes = 16;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-
-std::string Digest(std::string_view token) {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const uint8_t*>(token.data()), token.size(),
-         reinterpret_cast<uint8_t*>(digest.data()));
-  return digest;
-}
 
 // Returns what is wrong with a line, or nothing.
 std::string Complaint(std::string_view line, const std::vector<std::string_view>& words) {
@@ -72,7 +63,7 @@ absl::StatusOr<std::unique_ptr<TokenFile>> TokenFile::Open(std::string path) {
 }
 
 std::optional<Identity> TokenFile::Find(std::string_view token) const {
-  const std::string digest = Digest(token);
+  const std::string digest = Sha256::Of(token);
   const absl::ReaderMutexLock lock(mutex_);
   const auto found = grants_.find(digest);
   if (found == grants_.end()) return std::nullopt;
@@ -95,7 +86,7 @@ TokenFile::Parsed TokenFile::Parse(const absl::StatusOr<std::string>& content) c
     std::string complaint = Complaint(line, words);
     if (complaint.empty()) {
       const auto [grant, is_new] =
-          parsed.grants.try_emplace(Digest(words[1]), Grant{.tenant = std::string(words[0])});
+          parsed.grants.try_emplace(Sha256::Of(words[1]), Grant{.tenant = std::string(words[0])});
       if (is_new) continue;
       if (grant->second.tenant != words[0]) ambiguous.push_back(grant->first);
       complaint = "the token is on an earlier line too";

@@ -183,8 +183,7 @@ class RowwiseLowering {
     return wide || ExceedsFloat32(compute_) ? DataType::kFloat64 : DataType::kFloat32;
   }
 
-  // With too few rows to occupy the device, each row is split. This is workspace for the partial
-  // results.
+  // Workspace for partial results, when few rows are each split to occupy the device.
   OptionalId PartResults(RowLayout& rows, DataType type) {
     constexpr int64_t kMinPartLength = 4096;
     constexpr int64_t kEnoughTasks = 512;
