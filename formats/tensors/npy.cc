@@ -9,15 +9,16 @@
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "formats/errors.h"
 #include "formats/tensors/arrays.h"
 #include "graph/validate/fault.h"
+#include "re2/re2.h"
 
 namespace kernelwire {
 namespace {
@@ -46,79 +47,51 @@ struct Header {
   std::optional<std::vector<int64_t>> shape;
 };
 
-// Reads the Python literal {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }.
-class HeaderParser {
- public:
-  // `text` lies inside `file`.
-  HeaderParser(std::string_view file, std::string_view text) : file_(file), rest_(text) {}
+// Reads the Python literal {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }, which is
+// `rest` and lies inside `file`.
+absl::StatusOr<Header> ParseHeader(std::string_view file, std::string_view rest) {
+  static const absl::NoDestructor<RE2> kKey(R"(\s*['"](descr|fortran_order|shape)['"]\s*:\s*)");
+  static const absl::NoDestructor<RE2> kType(R"(['"]([^'"]*)['"])");
+  static const absl::NoDestructor<RE2> kBool("(True|False)");
+  // Python 2 wrote the L.
+  static const absl::NoDestructor<RE2> kTuple(R"(\(((?:\s*\d+L?\s*,)*\s*(?:\d+L?\s*)?)\))");
+  static const absl::NoDestructor<RE2> kSize(R"((\d+))");
+  static const absl::NoDestructor<RE2> kComma(R"(\s*(,?)\s*)");
+  const auto expected = [&](std::string_view what) {
+    return Invalid("byte ", rest.data() - file.data(), ": the header should have ", what);
+  };
 
-  absl::StatusOr<Header> Parse() {
-    Header header;
-    if (!Take("{")) return Expected("{");
-    while (!Take("}")) {
-      ABSL_RETURN_IF_ERROR(ParseEntry(header));
-      if (!Take(",") && !rest_.starts_with('}')) return Expected(", or }");
+  Header header;
+  rest = absl::StripLeadingAsciiWhitespace(rest);
+  if (!absl::ConsumePrefix(&rest, "{")) return expected("{");
+  for (std::string_view key, value; !rest.starts_with('}');) {
+    if (!RE2::Consume(&rest, *kKey, &key)) {
+      return expected("a quoted key, 'descr', 'fortran_order' or 'shape', and a colon");
     }
-    if (!header.descr || !header.fortran_order || !header.shape) {
-      return Expected("all of 'descr', 'fortran_order' and 'shape' by now");
-    }
-    return header;
-  }
-
- private:
-  absl::Status ParseEntry(Header& header) {
-    const std::optional<std::string_view> key = TakeString();
-    if (!key || !Take(":")) return Expected("a quoted key and a colon");
     if (key == "descr") {
-      if (Take("[")) return Invalid("it holds a structured array; save one field of it");
-      header.descr = TakeString();
-      if (!header.descr) return Expected("a type such as '<f4'");
+      if (rest.starts_with('['))
+        return Invalid("it holds a structured array; save one field of it");
+      if (!RE2::Consume(&rest, *kType, &value)) return expected("a type such as '<f4'");
+      header.descr = value;
     } else if (key == "fortran_order") {
-      header.fortran_order = Take("True");
-      if (!*header.fortran_order && !Take("False")) return Expected("True or False");
-    } else if (key == "shape") {
-      ABSL_ASSIGN_OR_RETURN(header.shape, ParseShape());
+      if (!RE2::Consume(&rest, *kBool, &value)) return expected("True or False");
+      header.fortran_order = value == "True";
     } else {
-      return Expected(absl::StrCat("'descr', 'fortran_order' or 'shape', not ", Quoted(*key)));
+      const bool is_tuple = RE2::Consume(&rest, *kTuple, &value);
+      header.shape.emplace();
+      for (int64_t size = 0; is_tuple && RE2::FindAndConsume(&value, *kSize, &size);) {
+        header.shape->push_back(size);
+      }
+      if (!is_tuple || RE2::PartialMatch(value, *kSize)) {
+        return expected("a size below 2^63 for each dimension, in a tuple");
+      }
     }
-    return absl::OkStatus();
+    RE2::Consume(&rest, *kComma, &value);
+    if (value.empty() && !rest.starts_with('}')) return expected(", or }");
   }
-
-  absl::StatusOr<std::vector<int64_t>> ParseShape() {
-    std::vector<int64_t> shape;
-    if (!Take("(")) return Expected("a tuple of sizes");
-    while (!Take(")")) {
-      const std::string_view digits = rest_.substr(0, rest_.find_first_not_of("0123456789"));
-      if (!absl::SimpleAtoi(digits, &shape.emplace_back())) return Expected("a size below 2^63");
-      Take(digits);
-      Take("L");  // Python 2 wrote it.
-      if (!Take(",") && !rest_.starts_with(')')) return Expected(", or )");
-    }
-    return shape;
-  }
-
-  bool Take(std::string_view token) {
-    rest_ = absl::StripLeadingAsciiWhitespace(rest_);
-    return absl::ConsumePrefix(&rest_, token);
-  }
-
-  std::optional<std::string_view> TakeString() {
-    for (const std::string_view quote : {"'", "\""}) {
-      if (!Take(quote)) continue;
-      const std::string_view text = rest_.substr(0, rest_.find(quote));
-      rest_.remove_prefix(text.size());
-      if (Take(quote)) return text;
-    }
-    return std::nullopt;
-  }
-
-  absl::Status Expected(std::string_view what) const {
-    return Invalid("byte ", rest_.data() - file_.data(), ": the header should have ", what);
-  }
-
-  std::string_view file_;
-  std::string_view rest_;
-};
+  if (header.descr && header.fortran_order && header.shape) return header;
+  return expected("all of 'descr', 'fortran_order' and 'shape' by now");
+}
 
 absl::StatusOr<std::string_view> FindHeader(std::string_view file) {
   constexpr size_t kVersionAt = kMagic.size();
@@ -177,7 +150,7 @@ absl::StatusOr<FileTensor> ParseNpy(absl::Cord file) {
   if (!IsNpy(file)) return Invalid("byte 0: a .npy file begins with \\x93NUMPY");
   const std::string_view bytes = file.Flatten();
   ABSL_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(bytes));
-  ABSL_ASSIGN_OR_RETURN(const Header header, HeaderParser(bytes, text).Parse());
+  ABSL_ASSIGN_OR_RETURN(const Header header, ParseHeader(bytes, text));
   ABSL_ASSIGN_OR_RETURN(FileTensor stored, ParseDescr(*header.descr));
   const DataType type = stored.tensor.type;
   ABSL_ASSIGN_OR_RETURN(const int64_t size, ContiguousBytes(type, *header.shape));

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,10 +13,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "base/element.h"
 #include "client/cli/run/inputs.h"
-#include "client/cli/tensor_names.h"
+#include "client/cli/signature.h"
 #include "formats/errors.h"
 #include "formats/tensors/arrays.h"
 #include "graph/ir/data_type.h"
@@ -174,19 +172,6 @@ absl::Status Inputs::AddDefaultRange(TensorId input) {
     ranges_[input] = {type == DataType::kFp8E8M0 ? 0.5 : -1, 1};
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<HostTensor> LayOut(HostTensor tensor, const v1::Tensor& descriptor) {
-  if (descriptor.strides().empty()) return tensor;
-  if (std::ssize(tensor.dims) != descriptor.strides_size() ||
-      !std::ranges::equal(tensor.dims, descriptor.dims(), std::less_equal())) {
-    return Invalid(LabelOf(descriptor), " is at most [", absl::StrJoin(descriptor.dims(), ", "),
-                   "], but its file has [", absl::StrJoin(tensor.dims, ", "), "]");
-  }
-  const absl::StatusOr<absl::Cord> bytes = ToStrided(tensor, descriptor.strides());
-  if (!bytes.ok()) return About(LabelOf(descriptor), bytes.status());
-  tensor.bytes = *bytes;
-  return tensor;
 }
 
 }  // namespace kernelwire::cli::load

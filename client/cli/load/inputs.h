@@ -52,7 +52,4 @@ class Inputs {
   std::map<std::string, int64_t> unsettled_sizes_;
 };
 
-// A row-major tensor with its bytes laid out by the descriptor's strides.
-absl::StatusOr<HostTensor> LayOut(HostTensor tensor, const v1::Tensor& descriptor);
-
 }  // namespace kernelwire::cli::load

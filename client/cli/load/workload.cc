@@ -19,7 +19,6 @@
 #include "client/cli/load/inputs.h"
 #include "client/cli/run/inputs.h"
 #include "client/cli/signature.h"
-#include "client/cli/tensor_names.h"
 #include "client/cpp/internal/connection.h"
 #include "client/cpp/internal/transfers.h"
 #include "formats/errors.h"

@@ -14,7 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/cli/tensor_names.h"
+#include "client/cli/signature.h"
 #include "formats/errors.h"
 #include "formats/tensors/arrays.h"
 #include "formats/tensors/files.h"

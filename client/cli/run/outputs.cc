@@ -16,7 +16,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/element.h"
-#include "client/cli/tensor_names.h"
+#include "client/cli/signature.h"
 #include "formats/errors.h"
 #include "formats/tensors/arrays.h"
 #include "formats/tensors/files.h"

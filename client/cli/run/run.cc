@@ -1,9 +1,7 @@
 // The run command. A graph's tensors are made resident, so none is too large for a message. A saved
 // model's travel with the call, so that any replica can take it and batch it.
 
-#include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <string>
 #include <utility>
@@ -20,7 +18,6 @@
 #include "client/cli/run/inputs.h"
 #include "client/cli/run/outputs.h"
 #include "client/cli/signature.h"
-#include "client/cli/tensor_names.h"
 #include "client/cpp/client.h"
 #include "formats/errors.h"
 #include "formats/graphs/graph_file.h"
@@ -167,23 +164,6 @@ absl::Status RunGraph(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
-// A tensor of the wrong shape goes as it is, for the server to refuse.
-absl::Status AddInline(const v1::Tensor& descriptor, HostTensor tensor,
-                       client::Bindings& bindings) {
-  if (descriptor.is_runtime_value()) {
-    AddScalar(descriptor.uid(), tensor, bindings);
-    return absl::OkStatus();
-  }
-  if (std::ssize(tensor.dims) == descriptor.strides_size() &&
-      std::ranges::equal(tensor.dims, descriptor.dims(), std::less_equal())) {
-    const absl::StatusOr<absl::Cord> bytes = ToStrided(tensor, descriptor.strides());
-    if (!bytes.ok()) return About("input " + LabelOf(descriptor), bytes.status());
-    tensor.bytes = *bytes;
-  }
-  bindings.Add(descriptor.uid(), tensor);
-  return absl::OkStatus();
-}
-
 absl::Status RunModel(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(const Client client,
                         Client::Connect(arguments.server, arguments.client_options));
@@ -195,7 +175,13 @@ absl::Status RunModel(const Arguments& arguments) {
   client::Bindings bindings;
   for (const auto& [name, size] : arguments.sizes) bindings.SetSize(name, size);
   for (const auto& [input, tensor] : inputs) {
-    ABSL_RETURN_IF_ERROR(AddInline(signature.descriptor(input), tensor, bindings));
+    const v1::Tensor& descriptor = signature.descriptor(input);
+    if (descriptor.is_runtime_value()) {
+      AddScalar(descriptor.uid(), tensor, bindings);
+      continue;
+    }
+    ABSL_ASSIGN_OR_RETURN(const HostTensor laid_out, LayOut(tensor, descriptor));
+    bindings.Add(descriptor.uid(), laid_out);
   }
   ABSL_ASSIGN_OR_RETURN(const client::Result result, model.Execute(bindings.ReturnTimings()));
   const auto fetch = [&](TensorId id) -> absl::StatusOr<HostTensor> {
