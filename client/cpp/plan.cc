@@ -55,11 +55,9 @@ absl::StatusOr<Plan> Plan::Compile(std::shared_ptr<Connection> connection,
   ABSL_ASSIGN_OR_RETURN(
       v1::CompileResponse compiled,
       connection->transport().Call(&Stub::Compile, request, Idempotence::kStateless));
-  std::vector<int64_t> seed_uids = TakeSeedInputs(compiled);
   std::set<TensorKey> written = WrittenTensors(request.graph(), compiled);
   return Plan(std::make_shared<const Source>(std::move(connection), std::move(request),
-                                             std::move(compiled), std::move(seed_uids),
-                                             std::move(written)));
+                                             std::move(compiled), std::move(written)));
 }
 
 absl::StatusOr<Result> Plan::Execute(Bindings bindings) const {
@@ -118,7 +116,6 @@ v1::ExecuteRequest Plan::NewRequest(Bindings bindings) const {
   } else {
     request.set_model(source_->request.model());
   }
-  BindFreshSeeds(source_->seed_uids, request);
   return request;
 }
 

@@ -41,8 +41,7 @@ class Plan {
     std::shared_ptr<Connection> connection;
     v1::CompileRequest request;  // With the graph, or the name of the model.
     v1::CompileResponse compiled;
-    std::vector<int64_t> seed_uids;  // Of the run-time values that each call fills at random.
-    std::set<TensorKey> written;     // The outputs and the updated inputs, by uid and by name.
+    std::set<TensorKey> written;  // The outputs and the updated inputs, by uid and by name.
   };
   struct Bound {
     RemoteHandle handle;

@@ -1,16 +1,20 @@
 #include "server/engine/execution/execution.h"
 
+#include <openssl/rand.h>
+
 #include <algorithm>
 #include <cstring>
 #include <iterator>
 #include <string>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/element.h"
 #include "graph/ir/data_type.h"
+#include "graph/ir/fresh_seed.h"
 #include "graph/validate/fault.h"
 #include "kernels/common/data_fault.h"
 #include "server/engine/admission/limits.h"
@@ -167,7 +171,10 @@ absl::Status Execution::Stage(std::byte* staging) {
   began_ = Clock::now();
   for (const Staged& input : inputs_) {
     std::byte* to = staging + input.offset_bytes;
-    if (input.binding == kUnbound) {
+    if (input.binding == kUnbound && IsFreshSeed(graph(), input.tensor)) {
+      // A graph can output its seed, which must tell nothing about another tenant's.
+      CHECK_EQ(RAND_bytes(reinterpret_cast<unsigned char*>(to), sizeof(int64_t)), 1);
+    } else if (input.binding == kUnbound) {
       StoreCode(to, Info(input).type, 0, Info(input).value_code.value_or(0));
     } else {
       ABSL_RETURN_IF_ERROR(input.layout.Store({graph(), input.binding, input.tensor},

@@ -74,7 +74,7 @@ class Execution final : public Job {
   static constexpr int kUnbound = -1;
   struct Staged {
     TensorId tensor = 0;
-    int binding = kUnbound;  // An input without one has its value in the graph.
+    int binding = kUnbound;  // An input without one has its value in the graph, or is a fresh seed.
     InlineTensor layout;
     int64_t offset_bytes = 0;
   };

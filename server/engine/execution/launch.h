@@ -13,7 +13,7 @@
 namespace kernelwire {
 
 // What the device does for one run of a plan, with every address settled. It refers to no call, so
-// a recording of it can serve later ones. It owns none of the memory, nor the variant.
+// a CUDA graph of it can serve later ones. It owns none of the memory, nor the variant.
 struct Launch {
   struct Copy {
     std::byte* device = nullptr;

@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "base/element.h"
+#include "graph/ir/fresh_seed.h"
 #include "graph/validate/fault.h"
 
 namespace kernelwire {
@@ -28,10 +29,27 @@ bool LengthsFit(const v1::Binding& binding, DataType type, int64_t size) {
   return true;
 }
 
-// A row's random numbers follow from its index, which a batch would change.
-bool DrawsAtRandom(const v1::Node& node) {
-  return node.sample().has_temperature() ||
-         (node.attention().training() && node.attention().dropout() > 0);
+// A row's random numbers follow from the seed and its index, which a batch would change. Nobody can
+// tell if the seed is fresh and each call has rows of its own, since rows draw independently.
+bool DrawsDependOnBatch(const BoundPlan& plan, SymbolId batch, const v1::Node& node) {
+  const Graph& graph = *plan.named().graph;
+  const auto has_batch = [batch](const Dim& dim) {
+    return std::ranges::any_of(dim.terms(), [batch](const Dim::Term& term) {
+      return std::ranges::count(term.symbols, batch) > 0;
+    });
+  };
+  const auto is_independent = [&](int64_t seed, int64_t rows) {
+    const auto tensor = static_cast<TensorId>(seed);
+    return IsFreshSeed(graph, tensor) && !plan.fixed().is_bound(tensor) &&
+           std::ranges::any_of(graph.tensors()[rows].dims, has_batch);
+  };
+  if (const v1::Sample& sample = node.sample(); sample.has_temperature()) {
+    return !sample.has_seed() || !is_independent(sample.seed(), sample.logits());
+  }
+  const v1::Attention& attention = node.attention();
+  return attention.training() && attention.dropout() > 0 &&
+         (!attention.has_dropout_seed() ||
+          !is_independent(attention.dropout_seed(), attention.q()));
 }
 
 bool HaveSameValue(const v1::Binding* a, const v1::Binding* b) {
@@ -74,7 +92,8 @@ absl::StatusOr<BatchLayout> BatchLayout::Create(const BoundPlan& plan,
                                                    " fixes the batch or a padded dimension"));
     }
   }
-  if (std::ranges::any_of(graph.nodes(), DrawsAtRandom)) {
+  const auto draws = [&](const v1::Node& node) { return DrawsDependOnBatch(plan, *batch, node); };
+  if (std::ranges::any_of(graph.nodes(), draws)) {
     return absl::UnimplementedError("it draws random numbers, which a batch would change");
   }
   for (BatchedTensor& input : layout.inputs_) ABSL_RETURN_IF_ERROR(layout.FindBatchAxis(input));
@@ -165,7 +184,7 @@ std::optional<BatchLayout::Member> BatchLayout::AsMember(const v1::ExecuteReques
                                                ? graph_->FindTensorByName(binding.name())
                                                : graph_->FindTensorByUid(binding.uid());
     const std::optional<size_t> index = FindInput(tensor);
-    if (!index) return std::nullopt;
+    if (!index || IsFreshSeed(*graph_, *tensor)) return std::nullopt;
     const BatchedTensor& batched = inputs_[*index];
     if (batched.holds_lengths_along && !LengthsFit(binding, graph_->tensors()[batched.tensor].type,
                                                    sizes[*batched.holds_lengths_along])) {

@@ -1,6 +1,7 @@
 #include "server/engine/models/model.h"
 
 #include "absl/time/clock.h"
+#include "graph/ir/fresh_seed.h"
 
 namespace kernelwire {
 
@@ -8,6 +9,7 @@ Model::Model(std::string name, std::shared_ptr<const BoundPlan> bound,
              std::optional<SymbolId> batch_dim)
     : name_(std::move(name)), bound_(std::move(bound)), batch_dim_(batch_dim) {
   for (const TensorId input : bound_->open_inputs()) {
+    if (IsFreshSeed(graph(), input)) continue;
     const TensorInfo& info = graph().tensors()[input];
     const bool is_settable = info.is_runtime_value && !graph().descriptor(input).name().empty();
     if (!info.value_code || is_settable) inputs_.push_back(input);

@@ -48,7 +48,7 @@ class Model {
   const std::shared_ptr<const BoundPlan>& bound() const { return bound_; }
   const Graph& graph() const { return *bound_->named().graph; }
   std::optional<SymbolId> batch_dim() const { return batch_dim_; }
-  // What calls supply and get: neither the weights nor the constants.
+  // What calls supply and get: not the weights, the constants or the fresh seeds.
   std::span<const TensorId> inputs() const { return inputs_; }
   std::span<const TensorId> outputs() const { return bound_->open_outputs(); }
   const NameIndex& input_index() const { return input_index_; }

@@ -7,6 +7,7 @@
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "graph/ir/fresh_seed.h"
 #include "graph/ir/sizes.h"
 #include "graph/validate/fault.h"
 #include "server/device/trace_range.h"
@@ -83,7 +84,9 @@ absl::StatusOr<v1::CompileResponse> DescribePlan(const NamedPlan& named,
                         named.plan->GetOrPlanVariant(graph, sizes));
 
   v1::CompileResponse response;
-  for (const TensorId input : inputs) *response.add_inputs() = graph.descriptor(input);
+  for (const TensorId input : inputs) {
+    if (!IsFreshSeed(graph, input)) *response.add_inputs() = graph.descriptor(input);
+  }
   for (const TensorId output : graph.outputs()) *response.add_outputs() = graph.descriptor(output);
   *response.mutable_explanation() = Explain(graph, *variant);
   return response;

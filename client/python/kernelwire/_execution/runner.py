@@ -51,9 +51,7 @@ class Runner(abc.ABC):
     def __init__(self, session: Session, compiled: proto.CompileResponse) -> None:
         self.session = session
         self.compiled = compiled
-        inputs = list(map(IoTensor, compiled.inputs))
-        self._seeds = [io for io in inputs if seeds.is_seed_scalar(io.descriptor)]
-        self.inputs = [io for io in inputs if not seeds.is_seed_scalar(io.descriptor)]
+        self.inputs = list(map(IoTensor, compiled.inputs))
         self.outputs = list(map(IoTensor, compiled.outputs))
         self._output_uids = {io.uid for io in self.outputs}
         self.io_tensors = {key: io for io in self.inputs + self.outputs for key in (io.key, io.uid)}
@@ -99,8 +97,6 @@ class Runner(abc.ABC):
             arguments.update(temporaries)
         request = proto.ExecuteRequest(dim_sizes=sizes, return_timings=bool(return_timings))
         relayouts = _add_bindings(request.bindings, arguments)
-        for io in self._seeds:
-            request.bindings.add(uid=io.uid).scalar.int64 = seeds.fresh_seed()
         handles = [value._handle for value in arguments.values() if isinstance(value, Resident)]
         made = list(temporaries.values())
         call = Call(request, self.io_tensors, self, handles, accesses, made, large_outputs)

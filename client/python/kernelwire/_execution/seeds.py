@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-import secrets
 
 from kernelwire import proto
 
-# The name marks the scalar in a saved model too, whose graph its callers never see.
+# The server draws a scalar with such a name in every call, and lists it in no signature.
 _NAME_PREFIX = "kernelwire.fresh_seed."
 # Far from the uids that people write, so that no seed covers up a mistyped one.
 _FIRST_UID = 1 << 52
@@ -33,12 +32,3 @@ def with_seed_scalars(graph: proto.Graph) -> proto.Graph:
         if attention.training and attention.dropout and not attention.HasField("dropout_seed"):
             attention.dropout_seed = add_seed()
     return graph
-
-
-def is_seed_scalar(tensor: proto.Tensor) -> bool:
-    return bool(tensor.name.startswith(_NAME_PREFIX))
-
-
-def fresh_seed() -> int:
-    """No seeding of Python's or NumPy's generators, and no fork, makes it repeat."""
-    return secrets.randbits(63)

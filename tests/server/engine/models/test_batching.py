@@ -87,6 +87,26 @@ def test_rounding_does_not_take_a_batch_past_64_mib(client, serve, tmp_path):
     assert served.server_info().memory.reserved_bytes < 3 * 16 * width
 
 
+def test_batched_calls_draw_afresh_unless_they_bind_the_seed(client, serve, tmp_path):
+    g = kw.Graph(batch_dim="batch")
+    g.output("tokens", g.sample(g.input("x", [g.dim("batch", 8), 8, 1000]), temperature=1.0))
+    client.compile(g).save(tmp_path / "sampler")
+    served = serve("--max_batch_launches=1").connect()
+    call = model_call("sampler", {"x": np.zeros((1, 8, 1000), np.float32)}, return_timings=True)
+
+    def distinct_draws(replies):
+        return len({reply.result.outputs[0].data.raw for reply in replies})
+
+    def run_round():
+        replies = pipelined(served, [call] * CALLS)
+        assert distinct_draws(replies) == CALLS
+        return replies
+
+    until_batched(run_round)
+    call.bindings.add(name="kernelwire.fresh_seed.0", scalar={"int64": 7})
+    assert distinct_draws(pipelined(served, [call] * CALLS)) == 1
+
+
 def test_a_flag_turns_batching_off(client, serve, tmp_path):
     save_embedder(client, tmp_path / "embedder")
     served = serve("--batching=false", "--streams=1").connect()
@@ -97,17 +117,22 @@ def test_a_flag_turns_batching_off(client, serve, tmp_path):
 
 @pytest.mark.cpu
 def test_the_log_says_why_a_model_is_not_batched(client, serve, tmp_path):
-    def drop_out(g, x):
+    def drop_out(g, x, seed=None):
         q = x.reshape(-1, 1, 1, 2)
-        return g.attention(q, q, q, dropout=0.5, training=True)
+        return g.attention(q, q, q, dropout=0.5, training=True, seed=seed)
+
+    def add_one_draw(g, x):
+        return x + g.sample(g.input("logits", [1, 9]), temperature=1.0).astype("float32")
 
     cases = {
         "total": (lambda g, x: g.reduce("sum", x, 0), "has no batch dimension"),
         "flat": (lambda g, x: x.reshape(-1), "has a size derived from the batch"),
         "square": (lambda g, x: g.matmul(x, x.T), "has the batch dimension twice"),
         "nibbles": (lambda g, x: x.astype("int4"), "smaller than a byte"),
-        "sampler": (lambda g, x: g.sample(x, temperature=1.0), "draws random numbers"),
-        "dropper": (drop_out, "draws random numbers"),
+        "sampler": (lambda g, x: g.sample(x, temperature=1.0, seed=1), "draws random numbers"),
+        "dropper": (lambda g, x: drop_out(g, x, seed=1), "draws random numbers"),
+        "shared": (add_one_draw, "draws random numbers"),
+        "unseeded": (drop_out, "with batching"),
         "greedy": (lambda g, x: g.sample(x), "with batching"),
     }
     for name, (compute, _) in cases.items():

@@ -302,3 +302,18 @@ def test_many_tensors_are_matched_by_name_in_any_order(
     with grpc.insecure_channel(serve().address) as channel:
         outputs = outputs_of(Stub(inference_file, channel).ModelInfer(call))
     assert [(name, y.item()) for name, y in outputs.items()] == [(f"y{i}", -i) for i in wanted]
+
+
+def test_an_unseeded_sampler_hides_its_seed_and_draws_afresh(
+    client, serve, tmp_path, inference_file
+):
+    g = kw.Graph()
+    g.output("tokens", g.sample(g.input("x", [8, 1000]), temperature=1.0))
+    client.compile(g).save(tmp_path / "sampler")
+    inputs = [{"name": "x", "datatype": "FP32", "shape": [8, 1000]}]
+    call = {"model_name": "sampler", "inputs": inputs, "raw_input_contents": [bytes(32000)]}
+    with grpc.insecure_channel(serve().address) as channel:
+        stub = Stub(inference_file, channel)
+        assert [x.name for x in stub.ModelMetadata({"name": "sampler"}).inputs] == ["x"]
+        assert [x.name for x in stub.ModelConfig({"name": "sampler"}).config.input] == ["x"]
+        assert len({stub.ModelInfer(call).raw_output_contents[0] for _ in range(4)}) == 4
