@@ -65,7 +65,8 @@ def run_shell(page, server, start_server):
             own = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
             server = start_server(*arguments, *own, f"--device={server.device}")
         elif program == "kernelwire":
-            aim = [] if arguments[0] == "validate" else [f"--server={server.address}"]
+            is_local = arguments[0] == "validate" or "--target" in command
+            aim = [] if is_local else [f"--server={server.address}"]
             brief = BRIEF_LOAD if arguments[0] == "load" else []
             run(shlex.join([program, *arguments, *aim, *brief]))
         elif program == "python":
