@@ -1,4 +1,4 @@
-// What an H100's matmul kernels take over from the nodes around them. No GPU is needed.
+// Prologue and epilogue fusion into an H100's matmul kernels. No GPU is needed.
 
 #include <cstdint>
 #include <string>
@@ -10,10 +10,10 @@
 #include "absl/strings/str_format.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/device/named_devices.h"
 #include "server/plan/lowering/lowering_table.h"
 #include "server/plan/passes/variant_planner.h"
 #include "server/plan/plan.h"
-#include "tests/support/h100.h"
 #include "tests/support/sketch.h"
 
 namespace kernelwire {
@@ -230,13 +230,13 @@ TEST_F(MatmulFusionTest, WeightsThatAreContiguousTheOtherWayStayWithBlas) {
 
 TEST_F(MatmulFusionTest, AGateIsTiledOnlyIfFewBlocksIdle) {
   sketch_.Output(SwiGlu(x_, 11008));
-  // 172 tiles take two rounds on 132 multiprocessors, and 344 take three.
+  // 172 tiles take two waves on 132 SMs, and 344 take three.
   EXPECT_THAT(PlanAt(256).kernels, ElementsAre("cublaslt", kPointwise));
   EXPECT_THAT(PlanAt(512).kernels, ElementsAre(kTiled));
 }
 
 TEST_F(MatmulFusionTest, AnOddRowOfTilesTakesAsLongAsTwo) {
-  // Both have a tile for each multiprocessor, but the second needs 72 clusters.
+  // Both have a tile for each SM, but the second needs 72 clusters.
   for (const auto [rows, columns] : {std::pair{12 * 128, 11 * 256}, {11 * 128, 12 * 256}}) {
     const int64_t product = Linear(sketch_.Input({rows, kHidden}), kHidden, columns);
     sketch_.Output(sketch_.Pointwise("ADD", {product, sketch_.Input({rows, columns})}));
