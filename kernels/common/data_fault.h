@@ -7,19 +7,20 @@
 
 namespace kernelwire {
 
-// What an index that came from tensor data was meant to be.
+// The role of an index that came from tensor data, for the error message.
 enum class IndexKind : int32_t { kNone = 0, kIndex, kPosition, kPage, kLength, kOffset, kSampling };
 
-// A call's status block: the first bad index that one of its kernels met. Zero means none.
+// The first out-of-range index that one of a call's kernels met. All zeros means none.
 struct DataFault {
   IndexKind kind = IndexKind::kNone;
   int32_t node = 0;
   int64_t value = 0;
-  int64_t min = 0;  // What would have been right, both ends included.
+  int64_t min = 0;  // The valid range, both ends included.
   int64_t max = 0;
 };
 
-// How a kernel checks an index. On a bad one it skips the access and carries on.
+// Bounds-checks indices inside a kernel. After a bad one, the kernel skips the access and carries
+// on.
 struct FaultSink {
   DataFault* fault = nullptr;  // In the device's memory.
   int32_t node = 0;

@@ -106,7 +106,7 @@ inline constexpr bool kOnGpu = true;
 inline constexpr bool kOnGpu = false;
 #endif
 
-// A GPU computes in double too rarely to repay the code.
+// Double is too rare on a GPU to be worth the code for vectorized accesses.
 template <typename Number>
 inline constexpr bool kMovesVectors =
     kOnGpu ? std::is_same_v<Number, float> : std::is_floating_point_v<Number>;
@@ -206,8 +206,8 @@ KW_HOST_DEVICE_OUTLINED void StoreEach(StridedSpan span, int64_t begin, Fragment
 
 }  // namespace fragment_internal
 
-// A fragment on its way from memory. A GPU thread does not wait for it before Get(), so start all
-// of an item's loads first.
+// A fragment's load in flight. A GPU thread does not wait for it before Get(), so start all of an
+// item's loads first.
 template <typename Number>
 class FragmentLoad {
  public:

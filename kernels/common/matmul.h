@@ -13,14 +13,15 @@
 
 namespace kernelwire {
 
-// Stands for (values - zero_point) * scale. Both are optional, and stretch over the values.
+// A quantized tensor: (values - zero_point) * scale. The scale and the zero point are optional, and
+// each of their elements covers a block of the values.
 struct ScaledTensor {
   TensorRef values;
   TensorRef zero_point;
   TensorRef scale;
 };
 
-// What becomes of a matmul's accumulators.
+// The epilogue and the destination of a matmul's accumulators.
 struct MatmulOutput {
   TensorRef c;  // Of whole bytes.
   TensorRef c_scale;
@@ -46,7 +47,8 @@ KW_HOST_DEVICE int64_t BatchOf(const TensorRef& tensor) {
   return batch;
 }
 
-// Makes one tall matrix of a's batch where all of it meets the same b, which is then read once.
+// If every matrix of a's batch multiplies the same b, folds the batch into M, so that b is read
+// once.
 inline MatmulArgs WithBatchFoldedIntoRows(const MatmulArgs& args) {
   const auto fold = [](TensorRef& tensor) {
     int64_t rows = 1;
@@ -67,7 +69,7 @@ inline MatmulArgs WithBatchFoldedIntoRows(const MatmulArgs& args) {
   return foldable ? folded : args;
 }
 
-// One matrix of a tensor, stretched to the size at which it is used.
+// One matrix of a batched tensor, broadcast to the size at which it is used.
 struct Matrix {
   struct Axis {
     int64_t size = 1;

@@ -77,8 +77,8 @@ __device__ __forceinline__ float QuickExp2(float x) {
 }
 #endif
 
-// For an argument that was itself rounded: a GPU's special-function unit then loses no more than
-// that rounding did.
+// A faster Exp for an argument that was itself rounded: the GPU's special-function unit then adds
+// no more error than that rounding did.
 KW_HOST_DEVICE double QuickExp(double x) { return Exp(x); }
 
 KW_HOST_DEVICE float QuickExp(float x) {
@@ -115,7 +115,7 @@ KW_HOST_DEVICE Real Sigmoid(Real x) {
   return QuickReciprocal(1 + Exp(-x));
 }
 
-// x * gate, where a shut gate also stops an infinite x.
+// x * gate, except that a gate of 0 gives 0 even for an infinite x.
 template <typename Real>
 KW_HOST_DEVICE Real Gated(Real x, Real gate) {
   return gate == 0 ? 0 : x * gate;
@@ -148,7 +148,7 @@ KW_HOST_DEVICE float Gelu(float x) {
 }
 
 #ifdef __CUDACC__
-// GELU to a fifth of float16's last place, in two thirds of the instructions: the polynomial is a
+// GELU to within a fifth of a float16 ulp, in two thirds of the instructions: the polynomial is a
 // minimax fit of log2 of the normal distribution's tail.
 __device__ __forceinline__ float GeluFor16Bits(float x) {
   const float a = fminf(fabsf(x), 13.5F);

@@ -8,13 +8,13 @@
 
 namespace kernelwire {
 
-// Zeroes the bits that follow the last of `volume` contiguous elements, by zeroing their whole
-// byte.
+// Zeroes the last byte of `volume` contiguous elements, to clear the padding bits after them.
 KW_HOST_DEVICE void ClearLastByte(void* data, DataType type, int64_t volume) {
   if (IsSubByte(type) && volume > 0) static_cast<uint8_t*>(data)[BytesOf(type, volume) - 1] = 0;
 }
 
-// A group is the consecutive elements that one thread must write for its bytes to be its own.
+// A group is consecutive elements that fill whole bytes, so one thread can write them without a
+// race.
 KW_HOST_DEVICE constexpr int GroupElements(DataType type) { return IsSubByte(type) ? 4 : 1; }
 
 // Calls store(index) for each element of group number `group` of a tensor.

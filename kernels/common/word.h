@@ -7,7 +7,7 @@
 
 namespace kernelwire {
 
-// Neighbouring elements, of a type that fills whole bytes, that are copied as one.
+// Adjacent elements of a whole-byte type that are copied with one vectorized load and store.
 struct Word {
   // The longest word in which the first input of `space` can be copied to its output. Every word
   // has one element of each other input, and stays aligned when the first input is moved by

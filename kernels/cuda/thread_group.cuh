@@ -9,8 +9,8 @@
 
 namespace kernelwire::cuda {
 
-// The threads of a block that share threadIdx.y, working on one thing together. Their number is a
-// power of two. A group of more than one warp has its block to itself.
+// The threads of a block that share threadIdx.y and cooperate on one task, such as a row. Their
+// number is a power of two. A group of more than one warp has its block to itself.
 struct ThreadGroup {
   __device__ int rank() const { return static_cast<int>(threadIdx.x); }
   __device__ int size() const { return static_cast<int>(blockDim.x); }

@@ -13,7 +13,8 @@ namespace kernelwire {
 // Attention over some of the keys.
 struct PartialAttention {
   AttentionTensor o, lse;
-  // If present, the log-sum-exp is lse + log(sum), which spares it a rounding between launches.
+  // If present, the log-sum-exp is lse + log(sum). Keeping them apart saves a rounding between
+  // launches.
   AttentionTensor sum;
 };
 

@@ -28,7 +28,7 @@ struct AttentionTensor {
 struct Sequence {
   int32_t q_begin = 0;  // Its first row in a ragged q, o and lse; 0 otherwise.
   int32_t q_len = 0;
-  int32_t q_rows = 0;    // The rows of o that are its to write. Those from q_len on get 0.
+  int32_t q_rows = 0;    // How many rows of o it writes. Those from q_len on get 0.
   int32_t kv_begin = 0;  // Its first row in a ragged k and v; 0 otherwise.
   int32_t kv_len = 0;
   int32_t q_position = 0;  // The key position of its query 0.
@@ -52,7 +52,8 @@ struct AttentionParams {
   AttentionTensor mask;     // The last dimension is the key.
   AttentionTensor softmax;  // Likewise.
 
-  // By batch index, when tensor data decides any of their fields. Otherwise all are `uniform`.
+  // One for each batch index, if any of their fields comes from a tensor. Otherwise null, and every
+  // sequence is `uniform`.
   const Sequence* sequences = nullptr;
   Sequence uniform;
   bool ragged_q = false;
@@ -62,7 +63,8 @@ struct AttentionParams {
   int32_t max_pages = 0;
   int32_t pages = 0;
 
-  // Keeps keys from position - left to position + right. Causal is a right of 0.
+  // The sliding window: keys from position - left to position + right. Causal attention has right =
+  // 0.
   int32_t window_left = kUnboundedWindow;
   int32_t window_right = kUnboundedWindow;
 

@@ -33,7 +33,7 @@ KW_HOST_DEVICE KeyRange VisibleKeys(const AttentionParams& params, const Sequenc
           .end = clamp(sequence.q_position + last_row + params.window_right + 1)};
 }
 
-// Neither end decreases as `row` grows. It does not look at q_len.
+// The same for one row. Neither end decreases as `row` grows. It does not look at q_len.
 KW_HOST_DEVICE KeyRange VisibleKeys(const AttentionParams& params, const Sequence& sequence,
                                     int32_t row) {
   return VisibleKeys(params, sequence, row, row);
@@ -53,7 +53,8 @@ KW_HOST_DEVICE bool AltersScores(const AttentionParams& params) {
   return params.softcap != 0 || params.alibi_slopes.present() || params.mask.present();
 }
 
-// The rules of one query head of one sequence. `params` must outlive it. Real is float or double.
+// The score modifiers (scale, softcap, ALiBi, mask) of one query head of one sequence. `params`
+// must outlive it. Real is float or double.
 //
 // A kernel that unrolls over many scores should test each feature once, outside the loop, and call
 // Cap, Alibi and Mask in that order.
@@ -154,7 +155,7 @@ class ScoreRules {
   int32_t q_position_;
 };
 
-// Which probabilities of one query head of one sequence dropout keeps. For params.dropout > 0.
+// The dropout mask of one query head of one sequence. Requires params.dropout > 0.
 class Dropout {
  public:
   static constexpr int kKeysPerDraw = 4;

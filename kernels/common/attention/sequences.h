@@ -9,7 +9,7 @@
 
 namespace kernelwire {
 
-// It leaves room in 32 bits for a row, a tile's overhang and a window to be added.
+// Leaves room in 32 bits to add a row, a tile's overhang and a window.
 inline constexpr int32_t kMaxQueryOffset = 1 << 28;
 
 // int32 or int64 numbers in tensor data. Absent if it has no type.
@@ -51,9 +51,9 @@ struct RaggedRows {
   }
 };
 
-// Turns the lengths, offsets and pages of a call, which are the client's data, into Sequences that
-// kernels can trust. What is bad is reported, and its sequence gets no queries and no keys. Rows of
-// a ragged o always belong to exactly one sequence.
+// Validates a call's lengths, offsets and page table, which are the client's data, and turns them
+// into Sequences that kernels can trust. A bad value is reported, and its sequence gets no queries
+// and no keys. Each row of a ragged o always belongs to exactly one sequence.
 struct SequenceCheck {
   int32_t batch = 0;
   int32_t q_rows = 0;  // As in AttentionParams.
@@ -106,7 +106,7 @@ struct SequenceCheck {
     return WithLengths(index, {.q_rows = q_rows}, q_rows, max_kv_len);
   }
 
-  // A shortcut to what DescribePadded gives. It reports nothing, and forces bad numbers into range.
+  // A faster DescribePadded, which clamps bad numbers into range instead of reporting them.
   KW_HOST_DEVICE Sequence Clamped(int64_t index) const {
     const auto read = [index](const IndexVector& numbers, int32_t unset, int32_t min, int32_t max) {
       return numbers.present() ? static_cast<int32_t>(std::clamp<int64_t>(numbers[index], min, max))

@@ -12,8 +12,9 @@ namespace kernelwire {
 
 inline constexpr int kMaxPointwiseInputs = 6;
 
-// An output's elements, and the element of each input that belongs to each, in as few dimensions as
-// their strides allow. Elements are numbered in the order in which the output is stored.
+// The iteration space of an elementwise op: maps each output element to an element of each input,
+// with dimensions coalesced as far as the strides allow. Elements are numbered in the order in
+// which the output is stored.
 struct ElementSpace {
   struct Operand {
     void* data = nullptr;

@@ -7,7 +7,7 @@
 
 namespace kernelwire {
 
-// Numbered as on the wire.
+// The numbers are those of the protocol's PointwiseMode.
 enum class PointwiseOp : uint8_t {
   kIdentity = 1,
   kCast,

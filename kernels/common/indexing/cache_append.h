@@ -17,7 +17,7 @@ struct RowLocator {
     int64_t rows = 0;  // Of the sequence.
   };
 
-  // Whatever the offsets hold, the place is a possible one. Check() tells if it is the right one.
+  // Returns a place in bounds even if the offsets are bad. Check() reports bad offsets.
   KW_HOST_DEVICE Place Find(int64_t row) const {
     if (batch == 0) return {};
     const int64_t offset = row * row_stride / multiplier;

@@ -10,8 +10,8 @@
 
 namespace kernelwire {
 
-// An item is a word of the output or, of a type narrower than a byte, a group. What a bad index
-// would have fetched is written as zeros.
+// An item is a Word of the output or, for a sub-byte type, a group (see sub_byte.h). A bad index
+// yields zeros.
 class Gather {
  public:
   struct Params {
@@ -53,7 +53,7 @@ class Gather {
   }
 
  private:
-  // Data and indices, each stretched over the output's dimensions that come from the other.
+  // Data and indices, each broadcast over the output's dimensions that come from the other.
   static ElementSpace SpaceOf(const Params& params) {
     const int index_axes = params.indices.rank;
     TensorRef data = params.output;

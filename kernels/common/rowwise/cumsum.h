@@ -1,7 +1,7 @@
 #pragma once
 
-// Running sums along rows, as a reduce-then-scan. A row is cut into segments of a fixed length, and
-// each segment is one item of work:
+// Cumulative sums along rows, as a reduce-then-scan. A row is cut into segments of a fixed length,
+// and each segment is one item of work:
 //
 //   x         1 2 | 3 4 | 5 6
 //   totals      3 |   7 |  11     SumSegments

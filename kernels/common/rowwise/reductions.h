@@ -14,7 +14,7 @@
 
 namespace kernelwire {
 
-// The piece of an input, and the element of an output, that one task is about.
+// The part of an input row that one task reduces, and the output element that it writes.
 struct RowPart {
   KW_HOST_DEVICE RowPart(const TensorRef& input, const TensorRef& output, int64_t task) {
     const int64_t parts = output.dim(-1);
@@ -32,7 +32,7 @@ struct RowPart {
   StridedSpan out;
 };
 
-// What no number is below.
+// The identity of max: no number is below it.
 template <typename Number>
 KW_HOST_DEVICE constexpr Number Bottom() {
   using Limits = std::numeric_limits<Number>;
@@ -76,7 +76,7 @@ struct ReduceRows {
   DataType number = DataType::kFloat32;  // Float32, float64 or int64.
 };
 
-// An element that may turn out to be the first largest of its row, where NaN is the largest of all.
+// A candidate for argmax. NaN counts as the largest, and the first of equals wins.
 template <typename Number>
 struct Candidate {
   // Loses to every element.

@@ -3,8 +3,9 @@
 // Draws a token from each row of logits, without sorting them. See kernels/common/rowwise/rows.h.
 //
 // Top-k and top-p both keep the tokens whose rank reaches a cut-off, which bisection finds. The
-// draw is then a race: each kept token gets a random exponential time, divided by its weight, and
-// the earliest wins. That needs no prefix sum, and does not depend on how the group shares the row.
+// draw is then an exponential race (the Gumbel-max trick): each kept token gets a random
+// exponential time, divided by its weight, and the earliest wins. That needs no prefix sum, and
+// does not depend on how the threads share the row.
 
 #include <bit>
 #include <cmath>
@@ -55,8 +56,8 @@ KW_HOST_DEVICE RankSplit SplitRanks(const ThreadGroup& group, const StridedSpan&
   return Fold<float>(group, logits, RankSplit{0, high, low}, add, merge);
 }
 
-// The lowest rank among the fewest best tokens that weigh `target`, but at least `low`. `high` is
-// the best token's. Each pass moves an end to a rank that exists, which skips empty stretches.
+// The rank at which the best tokens first reach a total weight of `target`, but at least `low`.
+// `high` is the best token's rank. Each pass moves an end to a rank that exists, which skips gaps.
 template <typename ThreadGroup, typename Weigh>
 KW_HOST_DEVICE uint64_t CutOffRank(const ThreadGroup& group, const StridedSpan& logits,
                                    uint64_t low, uint64_t high, double target, Weigh weigh) {
@@ -95,7 +96,8 @@ struct SampleRows {
   TensorRef seed;
   TensorRef offset;
   TensorRef tokens;
-  // Rows that share a seed draw independently. One with its own draws the same wherever it stands.
+  // Rows that share a seed draw independently. A row with its own seed draws the same token
+  // wherever it is in the batch.
   bool shares_seed = true;
   FaultSink faults;
 

@@ -1,6 +1,6 @@
 // The math back end. A tile is some queries that share a KV head, ordered by row and then by head,
-// so that a decode step reads its cache once per group of heads. It meets the keys a block at a
-// time, with two BLAS products and an online softmax between them.
+// so that a decode step reads its cache once per group of heads. The tile goes through the keys a
+// block at a time, with two GEMMs and an online softmax between them.
 
 #include <algorithm>
 #include <array>
@@ -201,7 +201,8 @@ class TileRunner {
     int32_t first_key = 0;
   };
 
-  // Makes query i's visible scores final, and sets its others to a probability of 0.
+  // Applies the score modifiers to query i's visible scores, and gives its others a probability of
+  // 0.
   VisibleScores Adjust(int64_t i, KeyRange block) {
     const Query& query = queries_[i];
     const KeyRange keys = VisibleKeys(params_, sequence_, query.row);
@@ -237,7 +238,7 @@ class TileRunner {
     }
   }
 
-  // Turns query i's scores into probabilities, and rescales its output to their reference.
+  // Turns query i's scores into probabilities, and rescales its output to the new running maximum.
   void Accumulate(int64_t i, KeyRange block) {
     Query& query = queries_[i];
     const VisibleScores visible = Adjust(i, block);

@@ -70,7 +70,7 @@ class TileReader {
 
   void LoadValues(const StridedSpan& from, Number* to) const {
     if (code_values_.empty()) return Convert(from, to);
-    // LoadCode heeds only a type's width, and a constant one makes it a few instructions.
+    // LoadCode depends only on a type's width, and is a few instructions when that is a constant.
     if (BitsOf(from.type) == 8) return LookUp<DataType::kUint8>(from, to);
     if (BitsOf(from.type) == 6) return LookUp<DataType::kFp6E2M3>(from, to);
     if (from.stride != 1 || from.offset % 2 != 0 || from.length % 2 != 0) {

@@ -299,7 +299,7 @@ __device__ __forceinline__ void StartRound(const VectorProgram& program, uint32_
 
 __device__ __forceinline__ void FinishRound(const VectorProgram& program, uint32_t index,
                                             Slots slots) {
-  // Left undefined, they would hold their registers while the next round starts.
+  // Initialized, since undefined values would stay live in registers while the next round starts.
   Values latest = {};
   Values scratch = {};
 #pragma unroll 1

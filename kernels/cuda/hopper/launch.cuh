@@ -9,21 +9,22 @@
 namespace kernelwire::cuda::hopper {
 
 inline constexpr int kMaxSharedBytes = 227 * 1024;
-// A multiprocessor can divide its memory anew between L1 and blocks only while it is idle, so
-// kernels that are to overlap must agree. This is 100 KiB; a block that needs more gets more.
+// The shared memory carve-out. An SM can change its split between L1 and shared memory only while
+// it is idle, so kernels that are to overlap must agree. This is 100 KiB; a block that needs more
+// gets more.
 inline constexpr int kSharedMemoryPercent = 43;
-// For a kernel that needs all of it to fit a second block.
+// The carve-out for a kernel that needs all of it to fit a second block.
 inline constexpr int kAllSharedMemoryPercent = 100;
 
-// On a multiprocessor that gives blocks all it can. Each takes a KiB more than it asks for.
+// Blocks per SM at the largest carve-out. Each takes a KiB more than it asks for.
 constexpr int BlocksThatFit(int shared_bytes) {
   return (kMaxSharedBytes + 1024) / (shared_bytes + 1024);
 }
 
-// Waits until the kernel before has ended and its writes are visible, which is at once unless the
-// launch was dependent. Until then a thread may touch no memory that an earlier kernel writes, and
-// write none that one reads. A kernel that can be dependent must call it in some thread, or the
-// next kernel could overtake the one before.
+// Programmatic dependent launch: waits until the previous kernel has ended and its writes are
+// visible. After an ordinary launch it returns at once. Until then a thread may touch no memory
+// that an earlier kernel writes, and write none that one reads. A kernel that can be dependent must
+// call it in some thread, or the next kernel could overtake the previous one.
 __device__ __forceinline__ void AwaitEarlierKernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }

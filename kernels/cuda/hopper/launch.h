@@ -16,7 +16,7 @@ struct Launch {
   uint32_t* counters = nullptr;  // A word per multiprocessor, which is 0 and is left 0.
   int multiprocessors = 0;
   int64_t l2_bytes = 0;
-  bool dependent = false;  // Whether it may start while the kernel before it drains.
+  bool dependent = false;  // Whether to use programmatic dependent launch.
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -71,8 +71,8 @@ class Pipeline {
   uint64_t empty_[kStages];
 };
 
-// Makes consumer warpgroups issue their matrix products in rotation (ping-pong scheduling), so that
-// the others' softmax always runs under one's products. All must take the same number of turns.
+// Ping-pong scheduling: consumer warpgroups issue their MMAs in rotation, so that one's MMAs
+// overlap the others' softmax. All must take the same number of turns.
 template <int kWarpgroups>
 class PingPong {
  public:

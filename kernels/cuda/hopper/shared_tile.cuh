@@ -12,7 +12,7 @@ namespace kernelwire::cuda::hopper {
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-// Where a run of rows starts in a tensor map.
+// Where a box of rows starts in a tensor map.
 struct Coordinate {
   int32_t row;
   int32_t head = 0;
@@ -20,8 +20,9 @@ struct Coordinate {
   int32_t byte = 0;
 };
 
-// Rows in shared memory, as TMA writes them and wgmma reads them: panels 128 bytes wide, one after
-// the other, in which the 16-byte units of row r are permuted by XOR with r % 8.
+// A tile in shared memory with the 128-byte swizzle, as TMA writes it and wgmma reads it: panels
+// 128 bytes wide, one after the other, in which the 16-byte units of row r are permuted by XOR with
+// r % 8.
 template <int kRowCount, int kRowByteCount>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
@@ -66,7 +67,7 @@ struct alignas(1024) SharedTile {
     cute::tma_store_arrive();
   }
 
-  // Asks L2 for what Load will read.
+  // Prefetches into L2 what Load will read.
   CUTE_DEVICE static void Prefetch(const CUtensorMap& map, Coordinate from) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {

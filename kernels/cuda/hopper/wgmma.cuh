@@ -18,7 +18,7 @@
 namespace kernelwire::cuda::hopper {
 
 inline constexpr int kWarpgroupRows = 64;
-// One instruction sums over this many bytes of a row, whatever the type.
+// The K of one instruction, in bytes, whatever the type.
 inline constexpr int kStepBytes = 32;
 
 // A thread's share of 64 x kColumns accumulators. Four neighbouring lanes, a quad, hold two rows
@@ -101,7 +101,7 @@ namespace wgmma_internal {
 
 namespace gmma = cute::SM90::GMMA;
 
-// Describes each step's slice of a shared tile, which is summed along its rows (Major::K) or down
+// The wgmma descriptor for one K step of a shared tile. K runs along its rows (Major::K) or down
 // its columns (Major::MN, for 16-bit types only). Addresses and strides count 16-byte units.
 template <Major kMajor, typename Tile>
 CUTE_DEVICE uint64_t Slice(const Tile& tile, int step) {
@@ -164,7 +164,7 @@ CUTE_DEVICE void StartProduct(Accumulator<kColumns>& accumulators, bool accumula
   cute::warpgroup_commit_batch();
 }
 
-// Waits for the product into `accumulators`, after which kLater more were started.
+// Waits for the product into `accumulators`. The kLater products issued after it may still run.
 template <int kLater, int kColumns>
 CUTE_DEVICE void AwaitProduct(Accumulator<kColumns>& accumulators) {
   cute::warpgroup_wait<kLater>();

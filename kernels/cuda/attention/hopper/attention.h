@@ -31,8 +31,8 @@ cudaError_t LaunchFp8Prefill(const AttentionParams& params, void* transposed, co
 //
 // Takes q and o of one 16-bit type, and k and v of that type or, up to kMaxFp8CacheHeadDim, of one
 // OCP FP8 type, none of them ragged, without softcap, ALiBi, a mask or dropout. It runs `check`
-// itself, so that a step is one launch, and does not read params.sequences. `scratch` has
-// DecodeScratchFloats.
+// itself, so that a step is one launch, and does not read params.sequences. `scratch` holds
+// DecodeScratchFloats floats.
 inline constexpr int kMaxDecodeRows = 64;
 inline constexpr int kMaxFp8CacheHeadDim = 128;
 int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors);

@@ -20,7 +20,7 @@ struct KeyBlocks {
   int32_t blocks;
 };
 
-// Blocks of keys, or of values, on their way through shared memory.
+// A ring of pipeline stages in shared memory, each for one block of keys or of values.
 template <typename TileType, int kStages>
 struct BlockRing {
   using Tile = TileType;
@@ -41,7 +41,8 @@ struct BlockRing {
   uint64_t tail_loaded;
 };
 
-// The warp that fills a ring. Each lane copies one box, so a block may span up to 32 pages.
+// The producer warp that fills a ring by TMA. Each lane copies one box, so a block may span up to
+// 32 pages.
 template <typename Ring, CacheHint kCacheHint = CacheHint::EVICT_NORMAL>
 class BlockLoader {
  public:
@@ -58,7 +59,7 @@ class BlockLoader {
     }
   }
 
-  // Asks L2 for the first `blocks` blocks.
+  // Prefetches the first `blocks` blocks into L2.
   CUTE_DEVICE void Prefetch(const AttentionTensor& cache, const KeyBlocks& key_blocks,
                             int blocks) const {
 #pragma unroll 1

@@ -26,7 +26,7 @@ CUTE_DEVICE uint4 TransposeQuad(uint32_t (&words)[4]) {
 }
 
 // Whether a row only has to be divided by its sum of probabilities, which is far quicker than
-// ScoreRules.
+// ScoreRules::Finish.
 CUTE_DEVICE bool HasPlainFinish(const AttentionParams& params) {
   return !params.lse.present() && !params.sinks.present() && !params.v_scale.present() &&
          params.dropout == 0;
@@ -34,22 +34,22 @@ CUTE_DEVICE bool HasPlainFinish(const AttentionParams& params) {
 
 CUTE_DEVICE float PlainFactor(float sum) { return sum == 0 ? 0 : __fdividef(1, sum); }
 
-// What a thread multiplies its two rows by: 0 for a row that is padding or saw no key. Writes their
-// log-sum-exp on the way, if it is wanted.
+// The normalization factors of a thread's two rows: 0 for a row that is padding or saw no key. Also
+// writes their log-sum-exp, if it is wanted.
 template <typename Softmax>
 CUTE_DEVICE float2 FinishRows(const AttentionParams& params, const Tile& tile, int row,
                               const Softmax& softmax) {
-  float accumulators[2] = {softmax.Sum(0), softmax.Sum(1)};
-  if (row >= tile.sequence.q_len) accumulators[0] = 0;
-  if (row + 8 >= tile.sequence.q_len) accumulators[1] = 0;
-  if (HasPlainFinish(params)) return {PlainFactor(accumulators[0]), PlainFactor(accumulators[1])};
+  float sums[2] = {softmax.Sum(0), softmax.Sum(1)};
+  if (row >= tile.sequence.q_len) sums[0] = 0;
+  if (row + 8 >= tile.sequence.q_len) sums[1] = 0;
+  if (HasPlainFinish(params)) return {PlainFactor(sums[0]), PlainFactor(sums[1])};
 
   // Even lanes finish the upper row, and odd lanes the lower.
   const bool lower = Lane() % 2 != 0;
   const ScoreRules<> rules(params, tile.sequence, tile.batch, tile.head);
   const auto [factor, lse] =
       rules.Finish(Softmax::ToNatural(lower ? softmax.Reference(1) : softmax.Reference(0)),
-                   lower ? accumulators[1] : accumulators[0]);
+                   lower ? sums[1] : sums[0]);
   row += lower ? 8 : 0;
   if (params.lse.present() && Lane() % 4 < 2 && tile.Writes(row)) {
     const int64_t index = params.lse.Offset(tile.batch, tile.sequence.q_begin + row, tile.head);

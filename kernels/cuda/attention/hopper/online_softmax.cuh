@@ -10,16 +10,16 @@ namespace kernelwire::cuda::hopper {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// The running softmax of a thread's two rows, fed a block of scores at a time.
+// The online softmax of a thread's two rows, fed a block of scores at a time.
 //
-// Probabilities are taken relative to a reference score. It trails the row's maximum by up to
-// kSlack powers of two, because moving it means rescaling the output, and it soon stops moving.
+// Probabilities are relative to a reference score, which lags the row's running maximum by up to
+// kSlack powers of two. Moving it means rescaling the output, and with the slack it soon stops
+// moving (conditional rescaling).
 //
 // Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
 // one FMA. Prescaled scores may be too large for that, as with a mask of -3e38.
 //
-// A new reference gives the maximum a probability of 2^kLift, which makes use of FP8's narrow
-// range.
+// A new reference gives the maximum a probability of 2^kLift, to use more of FP8's narrow range.
 template <bool kPrescaled, int kLift = 0>
 class OnlineSoftmax {
  public:
@@ -46,7 +46,7 @@ class OnlineSoftmax {
       const float origin = origins[scores.HalfOf(i)];
       scores[i] =
           QuickExp2(kPrescaled ? (scores[i] - origin) * kLog2E : fmaf(scores[i], scale, -origin));
-      accumulators_[scores.HalfOf(i)] += scores[i];
+      sums_[scores.HalfOf(i)] += scores[i];
     }
     return rescale;
   }
@@ -60,7 +60,7 @@ class OnlineSoftmax {
 
   // The sum of the row's probabilities. Called by a whole warp.
   CUTE_DEVICE float Sum(int half) const {
-    const float pair = accumulators_[half] + __shfl_xor_sync(~0U, accumulators_[half], 1);
+    const float pair = sums_[half] + __shfl_xor_sync(~0U, sums_[half], 1);
     return pair + __shfl_xor_sync(~0U, pair, 2);
   }
 
@@ -68,8 +68,8 @@ class OnlineSoftmax {
   static constexpr float kUnit = kPrescaled ? kLog2E : 1;  // Powers of two per unit of a reference.
   static constexpr float kSlack = 8;
 
-  // Whether the FMA cannot take a reference: it would expose the rounding of the product that the
-  // reference came from. A row that has seen nothing counts too, so it never computes -inf - -inf.
+  // Whether a reference is too large to fold into the FMA, which would expose the rounding of the
+  // product that it came from. So is that of a row with no key yet, to avoid -inf - -inf.
   CUTE_DEVICE bool IsHuge(int half) const {
     return kPrescaled ? references_[half] == -INFINITY : fabsf(references_[half]) > 0x1p20F;
   }
@@ -106,7 +106,7 @@ class OnlineSoftmax {
       if (maximum - references_[half] > kSlack / kUnit) {
         if constexpr (kLift != 0) maximum -= kLift / kUnit;
         rescale.factors[half] = QuickExp2((references_[half] - maximum) * kUnit);
-        accumulators_[half] *= rescale.factors[half];
+        sums_[half] *= rescale.factors[half];
         references_[half] = maximum;
       }
     }
@@ -114,7 +114,7 @@ class OnlineSoftmax {
   }
 
   float references_[2] = {-INFINITY, -INFINITY};
-  float accumulators_[2] = {0, 0};  // Of this thread's columns.
+  float sums_[2] = {0, 0};  // The sums of probabilities over this thread's columns.
 };
 
 }  // namespace kernelwire::cuda::hopper

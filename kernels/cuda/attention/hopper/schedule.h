@@ -9,7 +9,7 @@
 
 namespace kernelwire::cuda::hopper {
 
-// One block's unit of work: some query rows of one head, and the blocks of keys that they see.
+// A thread block's unit of work: some query rows of one head, and the blocks of keys that they see.
 struct Tile {
   KW_HOST_DEVICE bool exists() const { return blocks > 0; }
   KW_HOST_DEVICE bool Writes(int32_t row) const { return row >= 0 && row < sequence.q_rows; }
@@ -23,7 +23,7 @@ struct Tile {
   int32_t blocks = 0;  // Rows that see no key still get one, all masked.
 };
 
-// Numbers the tiles of a problem in the order in which they should start.
+// The tile scheduler: numbers the tiles of a problem in the order in which they should start.
 //
 // Heads are taken in sections whose keys and values stay in L2 together. Within a section the last
 // rows come first: under a causal mask they take longest, which leaves short tiles for the end.
@@ -90,8 +90,9 @@ class Schedule {
     return low;
   }
 
-  // Rows that tiles cover beyond the sequence cost least before it, where a causal tile is short.
-  // They are moved there unless that takes the diagonal off the corners of the blocks.
+  // A sequence that does not fill whole tiles needs padding rows. They cost least at its start,
+  // where causal tiles are short, so they go there unless that misaligns the diagonal with the key
+  // blocks.
   KW_HOST_DEVICE static int32_t LeadingRows(int32_t rows) {
     if constexpr (kTileRows % kBlockKeys == 0) return 0;
     return (RoundUp(rows, kTileRows) - rows) / 64 * 64;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The rules of attention, applied to an accumulator of scores.
+// Masking and score modifiers (see rules.h), applied to an accumulator of scores.
 
 #include <cmath>
 
@@ -22,7 +22,7 @@ struct BlockOrigin {
 CUTE_DEVICE bool Folds(float scale) { return scale > 0; }
 CUTE_DEVICE float FoldedScale(float scale) { return (Folds(scale) ? scale : 1) * kLog2E; }
 
-// The keys whose products with all of these rows can go straight to the softmax.
+// The keys that need no masking or modifier for any of these rows.
 CUTE_DEVICE KeyRange PlainKeys(const AttentionParams& params, const Sequence& sequence,
                                int first_row, int last_row, float scale) {
   return {Uniform(VisibleKeys(params, sequence, last_row).begin),

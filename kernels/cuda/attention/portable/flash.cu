@@ -104,7 +104,7 @@ cudaError_t Launch(const AttentionParams& params, cudaStream_t stream) {
 }
 
 // Tall tiles read shared memory half as often. They pay only if there are rows to fill them, and
-// enough of them that multiprocessors hold two.
+// enough tiles for two on each SM.
 template <int kPaddedHeadDim>
 cudaError_t LaunchTallOrShort(const AttentionParams& params, int multiprocessors,
                               cudaStream_t stream) {

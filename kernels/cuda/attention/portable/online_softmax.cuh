@@ -41,9 +41,8 @@ class OnlineSoftmax {
     return maxima;
   }
 
-  // Moves the reference of the exponents up to `maxima`, and rescales what was summed so far. It
-  // lets the reference lag while that is harmless, so after the first blocks it rarely does a
-  // thing.
+  // Raises the reference score to `maxima`, and rescales the accumulators. The reference may lag
+  // while that is harmless, so after the first blocks this rarely does anything.
   template <typename Output>
   __device__ __forceinline__ void Raise(const PerRow& maxima, Output& output) {
     constexpr float kHeadroomBits = 8;
@@ -65,8 +64,8 @@ class OnlineSoftmax {
     output.ForEach([&](float& element, int r, int /*c*/) { element *= factors[r]; });
   }
 
-  // Applies dropout: a dropped score counts toward its row's sum, and is then hidden. It comes
-  // before TakeProbabilities, so that no branch parts that from the product with the values.
+  // Applies dropout: a dropped score counts toward its row's sum, and is then masked. It comes
+  // before TakeProbabilities, so that no branch separates that from p x v.
   __device__ __forceinline__ void Drop(Scores& scores, int32_t first_key) {
     static_assert(Scores::kColumns <= 32);
     if (params_.dropout == 0) return;

@@ -39,7 +39,7 @@ struct Patch {
   Real at[kPatch][kPatch] = {};
 };
 
-// The operands of a product, both indexed by the summed dimension first.
+// The operands of a product, both indexed by K first.
 template <typename Real>
 struct Operands {
   __device__ __forceinline__ void AddProductTo(Patch<Real>& sum, int k_step) const {

@@ -58,7 +58,7 @@ class TileLoader {
   }
 
   // Waits for all but the last kPending groups of copies, which must complete `tile`, loaded from
-  // `cache`. It is a barrier of the block, so what was read before it may be overwritten after it.
+  // `cache`. It includes a __syncthreads(), so what was read before it may be overwritten after it.
   template <int kPanels, int kPending, int kKeys>
   __device__ __forceinline__ void Await(SharedTile<kKeys> tile,
                                         const AttentionTensor& cache) const {
@@ -126,7 +126,8 @@ class TileLoader {
     return params_.page_table == nullptr || first_key % params_.kv_rows + count <= params_.kv_rows;
   }
 
-  // The way for edges, small pages and FP8. Its loops stay rolled, to leave the main loop small.
+  // The slow path, for edges, small pages and FP8. Its loops stay rolled, to keep the main loop
+  // small.
   template <int kPanels, int kKeys>
   __device__ __forceinline__ void LoadScattered(SharedTile<kKeys> to, const AttentionTensor& cache,
                                                 int32_t head_dim, int32_t first_key,

@@ -49,7 +49,7 @@ static_assert(FastTiling::kSharedBytes <= 227 * 1024, "It should fit sm_90.");
 static_assert(CompactTiling::kSharedBytes <= 99 * 1024, "It must fit sm_86.");
 
 // Yields, for each block of the tile's keys, the slices of k and then those of v. Taking a slice
-// is a barrier of the block, and ends the life of the one before.
+// includes a __syncthreads(), and invalidates the slice before.
 template <DataType kType, typename Tiling>
 class SliceRing {
  public:
@@ -101,8 +101,8 @@ class SliceRing {
   bool in_values_ = false;
 };
 
-// Combines a number per row over the group's warps, in a fixed order. A barrier of the block, and
-// there must be another before the next call.
+// Reduces a number per row over the group's warps, in a fixed order. It includes a __syncthreads(),
+// and there must be another before the next call.
 template <typename PerRow, typename Combine>
 __device__ __forceinline__ PerRow CombineOverGroup(float4* board, PerRow numbers, Combine combine) {
   constexpr int kRows = std::tuple_size_v<PerRow>;

@@ -18,10 +18,10 @@ namespace {
 
 constexpr std::string_view kLibrary = "libcublasLt.so.13";
 
-// Some of its kernels lay the batch along a grid dimension that ends here.
+// Some of cuBLASLt's kernels put the batch in a grid dimension that has this limit.
 constexpr int64_t kMaxBatchPerLaunch = 65'535;
 
-// One question to cuBLASLt's heuristics. The first nearly always settles it. The last rules out
+// One query to cuBLASLt's heuristics. The first nearly always finds a kernel. The last rules out
 // split-K and the kernels that load through TMA, which have most of the errata.
 struct Search {
   int candidates;
@@ -34,7 +34,7 @@ constexpr std::array<Search, 4> kSearches = {{{1, true, 256},
                                               {kMaxCandidates, false, 256},
                                               {kMaxCandidates, false, 8}}};
 
-// The library stays open for good: CUDA holds on to its modules.
+// The library is never closed, since CUDA holds on to its modules.
 absl::StatusOr<void*> OpenLibrary() {
   std::string errors;
   for (const char* folder : {"", KERNELWIRE_CUDA_LIBRARY_DIR "/", "/usr/local/cuda/lib64/"}) {
@@ -185,7 +185,7 @@ struct BlasLt::Api {
       status.Update(Check(set_preference(&preference, attribute, &value, sizeof(value))));
     };
     set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, search.uses_workspace ? workspace_bytes : 0);
-    // The other ways to split k round partial accumulators to the output's type.
+    // The other split-K schemes round partial accumulators to the output's type.
     set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     const uint32_t most = search.max_alignment_bytes;
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentBytes(problem.a, most));
@@ -261,8 +261,8 @@ absl::Status BlasLt::Multiply(const BlasProblem& problem, std::span<std::byte> w
   return LaunchInParts(problem.c.column_major ? problem : Transposed(problem), workspace, stream);
 }
 
-// From here on c is column-major, the only kind that cuBLASLt's epilogues work on. What it turns
-// down as a whole, such as a batch of int8 before 13.2, it may take in parts.
+// From here on c is column-major, the only layout that cuBLASLt's epilogues work on. A problem that
+// it refuses as a whole, such as a batch of int8 before 13.2, it may accept in parts.
 absl::Status BlasLt::LaunchInParts(const BlasProblem& problem, std::span<std::byte> workspace,
                                    cudaStream_t stream) const {
   absl::Status whole = Launch(problem, workspace, stream);

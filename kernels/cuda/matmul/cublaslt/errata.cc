@@ -9,7 +9,7 @@ namespace {
 // The kernels that load through TMA, from Hopper on.
 constexpr int32_t kTmaAlgorithm = 66;
 constexpr int32_t kWideSpanAlgorithm = 68;
-// Every kernel's pipeline stage holds a multiple of this many steps along K.
+// The K of every kernel's pipeline stage is a multiple of this.
 constexpr int64_t kLeastStageK = 8;
 // The release notes speak of "a few hundred KB".
 constexpr int64_t kMaxOverreadBytes = int64_t{1} << 20;

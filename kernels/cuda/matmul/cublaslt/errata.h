@@ -1,6 +1,6 @@
 #pragma once
 
-// The faults in cuBLAS 13's release notes that a product of ours can reach. Hosts bring their own
+// The known issues in cuBLAS 13's release notes that our matmuls can hit. Hosts bring their own
 // cuBLAS, so each is avoided on every version that may have it. Pure, and tested without a GPU.
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct BlasAlgorithm {
 };
 
 struct BlasErrata {
-  // The fault that every kernel may have with inputs of this type, if any.
+  // The known issue that every kernel may have with inputs of this type, if any.
   std::optional<std::string_view> Against(DataType input_type) const;
   // Likewise for every kernel on this problem. A part of the problem may be free of it.
   std::optional<std::string_view> Against(const BlasProblem& problem) const;

@@ -9,10 +9,9 @@ namespace kernelwire::cuda {
 // Any matmul, slowly: each thread works out eight accumulators by itself.
 cudaError_t LaunchPlainMatmul(const MatmulArgs& args, cudaStream_t stream);
 
-// A matmul of few rows that reads b, of at most 8 bits an element, without dequantizing it first.
-// Accumulators are float32 and a has no scale. b is 8-byte aligned; one of its last two strides is
-// 1, and its other strides, k, n and the runs of k that share a scale or zero point are multiples
-// of 8.
+// A matmul of few rows that reads a quantized b, of at most 8 bits an element, without dequantizing
+// it first. Accumulators are float32 and a has no scale. b is 8-byte aligned, and one of its last
+// two strides is 1. Its other strides, K, N and the quantization group size are multiples of 8.
 cudaError_t LaunchQuantizedMatmul(const MatmulArgs& args, cudaStream_t stream);
 
 // Puts an input into a form that cuBLASLt reads: dequantized, broadcast to the target's batch and
@@ -23,8 +22,8 @@ struct StageArgs {
 };
 cudaError_t LaunchStage(const StageArgs& args, cudaStream_t stream);
 
-// Does what cuBLASLt left undone to its accumulators: the scales that are constant along k, then
-// the epilogue.
+// Applies to cuBLASLt's raw accumulators the scales that are constant along K, and then the
+// epilogue.
 struct FinishArgs {
   TensorRef accumulators;
   TensorRef a_scale;

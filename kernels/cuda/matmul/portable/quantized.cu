@@ -1,6 +1,6 @@
-// A block works out kRows x 8 accumulators. Its threads share k between them, and each takes 8 x 8
-// patches of b. A patch is eight lines of eight codes whichever way b lies, and has one scale per
-// column.
+// A block computes kRows x 8 accumulators. Its threads split K between them, and each takes 8 x 8
+// patches of b. A patch is eight lines of eight codes whether b is row-major or column-major, and
+// has one scale per column.
 
 #include <cstdint>
 

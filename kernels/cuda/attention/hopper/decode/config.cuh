@@ -12,11 +12,12 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The warps of the last warpgroup. The first two also number the rings.
+// The roles of the warps of the last warpgroup. kKeys and kValues also index the rings.
 enum DecodeJob : uint8_t { kKeys, kValues, kFaults };
 
-// The warpgroups of the decode kernel are the consumer, with FP8 one to widen keys and one to widen
-// values, and then one whose warps load keys, load values and report faults.
+// The decode kernel's warpgroups, in order: the consumer; with an FP8 cache, one that widens keys
+// and one that widens values; and the producer, whose warps load keys, load values and report
+// faults.
 template <DataType kElementType, int kHeadDimension, bool kFp8>
 struct DecodeConfig {
   static constexpr DataType kType = kElementType;
@@ -26,16 +27,15 @@ struct DecodeConfig {
   static constexpr int kBlockKeys = 16384 / kStoredRowBytes;
   static constexpr int kFirstLoaderWarp = (kFp8 ? 3 : 1) * kWarpgroupWarps;
   static constexpr int kThreads = (kFirstLoaderWarp + kWarpgroupWarps) * 32;
-  // With half of the registers, a block runs beside the end of the kernel before it and the start
-  // of the one after.
+  // A thread block that takes only half of an SM's registers can overlap the end of the previous
+  // kernel and the start of the next.
   static constexpr bool kSharesMultiprocessor = !kFp8 && kHeadDim <= 128;
-  // How many each warpgroup has once the consumer has taken what the others can spare.
+  // Register reallocation (setmaxnreg): the consumer takes what the other warpgroups can spare.
   static constexpr bool kMovesRegisters = kFp8 || kSharesMultiprocessor;
   static constexpr int kConsumerRegisters = kFp8 ? 248 : 192;
   static constexpr int kOtherRegisters = kFp8 ? 88 : 64;
 
-  // More bytes in flight than this measured slower: they only make the blocks of threads drift
-  // apart.
+  // More bytes in flight than this measured slower: they only make the thread blocks drift apart.
   using StoredRing = BlockRing<SharedTile<kBlockKeys, kStoredRowBytes>, kFp8 ? 3 : 2>;
   using WideRing =
       std::conditional_t<kFp8, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 1>, StoredRing>;

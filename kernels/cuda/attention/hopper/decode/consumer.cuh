@@ -11,7 +11,7 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The warpgroup that takes each block of a segment from scores to output.
+// The consumer warpgroup: computes q x k, the softmax and p x v for each block of a segment.
 template <typename Config>
 class DecodeConsumer {
  public:
@@ -61,7 +61,7 @@ class DecodeConsumer {
     };
 
     if constexpr (Config::kFp8Cache) {
-      // Blocks arrive twice as fast, so each one's scores start with the output of the one before.
+      // FP8 blocks arrive twice as fast, so q x k overlaps the p x v of the block before.
       start_scores();
       AwaitProduct<0>(scores);
       prepare_output(weigh(0));

@@ -17,7 +17,7 @@
 namespace kernelwire::cuda::hopper {
 namespace {
 
-// Blocks of keys that each block of threads asks L2 for while the kernel before it drains.
+// Blocks of keys that each thread block prefetches into L2 while the previous kernel drains.
 constexpr int kEarlyBlocks = 3;
 
 template <typename Config>
@@ -43,8 +43,8 @@ CUTE_DEVICE void WidenBlocks(DataType type, const SplitKv<Config::kBlockKeys>& s
   });
 }
 
-// Bad lengths were clamped and bad pages read as zeros, so they only have to be reported. All the
-// blocks of threads that have a part in a sequence share its pages.
+// Bad lengths were clamped and bad pages read as zeros, so they only have to be reported. The
+// thread blocks that split a sequence also split the checking of its pages.
 CUTE_DEVICE void ReportFaults(const SequenceCheck& check, const Segment& segment) {
   check.DescribePadded(segment.key_blocks.batch);
   const int reader = (Split() - segment.FirstSplit()) * gridDim.x + KvHead();
@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
     const AttentionTensor& cache = job == kKeys ? arguments.params.k : arguments.params.v;
     if (arguments.dependent) {
       int blocks = kEarlyBlocks;
-      // The lengths and pages may not be written yet. Any are safe, and wrong ones only waste this.
+      // The previous kernel may not have written the lengths and pages yet. Any values are safe
+      // here, and wrong ones only waste the prefetch.
       splits.ForEachSegment([&](const Segment& segment) {
         loader.Prefetch(cache, segment.key_blocks, blocks);
         blocks -= segment.key_blocks.blocks;

@@ -35,7 +35,7 @@ KW_HOST_DEVICE constexpr int PartialRowFloats(int head_dim) { return head_dim + 
 template <DataType kType, int kHeadDim>
 class DecodeOutput {
  public:
-  // Made before the keys arrive, so that little is left to do after the last.
+  // Constructed before the keys arrive, so that little is left to do after the last block.
   CUTE_DEVICE DecodeOutput(const AttentionParams& params, const cutlass::FastDivmod& group,
                            const Segment& segment, float* scratch, uint32_t* counters)
       : params_(params),
@@ -163,11 +163,11 @@ class DecodeOutput {
                         accumulators.w * kept};
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          const float probability = weight_of(states[i].x);
-          state.y += probability * states[i].y;
+          const float weight = weight_of(states[i].x);
+          state.y += weight * states[i].y;
           accumulators = {
-              accumulators.x + probability * parts[i].x, accumulators.y + probability * parts[i].y,
-              accumulators.z + probability * parts[i].z, accumulators.w + probability * parts[i].w};
+              accumulators.x + weight * parts[i].x, accumulators.y + weight * parts[i].y,
+              accumulators.z + weight * parts[i].z, accumulators.w + weight * parts[i].w};
         }
       }
       const FinalRow out = Finish(row, state, column);

@@ -24,9 +24,9 @@ struct Segment {
 CUTE_DEVICE int KvHead() { return blockIdx.x; }
 CUTE_DEVICE int Split() { return blockIdx.y; }
 
-// Lays the visible blocks of all sequences end to end, and cuts them into equal splits, however
-// the lengths differ. Each block of threads takes one split of one KV head, so the heads of a key
-// are read at about the same time.
+// Split-KV scheduling. Lays the visible key blocks of all sequences end to end, and cuts them into
+// equal splits, however the lengths differ. Each thread block takes one split of one KV head, so
+// the heads of a key are read at about the same time.
 //
 // Every warp works this out for itself, 32 sequences at a time, before it can load anything. A lone
 // warp runs only some 300 instructions a microsecond, so this path is kept short.

@@ -59,7 +59,9 @@ struct PrefillConfig {
     CacheMaps cache;
     AttentionParams params;
     TileSchedule schedule;
-    uint32_t* tiles_started;  // Beyond each block's first. It wraps to 0 with the last.
+    // The tile scheduler's counter, of tiles beyond each block's first. It wraps to 0 with the
+    // last.
+    uint32_t* tiles_started;
   };
 
   struct Shared {

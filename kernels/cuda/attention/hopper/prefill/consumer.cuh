@@ -10,10 +10,9 @@ namespace kernelwire::cuda::hopper {
 
 // A consumer warpgroup: the attention of 64 rows of each tile.
 //
-// In each turn it starts one block's scores and the previous block's probabilities x values, and
-// takes the softmax of the first while the second runs. This goes on from one tile into the next,
-// so the tensor cores do not drain between tiles, and a tile's output is written under other
-// products.
+// In each turn it issues one block's q x k and the previous block's p x v, and computes the softmax
+// of the first while the second runs. The pipeline continues from one tile into the next, so the
+// tensor cores do not drain between tiles, and a tile's epilogue overlaps other MMAs.
 template <typename Config>
 class Consumer {
  public:
@@ -93,7 +92,7 @@ class Consumer {
     shared_.tile_pipeline.Release(at);
   }
 
-  // Adds the waiting probabilities' share to the output, and replaces them by the next block's.
+  // Adds the previous block's p x v to the output, and computes the next block's probabilities.
   CUTE_DEVICE Softmax::Rescale Step() {
     ping_pong_.Take();
     StartQk();

@@ -1,7 +1,8 @@
 #pragma once
 
-// The prefill kernel: a persistent block on each multiprocessor, in which a producer warpgroup
-// feeds consumer warpgroups through rings in shared memory. docs/attention-kernels.md explains it.
+// The prefill kernel: persistent and warp-specialized, with one thread block on each SM. A producer
+// warpgroup feeds consumer warpgroups through rings in shared memory. docs/attention-kernels.md
+// explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -16,7 +17,8 @@
 
 namespace kernelwire::cuda::hopper {
 
-// Keys and values of more heads than fit in this share of L2 measured slower.
+// The keys and values of one section of heads (see Schedule) get 1 / kSectionsPerL2 of L2. Larger
+// sections measured slower.
 inline constexpr int kSectionsPerL2 = 6;
 
 template <typename Config>

@@ -1,7 +1,7 @@
 #pragma once
 
-// Two ways to keep a warpgroup's running probabilities x values. Either is told to Clear before a
-// tile, to Update after each block but the last, and to Finish after that.
+// Two ways to accumulate a warpgroup's p x v. For both, call Clear before a tile, Update after each
+// block but the last, and Finish after the last.
 
 #include <cstdint>
 
@@ -10,7 +10,7 @@
 
 namespace kernelwire::cuda::hopper {
 
-// Products of 16-bit types are summed precisely enough where they are.
+// For 16-bit types, the tensor cores' own accumulation is precise enough.
 template <int kHeadDim>
 struct PlainAccumulator {
   struct Shared {};
@@ -30,9 +30,9 @@ struct PlainAccumulator {
 // With values that are all positive, summing this many keys at a time loses 1%; 16,384 lose 18%.
 inline constexpr int kCarriedKeys = 1024;
 
-// The tensor cores cut each FP8 product off about 13 bits below the sum that it joins, so a long
-// row would stop growing. Every kBlocks blocks, the accumulators' leading bits are carried out to
-// shared memory as bfloat16, and only the exact remainder stays behind.
+// Two-level accumulation for FP8. The tensor cores truncate each FP8 product about 13 bits below
+// the accumulator, so a long row would stop growing. Every kBlocks blocks, the accumulators'
+// leading bits move to shared memory as bfloat16, and only the exact remainder stays in registers.
 template <int kHeadDim, int kBlocks>
 class CarriedAccumulator {
  public:
@@ -101,7 +101,7 @@ class CarriedAccumulator {
 
   Shared& carried_;
   uint32_t blocks_ = 0;
-  float factors_[2] = {1, 1};  // The rescaling that what was carried out has missed.
+  float factors_[2] = {1, 1};  // Rescaling not yet applied to the part in shared memory.
 };
 
 }  // namespace kernelwire::cuda::hopper

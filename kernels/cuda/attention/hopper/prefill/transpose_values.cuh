@@ -15,9 +15,8 @@ __device__ constexpr int Fp8KeyAt(int column) {
 
 inline constexpr int kTransposeThreads = 256;
 
-// Rewrites FP8 values as `to`, whose rows are their columns, with keys in the probabilities' order
-// and zeros past each sequence. A thread turns 16 keys x 4 columns, and a quad writes 64 bytes of a
-// row.
+// Transposes FP8 values into `to`, with keys permuted to the probabilities' order and zeros past
+// each sequence. A thread transposes 16 keys x 4 columns, and a quad writes 64 bytes of a row.
 static __global__ void __launch_bounds__(kTransposeThreads)
     TransposeValues(const __grid_constant__ AttentionParams params, const AttentionTensor to) {
   const int column_groups = params.v_head_dim / 4;
