@@ -6,4 +6,4 @@ target_link_options(kernelwire_bench PRIVATE -Wl,--exclude-libs,ALL)
 
 kernelwire_program(kernelwire-bench-client HEADERS messages SOURCES harness/client/*.cc
   DEPS kernelwire_client absl::flags absl::flags_parse)
-add_subdirectory(growth)
+add_subdirectory(suites/growth)

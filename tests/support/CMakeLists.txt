@@ -1,1 +1,1 @@
-kernelwire_library(test_support HEADERS messages SOURCES *.cc DEPS kernelwire_graph)
+kernelwire_library(test_support HEADERS messages SOURCES sketch.cc DEPS kernelwire_graph)

@@ -20,7 +20,7 @@ class FakeDeviceServer(Server):
         super().__init__("cpu", flags, [], log_path, name="fake-device-server")
 
     def order(self, order):
-        """One of those in fake_device_server.cc. Returns once it has been carried out."""
+        """One of those in fake_device_server/main.cc. Returns once it has been carried out."""
         echo = f"device: {order}\n"
         before = self.log().count(echo)
         self.process.stdin.write(f"{order}\n".encode())

@@ -28,7 +28,7 @@ def test_decode_balances_many_sequences(decode_kernel, rng):
     decode_kernel.check(q, poisoned(k, lengths), poisoned(v, lengths), kv_lens=lengths)
 
 
-def test_decode_gives_the_same_bits_whichever_share_finishes_last(decode_kernel, rng):
+def test_decode_gives_the_same_bits_whichever_split_finishes_last(decode_kernel, rng):
     operands = qkv(rng, 1, 9000, batch=1, heads=(8, 2), head_dims=(128, 128))
     first = decode_kernel.check(*operands)
     for _ in range(10):

@@ -71,7 +71,7 @@ DECODE_TILINGS = [(64, None, 128), (128, None, 64), (256, None, 32), (128, FP8S[
 
 
 @pytest.mark.parametrize(("head_dim", "cache_type", "block"), DECODE_TILINGS)
-def test_decode_in_one_share(decode_kernel, rng, head_dim, cache_type, block):
+def test_decode_in_one_split(decode_kernel, rng, head_dim, cache_type, block):
     heads, keys = MULTIPROCESSORS // 2 + 1, 2 * block + 5
     q, k, v = qkv(rng, 1, keys, heads=(heads, heads), head_dims=(head_dim,) * 2)
     k, v = (x.astype(cache_type or q.dtype) for x in (k, v))
@@ -79,7 +79,7 @@ def test_decode_in_one_share(decode_kernel, rng, head_dim, cache_type, block):
 
 
 @pytest.mark.parametrize(("head_dim", "cache_type", "block"), DECODE_TILINGS)
-def test_decode_in_many_shares(decode_kernel, rng, head_dim, cache_type, block):
+def test_decode_in_many_splits(decode_kernel, rng, head_dim, cache_type, block):
     lengths = np.int32([16 * block + 5, 0])
     q, k, v = qkv(rng, 3, lengths[0], heads=(4, 1), head_dims=(head_dim,) * 2, dtype=BFLOAT16)
     k, v, table = paged(rng, *(x.astype(cache_type or q.dtype) for x in (k, v)), lengths, 16)
