@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import TypeAlias
 
 import grpc
@@ -40,12 +41,12 @@ class _Pending:
 
     def settle(self, outcome: Outputs | Exception) -> None:
         self.call.end()
+        self.ended.set()
         if not self.future.done():  # Its owner may have cancelled it.
             if isinstance(outcome, Exception):
                 self.future.set_exception(outcome)
             else:
                 self.future.set_result(outcome)
-        self.ended.set()
 
 
 class Pipeline:
@@ -55,8 +56,9 @@ class Pipeline:
     matched against, so the two cannot get out of step, wherever a submission is interrupted.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, on_end: Callable[[], None]) -> None:
         self._session = session
+        self._on_end = on_end  # Called when every future is settled.
         self._key = object()  # Stands for it in `order`, which must not keep it alive.
         self._lock = threading.Lock()
         self._sender_wakeups = session.transport.new_semaphore()
@@ -75,6 +77,7 @@ class Pipeline:
     async def submit(self, call: Call, depends_on_previous: bool, future: Future) -> None:
         transport = self._session.transport
         await order.wait(call.accesses, transport.timeout, self._key)
+        await self._session.lease.collect_garbage()  # The call may need its room.
         request = proto.ExecuteStreamRequest(
             call=call.request, depends_on_previous=bool(depends_on_previous)
         )
@@ -88,6 +91,7 @@ class Pipeline:
             self._sender_wakeups.post()
             self._pending.append(pending)
             order.record(self._key, call.accesses, pending.ended)
+            self._session.stream_ends[self._key] = pending.ended
 
     def close_later(self) -> None:
         """Ends the RPC after the calls that were submitted. Safe to call from a finalizer."""
@@ -148,6 +152,8 @@ class Pipeline:
             unsent = Error(ending.code, ending.message, ending.faults, run_began=False)
             for place, pending in enumerate(unanswered):
                 pending.settle(ending if place < self._sent_count else unsent)
+            self._session.stream_ends.pop(self._key, None)
+            self._on_end()
 
     async def _take(self, reply: proto.ExecuteStreamResponse) -> None:
         oldest = self._pending[0]
@@ -189,8 +195,8 @@ class Pipeline:
 class PipelineOwner:
     """What the streams of both clients have in common. A dropped one closes by itself."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, on_end: Callable[[], None] = lambda: None) -> None:
         """The session's lease is open, and routes the stream to where later tensors will be."""
         with HeldSignals():
-            self._pipeline = Pipeline(session)
+            self._pipeline = Pipeline(session, on_end)
             weakref.finalize(self, self._pipeline.close_later)

@@ -69,14 +69,17 @@ class Runner(abc.ABC):
     ) -> Outputs:
         transport, lease = self.session.transport, self.session.lease
         timeout = transport.timeout if timeout is None else float(timeout)
-        await lease.collect_garbage(timeout)  # The call may need its room.
         call = await self.prepare(values, dim_sizes, return_timings)
         idempotence = Idempotence.NONE if call.handles else Idempotence.STATELESS
         send = functools.partial(transport.call, "Execute", call.request, idempotence, timeout)
+
+        async def attempt() -> proto.ExecuteResponse:
+            await lease.collect_garbage(timeout)  # The call may need its room.
+            return await (call.variant.send(call.request, send) if call.variant else send())
+
         try:
             await order.wait(call.accesses, timeout)
-            reply = await (call.variant.send(call.request, send) if call.variant else send())
-            return await call.finish(reply)
+            return await call.finish(await self.session.with_room(attempt, timeout))
         except Error as error:
             await lease.raise_if_lost(error, call.lease_ids)
             raise

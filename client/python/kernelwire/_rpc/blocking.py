@@ -43,7 +43,7 @@ def block(coroutine: Coroutine[Any, Any, _T]) -> _T:
     raise TypeError("an object of kernelwire.aio was given to the blocking client")
 
 
-def block_to_free(coroutine: Coroutine[Any, Any, None]) -> None:
+def block_to_free(coroutine: Coroutine[Any, Any, object]) -> None:
     """Like `block`, for closing and releasing, which a forked child leaves to its parent."""
     if fork.has_inherited_grpc:
         coroutine.close()

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from kernelwire import proto
 from kernelwire._concurrency import fork, order
+from kernelwire._concurrency.task import Event, wait_or_raise
+from kernelwire._error import Error
 from kernelwire._rpc.lease import Lease
 from kernelwire._rpc.retry import Idempotence
 from kernelwire._rpc.transport import Transport
+
+_T = TypeVar("_T")
 
 # A payload this small is sent without first asking for the server's limit.
 _SMALL_BYTES = 16 << 10
@@ -22,6 +28,7 @@ class Session:
         self.lease = Lease(transport, lease_ttl_seconds)
         self.upload_connections = upload_connections
         self.known_inline_bytes = _SMALL_BYTES
+        self.stream_ends: dict[object, Event] = {}  # The end of each open stream's last call.
         self._knows_limit = False
         weakref.finalize(self, self.lease.close_later).atexit = False  # type: ignore[misc]
 
@@ -29,6 +36,22 @@ class Session:
         if not fork.has_inherited_grpc:
             await self.lease.close()
             await self.transport.close()
+
+    async def with_room(self, attempt: Callable[[], Awaitable[_T]], timeout: float | None) -> _T:
+        """Repeats an attempt that lacked memory, once the streamed calls before it have ended.
+
+        They hold their tensors, even deleted ones. The attempt must release the garbage first.
+        """
+        ends = [ended for ended in self.stream_ends.copy().values() if not ended.is_set()]
+        try:
+            return await attempt()
+        except Error as error:
+            lacks_room = error.reason in ("OUT_OF_MEMORY", "LIMIT_EXCEEDED")
+            if not (ends and lacks_room) or error.run_began:
+                raise
+        for ended in ends:
+            await wait_or_raise(ended, timeout, run_began=False)
+        return await attempt()
 
     async def server_info(self) -> proto.GetServerInfoResponse:
         await self.lease.collect_garbage()

@@ -137,7 +137,7 @@ async def allocate(kind: type[_R], session: Session, shape: Sequence[int], dtype
         reply = await session.transport.call_to_the_end("Allocate", lambda: request, abandoned)
         return _adopt(kind, session, lease_id, reply.tensor)
 
-    return await session.lease.create(make)
+    return await session.with_room(lambda: session.lease.create(make), session.transport.timeout)
 
 
 async def upload(kind: type[_R], session: Session, values: Any) -> _R:
@@ -151,7 +151,9 @@ async def upload(kind: type[_R], session: Session, values: Any) -> _R:
         return _adopt(kind, session, lease_id, reply.tensor)
 
     if transfers.stripe_count(session, data.size) == 1:
-        return await session.lease.create(make)
+        return await session.with_room(
+            lambda: session.lease.create(make), session.transport.timeout
+        )
     tensor = await allocate(kind, session, array.shape, array.dtype)
     try:
         await _write_bytes(tensor, data)

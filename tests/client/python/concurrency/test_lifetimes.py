@@ -7,6 +7,7 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -97,6 +98,43 @@ def test_a_deleted_tensor_makes_room_for_the_next(start_server):
                 del tensor
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("method", ["Allocate", "Upload", "Execute"])
+def test_what_lacks_room_waits_for_the_calls_that_hold_it(start_server, start_proxy, method):
+    proxy = start_proxy(start_server(f"--max_memory_bytes={96 << 20}"))
+    g, large = kw.Graph("int8"), kw.Graph()
+    g.output("y", g.input("x", [90 << 20])[:1])
+    rows = large.broadcast(large.input_like("x", X), [1 << 19, 4]).reshape(512, -1)
+    large.output("y", large.reduce("max", large.softmax(rows)))
+    with kw.Client(proxy.address) as client, client.stream() as stream:
+        needs_room = {
+            "Allocate": lambda: client.allocate([8 << 20], "int8"),
+            "Upload": lambda: client.upload(np.ones(8 << 20, np.int8)),
+            "Execute": lambda: client.compile(large)(x=X),
+        }[method]
+        passed = threading.Event()
+        proxy.hold("ExecuteStream", passed)
+        future = stream.submit(client.compile(g), {"x": client.allocate([90 << 20], "int8")})
+        before = proxy.count(method)
+        with ThreadPoolExecutor(1) as pool:
+            result = pool.submit(needs_room)
+            wait_until(lambda: proxy.count(method) > before)
+            assert not wait([result], timeout=0.2).done
+            passed.set()
+            result.result()
+        assert future.result()["y"].shape == (1,)
+
+
+def test_a_streamed_call_is_sent_after_the_releases_before_it(own_server, start_proxy):
+    proxy, passed = start_proxy(own_server), threading.Event()
+    with kw.Client(proxy.address) as client, client.stream() as stream:
+        plan = client.compile(negation())
+        proxy.hold("Release", passed)
+        client.upload(X)
+        threading.Timer(0.2, passed.set).start()
+        stream.submit(plan, {"x": X})
+        assert passed.is_set()
 
 
 def test_a_deleted_tensor_is_freed_without_another_call(own_server, memory):

@@ -92,6 +92,37 @@ def test_reads_and_other_tensors_do_not_wait(proxy, proxied):
         passed.set()
 
 
+def test_a_callback_may_use_its_stream_and_its_tensors(proxy, proxied):
+    plan, y, seen = proxied.compile(negation()), proxied.allocate([4], "float32"), []
+    stream, passed, ended = proxied.stream(), threading.Event(), threading.Event()
+
+    def go_on(_):
+        seen.append(y.numpy().tolist())
+        stream.submit(plan, {"x": X + 1, "y": y})
+        seen.append(y.numpy().tolist())
+        stream.close()
+        ended.set()
+
+    proxy.hold("ExecuteStream", passed)
+    stream.submit(plan, {"x": X, "y": y}).add_done_callback(go_on)
+    passed.set()
+    assert ended.wait(30)
+    assert seen == [(-X).tolist(), (-X - 1).tolist()]
+
+
+def test_closing_waits_for_callbacks_which_keep_their_order(proxy, proxied, caplog):
+    plan, passed, seen = proxied.compile(negation()), threading.Event(), []
+    proxy.hold("ExecuteStream", passed)
+    with proxied.stream() as stream:
+        futures = [stream.submit(plan, {"x": X}) for _ in range(3)]
+        futures[0].add_done_callback(lambda _: proxied.upload(futures[-1].result()["missing"]))
+        for future in futures:
+            future.add_done_callback(seen.append)
+        passed.set()
+    assert seen == futures
+    assert "KeyError" in caplog.text
+
+
 def test_asyncio_keeps_the_order_too(proxy):
     async def main():
         async with kw.aio.Client(proxy.address) as client, await client.stream() as stream:
