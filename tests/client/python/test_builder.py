@@ -155,6 +155,57 @@ def test_arithmetic_on_scalars_alone_is_wide_and_decides_no_type(client):
     assert results_of(client, g, [y, a / 4], x=[2**-10]) == [[256], [128]]
 
 
+WEAK_FLOATS = {
+    "mask": lambda g, m: (1 - m) * -1e4,
+    "select": lambda g, m: g.select(m > 0, 0.0, -1e4),
+    "select by a float": lambda g, m: g.select(m.astype("float16"), 0.0, -1e4),
+    "quotient": lambda g, m: m / 2,
+    "waves": lambda g, m: g.broadcast(g.sin(g.iota(8) * 0.1), [8, 8]),
+    "views": lambda g, m: g.concatenate([(m * 0.5)[:4], m[4:]]).T,
+    "sums": lambda g, m: g.cumsum(m * 0.5) @ (m / 2) - g.reduce("mean", m),
+}
+
+
+@pytest.mark.parametrize("make", WEAK_FLOATS.values(), ids=WEAK_FLOATS)
+def test_a_float_made_of_integers_takes_the_type_that_it_meets(client, make):
+    g = kw.Graph("float16")
+    x, weak = g.input("x", [8, 8]), make(g, g.input("m", [8, 8], "int32"))
+    assert weak.dtype == (weak.astype("float32") + x).dtype == np.float32
+    assert (weak + x.astype("bfloat16")).dtype == ml_dtypes.bfloat16
+    q, k = weak.reshape(1, 8, 1, 8), x.reshape(1, 8, 1, 8)
+    results = [x + weak, weak @ x, g.concatenate([weak, x]), g.rms_norm(weak, x[0])]
+    results += [g.attention(q, k, k, mask=weak), g.attention(k, q, q)]
+    for index, result in enumerate(results):
+        g.output(f"y{index}", result)
+    outputs = client.compile(g)(x=np.ones((8, 8), np.float16), m=np.eye(8, dtype=np.int32))
+    assert {y.dtype.name for y in outputs.values()} == {"float16"}
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32"])
+def test_floats_made_of_a_mask_do_not_overflow_a_float16_graph(client, dtype):
+    g = kw.Graph("float16")
+    m, x = g.input("m", [1, 70_001], dtype), g.input("x", [1])
+    total = g.reduce("sum", m * 1.0)
+    results = [total, g.cumsum(m * 1.0)[0, -1], ((m * 1.0) @ (m.T * 1.0))[0]]
+    results += [g.select(m, 70_001.0, 0.0)[0, 0], x * (total - 1)]
+    found = results_of(client, g, results, m=np.ones((1, 70_001), dtype), x=[2**-4])
+    assert found == [[70_001]] * 4 + [[float(np.float16(70_000 / 16))]]
+
+
+def test_operators_refuse_what_they_would_not_compute_as_python_does(client):
+    g = kw.Graph()
+    n, flag = g.input("n", [2], "int32"), g.input("flag", [2], "bool")
+    for bitwise in (lambda: n & n, lambda: 1 | flag, lambda: flag ^ n, lambda: ~n):
+        with pytest.raises(kw.Error, match="no bitwise ops; write `x != 0`"):
+            bitwise()
+    for difference in (lambda: -flag, lambda: flag - flag, lambda: True - flag):
+        with pytest.raises(kw.Error, match="does not take bools"):
+            difference()
+    results = [(n != 0) & flag, g.pointwise("and", n, 1), 1 - flag, flag ^ True]
+    found = results_of(client, g, results, n=[6, 0], flag=[True, True])
+    assert found == [[True, False], [True, False], [0, 0], [False, False]]
+
+
 def test_sampling_without_a_seed_draws_anew_in_every_call(client, start_server, tmp_path):
     g = kw.Graph()
     logits = g.input("logits", [16, 1000])

@@ -75,6 +75,7 @@ class AttentionOps(GraphCore):
 
         Returns the output, or a tuple of it, the log-sum-exp and the probabilities, as asked for.
         """
+        q, k, v = self._match_weak(q, k, v)
         rest: dict[str, Any] = {name: v for name, v in options.items() if v is not None}
         if "q_ragged_offsets" in rest:
             q.ragged(rest.pop("q_ragged_offsets"))

@@ -219,7 +219,7 @@ class GraphCore:
 
     def _float_type(self, *operands: Tensor) -> DType | None:
         """The type of a float result: the graph's, unless an operand has one of its own."""
-        types = {t.dtype for t in operands if dtypes.is_wide_float(t.dtype) and not t._is_scalar}
+        types = {t.dtype for t in operands if dtypes.is_wide_float(t.dtype) and not t._is_weak}
         if types <= {self.dtype, self._intermediate}:
             return None if dtypes.is_wide_float(self._intermediate) else FLOAT32
         if len(types) == 1:
@@ -228,12 +228,18 @@ class GraphCore:
 
     def _wide_float_type(self, *operands: Tensor) -> DType | None:
         """Like `_float_type`, but wide enough for operands that are only integers and numbers."""
-        dtype = self._float_type(*operands)
-        data = [tensor for tensor in operands if not tensor._is_scalar]
         is_narrow = min(self.dtype.itemsize, self._intermediate.itemsize) < FLOAT32.itemsize
-        if dtype is None and is_narrow and is_counted(*data):
+        if is_narrow and is_weak(*operands):
             return self._number_type(0.0, None)
-        return dtype
+        return self._float_type(*operands)
+
+    def _match_weak(self, *operands: Tensor) -> list[Tensor]:
+        """Casts weak floats to the float type beside them, for kernels that take only one."""
+        floats = [t for t in operands if dtypes.is_wide_float(t.dtype)]
+        default = self._float_type() or self._intermediate
+        dtype = next((t.dtype for t in floats if not t._is_weak), default)
+        weak = {t: t.astype(dtype) for t in floats if t._is_weak and t.dtype != dtype}
+        return [weak.get(t, t) for t in operands]
 
     def _check_owner(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or cast("GraphCore", tensor.graph) is not self:
@@ -301,6 +307,8 @@ class GraphCore:
             setattr(getattr(node, op), field, outputs[-1].uid)
             if result_type is None:
                 self._retypable.add(outputs[-1].uid)
+            elif chosen is None and result_type == self._number_type(0.0, None):
+                outputs[-1]._is_weak = is_weak(*inputs)
 
         compute = exact if options.get("compute") is None else options["compute"]
         has_float64 = any(tensor.dtype == FLOAT64 for tensor in inputs + outputs)
@@ -351,6 +359,11 @@ def integer_type(*operands: Tensor) -> DType | None:
 def is_counted(*operands: Tensor) -> bool:
     """Whether they are all integers or bools."""
     return all(tensor.dtype == BOOL or dtypes.is_integer(tensor.dtype) for tensor in operands)
+
+
+def is_weak(*operands: Tensor) -> bool:
+    """Whether none of them has a float type of its own."""
+    return all(tensor._is_weak or is_counted(tensor) for tensor in operands)
 
 
 def exact_type(*operands: Tensor) -> DType | None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import ml_dtypes
+
 from kernelwire._error import enum_value
 from kernelwire._tensors import dtypes, layout
-from kernelwire._tensors.dim import Size
-from kernelwire._tensors.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from kernelwire._tensors.dim import Size, maximum_of
+from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from kernelwire.builder.core import (
     GraphCore,
     NodeOptions,
@@ -17,6 +19,7 @@ from kernelwire.builder.core import (
     broadcast_shapes,
     exact_type,
     is_counted,
+    is_weak,
 )
 from kernelwire.builder.tensor import Tensor
 from kernelwire.builder.views import from_front
@@ -30,6 +33,18 @@ def _reduced(x: Tensor, axes: Sequence[int], keep_dims: bool) -> list[Size]:
     if keep_dims:
         return [1 if axis in gone else size for axis, size in enumerate(x.shape)]
     return [size for axis, size in enumerate(x.shape) if axis not in gone]
+
+
+def _accumulator_type(a: Tensor, b: Tensor, has_zero_point: bool) -> DType:
+    """Of an integer matmul. 32-bit operands keep their type, as in NumPy."""
+    if max(a.dtype.itemsize, b.dtype.itemsize) > 1:
+        return exact_type(a, b) or INT32
+    bound = maximum_of(a.shape[-1])
+    for x, is_shifted in ((a, False), (b, has_zero_point)):
+        if x.dtype != BOOL:
+            limits = ml_dtypes.iinfo(x.dtype)  # type: ignore[no-untyped-call]
+            bound *= limits.max - limits.min if is_shifted else max(limits.max, -limits.min)
+    return INT32 if bound < 2**31 else INT64
 
 
 class LayerOps(GraphCore):
@@ -47,9 +62,19 @@ class LayerOps(GraphCore):
         """(a * a_scale) @ ((b - b_zero_point) * b_scale) / c_scale, over the last two dimensions.
 
         Scales stretch over their tensor: [1] is one per tensor, [m, 1] one per row and [k / 32, n]
-        one per block of 32. Integers and bools without scales give int32.
+        one per block of 32. Integers and bools without scales give int32, or int64 for an int64
+        operand or where k is long enough for bytes to overflow int32.
         """
         a, b = self._operand(a), self._operand(b)
+        is_scaled = any(scale is not None for scale in (a_scale, b_scale, c_scale))
+        exact = None
+        if is_scaled or not is_weak(a, b):
+            a, b = self._match_weak(a, b)
+            dtype = self._float_type(a, b)
+        elif is_counted(a, b):
+            dtype = exact = _accumulator_type(a, b, b_zero_point is not None)
+        else:
+            dtype = self._wide_float_type(a, b)
         fields = {
             "a": a,
             "b": b,
@@ -58,11 +83,8 @@ class LayerOps(GraphCore):
             "b_zero_point": self._optional(b_zero_point),
             "c_scale": self._optional(c_scale, FLOAT32),
         }
-        is_scaled = any(scale is not None for scale in (a_scale, b_scale, c_scale))
-        exact = (exact_type(a, b) or INT32) if is_counted(a, b) and not is_scaled else None
         shape = [*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1]]
-        result = shape, self._float_type(a, b) if exact is None else exact
-        return self._add_node("matmul", fields, {"c": result}, options, exact=exact)[0]
+        return self._add_node("matmul", fields, {"c": (shape, dtype)}, options, exact=exact)[0]
 
     def layer_norm(
         self,
@@ -159,7 +181,7 @@ class LayerOps(GraphCore):
         """Running sums along `axis`. Those of integers and booleans are int64 by default."""
         fields = {"x": x, "axis": axis, "exclusive": exclusive, "reverse": reverse}
         exact = INT64 if is_counted(x) else None
-        result = self._like(x) if exact is None else (x.shape, INT64)
+        result = x.shape, exact or self._wide_float_type(x)
         return self._add_node("cumsum", fields, {"y": result}, options, exact=exact)[0]
 
     def sample(

@@ -14,6 +14,7 @@ from kernelwire.builder.core import (
     Operand,
     broadcast_shapes,
     integer_type,
+    is_weak,
 )
 from kernelwire.builder.tensor import Tensor
 
@@ -63,18 +64,17 @@ class PointwiseOps(GraphCore):
         if mode in PREDICATES or (mode in _EXACT and all(t.dtype == BOOL for t in values)):
             dtype = BOOL
         elif not _keeps_integers(mode, fields) or (dtype := integer_type(*values)) is None:
-            # A choice between two numbers, or a mask times one, stays in the graph's type.
-            data = [t for t in tensors if not t._is_scalar]
-            is_mask = bool(data) and all(t.dtype == BOOL for t in data)
-            dtype = self._float_type(*values) if is_mask else self._wide_float_type(*values)
+            dtype = self._wide_float_type(*values)
         (result,) = self._add_node(
             "pointwise",
             {**fields, "inputs": tensors},
             {"output": (broadcast_shapes(*(tensor.shape for tensor in tensors)), dtype)},
             NodeOptions(**options),  # type: ignore[typeddict-item]
         )
+        if conditions and dtype == self._number_type(0.0, None) and options.get("dtype") is None:
+            result._is_weak = is_weak(*values)  # Whatever the type of the condition.
         if all(t._is_scalar for t in tensors) and options.get("dtype") is None:
-            result._is_scalar = True
+            result._is_scalar = result._is_weak = True
             result._follows_graph = self._float_type() is None and dtypes.is_wide_float(
                 result.dtype
             )
@@ -100,8 +100,9 @@ class PointwiseOps(GraphCore):
         a, b = self._promote_numbers((a, b))
         if integer_type(a, b) is None:
             return self.pointwise("div", a, b)
-        dtype = self._number_type(0.0, None)
-        return self.pointwise("div", self.cast(a, dtype), b, dtype=dtype)
+        a = self.cast(a, self._number_type(0.0, None))
+        a._is_weak = True
+        return self.pointwise("div", a, b)
 
     def cast(self, x: Operand, dtype: DTypeLike, *, name: str = "") -> Tensor:
         """Rounds to nearest even."""

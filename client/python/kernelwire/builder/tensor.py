@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from kernelwire import proto
 from kernelwire._error import invalid
-from kernelwire._tensors import dim, layout
+from kernelwire._tensors import dim, dtypes, layout
 from kernelwire._tensors.dim import Shape, SizeLike
 from kernelwire._tensors.dtypes import DType, DTypeLike, Number
 
@@ -15,12 +15,25 @@ if TYPE_CHECKING:
     from kernelwire.builder import Graph
 
 
+def _operate(graph: Graph, mode: str, *operands: Tensor | Number) -> Tensor:
+    """Refuses an operator where its mode would not do what Python's does."""
+    tensors = graph._promote_numbers(operands)
+    types = [x.dtype for x in tensors]
+    if mode in ("and", "or", "xor", "not") and any(map(dtypes.is_integer, types)):
+        raise invalid(
+            "& | ^ ~ take bools, as graphs have no bitwise ops; write `x != 0` for an integer x"
+        )
+    if mode in ("sub", "neg") and all(dtype == dtypes.BOOL for dtype in types):
+        raise invalid("- does not take bools alone; write `~a`, `a ^ b` or `a.astype('int32')`")
+    return graph.pointwise(mode, *tensors)
+
+
 def _binary(mode: str) -> Callable[[Tensor, Tensor | Number], Tensor]:
-    return lambda self, other: self.graph.pointwise(mode, self, other)
+    return lambda self, other: _operate(self.graph, mode, self, other)
 
 
 def _reflected(mode: str) -> Callable[[Tensor, Tensor | Number], Tensor]:
-    return lambda self, other: self.graph.pointwise(mode, other, self)
+    return lambda self, other: _operate(self.graph, mode, other, self)
 
 
 class Tensor:
@@ -43,8 +56,10 @@ class Tensor:
         self.dtype = dtype
         # Whether it has the intermediate type for want of another.
         self._follows_graph = follows_graph
-        # Whether it is a by-value scalar, or made of those alone. It then decides no result's type.
+        # Whether it is a by-value scalar, or made of those alone.
         self._is_scalar = descriptor.is_runtime_value or descriptor.HasField("value")
+        # Whether it is that, or a float made of integers and numbers. It decides no result's type.
+        self._is_weak = self._is_scalar
         # The batch, as a shape, if the tensor is ragged.
         self._ragged_batch: Shape = ()
 
@@ -107,13 +122,13 @@ class Tensor:
         return self.graph._divide(other, self)
 
     def __neg__(self) -> Tensor:
-        return self.graph.pointwise("neg", self)
+        return _operate(self.graph, "neg", self)
 
     def __abs__(self) -> Tensor:
         return self.graph.pointwise("abs", self)
 
     def __invert__(self) -> Tensor:
-        return self.graph.pointwise("not", self)
+        return _operate(self.graph, "not", self)
 
     __add__, __radd__ = _binary("add"), _reflected("add")
     __sub__, __rsub__ = _binary("sub"), _reflected("sub")

@@ -113,7 +113,7 @@ class ViewOps(GraphCore):
         fields = {"inputs": list(tensors), "axis": axis}
         if all(tensor.dtype == first.dtype for tensor in tensors):
             return self._add_move("concatenate", fields, first, shape, options)
-        dtype = integer_type(*tensors) if is_counted(*tensors) else self._float_type(*tensors)
+        dtype = integer_type(*tensors) if is_counted(*tensors) else self._wide_float_type(*tensors)
         return self._add_node("concatenate", fields, {"output": (shape, dtype)}, options)[0]
 
     def gather(

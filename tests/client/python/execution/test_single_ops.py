@@ -36,6 +36,14 @@ def test_an_integer_product_turns_float_when_its_epilogue_does(client):
     np.testing.assert_array_equal(exact, np.int32([[0, 2**24 + 3]]), strict=True)
 
 
+@pytest.mark.parametrize(("value", "longest"), [(np.uint8(255), 33_025), (np.int8(-128), 131_071)])
+def test_a_product_of_bytes_is_int64_where_int32_could_overflow(client, value, longest):
+    for k, dtype in [(longest, np.int32), (longest + 1, np.int64)]:
+        x = np.full((1, k), value)
+        expected = np.array([[k * int(value) ** 2 + 1]], dtype)
+        np.testing.assert_array_equal(client.matmul(x, x.T, bias=[1]), expected, strict=True)
+
+
 def test_options_may_be_numpy_values_and_keep_every_digit(client):
     q, k = np.ones((1, 1, 1, 1)), np.float64([0, 1]).reshape(1, 2, 1, 1)
     for scale in (0.5, 0.5 + 1e-10):
