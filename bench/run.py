@@ -17,7 +17,7 @@ import torch
 
 from harness import loopback
 from harness.timing import Report
-from suites import attention, batching, dense, service, sharing, step
+from suites import attention, batching, dense, quantized, service, sharing, step
 
 SUITES = {
     "prefill": attention.prefill,
@@ -26,6 +26,7 @@ SUITES = {
     "uneven": attention.uneven,
     "portable": attention.portable,
     "gemm": dense.gemm,
+    "quantized": quantized.quantized,
     "swiglu": dense.swiglu,
     "encoder": dense.encoder,
     "pointwise": dense.pointwise,

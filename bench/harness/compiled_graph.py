@@ -49,15 +49,25 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class CompiledGraph:
-    """The plan of `formula` for inputs like `example`. Every call writes the same output tensor."""
+    """The plan of `formula` for inputs like `example`. Every call writes the same output tensor.
 
-    def __init__(self, formula: Formula, example: Tensors, disabled_kernels: str = "") -> None:
+    `byte_types` names the types that inputs of bytes hold, one or two elements to a byte.
+    """
+
+    def __init__(
+        self,
+        formula: Formula,
+        example: Tensors,
+        disabled_kernels: str = "",
+        byte_types: Mapping[str, str] | None = None,
+    ) -> None:
         self._handle = _LIBRARY.BenchNew()
         graph = kw.Graph("bfloat16")
-        inputs = {
-            name: graph.input(name, tensor.shape, dtype_name(tensor.dtype))
-            for name, tensor in example.items()
-        }
+        inputs = {}
+        for name, tensor in example.items():
+            dtype = (byte_types or {}).get(name, dtype_name(tensor.dtype))
+            length = tensor.shape[-1] * (2 if dtype in ("int4", "fp4_e2m1") else 1)
+            inputs[name] = graph.input(name, [*tensor.shape[:-1], length], dtype)
         output = graph.output("output", formula(graph, **inputs))
         message = graph.proto.SerializeToString()
         _check(
@@ -66,8 +76,9 @@ class CompiledGraph:
         self.kernels: str = _LIBRARY.BenchKernels(self._handle).decode()
         size = _LIBRARY.BenchScratchBytes(self._handle)
         self._scratch = torch.zeros(size, dtype=torch.uint8, device="cuda")
-        dtype = getattr(torch, output.dtype.name)
-        self.output = torch.full(output.shape, torch.nan, dtype=dtype, device="cuda")
+        self.output = torch.full(
+            output.shape, torch.nan, dtype=getattr(torch, output.dtype.name), device="cuda"
+        )
 
     def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
         for name, tensor in {**inputs, "output": self.output}.items():

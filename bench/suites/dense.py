@@ -48,7 +48,7 @@ def _weights(columns: int, k: int) -> Tensors:
     return {"w": rand(columns, k)}
 
 
-def _linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return functional.linear(x, w)
 
 
@@ -62,7 +62,7 @@ def gemm(report: Report) -> None:
             plan = CompiledGraph(lambda _, x, w: x @ w.T, sets[0])
             w = sets[-1]["w"]
             work = Work(flops=2 * rows * w.numel()) if rows > 128 else Work(size_bytes=w.nbytes)
-            theirs = report.time(case, "cublas", _linear, sets, work)
+            theirs = report.time(case, "cublas", linear, sets, work)
             ours = report.time(case, OURS, plan, sets, work)
             last = x[-CHECKED_ROWS:]
             check(case, plan.output[-CHECKED_ROWS:], last.double() @ w.double().T, last @ w.T)
@@ -90,7 +90,7 @@ def swiglu(report: Report) -> None:
     case, work = f"swiglu m{rows} n{columns} k{k}", Work(flops=2 * rows * columns * k)
     fused_gate = torch.compile(_gate, dynamic=False)
     plan = CompiledGraph(formula, sets[0])
-    theirs = report.time(case, "cublas+triton", lambda x, w: fused_gate(_linear(x, w)), sets, work)
+    theirs = report.time(case, "cublas+triton", lambda x, w: fused_gate(linear(x, w)), sets, work)
     ours = report.time(case, OURS, plan, sets, work)
     last, w = x[-CHECKED_ROWS:], sets[-1]["w"]
     check(case, plan.output[-CHECKED_ROWS:], _gate(last.double() @ w.double().T), _gate(last @ w.T))

@@ -152,14 +152,20 @@ struct ScaledMatrix {
     return {values.Transposed(), zero_point.Transposed(), scale.Transposed()};
   }
 
+  // Turns the values from (row, column) on into the numbers that they stand for.
   template <typename Number>
-  KW_HOST_DEVICE Fragment<Number> LoadFragment(int64_t row, int64_t column) const {
-    Fragment<Number> fragment = values.Row(row).LoadFragment<Number>(column);
+  KW_HOST_DEVICE void Dequantize(int64_t row, int64_t column, Fragment<Number>& fragment) const {
     if (zero_point.present()) {
       const Fragment<Number> zero = zero_point.Row(row).LoadFragment<Number>(column);
       for (int i = 0; i < kFragmentSize; ++i) fragment[i] -= static_cast<Wrapping<Number>>(zero[i]);
     }
     scale.Scale(row, column, fragment);
+  }
+
+  template <typename Number>
+  KW_HOST_DEVICE Fragment<Number> LoadFragment(int64_t row, int64_t column) const {
+    Fragment<Number> fragment = values.Row(row).LoadFragment<Number>(column);
+    Dequantize(row, column, fragment);
     return fragment;
   }
 

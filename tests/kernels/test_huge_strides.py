@@ -50,6 +50,8 @@ CASES = {
     "quantized matmul": ([((3, 64), HALF), ((64, 16), E4M3)], lambda g, a, b: a @ b),
     "skinny": linear(3, lambda g, x, w, r: g.rms_norm(x) @ w.T + r),
     "skinny fp8": linear(3, lambda g, x, w, r: x @ w.T + r, E4M3),
+    "swap_ab": linear(40, lambda g, x, w, r: x @ w.T + r, E4M3),
+    "dequantize": ([((40, 64), HALF), ((64, 16), E4M3)], lambda g, a, b: a @ b),
     "tiled": linear(40, lambda g, x, w, r: x @ w.T + r),
     "decode": attention(64, 2),
     "fp8 decode": attention(64, 2, cache=E4M3),

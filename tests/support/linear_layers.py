@@ -5,9 +5,10 @@ import numpy as np
 import kernelwire as kw
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
-from support.one_call import BFLOAT16
+from reference.quantization import saturate
+from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, random_codes
 
-SKINNY, TILED, NORM = "skinny_matmul", "tiled_matmul", "row_norm"
+SKINNY, SWAP_AB, TILED, NORM = "skinny_matmul", "swap_ab_matmul", "tiled_matmul", "row_norm"
 HALVES = [np.float16, BFLOAT16]
 ACTIVATIONS = {
     "relu": lambda g, x: g.relu(x),
@@ -18,6 +19,15 @@ ACTIVATIONS = {
 }
 
 
+# The weights' type, whether they have zero points, and the smallest block of scales.
+QUANTIZED = {
+    "e4m3": (E4M3, False, 64),
+    "int4": (INT4, False, 32),
+    "int4_zero_points": (INT4, True, 32),
+    "fp4": (E2M1, False, 32),
+}
+
+
 def normal(rng, dtype, *shape):
     return rng.standard_normal(shape, np.float32).astype(dtype)
 
@@ -25,6 +35,36 @@ def normal(rng, dtype, *shape):
 def weights(rng, dtype, columns, k):
     """As PyTorch stores them, and so small that a product's elements are about 1."""
     return (normal(rng, np.float32, columns, k) * k**-0.5).astype(dtype)
+
+
+def product(g, x, w):
+    return {"y": g.matmul(x, w.T)}
+
+
+def scaled_product(g, x, w, scale=None, zero=None):
+    return {"y": g.matmul(x, w.T, b_scale=scale, b_zero_point=zero)}
+
+
+def quantized(rng, kind, x, columns, scale_shape, order="C", scale_type=None):
+    """Inputs of `scaled_product`, with its tables in C or Fortran order."""
+    dtype, has_zero_points, _ = (np.int8, False, None) if kind == "int8" else QUANTIZED[kind]
+    k = x.shape[-1]
+    if dtype == E4M3:
+        w = saturate(3 * rng.standard_normal((columns, k)), dtype)
+    else:
+        w = random_codes(rng, (columns, k), dtype)
+    usual_scale_type = E8M0 if dtype == E2M1 and x.dtype == BFLOAT16 else x.dtype
+    scale = (rng.uniform(0.1, 1, scale_shape) * k**-0.5).astype(scale_type or usual_scale_type)
+    tables = {"scale": scale}
+    if has_zero_points:
+        tables["zero"] = random_codes(rng, scale_shape, INT4)
+    return {"x": x, "w": w} | {name: np.asarray(t, order=order) for name, t in tables.items()}
+
+
+def swiglu(g, x, w):
+    h = g.matmul(x, w.T)
+    half = h.shape[-1] // 2
+    return {"y": g.swish(h[..., :half]) * h[..., half:]}
 
 
 def compile_formula(client, formula, inputs):

@@ -1,5 +1,7 @@
 #pragma once
 
+// Turns two quantized weights into two numbers of a 16-bit type, exactly, in one register.
+
 #include <cstdint>
 #include <cute/config.hpp>
 
@@ -7,7 +9,70 @@
 
 namespace kernelwire::cuda::hopper {
 
-// Two FP8 numbers, bytes kFirst and kFirst + 1 of `codes`, as two of a 16-bit type, exactly.
+template <DataType kType>
+CUTE_DEVICE uint32_t SubtractPairs(uint32_t x, uint32_t y) {
+  if constexpr (kType == DataType::kFloat16) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  } else {
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  }
+  return x;
+}
+
+template <DataType kType>
+CUTE_DEVICE uint32_t MultiplyPairs(uint32_t x, uint32_t y) {
+  if constexpr (kType == DataType::kFloat16) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  } else {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  }
+  return x;
+}
+
+// The bits of each half of `codes` under kMask, flipped by kFlip, plus a constant: they become the
+// last bits of a number so large that those count ones. The constant cancels in a difference.
+template <DataType kType, uint32_t kMask, uint32_t kFlip = 0>
+CUTE_DEVICE uint32_t OffsetIntegers(uint32_t codes) {
+  constexpr uint32_t kLarge = kType == DataType::kFloat16 ? 0x6400 : 0x4300;
+  uint32_t pair;  // (codes & mask) ^ constant.
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;"
+      : "=r"(pair)
+      : "r"(codes), "n"(kMask * 0x10001), "n"((kLarge | kFlip) * 0x10001));
+  return pair;
+}
+
+// Of INT4 codes in the low nibbles of the halves. Flipping the sign turns it into an offset of 8.
+template <DataType kType>
+CUTE_DEVICE uint32_t OffsetInt4(uint32_t codes) {
+  return OffsetIntegers<kType, 0xF, 0x8>(codes);
+}
+
+// Nibble `index` of each half of `codes`. INT4 has `zeros`, a result of OffsetInt4, taken off.
+template <DataType kFrom, DataType kTo>
+CUTE_DEVICE uint32_t WidenNibbles(uint32_t codes, int index, uint32_t zeros) {
+  if constexpr (kFrom == DataType::kInt4) {
+    return SubtractPairs<kTo>(OffsetInt4<kTo>(codes >> 4 * index), zeros);
+  } else {
+    // E2M1's bits go to the sign, the bottom of the exponent and the top of the mantissa. A power
+    // of two, 2^14 or 2^126, then corrects the exponent's bias, subnormals included.
+    constexpr bool kIsFloat16 = kTo == DataType::kFloat16;
+    constexpr int kMantissaTop = kIsFloat16 ? 9 : 6;
+    const int left = kMantissaTop - 4 * index;
+    const uint32_t magnitudes = left >= 0 ? codes << left : codes >> -left;
+    const uint32_t pair =
+        (magnitudes & 0x00070007 << kMantissaTop) | (codes << (12 - 4 * index) & 0x80008000);
+    return MultiplyPairs<kTo>(pair, kIsFloat16 ? 0x74007400 : 0x7E807E80);
+  }
+}
+
+// Bytes 0 and 1 of `codes`: the low seven bits, less 128 for the sign.
+template <DataType kTo>
+CUTE_DEVICE uint32_t WidenInt8(uint32_t codes) {
+  const uint32_t halves = __byte_perm(codes, 0, 0x4140);
+  return SubtractPairs<kTo>(OffsetIntegers<kTo, 0x7F>(halves), OffsetIntegers<kTo, 0x80>(halves));
+}
+
+// FP8 numbers, bytes kFirst and kFirst + 1 of `codes`.
 template <DataType kFrom, DataType kTo, int kFirst>
 CUTE_DEVICE uint32_t WidenPair(uint32_t codes) {
   uint32_t pair;

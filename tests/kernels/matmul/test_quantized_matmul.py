@@ -151,8 +151,8 @@ def test_quantized_weights(client, device, rng, b_type, scale_type, has_zero_poi
             options["b_zero_point"] = values(rng, scale_shape, b_type)
         kernels = check(client, a, stored, a_type, **options)
         if device == "cuda":
-            few_rows = [["packed_matmul"], ["skinny_matmul"]]
-            assert kernels in (few_rows if rows <= 16 else [["cublaslt"]])
+            others = ["packed_matmul", "skinny_matmul"] if rows <= 16 else ["cublaslt"]
+            assert kernels in [[name] for name in ["swap_ab_matmul", *others]]
 
 
 @pytest.mark.parametrize(

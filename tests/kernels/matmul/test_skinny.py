@@ -6,41 +6,18 @@ import pytest
 import kernelwire as kw
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
-from reference.quantization import saturate
-from support.linear_layers import HALVES, SKINNY, compile_formula, normal, weights
-from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits, random_codes
-
-# The weights' type, whether they have zero points, and the smallest block of scales.
-QUANTIZED = {
-    "e4m3": (E4M3, False, 64),
-    "int4": (INT4, False, 32),
-    "int4_zero_points": (INT4, True, 32),
-    "fp4": (E2M1, False, 32),
-}
-
-
-def product(g, x, w):
-    return {"y": g.matmul(x, w.T)}
-
-
-def scaled_product(g, x, w, scale=None, zero=None):
-    return {"y": g.matmul(x, w.T, b_scale=scale, b_zero_point=zero)}
-
-
-def quantized(rng, kind, x, columns, scale_shape, order="C", scale_type=None):
-    """Inputs of `scaled_product`, with its tables in C or Fortran order."""
-    dtype, has_zero_points, _ = QUANTIZED[kind]
-    k = x.shape[-1]
-    if dtype == E4M3:
-        w = saturate(3 * rng.standard_normal((columns, k)), dtype)
-    else:
-        w = random_codes(rng, (columns, k), dtype)
-    usual_scale_type = E8M0 if dtype == E2M1 and x.dtype == BFLOAT16 else x.dtype
-    scale = (rng.uniform(0.1, 1, scale_shape) * k**-0.5).astype(scale_type or usual_scale_type)
-    tables = {"scale": scale}
-    if has_zero_points:
-        tables["zero"] = random_codes(rng, scale_shape, INT4)
-    return {"x": x, "w": w} | {name: np.asarray(t, order=order) for name, t in tables.items()}
+from support.linear_layers import (
+    HALVES,
+    QUANTIZED,
+    SKINNY,
+    compile_formula,
+    normal,
+    product,
+    quantized,
+    scaled_product,
+    weights,
+)
+from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits
 
 
 @pytest.mark.sanitize

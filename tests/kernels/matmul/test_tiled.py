@@ -6,14 +6,8 @@ import pytest
 import kernelwire as kw
 from reference.accuracy import assert_accurate
 from reference.layers import ArrayOps, widen
-from support.linear_layers import ACTIVATIONS, HALVES, NORM, TILED, normal, weights
+from support.linear_layers import ACTIVATIONS, HALVES, NORM, TILED, normal, swiglu, weights
 from support.one_call import BFLOAT16
-
-
-def swiglu(g, x, w):
-    h = g.matmul(x, w.T)
-    half = h.shape[-1] // 2
-    return {"y": g.swish(h[..., :half]) * h[..., half:]}
 
 
 @pytest.mark.parametrize(

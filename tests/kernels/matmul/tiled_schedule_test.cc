@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "gtest/gtest.h"
-#include "kernels/cuda/matmul/hopper/tiled/schedule.h"
+#include "kernels/cuda/matmul/hopper/schedule.h"
 
-namespace kernelwire::cuda::hopper::tiled {
+namespace kernelwire::cuda::hopper {
 namespace {
 
 constexpr int kTileRows = 256;
@@ -55,4 +55,4 @@ TEST(TiledSchedule, LeavesOutWorkersThatWouldSaveNoRound) {
 }
 
 }  // namespace
-}  // namespace kernelwire::cuda::hopper::tiled
+}  // namespace kernelwire::cuda::hopper

@@ -104,7 +104,7 @@ struct Linear {
   Rows a;  // Float16 or bfloat16. Each row starts on a multiple of 16 bytes.
   RowNorm norm;
 
-  DataType weight_type = DataType::kUnset;  // a's, or quantized: E4M3, INT4 or FP4 E2M1.
+  DataType weight_type = DataType::kUnset;  // a's, or quantized: E4M3, INT8, INT4 or FP4 E2M1.
   int32_t block_k = 0;                      // Of the scales and zero points; K if they do not vary.
   // No earlier kernel of the call writes any part of `weights`, `up` or the norm's parameters, so
   // they can be fetched while those kernels still run.
@@ -141,11 +141,16 @@ constexpr bool ScalesAccumulators(DataType weight_type, int32_t block_k, int32_t
          (block_k == k || BytesOf(weight_type, block_k) >= 4 * kLeastBlockBytes);
 }
 
+// Whether a's type holds every scale exactly, so that a weight is rounded just once.
+constexpr bool ScalesFit(DataType a_type, DataType scale_type) {
+  return scale_type == a_type || scale_type == DataType::kFp8E4M3 ||
+         (scale_type == DataType::kFp8E8M0 && a_type == DataType::kBFloat16);
+}
+
 constexpr bool SkinnyTakesScales(DataType a_type, DataType weight_type, DataType scale_type,
                                  int32_t block_k, int32_t k) {
-  const bool fit_a = scale_type == a_type || scale_type == DataType::kFp8E4M3 ||
-                     (scale_type == DataType::kFp8E8M0 && a_type == DataType::kBFloat16);
-  return ScalesAccumulators(weight_type, block_k, k) || (BitsOf(weight_type) == 4 && fit_a);
+  return ScalesAccumulators(weight_type, block_k, k) ||
+         (BitsOf(weight_type) == 4 && ScalesFit(a_type, scale_type));
 }
 
 // `weights` and `up` have scales of one type. A column's stride, and each table, is under 2 GiB.

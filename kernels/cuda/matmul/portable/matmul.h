@@ -21,6 +21,9 @@ struct StageArgs {
   TensorRef target;
 };
 cudaError_t LaunchStage(const StageArgs& args, cudaStream_t stream);
+// The same, far faster, for one matrix that is laid out as LaunchQuantizedMatmul wants b. The
+// target has its sizes and order, and is not float64.
+cudaError_t LaunchDequantize(const StageArgs& args, cudaStream_t stream);
 
 // Applies to cuBLASLt's raw accumulators the scales that are constant along K, and then the
 // epilogue.

@@ -1,7 +1,7 @@
-// A block computes kRows x 8 accumulators. Its threads split K between them, and each takes 8 x 8
-// patches of b. A patch is eight lines of eight codes whether b is row-major or column-major, and
-// has one scale per column.
+// The portable kernels for quantized weights: a matmul of few rows, and for more rows a pass that
+// widens the weights for cuBLASLt. Both look each code up in a table in shared memory.
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/cuda/grid.h"
@@ -21,6 +21,40 @@ __device__ uint64_t LoadCodes(const void* data, int bits, int64_t index) {
   if (bits == 8) return __ldg(static_cast<const uint64_t*>(data) + index_of_eight);
   const uint16_t* thirds = static_cast<const uint16_t*>(data) + 3 * index_of_eight;
   return __ldg(thirds) | uint64_t{__ldg(thirds + 1)} << 16 | uint64_t{__ldg(thirds + 2)} << 32;
+}
+
+// What each code of `type` stands for. Called by a whole block.
+__device__ const float* TableOfCodes(DataType type) {
+  __shared__ float numbers[256];
+  for (int code = threadIdx.x; code < 1 << BitsOf(type); code += kThreads) {
+    numbers[code] = Decode<float>(type, code);
+  }
+  __syncthreads();
+  return numbers;
+}
+
+// The rows of both matrices are contiguous. A thread takes a fragment at a time.
+__global__ void __launch_bounds__(kThreads)
+    DequantizeKernel(const __grid_constant__ ScaledMatrix source,
+                     const __grid_constant__ Matrix target) {
+  const Matrix& values = source.values;
+  const float* numbers = TableOfCodes(values.type);
+  const int bits = BitsOf(values.type);
+  const int64_t column = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kFragmentSize;
+  if (column >= values.columns.size) return;
+  const auto codes_of = [&](int64_t row) {
+    return row < values.rows.size ? LoadCodes(values.data, bits, row * values.rows.stride + column)
+                                  : 0;
+  };
+  uint64_t next = codes_of(blockIdx.y);
+  for (int64_t row = blockIdx.y; row < values.rows.size; row += gridDim.y) {
+    const uint64_t codes = next;
+    next = codes_of(row + gridDim.y);
+    Fragment<float> fragment;
+    ForEachIndex([&](int i) { fragment[i] = numbers[codes >> i * bits & (1U << bits) - 1]; });
+    source.Dequantize(row, column, fragment);
+    target.Row(row).StoreFragment(column, fragment);
+  }
 }
 
 // Adds the products of the patch of b at (first_k, column) to the accumulators of the rows from
@@ -68,16 +102,14 @@ __device__ Fragment<float> SumOverGroup(ThreadGroup group, const Fragment<float>
   });
 }
 
+// A block works out kRows x 8 accumulators. Its threads share k between them, and each takes 8 x 8
+// patches of b. A patch is eight lines of eight codes whichever way b lies, and has one scale per
+// column.
 template <bool kIsKMajor>
 __global__ void __launch_bounds__(kThreads)
     QuantizedMatmulKernel(const __grid_constant__ MatmulArgs args, int64_t tiles) {
   const ThreadGroup group;
-  const DataType type = args.b.values.type;
-  __shared__ float numbers[256];  // What each code stands for.
-  for (int code = group.rank(); code < 1 << BitsOf(type); code += kThreads) {
-    numbers[code] = Decode<float>(type, code);
-  }
-  __syncthreads();
+  const float* numbers = TableOfCodes(args.b.values.type);
 
   const TensorRef& c = args.output.c;
   const int64_t m = c.dim(-2);
@@ -114,6 +146,23 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 }  // namespace
+
+cudaError_t LaunchDequantize(const StageArgs& args, cudaStream_t stream) {
+  const TensorRef& whole = args.target;
+  if (whole.volume() == 0) return cudaSuccess;
+  ScaledMatrix source = ScaledMatrix::Of(args.source, whole, 0);
+  Matrix target(whole, whole, 0, whole.dim(-2), whole.dim(-1));
+  if (whole.stride(-1) != 1) {
+    source = source.Transposed();
+    target = target.Transposed();
+  }
+  // Each block takes enough rows to repay its table.
+  constexpr int64_t kRowsPerBlock = 8;
+  const dim3 blocks(CeilDiv(target.columns.size, kThreads * kFragmentSize),
+                    std::min<int64_t>(CeilDiv(target.rows.size, kRowsPerBlock), UINT16_MAX));
+  DequantizeKernel<<<blocks, kThreads, 0, stream>>>(source, target);
+  return cudaGetLastError();
+}
 
 cudaError_t LaunchQuantizedMatmul(const MatmulArgs& args, cudaStream_t stream) {
   const MatmulArgs folded = WithBatchFoldedIntoRows(args);

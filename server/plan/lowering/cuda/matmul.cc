@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/plan/lowering/common/matmul_operands.h"
+#include "server/plan/lowering/cuda/cublaslt/layout.h"
 #include "server/plan/lowering/cuda/cublaslt/matmul.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 #include "server/plan/lowering/cuda/lowerings.h"
@@ -14,18 +15,6 @@ namespace {
 
 // With more rows, tensor cores repay dequantizing b for them.
 constexpr int64_t kMaxQuantizedRows = 16;
-
-bool IsInWholeFragments(const Value& b) {
-  const int contiguous = b.stride(-2) == 1 ? b.rank() - 2 : b.rank() - 1;
-  for (int axis = 0; axis < b.rank(); ++axis) {
-    if (axis == contiguous ? b.stride(axis) != 1
-                           : b.dim(axis) != 1 && !b.stride(axis).IsMultipleOf(kFragmentSize)) {
-      return false;
-    }
-  }
-  return b.alignment_bytes >= 8 && b.dim(-2).IsMultipleOf(kFragmentSize) &&
-         b.dim(-1).IsMultipleOf(kFragmentSize);
-}
 
 absl::Status SupportsQuantized(const Operation& operation, const VariantBuilder& builder) {
   const MatmulOperands matmul(operation, builder);

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "kernels/common/matmul.h"
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/config.cuh"
-#include "kernels/cuda/matmul/hopper/skinny/numbers.cuh"
 
 namespace kernelwire::cuda::hopper {
 

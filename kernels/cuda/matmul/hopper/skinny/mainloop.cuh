@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/activations.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/config.cuh"
-#include "kernels/cuda/matmul/hopper/skinny/numbers.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/reduction.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/weight_fragment.cuh"
 #include "kernels/cuda/tensor_core.cuh"

@@ -41,7 +41,9 @@ class WeightFragment {
   CUTE_DEVICE float scale() const { return __uint_as_float(scale_); }
 
   // What Widen subtracts for a zero point with this code in its lowest nibble.
-  CUTE_DEVICE static uint32_t Zeros(uint32_t code) { return OffsetIntegers(code * 0x10001); }
+  CUTE_DEVICE static uint32_t Zeros(uint32_t code) {
+    return OffsetInt4<Format::kType>(code * 0x10001);
+  }
 
   // The eight weights that meet a's vector number `vector`, in the order of Arrange.
   CUTE_DEVICE uint4 Widen(int vector, uint32_t zeros) const {
@@ -55,7 +57,7 @@ class WeightFragment {
       return {WidenPair<kFrom, Format::kType, 0>(low), WidenPair<kFrom, Format::kType, 2>(low),
               WidenPair<kFrom, Format::kType, 0>(high), WidenPair<kFrom, Format::kType, 2>(high)};
     } else {
-      const auto pair = [&](int nibble) { return WidenNibbles(words[vector], nibble, zeros); };
+      const auto pair = [&](int nibble) { return ScaledNibbles(words[vector], nibble, zeros); };
       return {pair(0), pair(1), pair(2), pair(3)};
     }
   }
@@ -70,52 +72,11 @@ class WeightFragment {
   }
 
  private:
-  static constexpr bool kIsFloat16 = Format::kType == DataType::kFloat16;
-
-  // Nibble `index` of each half of `codes`.
-  CUTE_DEVICE uint32_t WidenNibbles(uint32_t codes, int index, uint32_t zeros) const {
-    uint32_t pair;
-    if constexpr (Format::kWeightType == DataType::kInt4) {
-      pair = Subtract(OffsetIntegers(codes >> 4 * index), zeros);
-    } else {
-      // E2M1's bits go to the sign, the bottom of the exponent and the top of the mantissa. A power
-      // of two, 2^14 or 2^126, then corrects the exponent's bias, subnormals included.
-      constexpr int kMantissaTop = kIsFloat16 ? 9 : 6;
-      const int left = kMantissaTop - 4 * index;
-      const uint32_t magnitudes = left >= 0 ? codes << left : codes >> -left;
-      pair = (magnitudes & 0x00070007 << kMantissaTop) | (codes << (12 - 4 * index) & 0x80008000);
-      pair = Multiply(pair, kIsFloat16 ? 0x74007400 : 0x7E807E80);
-    }
+  CUTE_DEVICE uint32_t ScaledNibbles(uint32_t codes, int index, uint32_t zeros) const {
+    const uint32_t pair = WidenNibbles<Format::kWeightType, Format::kType>(codes, index, zeros);
     return Format::kScaling == Scaling::kWeights
-               ? Multiply(pair, EncodePair<Format::kType>(scale(), scale()))
+               ? MultiplyPairs<Format::kType>(pair, EncodePair<Format::kType>(scale(), scale()))
                : pair;
-  }
-
-  // Two INT4 codes, in the low nibbles of the halves, as their values plus a constant: each becomes
-  // the last bits of a number so large that those count ones.
-  CUTE_DEVICE static uint32_t OffsetIntegers(uint32_t codes) {
-    constexpr uint32_t kLarge = kIsFloat16 ? 0x64006400 : 0x43004300;
-    uint32_t pair;  // (codes & mask) ^ constant, which also turns the sign into an offset of 8.
-    asm("lop3.b32 %0, %1, 0x000F000F, %2, 0x6A;" : "=r"(pair) : "r"(codes), "n"(kLarge | 0x80008));
-    return pair;
-  }
-
-  CUTE_DEVICE static uint32_t Subtract(uint32_t x, uint32_t y) {
-    if constexpr (kIsFloat16) {
-      asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-    } else {
-      asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-    }
-    return x;
-  }
-
-  CUTE_DEVICE static uint32_t Multiply(uint32_t x, uint32_t y) {
-    if constexpr (kIsFloat16) {
-      asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-    } else {
-      asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-    }
-    return x;
   }
 
   uint4 codes_;

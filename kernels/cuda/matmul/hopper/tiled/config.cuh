@@ -4,12 +4,12 @@
 
 #include <cstdint>
 
-#include "base/epilogue.h"
 #include "kernels/cuda/hopper/launch.cuh"
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/cuda/matmul/hopper/tiled/schedule.h"
+#include "kernels/cuda/matmul/hopper/activate.cuh"
+#include "kernels/cuda/matmul/hopper/schedule.h"
 #include "kernels/cuda/matmul/hopper/tiled/shapes.h"
 
 namespace kernelwire::cuda::hopper::tiled {
@@ -75,9 +75,7 @@ struct Arguments {
   bool weights_are_constant;
   bool gated;
   bool has_residual;
-  Activation activation;
-  float lower;
-  float upper;
+  FastActivation activation;
 };
 
 }  // namespace kernelwire::cuda::hopper::tiled

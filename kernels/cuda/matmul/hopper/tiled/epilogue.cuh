@@ -7,7 +7,6 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "kernels/common/half_pair.h"
-#include "kernels/common/scalar_math.h"
 #include "kernels/cuda/matmul/hopper/tiled/config.cuh"
 
 namespace kernelwire::cuda::hopper::tiled {
@@ -43,27 +42,6 @@ CUTE_DEVICE Panel PanelOf(Accumulators& accumulators, int index) {
 #pragma unroll
   for (int i = 0; i < Panel::kSize; ++i) panel[i] = accumulators[index * Panel::kSize + i];
   return panel;
-}
-
-CUTE_DEVICE void Activate(const Arguments& arguments, Panel& panel) {
-  const auto apply = [&](auto function) {
-#pragma unroll
-    for (float& x : panel.values) x = function(x);
-  };
-  switch (arguments.activation) {
-    case Activation::kNone:
-      return;
-    case Activation::kRelu:
-      return apply([](float x) { return Max(x, 0.0F); });
-    case Activation::kClamp:
-      return apply([&](float x) { return Min(Max(x, arguments.lower), arguments.upper); });
-    case Activation::kGelu:
-      return apply([](float x) { return GeluFor16Bits(x); });
-    case Activation::kGeluTanh:
-      return apply([](float x) { return GeluTanh(x); });
-    case Activation::kSwish:  // QuickExp's error is far below that of a 16-bit result.
-      return apply([](float x) { return Gated(x, QuickReciprocal(1 + QuickExp(-x))); });
-  }
 }
 
 CUTE_DEVICE void Multiply(Panel& panel, Panel factors) {

@@ -173,7 +173,7 @@ class Consumer {
     for (int index = 0; index < kPanels; ++index) {
       if (Config::kCanGate && index == kHalfPanels && arguments_.gated) return;
       Panel panel = PanelOf(accumulators, index);
-      Activate(arguments_, panel);
+      arguments_.activation.ApplyTo(panel.values);
       if (index < kHalfPanels && arguments_.gated) {
         Multiply(panel, PanelOf(accumulators, kHalfPanels + index));
       }
@@ -257,9 +257,7 @@ cudaError_t Run(const Linear& linear, const Launch& launch) {
                       .weights_are_constant = linear.weights_are_constant,
                       .gated = gated,
                       .has_residual = linear.residual.data != nullptr,
-                      .activation = linear.epilogue.activation,
-                      .lower = static_cast<float>(linear.epilogue.lower),
-                      .upper = static_cast<float>(linear.epilogue.upper)};
+                      .activation = FastActivation(linear.epilogue)};
 
   cudaError_t error = cudaSuccess;
   const auto describe = [&](const void* data, int64_t stride, int32_t count, int32_t length,

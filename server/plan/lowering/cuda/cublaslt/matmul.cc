@@ -104,9 +104,16 @@ ValueId Stage(const BlasRecipe::Input& input, std::string_view name, VariantBuil
                               "one batch stride"));
   }
   const ValueId target = Allocate(*input.staged, builder);
-  builder.Emit([source, target](const StepContext& context) {
-    return LaunchStatus(LaunchStage({.source = source.Bind(context), .target = context[target]},
-                                    context.launch_context().cuda_stream));
+  const Value& from = builder.value(source.values);
+  const Value& to = builder.value(target);
+  const bool only_widens =
+      BitsOf(from.type) <= 8 && BitsOf(type) > 8 && type != DataType::kFloat64 &&
+      Volume(to.dims) == from.dim(-2) * from.dim(-1) && IsInWholeFragments(from) &&
+      from.stride(to.stride(-1) == 1 ? -1 : -2) == 1;
+  const auto launch = only_widens ? LaunchDequantize : LaunchStage;
+  builder.Emit([launch, source, target](const StepContext& context) {
+    return LaunchStatus(launch({.source = source.Bind(context), .target = context[target]},
+                               context.launch_context().cuda_stream));
   });
   return target;
 }

@@ -13,6 +13,7 @@
 #include "base/portable.h"
 #include "graph/ir/data_type.h"
 #include "kernels/cuda/hopper/launch.h"
+#include "kernels/cuda/matmul/hopper/swap_ab/swap_ab.h"
 #include "kernels/cuda/matmul/hopper/tiled/shapes.h"
 #include "kernels/cuda/matmul/hopper/tiled/tiled.h"
 #include "server/plan/ir/strides.h"
@@ -34,6 +35,11 @@ constexpr int64_t kMaxPlainElements = int64_t{1} << 22;
 // between them. On a long K that costs far more than the launches that it saves.
 constexpr int64_t kFewColumns = 512;
 constexpr int64_t kLongK = 65536;
+
+// Up to these rows the skinny kernel beats the swap-AB one, which also needs a large product to
+// make up for its slower start.
+constexpr int64_t kBestSkinnyRows = 8;
+constexpr int64_t kLeastSwapAbSide = 2048;
 
 // The row norm starts a block for each row, which takes longer than a shorter row does.
 constexpr int64_t kLeastNormLength = 256;
@@ -66,7 +72,7 @@ absl::Status LowerMatmul(const Operation& operation, VariantBuilder& builder) {
   return Emit(LinearOperands::OfMatmul(operation, builder), builder, kLaunch);
 }
 
-// The skinny kernel counts the bytes of a stride, and the bytes or nibbles of a table, in 32 bits.
+// The kernels count the bytes of a stride, and the bytes or nibbles of a table, in 32 bits.
 bool IsWithin32Bits(const WeightValues& weights, const VariantBuilder& builder) {
   const auto fits = [&](const Value& value, const Dim& elements) {
     return elements.valid() && builder.Largest(elements) <=
@@ -83,6 +89,30 @@ bool IsWithin32Bits(const WeightValues& weights, const VariantBuilder& builder) 
   }
   const Value& b = builder.value(weights.b);
   return fits(b, b.stride(-1));
+}
+
+absl::Status CheckWithin32Bits(const Operation& operation, const VariantBuilder& builder) {
+  const WeightValues weights = WeightsOf(operation);
+  if (IsWithin32Bits(weights, builder) &&
+      IsWithin32Bits(operation.fusion.up.value_or(weights), builder)) {
+    return absl::OkStatus();
+  }
+  return Decline("b's stride or scales span 2 GiB or more");
+}
+
+// Asks `takes(linear, scale_type)` about quantized weights. Those without scales count as having
+// ones.
+template <typename Takes>
+absl::Status CheckScales(const Operation& operation, const VariantBuilder& builder, Takes takes) {
+  ABSL_ASSIGN_OR_RETURN(const LinearOperands operands,
+                        LinearOperands::OfMatmul(operation, builder));
+  const hopper::Linear& linear = operands.fixed();
+  const v1::Matmul& matmul = operation.node.matmul();
+  const DataType a_type = builder.value(matmul.a()).type;
+  const DataType type = matmul.has_b_scale() ? builder.value(matmul.b_scale()).type : a_type;
+  if (linear.weight_type == a_type || takes(linear, type)) return absl::OkStatus();
+  return Decline("with a in ", a_type, ", it takes no ", type, " scales for blocks of ",
+                 linear.block_k, " ", linear.weight_type);
 }
 
 absl::Status CheckSkinnyFusion(const MatmulFusion& fusion, const Value& a,
@@ -110,21 +140,21 @@ absl::Status SupportsSkinny(const Operation& operation, const VariantBuilder& bu
   if (rows > hopper::kMaxSkinnyRows) {
     return Decline("it takes at most ", hopper::kMaxSkinnyRows, " rows");
   }
-  ABSL_RETURN_IF_ERROR(LinearOperands::OfMatmul(operation, builder).status());
+  const DataType b_type = builder.value(operation.node.matmul().b()).type;
+  if (b_type == DataType::kInt8) return NotExpected();
+  ABSL_RETURN_IF_ERROR(
+      CheckScales(operation, builder, [&](const hopper::Linear& linear, DataType type) {
+        return hopper::SkinnyTakesScales(a.type, b_type, type, linear.block_k, linear.k);
+      }));
   const Value& c = builder.value(operation.node.matmul().c());
   const int64_t columns = builder.Largest(c.dim(-1));
   if (columns < hopper::kLeastSkinnyColumns) {
     return Decline("it takes at least ", hopper::kLeastSkinnyColumns, " columns");
   }
-  const WeightValues weights = WeightsOf(operation);
-  if (builder.value(weights.b).type == a.type && columns < kFewColumns &&
-      builder.Largest(a.dim(-1)) > kLongK) {
+  if (b_type == a.type && columns < kFewColumns && builder.Largest(a.dim(-1)) > kLongK) {
     return Decline("it needs ", kFewColumns, " columns for a K of more than ", kLongK);
   }
-  if (!IsWithin32Bits(weights, builder) ||
-      !IsWithin32Bits(operation.fusion.up.value_or(weights), builder)) {
-    return Decline("b's stride or scales span 2 GiB or more");
-  }
+  ABSL_RETURN_IF_ERROR(CheckWithin32Bits(operation, builder));
   return CheckSkinnyFusion(operation.fusion, a, builder);
 }
 
@@ -157,11 +187,11 @@ bool TiledPays(const Operation& operation, const VariantBuilder& builder) {
          product.rows * product.columns <= kMaxPlainElements;
 }
 
-absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& builder) {
+// What the two kernels that load through TMA need, beside the format of the weights.
+absl::Status CheckTmaOperands(const Operation& operation, const VariantBuilder& builder) {
   const MatmulFusion& fusion = operation.fusion;
   const Value& a = builder.value(operation.node.matmul().a());
   const Value& c = builder.value(operation.node.matmul().c());
-  if (!TiledPays(operation, builder)) return NotExpected();
   if (fusion.norm || fusion.rotation || !fusion.appends.empty()) {
     return Decline("it takes no norm, RoPE or cache append");
   }
@@ -172,15 +202,15 @@ absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& bui
   const auto is_like_a = [&](std::optional<ValueId> id) {
     return !id || builder.value(*id).type == a.type;
   };
-  if (c.type != a.type || !is_like_a(weights.b) || !is_like_a(weights.bias) ||
-      !is_like_a(up.bias) || !is_like_a(fusion.residual)) {
-    return Decline("all its operands must be ", a.type);
+  if (c.type != a.type || !is_like_a(weights.bias) || !is_like_a(up.bias) ||
+      !is_like_a(fusion.residual)) {
+    return Decline("c, the biases and the residual must be ", a.type);
   }
   // TMA cannot repeat a row, and a stride with a name in it may be 0 in some call.
   const auto advances = [](const Dim& stride) { return stride.constant().value_or(0) > 0; };
   const auto has_tma_rows = [&](const Value& value) {
     return value.HasAlignedRows(hopper::kRowAlignmentBytes) &&
-           advances(RowStride(value).value_or(0));
+           (builder.Largest(RowCount(value)) <= 1 || advances(RowStride(value).value_or(0)));
   };
   if (!has_tma_rows(a) || !has_tma_rows(c) ||
       (fusion.residual && !has_tma_rows(builder.value(*fusion.residual))) ||
@@ -189,6 +219,45 @@ absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& bui
     return Decline("it needs rows that start and end on a multiple of 16 bytes, and do not repeat");
   }
   return absl::OkStatus();
+}
+
+bool IsQuantized(const Operation& operation, const VariantBuilder& builder) {
+  return BitsOf(builder.value(operation.node.matmul().b()).type) <= 8;
+}
+
+absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& builder) {
+  if (IsQuantized(operation, builder) || !TiledPays(operation, builder)) return NotExpected();
+  return CheckTmaOperands(operation, builder);
+}
+
+// On quantized weights it beats every kernel but the skinny one. On others it keeps up with
+// cuBLASLt for a few dozen rows, and so is chosen there if it saves a pass over c.
+absl::Status SupportsSwapAb(const Operation& operation, const VariantBuilder& builder) {
+  const Value& a = builder.value(operation.node.matmul().a());
+  const int64_t rows = RowsOnHopper(operation, a, builder);
+  if (rows == 0 || rows > hopper::kMaxTiledExtent) return NotExpected();
+  const int64_t columns = builder.Largest(builder.value(operation.node.matmul().c()).dim(-1));
+  const bool is_large = std::min(columns, builder.Largest(a.dim(-1))) >= kLeastSwapAbSide;
+  if (SupportsSkinny(operation, builder).ok()) {
+    if (rows <= kBestSkinnyRows || !is_large) return NotExpected();
+  } else if (!IsQuantized(operation, builder)) {
+    const bool saves_a_pass = operation.fusion.up || operation.fusion.residual;
+    if (rows > hopper::kMaxUnquantizedSwapAbRows || !is_large || !saves_a_pass)
+      return NotExpected();
+  }
+
+  ABSL_RETURN_IF_ERROR(CheckTmaOperands(operation, builder));
+  const WeightValues weights = WeightsOf(operation);
+  for (const auto bias : {weights.bias, operation.fusion.up.value_or(weights).bias}) {
+    if (bias && !builder.value(*bias).HasAlignedRows(hopper::kRowAlignmentBytes)) {
+      return Decline("a bias must start on a multiple of 16 bytes");
+    }
+  }
+  ABSL_RETURN_IF_ERROR(CheckWithin32Bits(operation, builder));
+  return CheckScales(operation, builder, [&](const hopper::Linear& linear, DataType type) {
+    return linear.block_k == linear.k ||
+           (BitsOf(linear.weight_type) == 4 && hopper::ScalesFit(a.type, type));
+  });
 }
 
 absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
@@ -222,7 +291,12 @@ absl::Status LowerNorm(const Operation& operation, VariantBuilder& builder) {
               });
 }
 
-constexpr std::array<Lowering, 4> kLowerings = {{
+constexpr std::array<Lowering, 5> kLowerings = {{
+    {.op = v1::Node::kMatmul,
+     .kernel = "swap_ab_matmul",
+     .supports = SupportsSwapAb,
+     .lower = LowerMatmul<hopper::LaunchSwapAbLinear>,
+     .takes_fusion = true},
     {.op = v1::Node::kMatmul,
      .kernel = "skinny_matmul",
      .supports = SupportsSkinny,

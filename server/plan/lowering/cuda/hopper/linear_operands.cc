@@ -91,7 +91,6 @@ class LinearOperands::Reader {
       }
     }
     if (fixed().block_k == 0) fixed().block_k = fixed().k;
-    ABSL_RETURN_IF_ERROR(CheckScales(weights.scale));
     ABSL_ASSIGN_OR_RETURN(operands_.residual_, Rows(residual, "the residual"));
     return absl::OkStatus();
   }
@@ -150,10 +149,11 @@ class LinearOperands::Reader {
 
   absl::StatusOr<Weights> ReadWeights(const WeightValues& weights) {
     const Value& b = builder_.value(weights.b);
-    const bool is_quantized =
-        b.type == DataType::kFp8E4M3 || b.type == DataType::kInt4 || b.type == DataType::kFp4E2M1;
+    const bool is_quantized = b.type == DataType::kFp8E4M3 || b.type == DataType::kInt8 ||
+                              b.type == DataType::kInt4 || b.type == DataType::kFp4E2M1;
     if (!is_quantized && (b.type != TypeOfA() || weights.scale)) {
-      return Decline("b must be fp8_e4m3, int4, fp4_e2m1, or of a's type and without a scale");
+      return Decline(
+          "b must be fp8_e4m3, int8, int4, fp4_e2m1, or of a's type and without a scale");
     }
     if (RowCount(b, 2) != 1) return Decline("all the rows must share one b");
     const Dim column_stride = StrideAlong(b, -1);
@@ -200,18 +200,6 @@ class LinearOperands::Reader {
     }
     return Table{
         .id = id, .outer_stride = StrideAlong(value, -1), .inner_stride = StrideAlong(value, -2)};
-  }
-
-  absl::Status CheckScales(std::optional<ValueId> scale) {
-    const hopper::Linear& linear = fixed();
-    // Weights without scales are treated as if they had ones.
-    const DataType type = scale ? builder_.value(*scale).type : TypeOfA();
-    if (linear.weight_type == TypeOfA() ||
-        hopper::SkinnyTakesScales(TypeOfA(), linear.weight_type, type, linear.block_k, linear.k)) {
-      return absl::OkStatus();
-    }
-    return Decline("with a in ", TypeOfA(), ", it takes no ", type, " scales for blocks of ",
-                   linear.block_k, " ", linear.weight_type);
   }
 
   absl::StatusOr<hopper::HeadRange> Heads(const Value& heads, int64_t first_column) {

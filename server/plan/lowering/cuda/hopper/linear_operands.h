@@ -20,6 +20,8 @@ class LinearOperands {
   static absl::StatusOr<LinearOperands> OfNorm(const MatmulFusion::Norm& norm, ValueId x, ValueId y,
                                                const VariantBuilder& builder);
 
+  // All that is the same in every call, which leaves out the rows and every address.
+  const hopper::Linear& fixed() const { return fixed_; }
   hopper::Linear Bind(const StepContext& context) const;
 
  private:
@@ -58,7 +60,7 @@ class LinearOperands {
     Table starts, page_table;
   };
 
-  hopper::Linear fixed_;  // All that is the same in every call.
+  hopper::Linear fixed_;
   Dim rows_;
   Dim tokens_ = 1;
   Table a_, norm_scale_, norm_bias_, residual_, c_;

@@ -37,6 +37,23 @@ CUTE_DEVICE void VisitDecoder(DataType type, Visit visit) {
   }
 }
 
+// The first block's scales, for the columns from `column` on.
+template <int kCount>
+CUTE_DEVICE void LoadScales(const BlockTable& table, int column, float (&scales)[kCount]) {
+  const auto load = [&](const auto* codes) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      scales[i] = __uint_as_float(codes[(column + i) * table.column_stride]);
+  };
+  if (table.type == DataType::kFloat32) return load(static_cast<const uint32_t*>(table.data));
+  IsHalf(table.type) ? load(static_cast<const uint16_t*>(table.data))
+                     : load(static_cast<const uint8_t*>(table.data));
+  VisitDecoder(table.type, [&](auto decode) {
+#pragma unroll
+    for (float& scale : scales) scale = decode(__float_as_uint(scale));
+  });
+}
+
 CUTE_DEVICE uint32_t FetchCode(const Rows& rows, int64_t index) {
   uint32_t code;
   const bool wide = rows.type == DataType::kFloat32;

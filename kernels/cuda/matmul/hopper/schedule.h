@@ -5,7 +5,7 @@
 
 #include "base/portable.h"
 
-namespace kernelwire::cuda::hopper::tiled {
+namespace kernelwire::cuda::hopper {
 
 // Where a tile starts in c.
 struct Corner {
@@ -47,4 +47,4 @@ class Schedule {
   int32_t across_;
 };
 
-}  // namespace kernelwire::cuda::hopper::tiled
+}  // namespace kernelwire::cuda::hopper

@@ -1,0 +1,156 @@
+"""Quantized weights that are contiguous along K, with any number of rows."""
+
+import numpy as np
+import pytest
+
+import kernelwire as kw
+from support.linear_layers import (
+    ACTIVATIONS,
+    HALVES,
+    QUANTIZED,
+    SWAP_AB,
+    compile_formula,
+    normal,
+    product,
+    quantized,
+    scaled_product,
+    swiglu,
+    weights,
+)
+from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits
+
+KINDS = [*QUANTIZED, "int8"]
+FOUR_BIT_KINDS = ["int4", "int4_zero_points", "fp4"]
+
+
+def usual(rng, kind, x, columns, order="F"):
+    """With a scale for each 32 weights of 4 bits, or for each column of 8 bits."""
+    blocks = x.shape[-1] // 32 if kind in FOUR_BIT_KINDS else 1
+    return quantized(rng, kind, x, columns, (blocks, columns), order)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("rows", "columns", "k"),
+    [
+        # One for each height of a tile, and then ragged edges and splits of every size.
+        pytest.param(17, 136, 608, marks=pytest.mark.sanitize),
+        pytest.param(31, 8456, 288, marks=pytest.mark.sanitize),
+        pytest.param(63, 8456, 544, marks=pytest.mark.sanitize),
+        pytest.param(120, 16648, 1056, marks=pytest.mark.gpu),
+        pytest.param(500, 8200, 1312, marks=pytest.mark.gpu),
+        (40, 8, 32),
+        (33, 264, 2880),
+        (100, 72, 14336),
+        pytest.param(48, 4096, 4096, marks=pytest.mark.gpu),
+        pytest.param(2500, 520, 1024, marks=pytest.mark.gpu),
+    ],
+)
+def test_every_tiling(layers, rng, dtype, kind, rows, columns, k):
+    layers.check(
+        scaled_product, [SWAP_AB], **usual(rng, kind, normal(rng, dtype, rows, k), columns)
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16])
+def test_int8_weights_with_few_rows(layers, rng, rows):
+    layers.check(
+        scaled_product, [SWAP_AB], **usual(rng, "int8", normal(rng, BFLOAT16, rows, 400), 72)
+    )
+
+
+@pytest.mark.parametrize("kind", FOUR_BIT_KINDS)
+@pytest.mark.parametrize("block", [32, 64, 128, 256, 1024])
+@pytest.mark.parametrize("order", "CF")
+def test_blocks_of_scales_in_both_layouts(layers, rng, kind, block, order):
+    x = normal(rng, BFLOAT16, 20, 3072)
+    layers.check(
+        scaled_product, [SWAP_AB], **quantized(rng, kind, x, 200, (3072 // block, 200), order)
+    )
+
+
+@pytest.mark.parametrize("scale_type", [np.float16, BFLOAT16, np.float32, E4M3, E8M0])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scale_shape", [(1,), (40,)], ids=str)
+def test_scales_that_do_not_vary_along_k_have_any_type(layers, rng, kind, scale_type, scale_shape):
+    x = normal(rng, BFLOAT16, 20, 96)
+    layers.check(
+        scaled_product, [SWAP_AB], **quantized(rng, kind, x, 40, scale_shape, "C", scale_type)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale_type"), [("int4_zero_points", np.float32), ("e4m3", BFLOAT16)]
+)
+def test_other_block_scales_are_dequantized_for_cublaslt(layers, rng, kind, scale_type):
+    x = normal(rng, BFLOAT16, 20, 1280)
+    layers.check(
+        scaled_product, ["cublaslt"], **quantized(rng, kind, x, 88, (10, 88), "F", scale_type)
+    )
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("w_type", [E4M3, np.int8, INT4, E2M1])
+def test_every_code_is_decoded_exactly(layers, dtype, w_type):
+    codes = np.arange(16 if w_type in (INT4, E2M1) else 256, dtype=np.uint8).view(w_type)
+    finite = codes[np.isfinite(codes.astype(np.float32))]
+    w = np.stack([np.roll(np.resize(finite, 256), -shift) for shift in range(288)], axis=1)
+    inputs = {"x": np.eye(288, dtype=np.float32).astype(dtype), "w": w}
+    y = compile_formula(layers.client, product, inputs)(inputs)["y"]
+    np.testing.assert_array_equal(y.astype(np.float32), w.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("kind", ["int4_zero_points", "e4m3"])
+def test_a_gate_with_biases_and_a_residual(layers, rng, activation, kind):
+    def formula(g, x, w, scale, up_w, up_scale, biases, residual, zero=None, up_zero=None):
+        h = g.matmul(x, w.T, b_scale=scale, b_zero_point=zero) + biases[:136]
+        h = ACTIVATIONS[activation](g, h) if activation else h
+        up = g.matmul(x, up_w.T, b_scale=up_scale, b_zero_point=up_zero) + biases[136:]
+        return {"y": h * up + residual[..., 8:]}
+
+    x = normal(rng, np.float16, 2, 75, 1024)
+    up = {f"up_{name}": array for name, array in usual(rng, kind, x, 136).items() if name != "x"}
+    others = {"biases": normal(rng, x.dtype, 272), "residual": normal(rng, x.dtype, 2, 75, 144)}
+    layers.check_fusion(formula, [SWAP_AB], **usual(rng, kind, x, 136), **up, **others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [9, 16, 30, 64])
+def test_large_16_bit_weights_with_a_gate_or_a_residual(layers, rng, dtype, rows):
+    def with_residual(g, x, w, residual):
+        return {"y": g.matmul(x, w.T) + residual}
+
+    x, w = normal(rng, dtype, rows, 2120), weights(rng, dtype, 4112, 2120)
+    layers.check(swiglu, [SWAP_AB], x=x, w=w)
+    layers.check(with_residual, [SWAP_AB], x=x, w=w, residual=normal(rng, dtype, rows, 4112))
+
+
+def test_a_nan_stays_in_its_own_row_or_column(layers, rng):
+    inputs = usual(rng, "int4", normal(rng, BFLOAT16, 21, 288), 136)
+    inputs["x"][20, 287] = inputs["scale"][8, 135] = np.nan
+    layers.check(scaled_product, [SWAP_AB], **inputs)
+
+
+def test_one_plan_serves_every_number_of_rows_and_repeats_its_bits(client, rng):
+    g = kw.Graph(np.float16)
+    g.output("y", g.input("x", [g.dim("rows", 300), 2048]) @ g.input("w", [64, 2048], INT4).T)
+    w = rng.integers(-2, 3, (64, 2048))
+    plan = client.compile(g).bind(w=w.astype(INT4))
+    for rows in (0, 1, 16, 17, 33, 65, 129, 300):
+        x = rng.integers(-1, 2, (rows, 2048))
+        assert_same_bits(plan(x=x.astype(np.float16))["y"], (x @ w.T).astype(np.float16))
+    x = normal(rng, np.float16, 40, 2048)
+    assert_same_bits(plan(x=x)["y"], plan(x=x)["y"])
+
+
+@pytest.mark.sanitize
+def test_each_launch_of_a_chain_waits_for_what_the_last_one_wrote(layers, rng):
+    def formula(g, x, w, scale):
+        for _ in range(4):
+            x = g.matmul(x, w.T, b_scale=scale) + x
+        return {"y": x}
+
+    layers.check(formula, [SWAP_AB] * 4, **usual(rng, "fp4", normal(rng, BFLOAT16, 24, 1024), 1024))
