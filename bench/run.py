@@ -23,6 +23,7 @@ SUITES = {
     "prefill": attention.prefill,
     "decode": attention.decode,
     "variants": attention.variants,
+    "options": attention.options,
     "uneven": attention.uneven,
     "portable": attention.portable,
     "gemm": dense.gemm,

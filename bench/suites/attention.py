@@ -110,6 +110,25 @@ def decode(report: Report) -> None:
     mixed.time_ours(report, "decode b64 kv128-32768", OURS)
 
 
+def options(report: Report) -> None:
+    """What one option costs a decode step, and masks on an encoder's batch."""
+    for case in (Attention(1, 1, 8192, 32, 8, 128), Attention(8, 1, 4096, 32, 8, 128)):
+        plain = case.time_ours(report, _name(case), OURS)
+        others = {
+            "softcap": replace(case, softcap=50.0),
+            "alibi": replace(case, alibi=True),
+            "bool-mask": replace(case, mask_dtype=torch.bool),
+            "additive-mask": replace(case, mask_dtype=torch.bfloat16),
+            **{f"page{size}": replace(case, page_size=size) for size in (1, 4)},
+            **{f"q{n}": replace(case, q_len=n, causal=True) for n in (8, 16, 32, 64)},
+        }
+        for label, other in others.items():
+            _variant(report, label, other, plain)
+    for label, dtype in (("a boolean", torch.bool), ("an additive", torch.bfloat16)):
+        case = replace(_prefill(32, 512, 12, 12, 64, causal=False), mask_dtype=dtype)
+        _against(report, f"prefill with {label} mask", case, "cudnn")
+
+
 def uneven(report: Report) -> None:
     for case in UNEVEN:
         _against(report, "uneven prefill", case, "cudnn")

@@ -32,6 +32,9 @@ class Attention:
     page_size: int = 0
     ragged: bool = False
     kv_lens: tuple[int, ...] = ()
+    softcap: float | None = None
+    alibi: bool = False
+    mask_dtype: torch.dtype | None = None  # Of a random [batch, 1, q_len, kv_len].
     q_dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype = torch.bfloat16
 
@@ -51,7 +54,12 @@ class Attention:
             q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
             with sdpa_kernel(PEERS[peer]):
                 return torch.nn.functional.scaled_dot_product_attention(
-                    q, k, v, is_causal=self.causal, enable_gqa=self.heads != self.kv_heads
+                    q,
+                    k,
+                    v,
+                    inputs.get("mask"),
+                    is_causal=self.causal,
+                    enable_gqa=self.heads != self.kv_heads,
                 )
 
         return report.time(case, peer, call, rotation(self._dense_inputs), self.work)
@@ -67,11 +75,17 @@ class Attention:
 
     def _dense_inputs(self) -> Tensors:
         cache = self.batch, self.kv_len, self.kv_heads, self.head_dim
-        return {
+        inputs = {
             "q": rand(self.batch, self.q_len, self.heads, self.head_dim).to(self.q_dtype),
             "k": rand(*cache).to(self.kv_dtype),
             "v": rand(*cache).to(self.kv_dtype),
         }
+        if self.alibi:
+            inputs["alibi_slopes"] = torch.logspace(-1, -4, self.heads, device="cuda")
+        if self.mask_dtype:
+            mask = rand(self.batch, 1, self.q_len, self.kv_len)
+            inputs["mask"] = mask > -1 if self.mask_dtype == torch.bool else mask
+        return inputs
 
     def _arrange(self, dense: Tensors) -> Tensors:
         """Lays dense inputs out as the case asks. Pages are scattered at random."""
@@ -93,7 +107,9 @@ class Attention:
 
     def _formula(self, graph: Any, **inputs: Any) -> Any:
         window = (self.window - 1, 0) if self.window else None
-        return graph.attention(**inputs, causal=self.causal, window=window, dtype="bfloat16")
+        return graph.attention(
+            **inputs, causal=self.causal, window=window, softcap=self.softcap, dtype="bfloat16"
+        )
 
     def _check(self, case: str, dense: Tensors, output: torch.Tensor) -> None:
         """Compares sampled rows with the plain formula."""
@@ -105,8 +121,15 @@ class Attention:
             hidden = (behind < 0) & self.causal | (behind >= (self.window or length))
             q = dense["q"][index].bfloat16()[rows].transpose(0, 1).unflatten(0, (self.kv_heads, -1))
             k, v = (dense[n][index, :length].bfloat16().transpose(0, 1)[:, None] for n in "kv")
+            bias = torch.where(hidden, -torch.inf, 0.0)
+            if self.alibi:
+                bias = bias - dense["alibi_slopes"].view(self.kv_heads, -1, 1, 1) * behind.abs()
+            if self.mask_dtype:
+                mask = dense["mask"][index, 0, rows, :length]
+                bias = bias + (mask.float().log() if self.mask_dtype == torch.bool else mask)
             exact, baseline = (
-                _plain(q.to(t), k.to(t), v.to(t), hidden) for t in (torch.float64, torch.bfloat16)
+                self._plain(q.to(t), k.to(t), v.to(t), bias.to(t))
+                for t in (torch.float64, torch.bfloat16)
             )
             actual = output[index, rows]
             if self.q_dtype == torch.bfloat16:
@@ -115,7 +138,10 @@ class Attention:
                 error = (actual.double() - exact).norm() / exact.norm()
                 assert error <= FP8_RELATIVE_RMS_ERROR, f"{case}: relative RMS error {error:.3f}"
 
-
-def _plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-    scores = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf)
-    return (scores.softmax(-1) @ v).flatten(0, 1).transpose(0, 1)
+    def _plain(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor
+    ) -> torch.Tensor:
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        if self.softcap:
+            scores = self.softcap * (scores / self.softcap).tanh()
+        return ((scores + bias).softmax(-1) @ v).flatten(0, 1).transpose(0, 1)

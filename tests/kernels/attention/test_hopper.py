@@ -15,11 +15,46 @@ pytestmark = pytest.mark.gpu
     ("head_dim", "cache_type"), [(64, None), (128, None), (256, None), *((128, t) for t in FP8S)]
 )
 def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type):
-    # One sequence is split over more shares than are merged at once, and some are not split.
+    # One sequence is split over more blocks than are merged at once, and some are not split.
     lengths = np.array([3, 0, 2400, 1, 700], np.int32)
     q, k, v = qkv(rng, 3, 2400, batch=5, heads=(4, 1), head_dims=(head_dim,) * 2, dtype=dtype)
     k, v, table = paged(rng, *(x.astype(cache_type or dtype) for x in (k, v)), lengths, 16)
     decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 20])
+@pytest.mark.parametrize(
+    ("head_dim", "cache_type"), [(40, None), (128, None), (256, None), (128, E4M3)]
+)
+def test_decode_gathers_pages_of_any_size(decode_kernel, rng, head_dim, cache_type, page_size):
+    lengths = np.array([3, 0, 1500, 130], np.int32)
+    q, k, v = qkv(rng, 2, 1500, batch=4, heads=(4, 2), head_dims=(head_dim,) * 2)
+    k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))
+    k, v, table = paged(rng, k, v, lengths, page_size)
+    decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
+
+
+@pytest.mark.parametrize("change", ["softcap", "alibi_slopes", "keeps", "bias"])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_decode_changes_scores_across_splits(decode_kernel, rng, change, queries):
+    keeps = rng.random((2, 4, queries, 2000)) < 0.3
+    keeps[0, 1] = False
+    options = {
+        "softcap": {"softcap": 2.0},
+        "alibi_slopes": {"alibi_slopes": np.float32([0.5, 0.1, 0.01, 0])},
+        "keeps": {"mask": keeps},
+        "bias": {"mask": np.where(keeps, normal(rng, keeps.shape, np.float32), -np.inf)},
+    }[change]
+    decode_kernel.check(*qkv(rng, queries, 2000, batch=2, heads=(4, 1)), causal=True, **options)
+
+
+@pytest.mark.parametrize("cache_type", [None, E4M3])
+@pytest.mark.parametrize(("queries", "heads"), [(1, (71, 1)), (17, (8, 2)), (64, (8, 1))])
+def test_decode_takes_several_tiles_of_rows(decode_kernel, rng, queries, heads, cache_type):
+    lengths = np.array([70, 1900, 0], np.int32)
+    q, k, v = qkv(rng, queries, 1900, batch=3, heads=heads, head_dims=(64, 64))
+    k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))
+    decode_kernel.check(q, k, v, kv_lens=lengths, causal=True)
 
 
 def test_decode_balances_many_sequences(decode_kernel, rng):

@@ -170,8 +170,6 @@ class Case:
             arguments["scale"] = self._pick(0, -1, 0.5, 2, 6) / math.sqrt(arguments["q"].shape[-1])
         if self._chance(0.15):
             arguments["sinks"] = 3 * normal(self._rng, heads, np.float32)
-        if self._is_decode:
-            return
         if self._chance(0.15):
             arguments["softcap"] = self._pick(0.5, 5.0, 30.0)
         if self._chance(0.15):
@@ -179,7 +177,7 @@ class Case:
             arguments["alibi_slopes"] = slopes.astype(np.float32)
         if self._chance(0.25):
             arguments["mask"] = self._mask()
-        if self._chance(0.15):
+        if not self._is_decode and self._chance(0.15):
             arguments["dropout"] = self._pick(0.125, 0.25, 0.5)
             arguments["training"] = self._chance(0.85)
             arguments["seed"] = 0
@@ -220,7 +218,8 @@ class Case:
             k, v = poisoned(k, lengths), poisoned(v, lengths)
             arguments["kv_lens"] = self._indices(lengths)
         if is_paged:
-            sizes = (8, 16, 64, 128, 200, 256) + (() if self._is_hopper else (1, 3, 100))
+            takes_any = self._is_decode or not self._is_hopper
+            sizes = (8, 16, 64, 128, 200, 256) + ((1, 3, 100) if takes_any else ())
             page_size = self._pick(*sizes)
             k, v, arguments["page_table"] = paged(self._rng, k, v, lengths, page_size)
             self._widen_mask(arguments["page_table"].shape[1] * page_size)

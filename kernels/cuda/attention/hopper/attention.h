@@ -15,7 +15,8 @@
 namespace kernelwire::cuda::hopper {
 
 inline constexpr int kMaxHeadDim = 256;
-// A TMA box covers whole groups of 8 swizzled rows, and stays inside one page.
+// A TMA box covers whole groups of 8 swizzled rows, and stays inside one page. Only the decode
+// kernel takes other page sizes.
 inline constexpr int kPageSizeMultiple = 8;
 
 // Takes q, k, v and o of type kType, float16 or bfloat16, and every variant.
@@ -27,13 +28,12 @@ cudaError_t LaunchPrefill(const AttentionParams& params, const Launch& launch);
 constexpr int64_t TransposedKeys(int64_t keys) { return RoundUp(std::max<int64_t>(keys, 1), 128); }
 cudaError_t LaunchFp8Prefill(const AttentionParams& params, void* transposed, const Launch& launch);
 
-// For few queries: the rows of all the query heads that share a KV head fit one tile.
+// For few queries: the rows of all the query heads that share a KV head fill a few tiles.
 //
 // Takes q and o of one 16-bit type, and k and v of that type or, up to kMaxFp8CacheHeadDim, of one
-// OCP FP8 type, none of them ragged, without softcap, ALiBi, a mask or dropout. It runs `check`
-// itself, so that a step is one launch, and does not read params.sequences. `scratch` holds
-// DecodeScratchFloats floats.
-inline constexpr int kMaxDecodeRows = 64;
+// OCP FP8 type, none of them ragged, without dropout. It runs `check` itself, so that a step is
+// one launch, and does not read params.sequences. `scratch` holds DecodeScratchFloats floats.
+inline constexpr int kDecodeTileRows = 64;
 inline constexpr int kMaxFp8CacheHeadDim = 128;
 int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors);
 cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,

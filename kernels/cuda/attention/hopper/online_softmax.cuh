@@ -58,6 +58,11 @@ class OnlineSoftmax {
     return kPrescaled ? reference : reference * std::numbers::ln2_v<float>;
   }
 
+  // The probability of one reference, relative to another.
+  CUTE_DEVICE static float Ratio(float reference, float origin) {
+    return QuickExp2((reference - origin) * kUnit);
+  }
+
   // The sum of the row's probabilities. Called by a whole warp.
   CUTE_DEVICE float Sum(int half) const {
     const float pair = sums_[half] + __shfl_xor_sync(~0U, sums_[half], 1);
@@ -105,7 +110,7 @@ class OnlineSoftmax {
       // Each row decides for itself, so that its result does not depend on the other rows.
       if (maximum - references_[half] > kSlack / kUnit) {
         if constexpr (kLift != 0) maximum -= kLift / kUnit;
-        rescale.factors[half] = QuickExp2((references_[half] - maximum) * kUnit);
+        rescale.factors[half] = Ratio(references_[half], maximum);
         sums_[half] *= rescale.factors[half];
         references_[half] = maximum;
       }

@@ -51,39 +51,6 @@ CUTE_DEVICE void HideKeys(const AttentionParams& params, const Sequence& sequenc
   }
 }
 
-// Calls visit(score, row, key) for each of the thread's scores.
-template <int kKeys, typename Visit>
-CUTE_DEVICE void ForEachScore(BlockOrigin origin, Accumulator<kKeys>& scores, Visit visit) {
-#pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) {
-    visit(scores[i], origin.row + RowOf(scores.HalfOf(i)),
-          origin.key + FirstColumn() + scores.ColumnOf(i));
-  }
-}
-
-// Scales products, and applies softcap, ALiBi and the mask.
-template <int kKeys>
-CUTE_DEVICE void AlterScores(const AttentionParams& params, const Tile& tile, BlockOrigin origin,
-                             Accumulator<kKeys>& scores) {
-  const ScoreRules<> rules(params, tile.sequence, tile.batch, tile.head);
-  scores.Scale(tile.scale, tile.scale);
-  if (params.softcap != 0) {
-    ForEachScore(origin, scores, [&](float& score, int, int) { score = rules.Cap(score); });
-  }
-  if (params.alibi_slopes.present()) {
-    ForEachScore(origin, scores,
-                 [&](float& score, int row, int key) { score = rules.Alibi(score, row, key); });
-  }
-  if (params.mask.present()) {
-    const Sequence sequence = tile.sequence;
-    ForEachScore(origin, scores, [&](float& score, int row, int key) {
-      if (row >= 0 && row < sequence.q_len && key < sequence.kv_len) {
-        score = rules.Mask(score, row, key);
-      }
-    });
-  }
-}
-
 template <int kKeys>
 CUTE_DEVICE void DropProbabilities(const AttentionParams& params, const Tile& tile,
                                    BlockOrigin origin, Accumulator<kKeys>& probabilities) {

@@ -8,6 +8,7 @@
 #include "kernels/common/attention/params.h"
 #include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
+#include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
 
 namespace kernelwire::cuda::hopper {
@@ -17,12 +18,13 @@ enum DecodeJob : uint8_t { kKeys, kValues, kFaults };
 
 // The decode kernel's warpgroups, in order: the consumer; with an FP8 cache, one that widens keys
 // and one that widens values; and the producer, whose warps load keys, load values and report
-// faults.
-template <DataType kElementType, int kHeadDimension, bool kFp8>
+// faults. The general variant adds softcap, ALiBi, masks and small pages.
+template <DataType kElementType, int kHeadDimension, bool kFp8, bool kIsGeneral>
 struct DecodeConfig {
   static constexpr DataType kType = kElementType;
   static constexpr int kHeadDim = kHeadDimension;
   static constexpr bool kFp8Cache = kFp8;
+  static constexpr bool kGeneral = kIsGeneral;
   static constexpr int kStoredRowBytes = kFp8 ? kHeadDim : 2 * kHeadDim;
   static constexpr int kBlockKeys = 16384 / kStoredRowBytes;
   static constexpr int kFirstLoaderWarp = (kFp8 ? 3 : 1) * kWarpgroupWarps;
@@ -40,6 +42,8 @@ struct DecodeConfig {
   using WideRing =
       std::conditional_t<kFp8, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 1>, StoredRing>;
 
+  using Softmax = OnlineSoftmax</*kPrescaled=*/kGeneral>;
+
   struct Arguments {
     CacheMaps cache;
     AttentionParams params;
@@ -48,6 +52,7 @@ struct DecodeConfig {
     float* scratch;
     uint32_t* counters;
     bool dependent;
+    bool gathers_rows;  // Instead of loading boxes.
   };
 
   struct Shared {

@@ -7,6 +7,7 @@
 #include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/products.cuh"
+#include "kernels/cuda/attention/hopper/score_mods.cuh"
 #include "kernels/cuda/attention/hopper/scores.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -31,10 +32,14 @@ class DecodeConsumer {
     const float scale =
         ScoreRules<>(params_, sequence, segment.key_blocks.batch, upper.head).scale();
     const KeyRange plain_keys = PlainKeys(params_, sequence, 0, params_.q_rows - 1, scale);
-    const DecodeOutput<kType, kHeadDim> destination(params_, arguments_.group, segment,
-                                                    arguments_.scratch, arguments_.counters);
+    const DecodeOutput<kType, kHeadDim, Softmax> destination(
+        params_, arguments_.group, segment, arguments_.scratch, arguments_.counters);
 
-    DecodeSoftmax softmax;
+    const ScoreMods mods(params_, sequence, segment.key_blocks.batch, {upper.query, upper.head},
+                         {lower.query, lower.head});
+    if constexpr (Config::kGeneral) mods.PrefetchMask<kBlockKeys>(segment.key_blocks.first_key);
+
+    Softmax softmax;
     Accumulator<kHeadDim> output;
     output.Clear();
     Accumulator<kBlockKeys> scores;
@@ -42,8 +47,12 @@ class DecodeConsumer {
     const auto weigh = [&](int block) {
       keys_.pipeline.Release(key_at_);
       const int key = segment.key_blocks.first_key + block * kBlockKeys;
+      if constexpr (Config::kGeneral) {
+        mods.PrefetchMask<kBlockKeys>(key + kBlockKeys);
+        mods.Apply(scale, key, scores);
+      }
       if (key < plain_keys.begin || key + kBlockKeys > plain_keys.end) {
-        if (!Folds(scale)) scores.Scale(scale, scale);
+        if (!Config::kGeneral && !Folds(scale)) scores.Scale(scale, scale);
         HideKeys(params_, sequence, {upper.query, lower.query}, plain_keys, key, scores);
       }
       return softmax.Update(scores, FoldedScale(scale));
@@ -53,9 +62,11 @@ class DecodeConsumer {
       values_.pipeline.Release(value_at_);
     };
 
-    const auto start_scores = [&] { StartScores<kType>(scores, queries, keys_.Wait(key_at_)); };
-    const auto start_output = [&] { StartOutput(output, probabilities, values_.Wait(value_at_)); };
-    const auto prepare_output = [&](DecodeSoftmax::Rescale rescale) {
+    const auto start_scores = [&] { StartScores<kType>(scores, queries, Await(keys_, key_at_)); };
+    const auto start_output = [&] {
+      StartOutput(output, probabilities, Await(values_, value_at_));
+    };
+    const auto prepare_output = [&](Softmax::Rescale rescale) {
       if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
       probabilities.Round(scores);
     };
@@ -88,9 +99,16 @@ class DecodeConsumer {
   }
 
  private:
+  using Softmax = Config::Softmax;
   static constexpr DataType kType = Config::kType;
   static constexpr int kHeadDim = Config::kHeadDim;
   static constexpr int kBlockKeys = Config::kBlockKeys;
+
+  CUTE_DEVICE auto& Await(Config::WideRing& ring, Config::WideRing::Cursor at) const {
+    auto& tile = ring.Wait(at);
+    if (Config::kGeneral && arguments_.gathers_rows) cute::tma_store_fence();
+    return tile;
+  }
 
   CUTE_DEVICE void LoadQueries(const Segment& segment, PackedRow row, int half,
                                RegisterTile<kType, kHeadDim>& queries) const {

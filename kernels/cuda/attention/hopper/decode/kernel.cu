@@ -10,6 +10,7 @@
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/attention/hopper/decode/consumer.cuh"
+#include "kernels/cuda/attention/hopper/decode/row_gatherer.cuh"
 #include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 #include "kernels/cuda/attention/hopper/decode/widen.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
@@ -90,11 +91,19 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
                                  shared.widened[ring]);
     }
   }
-  if (loads) {
+  const AttentionParams& params = arguments.params;
+  const AttentionTensor& cache = job == kKeys ? params.k : params.v;
+  if (loads && Config::kGeneral && arguments.gathers_rows) {
+    RowGatherer gatherer(params, cache, job == kKeys ? params.head_dim : params.v_head_dim,
+                         shared.stored[job]);
+    AwaitEarlierKernels();
+    splits.ForEachSegment([&](const Segment& segment) { gatherer.Load(segment.key_blocks); });
+    AdmitNextKernel();
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  } else if (loads) {
     // Each key is read once, so it should not push anything else out of L2.
     BlockLoader<typename Config::StoredRing, CacheHint::EVICT_FIRST> loader(
-        arguments.params, map, arguments.cache.box_rows, shared.stored[job]);
-    const AttentionTensor& cache = job == kKeys ? arguments.params.k : arguments.params.v;
+        params, map, arguments.cache.box_rows, shared.stored[job]);
     if (arguments.dependent) {
       int blocks = kEarlyBlocks;
       // The previous kernel may not have written the lengths and pages yet. Any values are safe
@@ -116,46 +125,58 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
   }
 }
 
-template <DataType kType, int kHeadDim, bool kFp8Cache>
+bool GathersRows(const AttentionParams& params) {
+  return params.page_table != nullptr && params.kv_rows % kPageSizeMultiple != 0;
+}
+
+template <DataType kType, int kHeadDim, bool kFp8Cache, bool kGeneral>
 cudaError_t LaunchDecodeOf(const AttentionParams& params, const SequenceCheck& check,
                            float* scratch, const Launch& launch) {
-  using Config = DecodeConfig<kType, kHeadDim, kFp8Cache>;
+  using Config = DecodeConfig<kType, kHeadDim, kFp8Cache, kGeneral>;
   typename Config::Arguments arguments{.params = params,
                                        .check = check,
                                        .group = params.q_heads / params.kv_heads,
                                        .scratch = scratch,
                                        .counters = launch.counters,
-                                       .dependent = launch.dependent};
+                                       .dependent = launch.dependent,
+                                       .gathers_rows = GathersRows(params)};
   const cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
   if (error != cudaSuccess) return error;
 
   const int blocks = params.batch * CeilDiv(std::max(params.max_kv_len, 1), Config::kBlockKeys);
-  const int splits = std::clamp(launch.multiprocessors / params.kv_heads, 1, blocks);
-  return LaunchKernel<Decode<Config>>(GridOf<Config>(dim3(params.kv_heads, splits)), launch,
+  const int tiles = CeilDiv(params.q_rows * arguments.group.divisor, kDecodeTileRows);
+  const int splits = std::clamp(launch.multiprocessors / params.kv_heads / tiles, 1, blocks);
+  return LaunchKernel<Decode<Config>>(GridOf<Config>(dim3(params.kv_heads, splits, tiles)), launch,
                                       arguments);
 }
 
+template <DataType kType, bool kGeneral>
+auto* ChooseLauncher(const AttentionParams& params) {
+  if (IsOcpFp8(params.k.type)) return LaunchDecodeOf<kType, kMaxFp8CacheHeadDim, true, kGeneral>;
+  const int head_dim = std::max(params.head_dim, params.v_head_dim);
+  if (head_dim <= 64) return LaunchDecodeOf<kType, 64, false, kGeneral>;
+  return head_dim <= 128 ? LaunchDecodeOf<kType, 128, false, kGeneral>
+                         : LaunchDecodeOf<kType, 256, false, kGeneral>;
+}
+
 template <DataType kType>
-auto* ChooseLauncher(int head_dim, bool fp8_cache) {
-  if (fp8_cache) return LaunchDecodeOf<kType, kMaxFp8CacheHeadDim, true>;
-  if (head_dim <= 64) return LaunchDecodeOf<kType, 64, false>;
-  return head_dim <= 128 ? LaunchDecodeOf<kType, 128, false> : LaunchDecodeOf<kType, 256, false>;
+auto* ChooseLauncher(const AttentionParams& params) {
+  return AltersScores(params) || GathersRows(params) ? ChooseLauncher<kType, true>(params)
+                                                     : ChooseLauncher<kType, false>(params);
 }
 
 }  // namespace
 
 int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors) {
   const int padded = head_dim <= 128 ? 128 : kMaxHeadDim;
-  return rows * PartialRowFloats(padded) * 2 * multiprocessors;
+  return std::min<int64_t>(rows, kDecodeTileRows) * PartialRowFloats(padded) * 2 * multiprocessors;
 }
 
 cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,
                          const Launch& launch) {
-  const int head_dim = std::max(params.head_dim, params.v_head_dim);
-  const bool fp8_cache = IsOcpFp8(params.k.type);
   auto* const launcher = params.q.type == DataType::kFloat16
-                             ? ChooseLauncher<DataType::kFloat16>(head_dim, fp8_cache)
-                             : ChooseLauncher<DataType::kBFloat16>(head_dim, fp8_cache);
+                             ? ChooseLauncher<DataType::kFloat16>(params)
+                             : ChooseLauncher<DataType::kBFloat16>(params);
   return launcher(params, check, scratch, launch);
 }
 

@@ -14,12 +14,10 @@
 
 namespace kernelwire::cuda::hopper {
 
-using DecodeSoftmax = OnlineSoftmax</*kPrescaled=*/false>;
-
 // A row of a decode tile: the query heads of a KV head vary fastest, and then the queries.
 struct PackedRow {
   CUTE_DEVICE PackedRow(const cutlass::FastDivmod& group, int row) {
-    group(query, head, row);
+    group(query, head, FirstRow() + row);
     head += KvHead() * group.divisor;
   }
 
@@ -32,7 +30,7 @@ KW_HOST_DEVICE constexpr int PartialRowFloats(int head_dim) { return head_dim + 
 
 // Writes one segment's result. If its sequence is split, each split leaves partial rows in scratch,
 // and the last to finish merges them all, in the order of the splits.
-template <DataType kType, int kHeadDim>
+template <DataType kType, int kHeadDim, typename Softmax>
 class DecodeOutput {
  public:
   // Constructed before the keys arrive, so that little is left to do after the last block.
@@ -41,15 +39,16 @@ class DecodeOutput {
       : params_(params),
         group_(group),
         segment_(segment),
-        rows_(params.q_rows * group.divisor),
+        rows_(min(params.q_rows * group.divisor - FirstRow(), kDecodeTileRows)),
         my_part_(Split() - segment.FirstSplit()),
         parts_(segment.LastSplit() - segment.FirstSplit() + 1),
-        counter_(counters + segment.FirstSplit() * gridDim.x + KvHead()),
-        partials_(scratch + KvHead() * rows_ * RowStride() +
+        counter_(counters + segment.FirstSplit() * gridDim.x * gridDim.z + Tile()),
+        partials_(scratch +
+                  Tile() * min(params.q_rows * group.divisor, kDecodeTileRows) * RowStride() +
                   2 * segment.FirstSplit() * kRowFloats) {}
 
   // Called by the whole warpgroup.
-  CUTE_DEVICE void Write(const DecodeSoftmax& softmax, Accumulator<kHeadDim>& output) const {
+  CUTE_DEVICE void Write(const Softmax& softmax, Accumulator<kHeadDim>& output) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float2 state = {softmax.Reference(half), softmax.Sum(half)};
@@ -75,8 +74,12 @@ class DecodeOutput {
  private:
   static constexpr int kRowFloats = PartialRowFloats(kHeadDim);
   static constexpr int kBarrier = 1;
+  static constexpr int kThreadsPerRow = kHeadDim / 4;
+  static constexpr int kMergedRows = kWarpgroupThreads / kThreadsPerRow;  // Side by side.
 
-  // Scratch is [KV head, row, slot], with two slots per split. A sequence that is spread over
+  CUTE_DEVICE static int Tile() { return blockIdx.z * gridDim.x + KvHead(); }
+
+  // Scratch is [tile, row, slot], with two slots per split. A sequence that is spread over
   // splits a to b takes slots 2a to a + b, which leaves 2b for the next.
   CUTE_DEVICE static int RowStride() { return 2 * gridDim.y * kRowFloats; }
 
@@ -104,7 +107,7 @@ class DecodeOutput {
         params_.v_head_dim - column, PlainFactor(sum)};
     if (!HasPlainFinish(params_)) {
       const ScoreRules<> rules(params_, segment_.sequence, batch, head);
-      const auto [factor, lse] = rules.Finish(DecodeSoftmax::ToNatural(state.x), sum);
+      const auto [factor, lse] = rules.Finish(Softmax::ToNatural(state.x), sum);
       row.factor = factor * rules.v_scale();
       if (column == 0 && params_.lse.present()) {
         static_cast<float*>(params_.lse.data)[params_.lse.Offset(batch, query, head)] = lse;
@@ -132,47 +135,68 @@ class DecodeOutput {
     return votes != 0;
   }
 
-  // A thread takes four columns of a row, and has the loads of many parts in flight at once.
+  // A thread takes four columns of a row, and has the loads of 16 partial rows in flight at once.
   CUTE_DEVICE void Merge() const {
-    constexpr int kAtOnce = 16;
-    constexpr int kThreadsPerRow = kHeadDim / 4;
+    if (parts_ > 8 || rows_ <= kMergedRows) return Merge<1, 16>();
+    parts_ > 4 ? Merge<2, 8>() : Merge<4, 4>();
+  }
+
+  // A row's merge so far, for four of its columns.
+  struct Merged {
+    // Parts that do not exist have a reference of -infinity.
+    template <int kParts>
+    CUTE_DEVICE void Add(const float2 (&states)[kParts], const float4 (&parts)[kParts]) {
+      float reference = state.x;
+#pragma unroll
+      for (const float2 part : states) reference = fmaxf(reference, part.x);
+      const float origin = reference == -INFINITY ? 0 : reference;
+      const float kept = Softmax::Ratio(state.x, origin);
+      state = {reference, state.y * kept};
+      sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) {
+        const float weight = Softmax::Ratio(states[i].x, origin);
+        state.y += weight * states[i].y;
+        sums = {sums.x + weight * parts[i].x, sums.y + weight * parts[i].y,
+                sums.z + weight * parts[i].z, sums.w + weight * parts[i].w};
+      }
+    }
+
+    float2 state = {-INFINITY, 0};
+    float4 sums = {};
+  };
+
+  template <int kRows, int kParts>
+  CUTE_DEVICE void Merge() const {
     const int column = ThreadInWarpgroup() % kThreadsPerRow * 4;
 #pragma unroll 1
-    for (int row = ThreadInWarpgroup() / kThreadsPerRow; row < rows_;
-         row += kWarpgroupThreads / kThreadsPerRow) {
-      float2 state = {-INFINITY, 0};
-      float4 accumulators = {};
-      const float* from = partials_ + row * RowStride();
+    for (int top = ThreadInWarpgroup() / kThreadsPerRow; top < rows_; top += kRows * kMergedRows) {
+      Merged merged[kRows];
 #pragma unroll 1
-      for (int left = parts_; left > 0; left -= kAtOnce) {
-        float2 states[kAtOnce];
-        float4 parts[kAtOnce];
-        float reference = state.x;
+      for (int first = 0; first < parts_; first += kParts) {
+        float2 states[kRows][kParts];
+        float4 parts[kRows][kParts];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i, from += kRowFloats) {
-          states[i] = i < left ? __ldcg(reinterpret_cast<const float2*>(from + kHeadDim))
-                               : float2{-INFINITY, 0};
-          parts[i] = i < left ? __ldcg(reinterpret_cast<const float4*>(from + column)) : float4{};
-          reference = fmaxf(reference, states[i].x);
+        for (int i = 0; i < kRows * kParts; ++i) {
+          const int row = top + i / kParts * kMergedRows;
+          const float* from = partials_ + row * RowStride() + (first + i % kParts) * kRowFloats;
+          const bool exists = (i < kParts || row < rows_) && first + i % kParts < parts_;
+          states[i / kParts][i % kParts] =
+              exists ? __ldcg(reinterpret_cast<const float2*>(from + kHeadDim))
+                     : float2{-INFINITY, 0};
+          parts[i / kParts][i % kParts] =
+              exists ? __ldcg(reinterpret_cast<const float4*>(from + column)) : float4{};
         }
-        const float origin = reference == -INFINITY ? 0 : reference;
-        const auto weight_of = [&](float score) { return QuickExp2(score - origin); };
-        const float kept = weight_of(state.x);
-        state = {reference, state.y * kept};
-        accumulators = {accumulators.x * kept, accumulators.y * kept, accumulators.z * kept,
-                        accumulators.w * kept};
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const float weight = weight_of(states[i].x);
-          state.y += weight * states[i].y;
-          accumulators = {
-              accumulators.x + weight * parts[i].x, accumulators.y + weight * parts[i].y,
-              accumulators.z + weight * parts[i].z, accumulators.w + weight * parts[i].w};
-        }
+        for (int i = 0; i < kRows; ++i) merged[i].Add(states[i], parts[i]);
       }
-      const FinalRow out = Finish(row, state, column);
-      out.Write(0, accumulators.x, accumulators.y);
-      out.Write(2, accumulators.z, accumulators.w);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (top + i * kMergedRows >= rows_) break;
+        const FinalRow out = Finish(top + i * kMergedRows, merged[i].state, column);
+        out.Write(0, merged[i].sums.x, merged[i].sums.y);
+        out.Write(2, merged[i].sums.z, merged[i].sums.w);
+      }
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/common/attention/rules.h"
 #include "kernels/common/attention/sequences.h"
+#include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -23,6 +24,9 @@ struct Segment {
 
 CUTE_DEVICE int KvHead() { return blockIdx.x; }
 CUTE_DEVICE int Split() { return blockIdx.y; }
+// Among the KV head's query rows. Blocks that differ only in this read the same keys at about the
+// same time, so that all but one find them in L2.
+CUTE_DEVICE int FirstRow() { return blockIdx.z * kDecodeTileRows; }
 
 // Split-KV scheduling. Lays the visible key blocks of all sequences end to end, and cuts them into
 // equal splits, however the lengths differ. Each thread block takes one split of one KV head, so

@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/prefill/config.cuh"
 #include "kernels/cuda/attention/hopper/products.cuh"
+#include "kernels/cuda/attention/hopper/score_mods.cuh"
 #include "kernels/cuda/attention/hopper/scores.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -124,11 +125,12 @@ class Consumer {
   // Waits for a block's scores, and turns them into probabilities in place.
   template <int kLaterProducts>
   CUTE_DEVICE Softmax::Rescale Exponentiate() {
+    if constexpr (Config::kGeneral) Mods().template PrefetchMask<kBlockKeys>(key_ + kBlockKeys);
     AwaitProduct<kLaterProducts>(scores_);
     shared_.k.pipeline.Release(k_at_);
     if (--blocks_left_ == 0 && !Config::kQInRegisters) ReleaseQueries();
 
-    if constexpr (Config::kGeneral) AlterScores(params_, tile(), {FirstRow(tile()), key_}, scores_);
+    if constexpr (Config::kGeneral) Mods().Apply(tile().scale, key_, scores_);
     if (key_ < plain_keys_.begin || key_ + kBlockKeys > plain_keys_.end) {
       if (!Config::kGeneral && !Folds(tile().scale)) scores_.Scale(tile().scale, tile().scale);
       const int row = FirstRow(tile());
@@ -142,6 +144,12 @@ class Consumer {
     }
     key_ += kBlockKeys;
     return rescale;
+  }
+
+  CUTE_DEVICE ScoreMods Mods() {
+    const Tile& at = tile();
+    const int row = FirstRow(at);
+    return {params_, at.sequence, at.batch, {row + RowOf(0), at.head}, {row + RowOf(1), at.head}};
   }
 
   CUTE_DEVICE void ReleaseQueries() { shared_.q_pipelines[index_].Release(q_at_); }

@@ -18,6 +18,11 @@ namespace {
 constexpr AttentionOperands::Needs kNeeds{.row_alignment_bytes = hopper::kRowAlignmentBytes,
                                           .distinct_rows = true};
 
+// On a long cache, splitting the keys repays reading them from L2 again for each tile of rows.
+constexpr int64_t kLongCache = 1024;
+constexpr int64_t kMaxDecodeQueries = 64;
+constexpr int64_t kMaxDecodeRows = 8 * hopper::kDecodeTileRows;
+
 // With the operands, whose layouts these kernels care about.
 struct Problem : AttentionProblem {
   Problem(const Operation& operation, const VariantBuilder& builder)
@@ -39,10 +44,6 @@ absl::Status CheckAnyKernel(const Problem& problem, const DeviceInfo& device) {
   if (device.compute_capability != hopper::kComputeCapability) {
     return Decline("the GPU is sm_", device.compute_capability, ", and it needs sm_90");
   }
-  if (problem.attention.has_page_table() &&
-      !problem.k.dim(kVectorAxes.row).IsMultipleOf(hopper::kPageSizeMultiple)) {
-    return Decline("it needs a page size that is a multiple of ", hopper::kPageSizeMultiple);
-  }
   // The kernels number tiles and blocks, which have at least 32 rows, in 32 bits.
   constexpr int64_t kMost = 1 << 30;
   const int64_t q_blocks = problem.q_rows / 32 * (problem.q.ragged ? 1 : problem.batch);
@@ -53,9 +54,13 @@ absl::Status CheckAnyKernel(const Problem& problem, const DeviceInfo& device) {
   return absl::OkStatus();
 }
 
+bool Drops(const v1::Attention& attention) {
+  return attention.training() && attention.dropout() > 0;
+}
+
 absl::Status CheckPlainScores(const v1::Attention& attention) {
   if (attention.has_softcap() || attention.has_alibi_slopes() || attention.has_mask() ||
-      (attention.training() && attention.dropout() > 0)) {
+      Drops(attention)) {
     return Decline("it takes no softcap, ALiBi, mask or dropout");
   }
   return absl::OkStatus();
@@ -97,12 +102,15 @@ absl::Status LowerWith(const Operation& operation, const AttentionOperands::Need
 absl::Status HopperDecodeSupports(const Operation& operation, const VariantBuilder& builder) {
   const Problem problem(operation, builder);
   ABSL_RETURN_IF_ERROR(CheckAnyKernel(problem, builder.device()));
-  if (problem.rows_per_kv_head() > hopper::kMaxDecodeRows) {
+  const int64_t most_rows = problem.q_rows <= kMaxDecodeQueries && problem.keys >= kLongCache
+                                ? kMaxDecodeRows
+                                : hopper::kDecodeTileRows;
+  if (problem.rows_per_kv_head() > most_rows) {
     return Decline("a KV head has ", problem.rows_per_kv_head(), " query rows, and it takes ",
-                   hopper::kMaxDecodeRows);
+                   most_rows);
   }
   if (problem.q.ragged || problem.k.ragged) return Decline("it takes no ragged operand");
-  ABSL_RETURN_IF_ERROR(CheckPlainScores(problem.attention));
+  if (Drops(problem.attention)) return Decline("it takes no dropout");
   if (!IsHalf(problem.q_type) || problem.o_type != problem.q_type ||
       problem.v_type != problem.k_type ||
       (problem.k_type != problem.q_type && !IsOcpFp8(problem.k_type))) {
@@ -129,6 +137,10 @@ absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& build
 absl::Status HopperPrefillSupports(const Operation& operation, const VariantBuilder& builder) {
   const Problem problem(operation, builder);
   ABSL_RETURN_IF_ERROR(CheckAnyKernel(problem, builder.device()));
+  if (problem.attention.has_page_table() &&
+      !problem.k.dim(kVectorAxes.row).IsMultipleOf(hopper::kPageSizeMultiple)) {
+    return Decline("it needs a page size that is a multiple of ", hopper::kPageSizeMultiple);
+  }
   if (!IsHalf(problem.q_type) || problem.k_type != problem.q_type ||
       problem.v_type != problem.q_type || problem.o_type != problem.q_type) {
     return DeclineTypes(problem, "all in float16 or all in bfloat16");
@@ -153,9 +165,9 @@ absl::Status HopperFp8Supports(const Operation& operation, const VariantBuilder&
       problem.v_type != problem.q_type || !IsHalf(problem.o_type)) {
     return DeclineTypes(problem, "fp8_e4m3 with a 16-bit o");
   }
-  if (problem.rows_per_kv_head() <= hopper::kMaxDecodeRows) {
+  if (problem.rows_per_kv_head() <= hopper::kDecodeTileRows) {
     return Decline("a KV head has ", problem.rows_per_kv_head(), " query rows, and transposing v ",
-                   "pays only for more than ", hopper::kMaxDecodeRows);
+                   "pays only for more than ", hopper::kDecodeTileRows);
   }
   if (problem.k.ragged || problem.attention.has_page_table()) {
     return Decline("it takes no ragged or paged keys");

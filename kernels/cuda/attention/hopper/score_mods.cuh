@@ -1,0 +1,141 @@
+#pragma once
+
+// Softcap, ALiBi and masks on an accumulator of scores. Each feature, and the mask's type, is
+// tested once for the block, so that all of a row's loads are in flight together.
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/common/attention/rules.h"
+#include "kernels/common/half_pair.h"
+#include "kernels/cuda/hopper/wgmma.cuh"
+
+namespace kernelwire::cuda::hopper {
+
+// What one of a thread's two rows of scores belongs to.
+struct QueryRow {
+  int query;
+  int head;
+};
+
+class ScoreMods {
+ public:
+  CUTE_DEVICE ScoreMods(const AttentionParams& params, const Sequence& sequence, int batch,
+                        QueryRow upper, QueryRow lower)
+      : params_(params), sequence_(sequence), batch_(batch), rows_{upper, lower} {}
+
+  // Asks L1 for the mask of the block that starts at `key`.
+  template <int kKeys>
+  CUTE_DEVICE void PrefetchMask(int key) const {
+    key += Lane() % 4 * (kKeys - 1) / 3;
+    if (!params_.mask.present() || key >= sequence_.kv_len) return;
+    for (const QueryRow row : rows_) {
+      if (!IsReal(row)) continue;
+      const int64_t index = MaskOffset(row) + key * params_.mask.last_stride;
+      const void* address =
+          static_cast<const char*>(params_.mask.data) + index * (BitsOf(params_.mask.type) / 8);
+      asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+    }
+  }
+
+  // Turns the products of the block that starts at `key` into final scores. What becomes of rows
+  // and keys past the sequence does not matter.
+  template <int kKeys>
+  CUTE_DEVICE void Apply(float scale, int key, Accumulator<kKeys>& scores) const {
+    scores.Scale(scale, scale);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QueryRow row = rows_[half];
+      if (!IsReal(row)) continue;
+      const ScoreRules<> rules(params_, sequence_, batch_, row.head);
+      const int first_key = key + FirstColumn();
+      if (params_.softcap != 0) {
+        ForEachPair(scores, half, [&](float& low, float& high, int) {
+          low = rules.Cap(low);
+          high = rules.Cap(high);
+        });
+      }
+      if (params_.alibi_slopes.present()) {
+        ForEachPair(scores, half, [&](float& low, float& high, int column) {
+          low = rules.Alibi(low, row.query, first_key + column);
+          high = rules.Alibi(high, row.query, first_key + column + 1);
+        });
+      }
+      if (params_.mask.present() && key < sequence_.kv_len) Mask(half, key, scores);
+    }
+    __syncwarp();
+  }
+
+ private:
+  CUTE_DEVICE bool IsReal(QueryRow row) const {
+    return row.query >= 0 && row.query < sequence_.q_len;
+  }
+  CUTE_DEVICE int64_t MaskOffset(QueryRow row) const {
+    return params_.mask.Offset(batch_, row.query, row.head);
+  }
+
+  // Calls visit(score, next score, column) for the thread's pairs in one row.
+  template <int kKeys, typename Visit>
+  CUTE_DEVICE static void ForEachPair(Accumulator<kKeys>& scores, int half, Visit visit) {
+#pragma unroll
+    for (int i = 2 * half; i < scores.kSize; i += 4)
+      visit(scores[i], scores[i + 1], scores.ColumnOf(i));
+  }
+
+  template <int kKeys>
+  CUTE_DEVICE void Mask(int half, int key, Accumulator<kKeys>& scores) const {
+    const auto add_halves = [&]<DataType kType>() {
+      MaskWith<uint16_t>(half, key, scores, [](float score, uint16_t code) {
+        float term, unused;
+        DecodePair<kType>(code, term, unused);
+        return score + term;
+      });
+    };
+    switch (params_.mask.type) {
+      case DataType::kBool:
+        return MaskWith<uint8_t>(half, key, scores, [](float score, uint8_t keeps) {
+          return keeps != 0 ? score : -INFINITY;
+        });
+      case DataType::kFloat16:
+        return add_halves.template operator()<DataType::kFloat16>();
+      case DataType::kBFloat16:
+        return add_halves.template operator()<DataType::kBFloat16>();
+      default:
+        return MaskWith<float>(half, key, scores,
+                               [](float score, float term) { return score + term; });
+    }
+  }
+
+  template <typename Code, int kKeys, typename Combine>
+  CUTE_DEVICE void MaskWith(int half, int key, Accumulator<kKeys>& scores, Combine combine) const {
+    struct alignas(2 * sizeof(Code)) Pair {
+      Code low, high;
+    };
+    const int64_t stride = params_.mask.last_stride;
+    const Code* codes = static_cast<const Code*>(params_.mask.data) + MaskOffset(rows_[half]);
+    const int first_key = key + FirstColumn();
+    const auto apply = [&](auto pair_at) {
+      ForEachPair(scores, half, [&](float& low, float& high, int column) {
+        const Pair pair = pair_at(column);
+        low = combine(low, pair.low);
+        high = combine(high, pair.high);
+      });
+    };
+    if (stride == 1 && key + kKeys <= sequence_.kv_len &&
+        reinterpret_cast<uintptr_t>(codes + first_key) % sizeof(Pair) == 0) {
+      return apply(
+          [&](int column) { return *reinterpret_cast<const Pair*>(codes + first_key + column); });
+    }
+    const auto code_at = [&](int column) {
+      return codes[min(first_key + column, sequence_.kv_len - 1) * stride];
+    };
+    apply([&](int column) { return Pair{code_at(column), code_at(column + 1)}; });
+  }
+
+  const AttentionParams& params_;
+  const Sequence sequence_;
+  const int batch_;
+  const QueryRow rows_[2];
+};
+
+}  // namespace kernelwire::cuda::hopper
