@@ -17,7 +17,7 @@ import torch
 
 from harness import loopback
 from harness.timing import Report
-from suites import attention, batching, dense, quantized, service, sharing, step
+from suites import attention, batching, dense, quantized, sampling, service, sharing, step
 
 SUITES = {
     "prefill": attention.prefill,
@@ -31,6 +31,7 @@ SUITES = {
     "swiglu": dense.swiglu,
     "encoder": dense.encoder,
     "pointwise": dense.pointwise,
+    "sampling": sampling.sampling,
     "compile": service.compile_time,
     "step": step.step,
     "rpc": service.rpc,

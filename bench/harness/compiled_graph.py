@@ -76,9 +76,14 @@ class CompiledGraph:
         self.kernels: str = _LIBRARY.BenchKernels(self._handle).decode()
         size = _LIBRARY.BenchScratchBytes(self._handle)
         self._scratch = torch.zeros(size, dtype=torch.uint8, device="cuda")
-        self.output = torch.full(
-            output.shape, torch.nan, dtype=getattr(torch, output.dtype.name), device="cuda"
+        self.output = torch.empty(
+            output.shape, dtype=getattr(torch, output.dtype.name), device="cuda"
         )
+        self.poison_output()
+
+    def poison_output(self) -> None:
+        """Fills it with what no check accepts."""
+        self.output.fill_(torch.nan if self.output.is_floating_point() else -1)
 
     def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
         for name, tensor in {**inputs, "output": self.output}.items():

@@ -47,7 +47,7 @@ def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors])
             call()
     _evict_l2()
     if isinstance(function, CompiledGraph):
-        function.output.fill_(torch.nan)  # So that a check sees what the replays wrote.
+        function.poison_output()  # So that a check sees what the replays wrote.
     time.sleep(0.2)  # Lets the clocks recover from the previous case.
     times = []
     for _ in range(REPLAYS):

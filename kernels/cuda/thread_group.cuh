@@ -32,14 +32,6 @@ struct ThreadGroup {
     return ReduceLanes(value, merge, warps);
   }
 
- private:
-  // The members among this thread's warp.
-  __device__ uint32_t LaneMask() const {
-    if (size() >= kWarpSize) return ~0U;
-    const unsigned first_lane = threadIdx.y * size() % kWarpSize;
-    return ((1U << size()) - 1) << first_lane;
-  }
-
   // Within each group of `lanes` adjacent lanes.
   template <typename T, typename Merge>
   __device__ T ReduceLanes(T value, Merge merge, int lanes) const {
@@ -54,6 +46,14 @@ struct ThreadGroup {
       value = merge(value, other);
     }
     return value;
+  }
+
+ private:
+  // The members among this thread's warp.
+  __device__ uint32_t LaneMask() const {
+    if (size() >= kWarpSize) return ~0U;
+    const unsigned first_lane = threadIdx.y * size() % kWarpSize;
+    return ((1U << size()) - 1) << first_lane;
   }
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // The skeleton of every op that works row by row. An op is written once, for a group of threads
-// that share a row: one thread on the CPU, and up to a block on a GPU. A group has
+// that share a row: one thread on the CPU, and up to a cluster on a GPU. A group has
 //
 //   int rank() and int size();
 //   bool stopped(), which is true once nobody wants the result;

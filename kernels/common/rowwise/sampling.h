@@ -2,10 +2,11 @@
 
 // Draws a token from each row of logits, without sorting them. See kernels/common/rowwise/rows.h.
 //
-// Top-k and top-p both keep the tokens whose rank reaches a cut-off, which bisection finds. The
-// draw is then an exponential race (the Gumbel-max trick): each kept token gets a random
-// exponential time, divided by its weight, and the earliest wins. That needs no prefix sum, and
-// does not depend on how the threads share the row.
+// The draw is an exponential race (the Gumbel-max trick): each token gets a random exponential
+// time, divided by its weight, and the earliest wins. That needs no prefix sum, and does not depend
+// on how the threads share the row. Top-k admits the tokens whose rank reaches a cut-off, which
+// bisection finds. Top-p needs no cut-off: if the winner lies outside the nucleus, so does every
+// token below it, and those above it race again. That takes 1 + ln(1 / p) races on average.
 
 #include <bit>
 #include <cmath>
@@ -28,46 +29,39 @@ KW_HOST_DEVICE uint64_t TokenRank(float logit, int64_t token) {
   return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(token);
 }
 
-// What one pass of the bisection learns.
-struct RankSplit {
-  double upper_weight;
-  uint64_t lowest_upper;
-  uint64_t highest_lower;
-};
-
-// Looks at the tokens ranked from `low` to `high`. Those from `middle` on are the upper ones.
-template <typename ThreadGroup, typename Weigh>
-KW_HOST_DEVICE RankSplit SplitRanks(const ThreadGroup& group, const StridedSpan& logits,
-                                    uint64_t low, uint64_t middle, uint64_t high, Weigh weigh) {
-  const auto add = [&](RankSplit split, float logit, int64_t token) {
-    const uint64_t rank = TokenRank(logit, token);
-    if (rank < middle) {
-      split.highest_lower = Max(split.highest_lower, rank);
-    } else if (rank <= high) {
-      split.upper_weight += weigh(logit);
-      split.lowest_upper = Min(split.lowest_upper, rank);
-    }
-    return split;
+// The rank of the k-th best token, but at least `low`. `high` is the best token's rank.
+template <typename ThreadGroup>
+KW_HOST_DEVICE uint64_t KthRank(const ThreadGroup& group, const StridedSpan& logits, uint64_t low,
+                                uint64_t high, int64_t k) {
+  struct Halves {
+    int64_t upper_count;
+    uint64_t lowest_upper;
+    uint64_t highest_lower;
   };
-  const auto merge = [](RankSplit u, RankSplit v) {
-    return RankSplit{u.upper_weight + v.upper_weight, Min(u.lowest_upper, v.lowest_upper),
-                     Max(u.highest_lower, v.highest_lower)};
+  const auto merge = [](Halves u, Halves v) {
+    return Halves{u.upper_count + v.upper_count, Min(u.lowest_upper, v.lowest_upper),
+                  Max(u.highest_lower, v.highest_lower)};
   };
-  return Fold<float>(group, logits, RankSplit{0, high, low}, add, merge);
-}
-
-// The rank at which the best tokens first reach a total weight of `target`, but at least `low`.
-// `high` is the best token's rank. Each pass moves an end to a rank that exists, which skips gaps.
-template <typename ThreadGroup, typename Weigh>
-KW_HOST_DEVICE uint64_t CutOffRank(const ThreadGroup& group, const StridedSpan& logits,
-                                   uint64_t low, uint64_t high, double target, Weigh weigh) {
+  // Each pass moves an end to a rank that exists, which skips gaps.
   while (low < high) {
-    const RankSplit split = SplitRanks(group, logits, low, low + (high - low) / 2 + 1, high, weigh);
-    if (split.upper_weight >= target) {
-      low = split.lowest_upper;
+    const uint64_t middle = low + (high - low) / 2 + 1;
+    const auto add = [&](Halves halves, float logit, int64_t token) {
+      const uint64_t rank = TokenRank(logit, token);
+      if (rank < middle) {
+        halves.highest_lower = Max(halves.highest_lower, rank);
+      } else if (rank <= high) {
+        ++halves.upper_count;
+        halves.lowest_upper = Min(halves.lowest_upper, rank);
+      }
+      return halves;
+    };
+    const Halves halves = Fold<float>(group, logits, Halves{0, high, low}, add, merge);
+    if (halves.upper_count == k) return halves.lowest_upper;
+    if (halves.upper_count > k) {
+      low = halves.lowest_upper;
     } else {
-      target -= split.upper_weight;
-      high = split.highest_lower;
+      k -= halves.upper_count;
+      high = halves.highest_lower;
     }
   }
   return low;
@@ -130,29 +124,37 @@ struct SampleRows {
     if (!std::isfinite(sharpness) || !std::isfinite(best.value)) return best.index;
 
     const auto log_weight = [&](float logit) { return (logit - best.value) * sharpness; };
-    const uint64_t high = TokenRank(best.value, best.index);
-    uint64_t low = TokenRank(std::numeric_limits<float>::lowest(), UINT32_MAX);
-    if (settings.top_k > 0 && settings.top_k < in.length) {
-      low = CutOffRank(group, in, low, high, static_cast<double>(settings.top_k),
-                       [](float) { return 1.0F; });
-    }
-    if (settings.top_p < 1) {
-      const auto weigh = [&](float logit) { return Exp(log_weight(logit)); };
-      const double total = SplitRanks(group, in, low, low, high, weigh).upper_weight;
-      low = CutOffRank(group, in, low, high, settings.top_p * total, weigh);
-    }
-
+    const auto weight_from = [&](uint64_t low) {
+      const auto add = [&](double sum, float logit, int64_t token) {
+        return TokenRank(logit, token) < low ? sum : sum + Exp(log_weight(logit));
+      };
+      return Fold<float>(group, in, 0.0, add, [](double u, double v) { return u + v; });
+    };
     const uint64_t key =
         PhiloxKey(Setting<int64_t>(seed, row, 0), Setting<int64_t>(offset, row, 0));
     const int64_t sequence = shares_seed ? row : 0;
-    return BestOf<float>(group, in,
-                         [&](float logit, int64_t token) {
-                           if (log_weight(logit) < kHopeless || TokenRank(logit, token) < low)
-                             return Candidate<float>::None();
-                           return Candidate<float>{
-                               log_weight(logit) - LogExponential(key, sequence, token), token};
-                         })
-        .index;
+    const auto race_from = [&](uint64_t low) {
+      const auto contender = [&](float logit, int64_t token) {
+        if (log_weight(logit) < kHopeless || TokenRank(logit, token) < low) {
+          return Candidate<float>::None();
+        }
+        return Candidate<float>{log_weight(logit) - LogExponential(key, sequence, token), token};
+      };
+      return BestOf<float>(group, in, contender).index;
+    };
+
+    uint64_t low = TokenRank(std::numeric_limits<float>::lowest(), UINT32_MAX);
+    if (settings.top_k > 0 && settings.top_k < in.length) {
+      low = KthRank(group, in, low, TokenRank(best.value, best.index), settings.top_k);
+    }
+    const bool has_nucleus = settings.top_p < 1;
+    const double nucleus = has_nucleus ? settings.top_p * weight_from(low) : 0;
+    while (true) {
+      const int64_t winner = race_from(low);
+      if (!has_nucleus || winner == best.index || group.stopped()) return winner;
+      low = TokenRank(in.Load<float>(winner), winner) + 1;
+      if (weight_from(low) < nucleus) return winner;
+    }
   }
 
   // The logarithm of a random time with mean 1. Short times decide the race, so they are the ones

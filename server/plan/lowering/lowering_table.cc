@@ -27,9 +27,9 @@ Lowerings LoweringTable(DeviceKind kind) {
             cpu::RowwiseLowerings(), cpu::CumsumLowerings(), cpu::IndexingLowerings(),
             CopyLowerings()}));
   static const absl::NoDestructor kCuda(
-      Join({cuda::HopperLinearLowerings(), cuda::MatmulLowerings(), cuda::AttentionLowerings(),
-            cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::CumsumLowerings(),
-            cuda::IndexingLowerings(), CopyLowerings()}));
+      Join({cuda::HopperLinearLowerings(), cuda::HopperSampleLowerings(), cuda::MatmulLowerings(),
+            cuda::AttentionLowerings(), cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(),
+            cuda::CumsumLowerings(), cuda::IndexingLowerings(), CopyLowerings()}));
   return kind == DeviceKind::kCuda ? *kCuda : *kCpu;
 }
 

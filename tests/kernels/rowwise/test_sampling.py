@@ -89,6 +89,19 @@ def test_a_large_vocabulary(client, rng, settings):
     assert_drawn_from(tokens, token_probabilities(row, **settings))
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 50}, {"top_p": 0.3}, {"top_k": 900, "top_p": 0.8}], ids=str
+)
+def test_few_long_rows_draw_what_they_draw_among_many(client, rng, settings):
+    # On Hopper, few rows get a cluster each, whose size follows their number.
+    row = (rng.standard_normal(50_257) * 2).astype(BFLOAT16)
+    among_many = draw(client, row, 140, temperature=1, seed=3, **settings)
+    assert token_probabilities(row, **settings)[among_many].all()
+    for rows in (1, 13, 40):
+        tokens = draw(client, row, rows, temperature=1, seed=3, **settings)
+        assert tokens.tolist() == among_many[:rows].tolist()
+
+
 @pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.25}], ids=str)
 def test_among_equals_the_first_are_kept(client, settings):
     row = np.float32([0.0, -0.0] * 5)

@@ -5,8 +5,10 @@
 namespace kernelwire::cuda {
 
 // Each family's entries, in order of preference.
-// Matmuls with their prologue and epilogue, and norms of few rows. They go before the general ones.
+// The Hopper families go before the general ones.
+// Matmuls with their prologue and epilogue, and norms of few rows.
 Lowerings HopperLinearLowerings();
+Lowerings HopperSampleLowerings();
 Lowerings MatmulLowerings();
 Lowerings AttentionLowerings();
 // Pointwise, quantize, dequantize and iota.
