@@ -19,4 +19,7 @@ set(hopper ${portable})
 list(FILTER hopper INCLUDE REGEX "/hopper/")
 list(FILTER portable EXCLUDE REGEX "/hopper/")
 set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS "-arch=compute_80;-code=${KERNELWIRE_GPU_CODE}")
-set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-Xptxas=-warn-spills")
+set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+# Spilling registers is an error, except where a few are parked from one sequence to the next.
+list(FILTER hopper EXCLUDE REGEX "/decode/general\\.cu$")
+set_property(SOURCE ${hopper} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=-warn-spills)

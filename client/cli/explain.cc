@@ -3,21 +3,27 @@
 #include "server/plan/explain.h"
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/print.h"
 #include "client/cpp/client.h"
 #include "formats/graphs/graph_file.h"
+#include "formats/graphs/json_message.h"
+#include "formats/graphs/text.h"
 #include "graph/ir/graph.h"
 #include "graph/ir/sizes.h"
+#include "kernelwire/v1/model.pb.h"
 #include "server/device/named_devices.h"
 #include "server/plan/plan.h"
 
@@ -47,10 +53,23 @@ absl::StatusOr<v1::CompileResponse> PlanHere(const Graph& graph, const Arguments
   return compiled;
 }
 
+// From a graph file, or from a saved model's folder.
+absl::StatusOr<v1::Graph> ReadGraph(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(path, ignored)) return ReadGraphFile(path);
+  const std::filesystem::path file = path / "model.json";
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file));
+  v1::SavedModel saved;
+  if (const absl::Status status = ParseJsonMessage(text, saved); !status.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(file.string(), ":", status.message()));
+  }
+  return saved.graph();
+}
+
 absl::StatusOr<v1::CompileResponse> Compile(const Arguments& arguments) {
   v1::Graph proto;
   if (arguments.model.empty()) {
-    ABSL_ASSIGN_OR_RETURN(proto, ReadGraphFile(arguments.graph_path));
+    ABSL_ASSIGN_OR_RETURN(proto, ReadGraph(arguments.graph_path));
     // Even with a server, which may cut its list of faults short.
     ABSL_ASSIGN_OR_RETURN(const Graph graph, Graph::Create(proto));
     if (!arguments.target.empty()) return PlanHere(graph, arguments);
@@ -98,7 +117,7 @@ absl::Status Explain(const Arguments& arguments) {
   PrintTensors("output", compiled.outputs(), arguments.all);
   absl::PrintF("\n");
   const v1::Explanation& explanation = compiled.explanation();
-  if (arguments.all || explanation.summary().empty()) {
+  if (arguments.all) {
     PrintSteps(explanation);
   } else {
     absl::PrintF("%s", explanation.summary());

@@ -38,7 +38,6 @@ class Shape {
   const int64_t* data() const { return dims_.data(); }
   const int64_t* begin() const { return data(); }
   const int64_t* end() const { return data() + rank_; }
-  std::vector<int64_t> ToVector() const { return {begin(), end()}; }
 
   // Fails if it overflows.
   absl::StatusOr<int64_t> Product() const;

@@ -81,7 +81,8 @@ v1::Explanation Explain(const Graph& graph, const Variant& variant) {
     size_t fingerprint = absl::HashOf(choice.kernel, choice.notes);
     for (const NodeId node : choice.nodes) {
       step.add_nodes(graph.NodeLabel(node));
-      fingerprint = absl::HashOf(fingerprint, graph.nodes()[node].op_case());
+      const v1::Node& op = graph.nodes()[node];
+      fingerprint = absl::HashOf(fingerprint, op.op_case(), op.pointwise().mode());
     }
     if (choice.kernel != "view") launches.push_back({&step, fingerprint});
   }

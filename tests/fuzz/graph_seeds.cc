@@ -58,6 +58,8 @@ Cases LinearCases() {
   return {
       {scaled, "[n,256]; fp8_e4m3[256,48] strides: [1, 256]; float32[1,48]"},
       {scaled, "[n,64]; int8[64,24] strides: [1, 64]; [2,24]"},
+      {scaled, "[n,64]; int8[64,24] strides: [1, 64]; [1,24]"},
+      {scaled, "[20*n,512]; int4[512,40] strides: [1, 512]; [8,40]"},
       {"matmul {a: 1 b: 2 c: 90} compute_data_type: INT64",
        "int32[2,n,20]; int64[20,9]; = data_type: INT64"},
       {scaled, "[n,256]; fp4_e2m1[256,48] strides: [1, 256]; fp8_e8m0[8,48]"},
@@ -113,6 +115,8 @@ Cases DecoderCases() {
        "gather {data: 6 indices: 50 output: 90}",
        "[b,1500]; float32[b]; int32[b]; float32[1] is_runtime_value: true; "
        "int64[1] is_runtime_value: true; [1500,2]"},
+      {"sample {logits: 1 tokens: 90 temperature: 2 top_k: 3 top_p: 2}",
+       "[2,25000]; float32[2]; int32[2]"},
       // Indices that are computed, so that no check of the inputs could have seen them.
       {"pointwise {mode: MUL inputs: [2, 2] output: 90} |"
        "gather {data: 1 indices: 90 output: 50 axis: 1 wrap_negative: true} |"

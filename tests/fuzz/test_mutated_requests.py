@@ -15,7 +15,7 @@ import kernelwire as kw
 SENDERS = 8
 HOPPER_KERNELS = {
     *("flash_attn/hopper", "flash_attn/hopper/decode", "flash_attn/hopper/fp8"),
-    *("skinny_matmul", "row_norm", "tiled_matmul"),
+    *("skinny_matmul", "swap_ab_matmul", "tiled_matmul", "row_norm", "cluster_sample"),
 }
 
 

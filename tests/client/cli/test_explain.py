@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import kernelwire as kw
@@ -56,6 +57,13 @@ def test_a_target_gets_the_plan_that_its_server_makes(kernelwire, layers, server
         for where in ("--target=cpu", f"--server={server.address}")
     )
     assert here == there
+
+
+def test_a_saved_model_is_explained_from_its_folder(kernelwire, client, tmp_path):
+    g = kw.Graph("float16")
+    g.output("y", g.input("x", [1, 64]) @ g.input("w", [128, 64]).T)
+    client.compile(g).bind(w=np.ones((128, 64), np.float16)).save(tmp_path / "linear")
+    assert "skinny_matmul" in kernelwire("explain", tmp_path / "linear", "--target=h100").stdout
 
 
 @pytest.mark.parametrize("target", ["a100", "h100", "h200", "cpu"])

@@ -18,10 +18,9 @@ using testing::HasSubstr;
 
 constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 
-TEST(Shape, IsBuiltFromAListOrAVectorAndConvertsBack) {
+TEST(Shape, IsBuiltFromAListOrAVector) {
   const std::vector<int64_t> dims = {2, 3, 4};
   EXPECT_EQ(Shape(dims), Shape({2, 3, 4}));
-  EXPECT_EQ(Shape(dims).ToVector(), dims);
   EXPECT_NE(Shape(dims), Shape({2, 3}));
 }
 

@@ -38,7 +38,7 @@ class Explanation:
     def format(self, *, all: bool = False) -> str:
         """What `print` shows or, with `all`, every step."""
         workspace = f"workspace: {self.workspace_bytes} bytes"
-        if self._summary and not all:
+        if not all:
             return self._summary + workspace
         lines = []
         for number, step in enumerate(self.steps, 1):

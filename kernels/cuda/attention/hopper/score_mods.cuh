@@ -29,7 +29,8 @@ class ScoreMods {
   CUTE_DEVICE void PrefetchMask(int key) const {
     key += Lane() % 4 * (kKeys - 1) / 3;
     if (!params_.mask.present() || key >= sequence_.kv_len) return;
-    for (const QueryRow row : rows_) {
+    for (const int half : {0, 1}) {
+      const QueryRow row = Row(half);
       if (!IsReal(row)) continue;
       const int64_t index = MaskOffset(row) + key * params_.mask.last_stride;
       const void* address =
@@ -45,7 +46,7 @@ class ScoreMods {
     scores.Scale(scale, scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const QueryRow row = rows_[half];
+      const QueryRow row = Row(half);
       if (!IsReal(row)) continue;
       const ScoreRules<> rules(params_, sequence_, batch_, row.head);
       const int first_key = key + FirstColumn();
@@ -67,6 +68,13 @@ class ScoreMods {
   }
 
  private:
+  // Opaque, or the compiler would keep all that follows from it in registers between blocks.
+  CUTE_DEVICE QueryRow Row(int half) const {
+    QueryRow row = rows_[half];
+    asm volatile("" : "+r"(row.query), "+r"(row.head));
+    return row;
+  }
+
   CUTE_DEVICE bool IsReal(QueryRow row) const {
     return row.query >= 0 && row.query < sequence_.q_len;
   }
@@ -112,7 +120,7 @@ class ScoreMods {
       Code low, high;
     };
     const int64_t stride = params_.mask.last_stride;
-    const Code* codes = static_cast<const Code*>(params_.mask.data) + MaskOffset(rows_[half]);
+    const Code* codes = static_cast<const Code*>(params_.mask.data) + MaskOffset(Row(half));
     const int first_key = key + FirstColumn();
     const auto apply = [&](auto pair_at) {
       ForEachPair(scores, half, [&](float& low, float& high, int column) {

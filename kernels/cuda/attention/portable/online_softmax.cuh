@@ -80,7 +80,7 @@ class OnlineSoftmax {
     }
     scores.ForEach([&](float& score, int r, int c) {
       const bool keeps = (kept[r] >> c & 1) != 0;
-      sum_[r] += Weight(keeps ? kHidden : score, r);
+      sum_[r] += Probability(keeps ? kHidden : score, r);
       score = keeps ? score : kHidden;
     });
   }
@@ -95,8 +95,8 @@ class OnlineSoftmax {
     for (int i = 0; i < 4; ++i) {
       const int r = 2 * row_tile + i % 2;
       const int c = 4 * key_tile + i / 2 * 2;
-      const float first = Weight(scores.at[r][c], r);
-      const float second = Weight(scores.at[r][c + 1], r);
+      const float first = Probability(scores.at[r][c], r);
+      const float second = Probability(scores.at[r][c + 1], r);
       sum_[r] += first + second;
       probabilities.words[i] = EncodePair<kType>(first, second);
     }
@@ -134,7 +134,7 @@ class OnlineSoftmax {
 
   // It subtracts before it multiplies: a fused multiply-add would leave a rounding error that, for
   // huge scores, overflows the probabilities.
-  __device__ __forceinline__ float Weight(float score, int r) const {
+  __device__ __forceinline__ float Probability(float score, int r) const {
     return QuickExp2((score - (max_[r] == kHidden ? 0 : max_[r])) * to_log2_);
   }
 

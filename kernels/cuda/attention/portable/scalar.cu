@@ -117,7 +117,7 @@ class ScalarAttention {
         }
       }
       probabilities.ForEach([&](Real& probability, int i, int /*j*/) {
-        sum[i] += probability = Weight(probability, i);
+        sum[i] += probability = Probability(probability, i);
       });
       Drop(probabilities, key);
       AddValues(probabilities, key, first_column, output);
@@ -144,7 +144,7 @@ class ScalarAttention {
     for (int32_t first_key = tile_.keys.begin; first_key < tile_.keys.end; first_key += kTile) {
       Patch<Real> probabilities = Scores(first_key);
       probabilities.ForEach(
-          [&](Real& probability, int i, int /*j*/) { probability = Weight(probability, i); });
+          [&](Real& probability, int i, int /*j*/) { probability = Probability(probability, i); });
       Drop(probabilities, first_key);
       probabilities.ForEach([&](Real probability, int i, int j) {
         const int32_t key = first_key + Patch<Real>::Column(j);
@@ -208,10 +208,10 @@ class ScalarAttention {
 #pragma unroll
     for (const Real score : scores.at[i]) max_[i] = larger(max_[i], score);
     max_[i] = CombineOverRow(max_[i], larger);
-    return Weight(previous, i);
+    return Probability(previous, i);
   }
 
-  __device__ __forceinline__ Real Weight(Real score, int i) const {
+  __device__ __forceinline__ Real Probability(Real score, int i) const {
     return exp(score - (max_[i] == kHidden ? 0 : max_[i]));
   }
 

@@ -38,8 +38,8 @@ struct WideTiling {
 
   // The ring comes first.
   static constexpr int kProbabilitiesOffset = kStages * kSliceBytes;
-  static constexpr int kBoardOffset = kProbabilitiesOffset + kRows * kKeys * 2;
-  static constexpr int kQueriesOffset = kBoardOffset + kRows * kGroupWarps * sizeof(float);
+  static constexpr int kExchangeOffset = kProbabilitiesOffset + kRows * kKeys * 2;
+  static constexpr int kQueriesOffset = kExchangeOffset + kRows * kGroupWarps * sizeof(float);
   static constexpr int kSharedBytes = kQueriesOffset + kRows * kMaxHeadDim * 2;
 };
 
@@ -104,19 +104,20 @@ class SliceRing {
 // Reduces a number per row over the group's warps, in a fixed order. It includes a __syncthreads(),
 // and there must be another before the next call.
 template <typename PerRow, typename Combine>
-__device__ __forceinline__ PerRow CombineOverGroup(float4* board, PerRow numbers, Combine combine) {
+__device__ __forceinline__ PerRow CombineOverGroup(float4* exchange, PerRow numbers,
+                                                   Combine combine) {
   constexpr int kRows = std::tuple_size_v<PerRow>;
-  board += Lane() / 4;
+  exchange += Lane() / 4;
   if (Lane() % 4 == 0) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      reinterpret_cast<float*>(board + 8 * r)[Warp() % kGroupWarps] = numbers[r];
+      reinterpret_cast<float*>(exchange + 8 * r)[Warp() % kGroupWarps] = numbers[r];
     }
   }
   __syncthreads();
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const float4 all = board[8 * r];
+    const float4 all = exchange[8 * r];
     numbers[r] = combine(combine(all.x, all.y), combine(all.z, all.w));
   }
   return numbers;
@@ -172,7 +173,8 @@ __global__ void __launch_bounds__(kThreads)
   const int value_slices = CeilDiv(params.v_head_dim, Tiling::kSliceColumns);
   const SharedTile<kRows> queries(Tiling::kQueriesOffset);
   const auto probabilities = SharedTile<kRows>(Tiling::kProbabilitiesOffset).FromRow(group_row);
-  float4* board = reinterpret_cast<float4*>(SharedMemory() + Tiling::kBoardOffset) + group_row;
+  float4* exchange =
+      reinterpret_cast<float4*>(SharedMemory() + Tiling::kExchangeOffset) + group_row;
   OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile,
                                                                      tile.first_row + group_row);
   Accumulator<Tiling::kRowTiles, Tiling::kMaxValueHeadDim / kPanelColumns> output;
@@ -197,7 +199,7 @@ __global__ void __launch_bounds__(kThreads)
     auto maxima = softmax.Adjust(scores, key + warp_key);
 #pragma unroll
     for (float& maximum : maxima) maximum = QuadMax(maximum);
-    softmax.Raise(CombineOverGroup(board, maxima, [](float a, float b) { return fmaxf(a, b); }),
+    softmax.Raise(CombineOverGroup(exchange, maxima, [](float a, float b) { return fmaxf(a, b); }),
                   output);
     softmax.Drop(scores, key + warp_key);
 #pragma unroll
@@ -211,7 +213,8 @@ __global__ void __launch_bounds__(kThreads)
     AddValues(probabilities, ring, value_slices, output);
   }
 
-  const auto sums = CombineOverGroup(board, softmax.Sums(), [](float a, float b) { return a + b; });
+  const auto sums =
+      CombineOverGroup(exchange, softmax.Sums(), [](float a, float b) { return a + b; });
   const OutputPlace place{.first_row = tile.first_row + group_row,
                           .first_column = member * 16,
                           .tile_stride = kPanelColumns};

@@ -7,7 +7,7 @@
 namespace kernelwire::cuda::hopper {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 512;
 
 __global__ void __launch_bounds__(kThreads) ClusterSample(const __grid_constant__ SampleRows op) {
   op.Run<float>(ClusterGroup(), blockIdx.y);

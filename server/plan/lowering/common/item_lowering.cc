@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "graph/ir/operands.h"
 
 namespace kernelwire {
@@ -19,14 +18,13 @@ const Value& OutputOf(const Operation& operation, const VariantBuilder& builder)
 absl::Status SupportsOutputLayout(const Operation& operation, const VariantBuilder& builder) {
   const Value& output = OutputOf(operation, builder);
   if (!IsSubByte(output.type) || output.IsContiguous()) return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrCat("an output of type ", output.type, " must be contiguous row-major"));
+  return Decline("an output of type ", output.type, " must be contiguous row-major");
 }
 
 absl::Status SupportsWholeBytes(const Operation& operation, const VariantBuilder& builder) {
   const DataType type = OutputOf(operation, builder).type;
   if (!IsSubByte(type)) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat("it writes types of 8 bits or more, not ", type));
+  return Decline("it writes types of 8 bits or more, not ", type);
 }
 
 bool NeedsDouble(const v1::Node& node, const Value& input, const Value& output) {

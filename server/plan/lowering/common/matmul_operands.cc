@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "graph/ir/data_type.h"
 
 namespace kernelwire {
@@ -60,15 +59,15 @@ MatmulArgs MatmulOperands::Bind(const StepContext& context) const {
 absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& builder) {
   const v1::Matmul& matmul = operation.node.matmul();
   if (const DataType type = builder.value(matmul.c()).type; IsSubByte(type)) {
-    return absl::UnimplementedError(absl::StrCat(
-        "c is ", type, ", but needs whole bytes: write float32 and quantize it in another node"));
+    return Decline("c is ", type,
+                   ", but needs whole bytes: write float32 and quantize it in another node");
   }
   return absl::OkStatus();
 }
 
 absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder) {
   if (MatmulOperands(operation, builder).accumulator_type == DataType::kInt64) {
-    return absl::UnimplementedError("it has no exact product of int32 or int64");
+    return Decline("it has no exact product of int32 or int64");
   }
   return SupportsMatmul(operation, builder);
 }

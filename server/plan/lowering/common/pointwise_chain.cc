@@ -170,7 +170,7 @@ absl::Status SupportsCopy(const Operation& operation, const VariantBuilder& buil
       input.type == builder.value(node.output()).type) {
     return absl::OkStatus();
   }
-  return absl::UnimplementedError("");
+  return Decline("");
 }
 
 }  // namespace kernelwire

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdint>
 
-#include "absl/strings/str_cat.h"
 #include "server/plan/lowering/common/attention/merge.h"
 #include "server/plan/lowering/common/attention/operands.h"
 #include "server/plan/lowering/common/attention/problem.h"
@@ -16,8 +15,7 @@ namespace {
 absl::Status MathSupports(const Operation& operation, const VariantBuilder& /*builder*/) {
   const absl::Status allowed = CheckAllowed(operation, v1::ATTENTION_BACKEND_MATH);
   if (allowed.ok()) return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrCat(allowed.message(), ", and the other back ends need a GPU"));
+  return Decline(allowed.message(), ", and the other back ends need a GPU");
 }
 
 absl::Status LowerMath(const Operation& operation, VariantBuilder& builder) {

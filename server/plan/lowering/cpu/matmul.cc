@@ -10,7 +10,7 @@ namespace {
 
 absl::Status SupportsIntegers(const Operation& operation, const VariantBuilder& builder) {
   if (MatmulOperands(operation, builder).accumulator_type != DataType::kInt64) {
-    return absl::UnimplementedError("it only multiplies int32 and int64");
+    return Decline("it only multiplies int32 and int64");
   }
   return SupportsMatmul(operation, builder);
 }

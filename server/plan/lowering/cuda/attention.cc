@@ -19,24 +19,21 @@ namespace {
 absl::Status CheckFused(const AttentionProblem& problem, int64_t max_head_dim) {
   if (const int64_t widest = std::max(problem.head_dim, problem.v_head_dim);
       widest > max_head_dim) {
-    return absl::UnimplementedError(
-        absl::StrCat("head_dim is ", widest, ", and it takes at most ", max_head_dim));
+    return Decline("head_dim is ", widest, ", and it takes at most ", max_head_dim);
   }
-  if (problem.in_float64) return absl::UnimplementedError("only math computes in float64");
-  if (problem.returns_softmax) return absl::UnimplementedError("only math returns the softmax");
+  if (problem.in_float64) return Decline("only math computes in float64");
+  if (problem.returns_softmax) return Decline("only math returns the softmax");
   return absl::OkStatus();
 }
 
 absl::Status CheckTensorCores(const AttentionProblem& problem, const DeviceInfo& device) {
   if (device.compute_capability < kTensorCoreComputeCapability) {
-    return absl::UnimplementedError(absl::StrCat("the GPU is sm_", device.compute_capability,
-                                                 ", and it needs sm_", kTensorCoreComputeCapability,
-                                                 " or later"));
+    return Decline("the GPU is sm_", device.compute_capability, ", and it needs sm_",
+                   kTensorCoreComputeCapability, " or later");
   }
   if (problem.HalfType() == DataType::kUnset) {
-    return absl::UnimplementedError(
-        absl::StrCat("q, k and v are ", problem.q_type, ", ", problem.k_type, " and ",
-                     problem.v_type, ", and it takes either float16 or bfloat16, besides FP8"));
+    return Decline("q, k and v are ", problem.q_type, ", ", problem.k_type, " and ", problem.v_type,
+                   ", and it takes either float16 or bfloat16, besides FP8");
   }
   return absl::OkStatus();
 }

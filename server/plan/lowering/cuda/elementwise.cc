@@ -23,7 +23,7 @@ absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
 
 absl::Status SupportsVectorPointwise(const Operation& operation, const VariantBuilder& builder) {
   const auto refuse = [](DataType type) {
-    return absl::UnimplementedError(absl::StrCat(
+    return Decline(absl::StrCat(
         "it computes in float32 on float32, float16, bfloat16 and bool; this needs ", type));
   };
   const PointwiseChain chain(operation, builder);

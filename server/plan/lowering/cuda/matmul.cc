@@ -3,7 +3,6 @@
 #include <array>
 #include <optional>
 
-#include "absl/strings/str_cat.h"
 #include "server/plan/lowering/common/matmul_operands.h"
 #include "server/plan/lowering/cuda/cublaslt/layout.h"
 #include "server/plan/lowering/cuda/cublaslt/matmul.h"
@@ -20,16 +19,15 @@ absl::Status SupportsQuantized(const Operation& operation, const VariantBuilder&
   const MatmulOperands matmul(operation, builder);
   const Value& a = builder.value(matmul.a.values);
   const Value& b = builder.value(matmul.b.values);
-  if (BitsOf(b.type) > 8 || BitsOf(a.type) <= 8 || matmul.a.scale ||
-      matmul.accumulator_type != DataType::kFloat32) {
-    return absl::UnimplementedError(
-        "it takes 16- or 32-bit floats times weights of at most 8 bits");
+  if (BitsOf(b.type) > 8) return Decline("");
+  if (BitsOf(a.type) <= 8 || matmul.a.scale || matmul.accumulator_type != DataType::kFloat32) {
+    return Decline("it takes 16- or 32-bit floats times weights of at most 8 bits");
   }
   const Dims& c_dims = builder.value(matmul.c).dims;
   const bool shares_b = Volume(b.dims) == b.dim(-2) * b.dim(-1);
   const Dim rows = shares_b ? Volume(std::span(c_dims).first(c_dims.size() - 1)) : a.dim(-2);
   if (builder.Largest(rows) > kMaxQuantizedRows) {
-    return absl::UnimplementedError(absl::StrCat("it takes at most ", kMaxQuantizedRows, " rows"));
+    return Decline("it takes at most ", kMaxQuantizedRows, " rows");
   }
   const auto has_whole_blocks = [&](std::optional<ValueId> id) {
     if (!id || builder.value(*id).rank() < 2) return true;
@@ -38,8 +36,7 @@ absl::Status SupportsQuantized(const Operation& operation, const VariantBuilder&
   };
   if (!IsInWholeFragments(b) || !has_whole_blocks(matmul.b.scale) ||
       !has_whole_blocks(matmul.b.zero_point)) {
-    return absl::UnimplementedError(
-        "it needs b's sizes, strides, blocks and alignment in multiples of 8");
+    return Decline("it needs b's sizes, strides, blocks and alignment in multiples of 8");
   }
   return SupportsMatmul(operation, builder);
 }

@@ -96,7 +96,7 @@ TEST(AttentionBackend, CanBeForcedToBePortable) {
 TEST(AttentionBackend, DecodesWhileTheQueriesOfAKvHeadFitOneTile) {
   EXPECT_EQ(KernelFor({.length = 16}), "flash_attn/hopper/decode");
   EXPECT_EQ(KernelFor({.length = 17}), "flash_attn/hopper");
-  EXPECT_EQ(KernelFor({.length = 1, .node = "softcap: 30"}), "flash_attn/hopper");
+  EXPECT_EQ(KernelFor({.length = 1, .node = "softcap: 30"}), "flash_attn/hopper/decode");
   EXPECT_EQ(KernelFor({.length = 1, .disabled_kernels = {"flash_attn/hopper"}}),
             "flash_attn/portable");
 }

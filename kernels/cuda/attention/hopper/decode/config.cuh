@@ -31,7 +31,7 @@ struct DecodeConfig {
   static constexpr int kThreads = (kFirstLoaderWarp + kWarpgroupWarps) * 32;
   // A thread block that takes only half of an SM's registers can overlap the end of the previous
   // kernel and the start of the next.
-  static constexpr bool kSharesMultiprocessor = !kFp8 && kHeadDim <= 128;
+  static constexpr bool kSharesMultiprocessor = !kFp8 && !kGeneral && kHeadDim <= 128;
   // Register reallocation (setmaxnreg): the consumer takes what the other warpgroups can spare.
   static constexpr bool kMovesRegisters = kFp8 || kSharesMultiprocessor;
   static constexpr int kConsumerRegisters = kFp8 ? 248 : 192;

@@ -71,8 +71,9 @@ class DecodeConsumer {
       probabilities.Round(scores);
     };
 
-    if constexpr (Config::kFp8Cache) {
-      // FP8 blocks arrive twice as fast, so q x k overlaps the p x v of the block before.
+    if constexpr (Config::kFp8Cache && !Config::kGeneral) {
+      // FP8 blocks arrive twice as fast, so q x k overlaps the p x v of the block before. The
+      // general variant lacks the registers for that.
       start_scores();
       AwaitProduct<0>(scores);
       prepare_output(weigh(0));

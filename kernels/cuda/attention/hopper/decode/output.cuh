@@ -137,7 +137,8 @@ class DecodeOutput {
 
   // A thread takes four columns of a row, and has the loads of 16 partial rows in flight at once.
   CUTE_DEVICE void Merge() const {
-    if (parts_ > 8 || rows_ <= kMergedRows) return Merge<1, 16>();
+    // The widest rows leave no registers for the addresses of several.
+    if (kHeadDim > 128 || parts_ > 8 || rows_ <= kMergedRows) return Merge<1, 16>();
     parts_ > 4 ? Merge<2, 8>() : Merge<4, 4>();
   }
 

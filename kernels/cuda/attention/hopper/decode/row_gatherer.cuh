@@ -62,7 +62,7 @@ class RowGatherer {
   CUTE_DEVICE void Copy(uintptr_t located, int first_row) {
     const int unit = Lane() % kRowUnits;
     const int byte = unit * sizeof(uint4);
-#pragma unroll
+#pragma unroll 4
     for (int first = 0; first < kWarpSize; first += kWarpSize / kRowUnits) {
       const int row = first + Lane() / kRowUnits;
       const uintptr_t from = __shfl_sync(~0U, located, row);

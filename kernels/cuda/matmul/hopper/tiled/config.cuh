@@ -17,7 +17,7 @@ namespace kernelwire::cuda::hopper::tiled {
 inline constexpr int kWarpRows = kWarpgroupRows / kWarpgroupWarps;
 // The residual comes in, and c goes out, a panel at a time.
 inline constexpr int kPanelColumns = kPanelBytes / sizeof(uint16_t);
-using Outbox = SharedTile<kWarpRows, kPanelBytes>;
+using StoreBuffer = SharedTile<kWarpRows, kPanelBytes>;
 
 template <Shape kShape>
 struct Config {
@@ -52,7 +52,7 @@ struct Config {
 
   struct Shared {
     Stage stages[kStages];
-    Outbox outboxes[kConsumerWarps][2];
+    StoreBuffer store_buffers[kConsumerWarps][2];
     Pipeline<kStages> pipeline;
   };
   static constexpr int kBlocksPerMultiprocessor = BlocksThatFit(sizeof(Shared));

@@ -63,9 +63,10 @@ CUTE_DEVICE void Add(Panel& panel, SharedTile<kWarpgroupRows, kPanelBytes>& term
 }
 
 // Rounds a warp's rows of a panel and hands them to TMA, so that no warp waits for another or for
-// memory. Successive calls must alternate between two outboxes.
+// memory. Successive calls must alternate between two buffers.
 template <DataType kType>
-CUTE_DEVICE void Send(Panel& panel, Outbox& outbox, const CUtensorMap& c, Coordinate to) {
+CUTE_DEVICE void StorePanel(Panel& panel, StoreBuffer& buffer, const CUtensorMap& c,
+                            Coordinate to) {
   RegisterTile<kType, kPanelColumns> pairs;
   pairs.Round(panel);
   if (Lane() == 0) cute::tma_store_wait<1>();
@@ -73,12 +74,12 @@ CUTE_DEVICE void Send(Panel& panel, Outbox& outbox, const CUtensorMap& c, Coordi
 #pragma unroll
   for (int i = 0; i < pairs.kWords; i += 4) {
     const uint32_t* words = &pairs.words[i];
-    auto& unit = reinterpret_cast<cute::uint128_t&>(outbox.At(Lane() % 16, i / 2 + Lane() / 16));
+    auto& unit = reinterpret_cast<cute::uint128_t&>(buffer.At(Lane() % 16, i / 2 + Lane() / 16));
     cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], unit);
   }
   cute::tma_store_fence();
   __syncwarp();
-  if (Lane() == 0) outbox.Store(c, to);
+  if (Lane() == 0) buffer.Store(c, to);
 }
 
 }  // namespace kernelwire::cuda::hopper::tiled

@@ -143,7 +143,7 @@ class Consumer {
       AddProducts(accumulators);
       Finish(corner, accumulators);
     });
-    cute::tma_store_wait<0>();  // The outboxes go with the block.
+    cute::tma_store_wait<0>();  // The store buffers go with the block.
   }
 
  private:
@@ -183,8 +183,8 @@ class Consumer {
         __syncwarp();
         ReleaseStage();
       }
-      Send<kType>(panel, shared_.outboxes[warp_][outbox_ ^= 1], arguments_.c,
-                  {.row = corner.row + warp_ * kWarpRows, .byte = PanelByte(corner, index)});
+      StorePanel<kType>(panel, shared_.store_buffers[warp_][buffer_ ^= 1], arguments_.c,
+                        {.row = corner.row + warp_ * kWarpRows, .byte = PanelByte(corner, index)});
     }
   }
 
@@ -208,7 +208,7 @@ class Consumer {
   const int warp_;
   Config::Cursor next_;
   Config::Cursor oldest_;
-  int outbox_ = 0;
+  int buffer_ = 0;
 };
 
 template <DataType kType, typename Config>

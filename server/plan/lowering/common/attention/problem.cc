@@ -5,7 +5,6 @@
 #include <string>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "graph/ir/data_type.h"
@@ -53,8 +52,7 @@ absl::Status CheckAllowed(const Operation& operation, v1::AttentionBackend backe
     *out += absl::AsciiStrToLower(
         absl::StripPrefix(v1::AttentionBackend_Name(number), "ATTENTION_BACKEND_"));
   };
-  return absl::UnimplementedError(
-      absl::StrCat("the graph allows only ", absl::StrJoin(allowed, " and ", append_name)));
+  return Decline("the graph allows only ", absl::StrJoin(allowed, " and ", append_name));
 }
 
 }  // namespace kernelwire

@@ -1,3 +1,5 @@
+#pragma once
+
 // The decode kernel. It is bound by memory, so one warpgroup takes every block from scores to
 // output, while two warps keep TMA busy. With an FP8 cache, two more warpgroups widen the blocks in
 // between. docs/attention-kernels.md explains it.
@@ -16,10 +18,9 @@
 #include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {
-namespace {
 
 // Blocks of keys that each thread block prefetches into L2 while the previous kernel drains.
-constexpr int kEarlyBlocks = 3;
+inline constexpr int kEarlyBlocks = 3;
 
 template <typename Config>
 CUTE_DEVICE void WidenBlocks(DataType type, const SplitKv<Config::kBlockKeys>& splits,
@@ -125,7 +126,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
   }
 }
 
-bool GathersRows(const AttentionParams& params) {
+inline bool GathersRows(const AttentionParams& params) {
   return params.page_table != nullptr && params.kv_rows % kPageSizeMultiple != 0;
 }
 
@@ -159,25 +160,16 @@ auto* ChooseLauncher(const AttentionParams& params) {
                          : LaunchDecodeOf<kType, 256, false, kGeneral>;
 }
 
-template <DataType kType>
-auto* ChooseLauncher(const AttentionParams& params) {
-  return AltersScores(params) || GathersRows(params) ? ChooseLauncher<kType, true>(params)
-                                                     : ChooseLauncher<kType, false>(params);
-}
-
-}  // namespace
-
-int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors) {
-  const int padded = head_dim <= 128 ? 128 : kMaxHeadDim;
-  return std::min<int64_t>(rows, kDecodeTileRows) * PartialRowFloats(padded) * 2 * multiprocessors;
-}
-
-cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,
-                         const Launch& launch) {
+template <bool kGeneral>
+cudaError_t LaunchDecodeVariant(const AttentionParams& params, const SequenceCheck& check,
+                                float* scratch, const Launch& launch) {
   auto* const launcher = params.q.type == DataType::kFloat16
-                             ? ChooseLauncher<DataType::kFloat16>(params)
-                             : ChooseLauncher<DataType::kBFloat16>(params);
+                             ? ChooseLauncher<DataType::kFloat16, kGeneral>(params)
+                             : ChooseLauncher<DataType::kBFloat16, kGeneral>(params);
   return launcher(params, check, scratch, launch);
 }
+
+extern template cudaError_t LaunchDecodeVariant<true>(const AttentionParams&, const SequenceCheck&,
+                                                      float*, const Launch&);
 
 }  // namespace kernelwire::cuda::hopper
