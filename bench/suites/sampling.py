@@ -13,7 +13,7 @@ SETTINGS: list[dict[str, Any]] = [{}, {"top_p": 0.9}, {"top_k": 50}, {"top_k": 5
 
 
 def _formula(g: Any, logits: Any, **settings: Any) -> Any:
-    return g.sample(logits, temperature=1.0, seed=1, **settings)
+    return g.sample(logits, **settings)
 
 
 def _kept(logits: torch.Tensor, top_k: int = 0, top_p: float = 1) -> torch.Tensor:
@@ -41,9 +41,11 @@ def sampling(report: Report) -> None:
         work = Work(size_bytes=sets[0]["logits"].nbytes)
         for settings in SETTINGS:
             case = f"sample m{rows} {settings}"
-            plan = CompiledGraph(partial(_formula, **settings), sets[0])
+            numbers = {"temperature": 1.0, "seed": 1, **settings}
+            tensors = {name: torch.tensor([x], device="cuda") for name, x in numbers.items()}
+            plan = CompiledGraph(_formula, {**sets[0], **tensors})
             theirs = report.time(case, "torch", partial(_sample, **settings), sets, work)
-            ours = report.time(case, OURS, plan, sets, work)
+            ours = report.time(case, OURS, plan, [{**each, **tensors} for each in sets], work)
             kept = _kept(**sets[-1], **settings)
             assert kept.gather(1, plan.output[:, None].long()).all(), f"{case}: a dropped token"
             report.compare("sampling against torch", theirs, ours)

@@ -25,6 +25,7 @@ Cases AttentionCases() {
       {paged, "[b,1,4,64]; [12,16,2,64]; int32[b,m]; int32[b]"},
       {paged, "[b,2,4,128]; fp8_e4m3[20,8,1,128]; int32[b,m]; int32[b]"},
       {paged, "[b,1,2,64]; [40,3,1,64]; int32[b,m]; int32[b]"},
+      {paged, "[b,40,2,64]; [40,3,1,64]; int32[b,m]; int32[b]"},
       {paged,
        "[12*n,2,64] ragged_offset_uid: 5 ragged_offset_multiplier: 128; [12,16,1,64]; int32[3,m]; "
        "int32[3]; int32[4]"},
