@@ -1,32 +1,42 @@
 #pragma once
 
-#include <cooperative_groups.h>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "kernels/cuda/thread_group.cuh"
 
 namespace kernelwire::cuda::hopper {
 
 // A ThreadGroup that spans a cluster, whose blocks are whole warps and a power of two in number.
-struct ClusterGroup {
-  using Cluster = cooperative_groups::cluster_group;
-
-  __device__ int rank() const { return static_cast<int>(Cluster::thread_rank()); }
-  __device__ int size() const { return static_cast<int>(Cluster::num_threads()); }
+class ClusterGroup {
+ public:
+  __device__ int rank() const { return block_rank_ * block_.size() + block_.rank(); }
+  __device__ int size() const { return blocks_ * block_.size(); }
   __device__ static constexpr bool stopped() { return false; }
 
   template <typename T, typename Merge>
   __device__ T Reduce(T value, Merge merge) const {
-    const ThreadGroup block;
-    const auto blocks = static_cast<int>(Cluster::num_blocks());
-    value = block.Reduce(value, merge);
-
+    value = block_.Reduce(value, merge);
     __shared__ T of_block;
-    if (block.rank() == 0) of_block = value;
-    Cluster::sync();
-    value = *Cluster::map_shared_rank(&of_block, block.rank() & (blocks - 1));
-    Cluster::sync();  // The block may now overwrite it, or exit.
-    return block.ReduceLanes(value, merge, blocks);
+    if (block_.rank() == 0) of_block = value;
+    Sync();
+    const T* of_peer;
+    asm("mapa.u64 %0, %1, %2;"
+        : "=l"(of_peer)
+        : "l"(&of_block), "r"(block_.rank() & (blocks_ - 1)));
+    value = *of_peer;
+    Sync();  // The block may now overwrite it, or exit.
+    return block_.ReduceLanes(value, merge, blocks_);
   }
+
+ private:
+  // Unlike CuTe's, the compiler may move no load or store across it.
+  __device__ static void Sync() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+
+  ThreadGroup block_;
+  int block_rank_ = static_cast<int>(cute::block_rank_in_cluster());
+  int blocks_ = static_cast<int>(cute::cluster_shape().x);
 };
 
 }  // namespace kernelwire::cuda::hopper

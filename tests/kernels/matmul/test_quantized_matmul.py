@@ -138,7 +138,8 @@ WEIGHTS = [
 
 @pytest.mark.parametrize(("b_type", "scale_type", "has_zero_point"), WEIGHTS)
 @pytest.mark.parametrize(
-    ("rows", "a_type"), [(1, BFLOAT16), (7, np.float16), (16, np.float32), (40, BFLOAT16)]
+    ("rows", "a_type"),
+    [(1, BFLOAT16), (3, np.float32), (7, np.float16), (16, np.float32), (40, BFLOAT16)],
 )
 def test_quantized_weights(client, device, rng, b_type, scale_type, has_zero_point, rows, a_type):
     k, n = 1152, 24
@@ -151,8 +152,8 @@ def test_quantized_weights(client, device, rng, b_type, scale_type, has_zero_poi
             options["b_zero_point"] = values(rng, scale_shape, b_type)
         kernels = check(client, a, stored, a_type, **options)
         if device == "cuda":
-            others = ["packed_matmul", "skinny_matmul"] if rows <= 16 else ["cublaslt"]
-            assert kernels in [[name] for name in ["swap_ab_matmul", *others]]
+            portable = "packed_matmul" if rows <= 4 else "cublaslt"
+            assert kernels in ([portable], ["skinny_matmul"], ["swap_ab_matmul"])
 
 
 @pytest.mark.parametrize(

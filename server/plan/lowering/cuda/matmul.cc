@@ -12,8 +12,10 @@
 namespace kernelwire::cuda {
 namespace {
 
-// With more rows, tensor cores repay dequantizing b for them.
-constexpr int64_t kMaxQuantizedRows = 16;
+// With more rows, tensor cores repay dequantizing b for them. A batch of matrices dequantizes
+// slowly.
+constexpr int64_t kMaxQuantizedRows = 4;
+constexpr int64_t kMaxBatchedQuantizedRows = 16;
 
 absl::Status SupportsQuantized(const Operation& operation, const VariantBuilder& builder) {
   const MatmulOperands matmul(operation, builder);
@@ -26,9 +28,8 @@ absl::Status SupportsQuantized(const Operation& operation, const VariantBuilder&
   const Dims& c_dims = builder.value(matmul.c).dims;
   const bool shares_b = Volume(b.dims) == b.dim(-2) * b.dim(-1);
   const Dim rows = shares_b ? Volume(std::span(c_dims).first(c_dims.size() - 1)) : a.dim(-2);
-  if (builder.Largest(rows) > kMaxQuantizedRows) {
-    return Decline("it takes at most ", kMaxQuantizedRows, " rows");
-  }
+  const int64_t most_rows = shares_b ? kMaxQuantizedRows : kMaxBatchedQuantizedRows;
+  if (builder.Largest(rows) > most_rows) return Decline("it takes at most ", most_rows, " rows");
   const auto has_whole_blocks = [&](std::optional<ValueId> id) {
     if (!id || builder.value(*id).rank() < 2) return true;
     const std::optional<Dim> block = b.dim(-2).DividedBy(builder.value(*id).dim(-2));

@@ -27,6 +27,7 @@ using testing::UnorderedElementsAre;
 
 constexpr int64_t kHidden = 4096;
 constexpr std::string_view kSkinny = "skinny_matmul";
+constexpr std::string_view kSwapAb = "swap_ab_matmul";
 constexpr std::string_view kTiled = "tiled_matmul";
 constexpr std::string_view kPointwise = "vector_pointwise";
 constexpr std::string_view kInt32 = "data_type: DATA_TYPE_INT32";
@@ -130,9 +131,22 @@ TEST_F(MatmulFusionTest, ADecodeLayerIsFourMatmulsAndAttention) {
 TEST_F(MatmulFusionTest, SeveralRowsAreNormalizedApart) {
   sketch_.Output(LlamaLayer(x_));
   const Summary plan = PlanAt(16);
-  EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode", kSkinny,
-                                        "row_norm", kSkinny, kSkinny));
-  EXPECT_THAT(plan.notes, Contains(HasSubstr("not fused: RMSNorm, since skinny_matmul declined")));
+  EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode", kSwapAb,
+                                        "row_norm", kSwapAb, kSwapAb));
+  EXPECT_THAT(plan.notes,
+              Contains(HasSubstr("skinny_matmul declined: it normalizes only one row")));
+  EXPECT_THAT(PlanAt(8).kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode",
+                                             kSkinny, "row_norm", kSkinny, kSkinny));
+}
+
+TEST_F(MatmulFusionTest, QuantizedWeightsLeaveTheSkinnyKernelSoonerIfTheyAreWide) {
+  for (const int64_t columns : {4096, 28672}) {
+    const int64_t weights = sketch_.Input({columns, kHidden}, "data_type: DATA_TYPE_INT4");
+    sketch_.Output(sketch_.Matmul(x_, sketch_.View("transpose", weights, "permutation: [1, 0]")));
+  }
+  EXPECT_THAT(PlanAt(8).kernels, ElementsAre(kSkinny, kSkinny));
+  EXPECT_THAT(PlanAt(16).kernels, UnorderedElementsAre(kSkinny, kSwapAb));
+  EXPECT_THAT(PlanAt(4096).kernels, ElementsAre(kSwapAb, kSwapAb));
 }
 
 TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGate) {
@@ -146,8 +160,8 @@ TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGate) {
 TEST_F(MatmulFusionTest, WithoutAKernelNothingIsFused) {
   sketch_.Output(SwiGlu(Norm(x_), 14336));
   const auto is_apart = ElementsAre("rms_norm", "cublaslt", kPointwise);
-  EXPECT_THAT(PlanAt(17).kernels, ElementsAre("row_norm", "cublaslt", kPointwise));
-  EXPECT_THAT(PlanAt(17).notes, Contains("fused: 2 pointwise nodes"));
+  EXPECT_THAT(PlanAt(65).kernels, ElementsAre("row_norm", "cublaslt", kPointwise));
+  EXPECT_THAT(PlanAt(65).notes, Contains("fused: 2 pointwise nodes"));
   EXPECT_THAT(PlanAt(1, {.disabled_kernels = {"skinny_matmul", "row_norm"}}).kernels, is_apart);
   gpu_.compute_capability = 80;
   EXPECT_THAT(PlanAt(1).kernels, is_apart);
@@ -163,8 +177,9 @@ TEST_F(MatmulFusionTest, TheFlagTurnsFusionOff) {
 TEST_F(MatmulFusionTest, WhatIsNeverStoredTakesNoWorkspace) {
   sketch_.Output(SwiGlu(x_, 14336));
   EXPECT_EQ(PlanAt(4096).workspace_bytes, 0);
-  EXPECT_EQ(PlanAt(16).workspace_bytes, 0);
-  EXPECT_EQ(PlanAt(32).workspace_bytes, 32 * 2 * 14336 * 2);
+  EXPECT_EQ(PlanAt(1).workspace_bytes, 0);
+  EXPECT_EQ(PlanAt(64).workspace_bytes, 0);
+  EXPECT_EQ(PlanAt(128).workspace_bytes, 128 * 2 * 14336 * 2);
 }
 
 TEST_F(MatmulFusionTest, AFusedLaunchNeverWritesOverItsInputs) {
@@ -249,7 +264,7 @@ TEST_F(MatmulFusionTest, AShortKIsTiledWhereThatSavesAPass) {
   sketch_.Output(sketch_.Pointwise("ADD", {x, Linear(x, 2048, 2048)}));
   sketch_.Output(sketch_.Pointwise("GELU", {Linear(x, 2048, 64)}));
   sketch_.Output(sketch_.Pointwise("GELU_TANH", {Linear(x, 2048, 64)}));
-  EXPECT_THAT(PlanAt(32).kernels, UnorderedElementsAre(kTiled, kTiled, "cublaslt"));
+  EXPECT_THAT(PlanAt(128).kernels, UnorderedElementsAre(kTiled, kTiled, "cublaslt"));
   EXPECT_THAT(PlanAt(32).notes, Contains("fused: exact GELU"));
   gpu_.compute_capability = 80;
   EXPECT_THAT(PlanAt(32).notes, Not(Contains(HasSubstr("exact GELU"))));

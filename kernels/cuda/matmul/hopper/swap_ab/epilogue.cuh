@@ -130,7 +130,7 @@ CUTE_DEVICE void Finish(const Arguments& arguments, const Work& work, int tile_r
   const int column = work.column + place.column;
   if (column >= arguments.columns) place.rows = 0;
 
-  if (is_split) cute::cluster_arrive();
+  if (is_split) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
   AwaitEarlierKernels();
   Columns<kType> weights;
   Columns<kType> up;

@@ -36,8 +36,8 @@ struct Product {
     // Large clusters leave some multiprocessors of each GPC idle.
     const int usable = tiling.splits <= 2 ? multiprocessors : multiprocessors * 11 / 15;
     const auto rounds = static_cast<double>(CeilDiv(blocks, usable));
-    const auto steps =
-        static_cast<double>(CeilDiv(Panels(), tiling.splits) * 16 / BitsOf(weight_type));
+    const double steps_per_panel = 16.0 / BitsOf(weight_type);
+    const double steps = static_cast<double>(CeilDiv(Panels(), tiling.splits)) * steps_per_panel;
     const double start_and_end = 3100 + tiling.rows * (tiling.splits > 1 ? 18 : 11.4);
     const double overlap = rounds > 1 && BlocksPerMultiprocessor(tiling.rows) > 1 ? 0.875 : 1;
     return (steps * (240 + 1.6 * tiling.rows) + start_and_end) * rounds * overlap;

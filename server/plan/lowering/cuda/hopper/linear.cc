@@ -37,9 +37,10 @@ constexpr int64_t kFewColumns = 512;
 constexpr int64_t kLongK = 65536;
 
 // Up to these rows the skinny kernel beats the swap-AB one, which also needs a large product to
-// make up for its slower start.
+// make up for its slower start, and a wide one where both read only quantized weights.
 constexpr int64_t kBestSkinnyRows = 8;
 constexpr int64_t kLeastSwapAbSide = 2048;
+constexpr int64_t kWideColumns = 16384;
 
 // The row norm starts a block for each row, which takes longer than a shorter row does.
 constexpr int64_t kLeastNormLength = 256;
@@ -239,7 +240,10 @@ absl::Status SupportsSwapAb(const Operation& operation, const VariantBuilder& bu
   const int64_t columns = builder.Largest(builder.value(operation.node.matmul().c()).dim(-1));
   const bool is_large = std::min(columns, builder.Largest(a.dim(-1))) >= kLeastSwapAbSide;
   if (SupportsSkinny(operation, builder).ok()) {
-    if (rows <= kBestSkinnyRows || !is_large) return NotExpected();
+    const bool is_wide = columns * (operation.fusion.up ? 2 : 1) >= kWideColumns;
+    if (rows <= kBestSkinnyRows || !is_large || (IsQuantized(operation, builder) && !is_wide)) {
+      return NotExpected();
+    }
   } else if (!IsQuantized(operation, builder)) {
     const bool saves_a_pass = operation.fusion.up || operation.fusion.residual;
     if (rows > hopper::kMaxUnquantizedSwapAbRows || !is_large || !saves_a_pass)
