@@ -45,6 +45,7 @@ dependencies:
   - huggingface_hub=1
   - tqdm=4
   - onnx=1.22
+  - jinja2=3
   # Tests and their references
   - pytest=9
   - pytest-timeout=2
@@ -52,6 +53,7 @@ dependencies:
   - pytorch-cpu=2.13
   - transformers=5.17
   - grpcurl=1.9
+  - openai=2
   - prometheus_client=0
   - pip
   - setuptools
@@ -71,3 +73,9 @@ dependencies:
   - ruff=0.16
   - mypy=2.3
   - types-protobuf
+  # Not on conda-forge, or too old there: PyTorch's ONNX exporter, and the OpenAI gateway
+  - pip:
+      - onnxscript==0.7.2
+      - grpcio-health-checking==1.83.1 # For smg. A later one would replace grpcio.
+      - smg==1.13.0
+      - smg-grpc-proto==0.4.28

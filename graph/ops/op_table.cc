@@ -51,6 +51,8 @@ OpRule RuleOf(const v1::Node& node) {
       return {ResolveQuantize, Computes::kInFloat};
     case v1::Node::kDequantize:
       return {ResolveDequantize, Computes::kInFloat};
+    case v1::Node::kTopK:
+    case v1::Node::kGroupedMatmul:
     case v1::Node::OP_NOT_SET:
       break;
   }

@@ -40,6 +40,10 @@ enum class Reason : uint8_t {
   // FAILED_PRECONDITION
   kBoundPlanInvalidated,
   kPreviousCallFailed,
+  kModelNotLoaded,
+  kLogitsNotFinite,
+  // PERMISSION_DENIED
+  kPermissionDenied,
   // UNAVAILABLE
   kShuttingDown,
   kDeviceLost,
