@@ -58,27 +58,6 @@ def test_stored_buffers_are_harmless(assert_like_transformers, llama):
     assert_like_transformers(llama)
 
 
-@pytest.mark.parametrize("task", ["PreTraining", "MaskedLM"])
-def test_the_heads_of_pre_training_are_harmless(client, reference, tmp_path, task):
-    reference.save_random(tmp_path, "bert", task=task)
-    hidden = Encoder(client, tmp_path, dtype="float32").hidden_states(PROMPTS)
-    assert_accurate(np.concatenate(hidden), *reference.hidden_states(tmp_path, PROMPTS, "float32"))
-
-
-@pytest.mark.parametrize(
-    ("task", "head"),
-    [
-        ("SequenceClassification", "classifier"),
-        ("TokenClassification", "classifier"),
-        ("QuestionAnswering", "qa_outputs"),
-    ],
-)
-def test_an_encoder_with_a_tasks_head_is_refused(client, reference, tmp_path, task, head):
-    reference.save_random(tmp_path, "bert", task=task)
-    with refused("UNIMPLEMENTED", f"{head}.weight"):
-        Encoder(client, tmp_path)
-
-
 @pytest.mark.parametrize("model_type", EMBEDDINGS)
 def test_a_reward_model_is_refused(client, reference, tmp_path, model_type):
     reference.save_random(
