@@ -24,7 +24,7 @@ _ADAPTER = "adapter_config.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", _INDEX, _ADAPTER, *TOKENIZER_FILES),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    "[0-9]*/config.json",
+    *("[0-9]*/config.json", f"[0-9]*_Dense/{_WEIGHTS}"),
 ]
 # Settings of config.json that no family implements, with the values at which they do nothing.
 _UNIMPLEMENTED = {

@@ -26,7 +26,7 @@ class _Stored(NamedTuple):
 
 
 class TensorFiles:
-    """Tensors go by their names without a "model.", "transformer." or "bert." in front."""
+    """Tensors go by their names without a prefix such as "model." or "bert." in front."""
 
     def __init__(self, model_name: str, paths: Iterable[Path]) -> None:
         self._model_name = model_name
@@ -112,5 +112,5 @@ class TensorFiles:
 
 def _plain_name(key: str) -> str:
     """Drops the prefix that a model with a head adds, and renames old LayerNorm parameters."""
-    name = re.sub(r"^(model|transformer|bert)\.", "", key)
+    name = re.sub(r"^(model|transformer|bert|roberta|distilbert|mpnet)\.", "", key)
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
