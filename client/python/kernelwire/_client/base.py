@@ -8,12 +8,14 @@ from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import grpc
 
+from kernelwire import proto
 from kernelwire._cache import LruCache
 from kernelwire._client.single_op import SingleOp
 from kernelwire._execution import runner
 from kernelwire._execution.explanation import Explanation
 from kernelwire._execution.runner import GraphRunner
 from kernelwire._rpc.endpoint import Endpoint, Metadata
+from kernelwire._rpc.retry import Idempotence
 from kernelwire._rpc.session import Session
 from kernelwire._rpc.tls import StrPath, Tls
 from kernelwire._rpc.transport import Transport
@@ -102,6 +104,14 @@ class BaseClient:
         else:
             message = files.from_dict(graph) if isinstance(graph, Mapping) else graph
         return await runner.compile_graph(self._session, message)
+
+    async def _load_model(self, name: str) -> None:
+        request = proto.LoadModelRequest(model=name)
+        await self._session.transport.call("LoadModel", request, Idempotence.NONE)
+
+    async def _unload_model(self, name: str) -> None:
+        request = proto.UnloadModelRequest(model=name)
+        await self._session.transport.call("UnloadModel", request, Idempotence.NONE)
 
     async def _run(self, op: SingleOp) -> Any:
         """Returns the op's result, or a tuple if it has several."""

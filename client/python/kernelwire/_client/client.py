@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 from kernelwire import proto
 from kernelwire._client import single_op
 from kernelwire._client.base import BaseClient, GraphLike, MatmulOptions
+from kernelwire._client.generator import Generator
 from kernelwire._client.plan import Model, Plan
 from kernelwire._client.stream import Stream
 from kernelwire._execution import runner
+from kernelwire._execution.call import Values
 from kernelwire._execution.explanation import Explanation
+from kernelwire._generation.conventions import Conventions
+from kernelwire._generation.runner import bind_language_model, find_language_model
+from kernelwire._generation.step_graph import StepGraph
 from kernelwire._rpc.blocking import BlockingTransport, Stub, block, block_to_free
 from kernelwire._tensors import resident
 from kernelwire._tensors.dtypes import Array, DTypeLike
@@ -71,6 +76,26 @@ class Client(BaseClient):
     def model(self, name: str) -> Model:
         """A saved model that the server has loaded."""
         return Model(block(runner.find_model(self._session, name)))
+
+    def language_model(self, name: str, *, use_files: bool = True) -> Generator:
+        """A saved language model that the server has loaded.
+
+        Its tokenizer and generation_config.json need `kernelwire[models]`. Without `use_files`,
+        they are neither fetched nor applied.
+        """
+        return Generator(block(find_language_model(self._session, name, use_files)))
+
+    def bind_language_model(self, graph: StepGraph, weights: Values) -> Generator:
+        """Makes a language model under the client's lease. Weights that are arrays are uploaded."""
+        return Generator(block(bind_language_model(self._session, graph, weights, Conventions())))
+
+    def load_model(self, name: str) -> None:
+        """Has the server load, or load anew, a folder of its --model_dir. See --model_admins."""
+        block(self._load_model(name))
+
+    def unload_model(self, name: str) -> None:
+        """Calls in progress on the model finish."""
+        block(self._unload_model(name))
 
     def stream(self) -> Stream:
         block(self._session.lease.id())

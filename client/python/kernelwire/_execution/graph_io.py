@@ -74,6 +74,13 @@ class IoTensor:
         self.max_bytes = self.size_bytes(descriptor.dims)
         self._views: weakref.WeakKeyDictionary[Resident, _View] = weakref.WeakKeyDictionary()
 
+    @classmethod
+    def declared(cls, graph: proto.Graph, descriptor: proto.Tensor) -> IoTensor:
+        """An input of a graph that no server has compiled."""
+        resolved = proto.Tensor(data_type=graph.io_data_type)
+        resolved.MergeFrom(descriptor)
+        return cls(resolved)
+
     @functools.cached_property
     def shape(self) -> dim.Shape:
         return _shape_of(self.descriptor)

@@ -1,6 +1,6 @@
 """Puts a saved model's files in place, so that a kill at any point leaves a whole model.
 
-A save writes both files in a hidden draft folder. If the model's folder does not exist, the draft
+A save writes its files in a hidden draft folder. If the model's folder does not exist, the draft
 lies beside it and is renamed to it. Otherwise the folder stays, with its mode, owner and mounts,
 and the draft lies inside. Its files then move in by three renames, of which the second commits:
 
@@ -9,6 +9,8 @@ and the draft lies inside. Its files then move in by three renames, of which the
     weights.SHA256.safetensors   ->  weights.safetensors
 
 SHA256 is the checksum in the new model.json, and servers look for weights under that name first.
+Further files, such as a tokenizer, move in with the weights, by way of NAME.SHA256.pending. Those
+that only the old model has take that name, with the old checksum, before the commit.
 """
 
 from __future__ import annotations
@@ -20,26 +22,37 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import grpc
 
-from kernelwire._error import Error
+from kernelwire._error import Error, invalid
 
 MODEL_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
 
 _LOCK_FILE = ".commit.lock"
 _DRAFT = re.compile(r"\..*\.[0-9a-f]{8}\.partial", re.DOTALL)
-_PENDING_WEIGHTS = re.compile(r"weights\.[0-9a-f]{64}\.safetensors")
+_PENDING = re.compile(r"weights\.[0-9a-f]{64}\.safetensors|.+\.[0-9a-f]{64}\.pending")
+_FILE_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 # How a file system says that it has no locks, or cannot sync a folder.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 
 
+def check_file_name(name: str) -> None:
+    if name in (MODEL_FILE, WEIGHTS_FILE) or _PENDING.fullmatch(name):
+        raise invalid(f"a saved model needs the name {name!r} for a file of its own")
+    if not _FILE_NAME.fullmatch(name):
+        raise invalid(f"a file is named {name!r}; expected a plain name such as 'tokenizer.json'")
+
+
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    """Gives the files for model.json and the weights, which count once the block has ended."""
+def replacing(folder: Path, files: Mapping[str, bytes]) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """Gives the files for model.json and the weights, which count once the block has ended.
+
+    That model.json must list the further `files`.
+    """
     _check_replaceable(folder)
     _make_folder(folder.parent)
     for home in (folder.parent, folder):
@@ -49,9 +62,14 @@ def replacing(folder: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
             for name in (MODEL_FILE, WEIGHTS_FILE):
                 _copy_permissions(folder / name, draft / name)
             yield model, weights
-            for file in (model, weights):
-                file.flush()
-                os.fsync(file.fileno())
+            _sync_file(model)
+            _sync_file(weights)
+        # These come after model.json, by which the next save knows them in a dead draft.
+        for name, content in files.items():
+            with (draft / name).open("wb") as file:
+                _copy_permissions(folder / name, draft / name)
+                file.write(content)
+                _sync_file(file)
         if not _become(draft, folder):
             _move_in(draft, folder)
 
@@ -65,12 +83,18 @@ def _description(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def _contents(folder: Path) -> list[str]:
+    """The names of the model's files, other than model.json."""
+    listed = _description(folder).get("file_sha256")
+    return [WEIGHTS_FILE, *filter(_FILE_NAME.fullmatch, listed if isinstance(listed, dict) else ())]
+
+
 def _check_replaceable(folder: Path) -> None:
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     if _description(folder):
-        names -= {MODEL_FILE, WEIGHTS_FILE}
+        names -= {MODEL_FILE, *_contents(folder)}
     for name in sorted(names):
-        if not (name == _LOCK_FILE or _DRAFT.fullmatch(name) or _PENDING_WEIGHTS.fullmatch(name)):
+        if not (name == _LOCK_FILE or _DRAFT.fullmatch(name) or _PENDING.fullmatch(name)):
             message = (
                 f"{folder} holds {name!r}, which is not a saved model's; choose another folder"
             )
@@ -99,7 +123,7 @@ def _remove_dead_drafts(home: Path) -> None:
         if not _DRAFT.fullmatch(draft.name) or draft.is_symlink():
             continue
         with contextlib.suppress(OSError):  # It is alive, gone, or another user's.
-            if {path.name for path in draft.iterdir()} <= {MODEL_FILE, WEIGHTS_FILE}:
+            if {path.name for path in draft.iterdir()} <= {MODEL_FILE, *_contents(draft)}:
                 with _lock_if_free(draft / MODEL_FILE):
                     shutil.rmtree(draft)
 
@@ -123,7 +147,15 @@ def _move_in(draft: Path, folder: Path) -> None:
     with _lock(folder / _LOCK_FILE):
         try:
             _check_replaceable(folder)
-            (draft / WEIGHTS_FILE).replace(folder / _pending_name(draft))
+            if any(_PENDING.fullmatch(path.name) for path in folder.iterdir()):
+                _settle(folder)  # Finishes a save that was killed.
+            arriving = _pending_names(draft)
+            for name, pending in arriving.items():
+                (draft / name).replace(folder / pending)
+            for name, pending in _pending_names(folder).items():
+                if name not in arriving:
+                    with contextlib.suppress(FileNotFoundError):
+                        (folder / name).replace(folder / pending)
             _sync_folder(folder)
             (draft / MODEL_FILE).replace(folder / MODEL_FILE)
         finally:
@@ -133,18 +165,21 @@ def _move_in(draft: Path, folder: Path) -> None:
                 (folder / _LOCK_FILE).unlink()
 
 
-def _pending_name(folder: Path) -> str:
-    return f"weights.{_description(folder).get('sha256')}.safetensors"
+def _pending_names(folder: Path) -> dict[str, str]:
+    """By the usual name of each of the model's contents."""
+    sha256 = _description(folder).get("sha256")
+    names = {name: f"{name}.{sha256}.pending" for name in _contents(folder)}
+    return names | {WEIGHTS_FILE: f"weights.{sha256}.safetensors"}
 
 
 def _settle(folder: Path) -> None:
-    """Gives the committed model's weights their usual name, and removes those of any other."""
+    """Gives the committed model's files their usual names, and removes those of any other."""
     _sync_folder(folder)
-    committed = _pending_name(folder)
+    committed = {pending: name for name, pending in _pending_names(folder).items()}
     for path in list(folder.iterdir()):
-        if path.name == committed:
-            path.replace(folder / WEIGHTS_FILE)
-        elif _PENDING_WEIGHTS.fullmatch(path.name):
+        if path.name in committed:
+            path.replace(folder / committed[path.name])
+        elif _PENDING.fullmatch(path.name):
             path.unlink()
     _sync_folder(folder)
 
@@ -190,6 +225,11 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         _sync_folder(folder.parent)
+
+
+def _sync_file(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _sync_folder(folder: Path) -> None:

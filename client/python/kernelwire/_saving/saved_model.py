@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, TypedDict
 
@@ -19,7 +19,7 @@ from kernelwire._error import Error, invalid
 from kernelwire._execution.graph_io import IoTensor
 from kernelwire._saving import model_folder
 from kernelwire._tensors import dim, dtypes, layout
-from kernelwire._tensors.dtypes import Array
+from kernelwire._tensors.dtypes import Array, DType
 from kernelwire._tensors.layout import Ints
 from kernelwire._tensors.resident import Resident, download
 
@@ -59,12 +59,24 @@ class BatchOptions(TypedDict, total=False):
     length_inputs: Mapping[str, str]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class LazyWeight:
+    """Is loaded only while it is written, so that a model need not fit in memory."""
+
+    shape: Ints
+    dtype: DType
+    load: Callable[[], Array]
+
+
+Weight: TypeAlias = Array | Resident | LazyWeight
+
+
 @dataclasses.dataclass
 class _Entry:
     """A tensor of the weights file."""
 
     name: str
-    value: Array | Resident
+    value: Weight
     strides: Ints
     is_flat: bool
 
@@ -82,26 +94,41 @@ class _Entry:
 
     async def read(self) -> memoryview:
         array = await download(self.value) if isinstance(self.value, Resident) else self.value
+        if isinstance(array, LazyWeight):
+            array = array.load()
+            if (array.shape, array.dtype) != (self.value.shape, self.value.dtype):
+                found = f"{array.dtype} {list(array.shape)}"
+                expected = f"{self.value.dtype} {list(self.value.shape)}"
+                raise invalid(f"weight {self.name!r} loads as {found}; expected {expected}")
         return dtypes.pack(layout.to_storage(array, self.strides)).data
 
 
 async def save(
     folder: Folder,
     graph: proto.Graph,
-    weights: Mapping[IoTensor, Array | Resident],
+    weights: Mapping[IoTensor, Weight],
     options: BatchOptions,
+    files: Mapping[str, bytes] | None = None,
+    generation: proto.Generation | None = None,
 ) -> None:
-    """`graph` must declare the layouts that the resident weights have."""
+    """`graph` must declare the layouts that the resident weights have.
+
+    `files` go beside model.json, for the model's callers. `generation` makes it a language model.
+    """
     if unknown := options.keys() - BatchOptions.__optional_keys__:
         raise TypeError(f"save() got unexpected keyword arguments {sorted(unknown)}")
     if Path(folder).name.startswith("."):
         raise invalid(f"servers pass over {os.fspath(folder)}, since its name starts with a dot")
-    model = proto.SavedModel(format_version=FORMAT_VERSION, graph=graph)
+    model = proto.SavedModel(format_version=FORMAT_VERSION, graph=graph, generation=generation)
+    files = files or {}
+    for name, content in files.items():
+        model_folder.check_file_name(name)
+        model.file_sha256[name] = hashlib.sha256(content).hexdigest()
     entries = _add_weights(model, weights)
     _check_names(model)
     _add_batching(model, options)
     try:
-        with model_folder.replacing(Path(folder).resolve()) as (model_file, weights_file):
+        with model_folder.replacing(Path(folder).resolve(), files) as (model_file, weights_file):
             model.entry_sha256.update(await _write_safetensors(weights_file, entries))
             model_file.write(_to_json(model))
     except OSError as error:
@@ -109,9 +136,7 @@ async def save(
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, message) from error
 
 
-def _add_weights(
-    model: proto.SavedModel, weights: Mapping[IoTensor, Array | Resident]
-) -> list[_Entry]:
+def _add_weights(model: proto.SavedModel, weights: Mapping[IoTensor, Weight]) -> list[_Entry]:
     updated = {n.cache_append.cache for n in model.graph.nodes if n.HasField("cache_append")}
     entries: dict[Hashable, _Entry] = {}
     names = {"__metadata__"}
@@ -142,7 +167,7 @@ def _add_weights(
     return list(entries.values())
 
 
-def _check_fits(io: IoTensor, value: Array | Resident) -> None:
+def _check_fits(io: IoTensor, value: Weight) -> None:
     if value.dtype != io.dtype:
         message = f"weight {io.key!r} is {value.dtype}; expected {io.dtype}"
         raise invalid(message, "TYPE_MISMATCH")
@@ -151,7 +176,7 @@ def _check_fits(io: IoTensor, value: Array | Resident) -> None:
         raise invalid(message, "SHAPE_MISMATCH")
 
 
-def _storage_of(value: Array | Resident, strides: Ints) -> Hashable:
+def _storage_of(value: Weight, strides: Ints) -> Hashable:
     """Is equal for tied weights, which are stored once."""
     if not isinstance(value, Resident):
         return id(value), strides

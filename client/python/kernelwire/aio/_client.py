@@ -9,9 +9,14 @@ from kernelwire import proto
 from kernelwire._client import single_op
 from kernelwire._client.base import BaseClient, GraphLike, MatmulOptions
 from kernelwire._execution import runner
+from kernelwire._execution.call import Values
 from kernelwire._execution.explanation import Explanation
+from kernelwire._generation.conventions import Conventions
+from kernelwire._generation.runner import bind_language_model, find_language_model
+from kernelwire._generation.step_graph import StepGraph
 from kernelwire._tensors import resident
 from kernelwire._tensors.dtypes import Array, DTypeLike
+from kernelwire.aio._generator import Generator
 from kernelwire.aio._plan import Model, Plan
 from kernelwire.aio._resident import ResidentTensor
 from kernelwire.aio._stream import Stream
@@ -51,6 +56,18 @@ class Client(BaseClient):
 
     async def model(self, name: str) -> Model:
         return Model(await runner.find_model(self._session, name))
+
+    async def language_model(self, name: str, *, use_files: bool = True) -> Generator:
+        return Generator(await find_language_model(self._session, name, use_files))
+
+    async def bind_language_model(self, graph: StepGraph, weights: Values) -> Generator:
+        return Generator(await bind_language_model(self._session, graph, weights, Conventions()))
+
+    async def load_model(self, name: str) -> None:
+        await self._load_model(name)
+
+    async def unload_model(self, name: str) -> None:
+        await self._unload_model(name)
 
     async def stream(self) -> Stream:
         await self._session.lease.id()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import kernelwire as kw
-from kernelwire.models.decoder import Decoder, Step
+from kernelwire._generation.step_graph import StepOptions
+from kernelwire.models.decoder import Decoder
 from kernelwire.models.network import Weights, activation_mode, head_size
 
 # transformers takes each of the common names for GPT-2's own.
@@ -20,7 +21,7 @@ class Gpt2(Decoder):
     TIED_BY_DEFAULT = True
     HARMLESS_TENSORS = (r"h\.\d+\.attn\.(bias|masked_bias)",)  # The causal mask.
 
-    def __init__(self, weights: Weights, step: Step) -> None:
+    def __init__(self, weights: Weights, step: StepOptions) -> None:
         config = weights.checkpoint.config
         width, heads, layers, positions = (
             alias if config.has(alias) else own for own, alias in _ALIASES.items()
@@ -41,7 +42,7 @@ class Gpt2(Decoder):
             h = self.norm(x, f"{layer}.ln_1", self._epsilon)
             qkv = self._dense(h, f"{layer}.attn.c_attn", 3 * self.width)
             qkv = qkv.reshape(0, 3, -1, self._head_dim)
-            h = self.attend(index, qkv[:, 0], qkv[:, 1], qkv[:, 2], self._scale(index))
+            h = self.attend(qkv[:, 0], qkv[:, 1], qkv[:, 2], scale=self._scale(index))
             x = x + self._dense(h, f"{layer}.attn.c_proj", self.width)
 
             h = self.norm(x, f"{layer}.ln_2", self._epsilon)

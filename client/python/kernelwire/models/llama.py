@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 import kernelwire as kw
+from kernelwire._generation.step_graph import StepOptions
 from kernelwire._tensors.dtypes import Array
 from kernelwire.models.config import Config
-from kernelwire.models.decoder import Decoder, Step
+from kernelwire.models.decoder import Decoder
 from kernelwire.models.errors import require
 from kernelwire.models.network import Weights, activation_mode
 
@@ -25,7 +26,7 @@ class Llama(Decoder):
     TIED_BY_DEFAULT = False
     HARMLESS_TENSORS = (r"(.*\.)?rotary_emb\.inv_freq",)  # Computed from the config.
 
-    def __init__(self, weights: Weights, step: Step) -> None:
+    def __init__(self, weights: Weights, step: StepOptions) -> None:
         config = weights.checkpoint.config
         width = config.integer("hidden_size")
         self._heads = config.integer("num_attention_heads")
@@ -42,7 +43,8 @@ class Llama(Decoder):
         max_positions = config.integer("max_position_embeddings")
         super().__init__(weights, step, width=width, max_positions=max_positions)
         # transformers gives a Llama no window, yet its cache keeps only this many keys.
-        if is_llama and config.integer("sliding_window", self.max_length) < self.max_length:
+        longest = min(self.max_length, self.generation.cache_tokens or self.max_length)
+        if is_llama and config.integer("sliding_window", longest) < longest:
             config.require_default("sliding_window")
 
     def layers(self) -> kw.Tensor:
@@ -59,7 +61,7 @@ class Llama(Decoder):
             qkv = self.linear(h, *projections, outputs=qkv_widths, bias=self._qkv_bias)
             qkv = qkv.reshape(0, -1, self._head_dim)
             qk = self.rope(qkv[:, :v_begin], cos, sin, self.positions)
-            h = self.attend(index, qk[:, :k_begin], qk[:, k_begin:], qkv[:, v_begin:], None, window)
+            h = self.attend(qk[:, :k_begin], qk[:, k_begin:], qkv[:, v_begin:], window=window)
             x = x + self._project(h, f"{layer}.self_attn.o_proj", self._output_bias)
 
             h = self._norm(x, f"{layer}.post_attention_layernorm")

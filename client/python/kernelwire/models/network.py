@@ -5,19 +5,27 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import tqdm
 
 import kernelwire as kw
+from kernelwire import proto
 from kernelwire._error import invalid
+from kernelwire._execution.graph_io import IoTensor
+from kernelwire._rpc.blocking import block
+from kernelwire._saving import saved_model
+from kernelwire._saving.saved_model import BatchOptions, Folder, LazyWeight
 from kernelwire._tensors.dtypes import Array, DType, DTypeLike, as_dtype, size_bytes
 from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.config import Config
 from kernelwire.models.errors import require
 from kernelwire.models.quantization import FORMATS, Quantization, QuantizedFormat
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # From the names in config.json to pointwise modes.
 _ACTIVATIONS = {
@@ -44,9 +52,9 @@ def head_size(config: Config, width_setting: str, heads_setting: str) -> int:
 
 @dataclasses.dataclass
 class Weights:
-    """A model's resident tensors, which its graphs share."""
+    """A model's resident tensors, which its graphs share. Without a client, it has none."""
 
-    client: kw.Client
+    client: kw.Client | None
     checkpoint: Checkpoint
     dtype: DType
     quantized_format: QuantizedFormat | None = None  # Of the layers' matrices.
@@ -55,13 +63,13 @@ class Weights:
     @classmethod
     def of(
         cls,
-        client: kw.Client,
+        client: kw.Client | None,
         checkpoint: Checkpoint,
         dtype: DTypeLike,
         quantize: Quantization | None = None,
     ) -> Weights:
-        """The default type is float32 on a CPU, and 16 bits on a GPU."""
-        if dtype is None and client.server_info().device.kind == "cpu":
+        """The default type is float32 on a CPU, and otherwise 16 bits."""
+        if dtype is None and client is not None and client.server_info().device.kind == "cpu":
             dtype = "float32"
         elif dtype is None:
             stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
@@ -70,23 +78,29 @@ class Weights:
         require("quantize", quantize, [None, *FORMATS])
         return cls(client, checkpoint, as_dtype(dtype), FORMATS[quantize] if quantize else None)
 
+    def require_client(self) -> kw.Client:
+        if self.client is None:
+            raise invalid(
+                f"{self.checkpoint.name} was loaded without a client; it can only be saved"
+            )
+        return self.client
+
     def release(self) -> None:
         while self.resident:
             self.resident.popitem()[1].release()
 
 
 class Network(kw.Graph):
-    """Declares each weight where the formula uses it. `bind` then uploads them."""
+    """Declares each weight where the formula uses it. `bind` or `save` then reads them."""
 
     # Patterns of the tensors that a checkpoint may hold and that have no bearing on the result.
     HARMLESS_TENSORS: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, weights: Weights) -> None:
-        super().__init__(weights.dtype, name=weights.checkpoint.name)
+    def __init__(self, weights: Weights, **graph_options: Any) -> None:
+        super().__init__(weights.dtype, name=weights.checkpoint.name, **graph_options)
         self.checkpoint, self.config = weights.checkpoint, weights.checkpoint.config
         self._weights = weights
-        # A tensor without a loader starts as zeros.
-        self._declared: dict[str, tuple[kw.Tensor, Callable[[], Array] | None]] = {}
+        self._declared: dict[str, tuple[kw.Tensor, LazyWeight]] = {}
 
     def weight(self, name: str, shape: Sequence[int | None]) -> kw.Tensor:
         """A weight of the checkpoint, which must have this shape. None stands for any size."""
@@ -94,9 +108,6 @@ class Network(kw.Graph):
 
     def table(self, name: str, values: Array) -> kw.Tensor:
         return self._declare(name, values.shape, values.dtype, lambda: values)
-
-    def state(self, name: str, shape: Sequence[int]) -> kw.Tensor:
-        return self._declare(name, shape, self.dtype, None)
 
     def look_up(self, layer: str, indices: kw.Tensor, shape: Sequence[int]) -> kw.Tensor:
         """PyTorch's Embedding."""
@@ -158,23 +169,48 @@ class Network(kw.Graph):
         return self.layer_norm(x, scale, bias, epsilon=epsilon, name=layer)
 
     def bind(self) -> kw.BoundPlan:
-        """Compiles the graph, uploads the weights that are not yet resident, and binds them all."""
+        """Compiles the graph, and binds its weights."""
+        return self.compile().bind(self.upload())
+
+    def compile(self) -> kw.Plan:
+        """Comes before `upload`, so that a refused model costs no upload."""
         self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
-        client, resident = self._weights.client, self._weights.resident
-        plan = client.compile(self)
-        missing = {name: entry for name, entry in self._declared.items() if name not in resident}
-        total_bytes = sum(_size_bytes(tensor) for tensor, load in missing.values() if load)
+        return self._weights.require_client().compile(self)
+
+    def upload(self) -> dict[str, kw.ResidentTensor]:
+        """The graph's weights by name. It uploads those that are not yet resident."""
+        client, resident = self._weights.require_client(), self._weights.resident
+        missing = {name: w for name, (_, w) in self._declared.items() if name not in resident}
+        with self._progress("Uploading", missing.values()) as bar:
+            for name, weight in missing.items():
+                resident[name] = client.upload(_load(weight, bar))
+        return {name: resident[name] for name in self._declared}
+
+    def save(
+        self,
+        folder: Folder,
+        *,
+        files: Mapping[str, bytes] | None = None,
+        generation: proto.Generation | None = None,
+        **batching: Unpack[BatchOptions],
+    ) -> None:
+        """Writes a saved model from the checkpoint, one weight at a time. It asks no server."""
+        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        with self._progress("Saving", (w for _, w in self._declared.values())) as bar:
+            weights = {
+                IoTensor(tensor.descriptor): LazyWeight(
+                    weight.shape, weight.dtype, functools.partial(_load, weight, bar)
+                )
+                for tensor, weight in self._declared.values()
+            }
+            block(saved_model.save(folder, self.proto, weights, batching, files, generation))
+
+    def _progress(self, activity: str, weights: Iterable[LazyWeight]) -> Any:
+        total_bytes = sum(map(_size_bytes, weights))
         hidden = not (self.checkpoint.progress and total_bytes)
-        with tqdm.tqdm(
-            desc="Uploading", total=total_bytes, unit="B", unit_scale=True, disable=hidden
-        ) as bar:
-            for name, (tensor, load) in missing.items():
-                if load is None:
-                    resident[name] = client.allocate(tensor.descriptor.dims, tensor.dtype)
-                else:
-                    resident[name] = client.upload(load())
-                    bar.update(_size_bytes(tensor))
-        return plan.bind({name: resident[name] for name in self._declared})
+        return tqdm.tqdm(
+            desc=activity, total=total_bytes, unit="B", unit_scale=True, disable=hidden
+        )
 
     def _stack(self, names: Sequence[str], shape: Sequence[int]) -> kw.Tensor:
         return self._declare("+".join(names), shape, self.dtype, lambda: self._read(names))
@@ -194,10 +230,11 @@ class Network(kw.Graph):
         return weight
 
     def _declare(
-        self, name: str, shape: Sequence[int], dtype: Any, load: Callable[[], Array] | None
+        self, name: str, shape: Sequence[int], dtype: Any, load: Callable[[], Array]
     ) -> kw.Tensor:
         if name not in self._declared:
-            self._declared[name] = self.input(name, shape, dtype), load
+            tensor = self.input(name, shape, dtype)
+            self._declared[name] = tensor, LazyWeight(tuple(shape), tensor.dtype, load)
         return self._declared[name][0]
 
 
@@ -207,5 +244,11 @@ def _width(x: kw.Tensor) -> int:
     return width
 
 
-def _size_bytes(tensor: kw.Tensor) -> int:
-    return size_bytes(tensor.dtype, math.prod(tensor.descriptor.dims))
+def _size_bytes(weight: LazyWeight) -> int:
+    return size_bytes(weight.dtype, math.prod(weight.shape))
+
+
+def _load(weight: LazyWeight, bar: Any) -> Array:
+    array = weight.load()
+    bar.update(_size_bytes(weight))
+    return array

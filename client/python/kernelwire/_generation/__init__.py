@@ -1,0 +1,1 @@
+"""Language models: their step graphs, and calls to Generate."""

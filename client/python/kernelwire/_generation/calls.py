@@ -1,0 +1,130 @@
+"""Several calls to Generate that run in the background, and whose replies one caller reads."""
+
+from __future__ import annotations
+
+import collections
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from kernelwire import proto
+from kernelwire._concurrency.signals import HeldSignals
+from kernelwire._concurrency.task import Abandoned
+from kernelwire._error import Error
+from kernelwire._rpc.endpoint import Metadata
+from kernelwire._rpc.retry import Idempotence
+from kernelwire._rpc.session import Session
+from kernelwire._rpc.transport import raise_if_set
+
+# Twice the default max_batch, so that the server has a request at hand whenever one ends.
+_MAX_OPEN_CALLS = 512
+# A signal that reaches another thread does not wake the main one, which has to look for it.
+_POLL_SECONDS = 0.2
+
+
+class Calls:
+    """A context that starts the calls, and on leaving cancels those that have not ended.
+
+    The caller only waits for a queue, since gRPC's iterator over replies does not survive Ctrl-C.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        requests: Sequence[proto.GenerateRequest],
+        lease_id: str | None,  # Of the bound plan, if the requests name one.
+        timeout: float | None,
+    ) -> None:
+        self._session, self._transport = session, session.transport
+        self._lease_id = lease_id
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._waiting = collections.deque(enumerate(requests))
+        self._unfinished = len(requests)
+        self._open: dict[int, Any] = {}
+        self._abandoned = Abandoned()
+        self._arrivals: collections.deque[tuple[int, proto.GenerateResponse | Exception]]
+        self._arrivals = collections.deque()
+        self._wakeups = self._transport.new_semaphore()
+        self._workers = 0
+
+    def __enter__(self) -> Calls:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._abandoned.set()
+        if self._unfinished:
+            with HeldSignals():
+                for rpc in self._open.copy().values():
+                    rpc.cancel()
+
+    async def next(self) -> tuple[int, proto.GenerateResponse] | None:
+        """A request's index and its next reply, or None after the last. Any failure is raised."""
+        if not self._unfinished:
+            return None
+        while self._workers < min(self._unfinished, _MAX_OPEN_CALLS):
+            self._workers += 1
+            self._transport.spawn("kw-generate", self._work())
+        while not self._arrivals:
+            await self._wakeups.wait(_POLL_SECONDS)
+        index, arrival = self._arrivals.popleft()
+        if isinstance(arrival, Exception):
+            if isinstance(arrival, Error) and self._lease_id is not None:
+                await self._session.lease.raise_if_lost(arrival, [self._lease_id])
+            try:
+                raise arrival
+            finally:
+                del arrival  # It would tie its traceback, and so the model, into a cycle.
+        self._unfinished -= bool(arrival.finish_reason)
+        return index, arrival
+
+    async def _work(self) -> None:
+        while not self._abandoned.is_set():
+            try:
+                index, request = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                await self._call(index, request)
+            except Exception as failure:  # noqa: BLE001 - `next` raises it.
+                self._deliver(index, failure)
+                return
+
+    async def _call(self, index: int, request: proto.GenerateRequest) -> None:
+        transport = self._transport
+        last_reply = None
+
+        async def take(reply: proto.GenerateResponse) -> None:
+            nonlocal last_reply
+            last_reply = reply
+            self._deliver(index, reply)
+
+        async def attempt(seconds: float | None, metadata: Metadata) -> Error | None:
+            """Raises only what may be retried: the caller cannot give tokens back."""
+            raise_if_set(self._abandoned)
+            timeout = None if seconds == math.inf else seconds
+            rpc = transport.method("Generate")(request, timeout=timeout, metadata=metadata)
+            self._open[index] = rpc
+            try:
+                raise_if_set(self._abandoned)
+                await transport.read_all(rpc, take)
+            except Error as error:
+                if last_reply is None:
+                    raise
+                return error
+            finally:
+                del self._open[index]
+                rpc.cancel()
+            return None
+
+        idempotence = Idempotence.STATELESS if self._lease_id is None else Idempotence.READ_ONLY
+        error = await transport.run(attempt, idempotence, self._deadline - time.monotonic())
+        if last_reply is None or not last_reply.finish_reason:
+            message = "the call ended before its sequence did"
+            raise error or Error(grpc.StatusCode.INTERNAL, message, run_began=True)
+
+    def _deliver(self, index: int, arrival: proto.GenerateResponse | Exception) -> None:
+        self._arrivals.append((index, arrival))
+        self._wakeups.post()
