@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tokenizers
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers, processors
@@ -22,10 +22,13 @@ from kernelwire.models.errors import require
 if TYPE_CHECKING:
     from kernelwire.models.checkpoint import Checkpoint
 
+# What older checkpoints of BERT have instead of tokenizer.json.
+_WORD_LIST = "vocab.txt"
 TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("special_tokens_map.json", "added_tokens.json", _WORD_LIST, "chat_template.jinja"),
 ]
+_Frame: TypeAlias = Callable[[Tokenizer, Config], processors.PostProcessor]
 _NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_FLAGS = ["single_word", "lstrip", "rstrip", "normalized", "special"]
 _QWEN2_WORDS = (
@@ -35,12 +38,14 @@ _QWEN2_WORDS = (
 
 
 def load_tokenizer(checkpoint: Checkpoint, max_length: int | None) -> Tokenizer:
-    stored = checkpoint.settings("tokenizer.json", required=True)
+    stored = _stored_tokenizer(checkpoint)
     config = checkpoint.settings("tokenizer_config.json")
     for setting in ("auto_map", "fast_tokenizer_files", "init_inputs"):
         config.require_default(setting)
     config.require_default("fix_mistral_regex", False)
     kind = _class_of(checkpoint.config, config, stored)
+    if not checkpoint.has("tokenizer.json"):
+        require("the model of tokenizer_class", kind.model, ["WordPiece"], stored.place)
     if not config.has("added_tokens_decoder"):
         config.update(checkpoint.settings("special_tokens_map.json"))
     for name, token in kind.special_tokens.items():
@@ -63,6 +68,28 @@ def load_tokenizer(checkpoint: Checkpoint, max_length: int | None) -> Tokenizer:
         side = config.choice("truncation_side", ["left", "right"], side)
         tokenizer.enable_truncation(max_length, direction=side)
     return tokenizer
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return checkpoint.has("tokenizer.json") or checkpoint.has(_WORD_LIST)
+
+
+def gives_token_types(checkpoint: Checkpoint) -> bool:
+    """Whether transformers tells the model which text of a pair each token is from."""
+    config = checkpoint.settings("tokenizer_config.json")
+    if config.has("model_input_names"):
+        return "token_type_ids" in config.array("model_input_names")
+    return _class_name(checkpoint.config, config) == "BertTokenizer"
+
+
+def encode_batch(
+    tokenizer: Tokenizer, texts: Sequence[str | tuple[str, str]]
+) -> list[tokenizers.Encoding]:
+    """Of texts and pairs of them, on every core."""
+    with _blaming("tokenizer.json cannot encode the text"):
+        for text in texts:
+            "".join(text if isinstance(text, tuple) else [text]).encode()  # As in `encode`.
+        return list(tokenizer.encode_batch_fast(texts))
 
 
 def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -97,6 +124,16 @@ def _blaming(subject: str) -> Iterator[None]:
         raise
     except BaseException as error:
         raise invalid(f"{subject}: {error}") from error
+
+
+def _stored_tokenizer(checkpoint: Checkpoint) -> Config:
+    """What tokenizer.json holds, or would hold."""
+    if checkpoint.has("tokenizer.json") or not checkpoint.has(_WORD_LIST):
+        return checkpoint.settings("tokenizer.json", required=True)
+    path = str(checkpoint.path(_WORD_LIST))
+    with _blaming(f"{path} is no usable vocabulary"):
+        tokenizer = Tokenizer(tokenizers.models.WordPiece.from_file(path))
+    return Config(path, json.loads(tokenizer.to_str()))
 
 
 def _to_token(config: Config, name: str, value: Any, *, special: bool) -> AddedToken:
@@ -163,9 +200,12 @@ def _bert(stored: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def _bert_frame(tokenizer: Tokenizer, config: Config) -> processors.PostProcessor:
-    sep, cls = (_text_of(config, name) for name in ("sep_token", "cls_token"))
-    return processors.BertProcessing(*((text, tokenizer.token_to_id(text)) for text in (sep, cls)))
+def _frame(processor: Any, closing: str = "sep_token", opening: str = "cls_token") -> _Frame:
+    def make(tokenizer: Tokenizer, config: Config) -> processors.PostProcessor:
+        texts = (_text_of(config, name) for name in (closing, opening))
+        return processor(*((text, tokenizer.token_to_id(text)) for text in texts))
+
+    return make
 
 
 def _gpt2(stored: Tokenizer, config: Config) -> Tokenizer:
@@ -210,9 +250,13 @@ def _xlm_roberta(stored: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer
 
 
-def _roberta_frame(tokenizer: Tokenizer, config: Config) -> processors.PostProcessor:
-    eos, bos = (_text_of(config, name) for name in ("eos_token", "bos_token"))
-    return processors.RobertaProcessing(*((t, tokenizer.token_to_id(t)) for t in (eos, bos)))
+def _gemma(stored: Tokenizer, config: Config) -> Tokenizer:
+    unknown = {"unk_token": _text_of(config, "unk_token"), "fuse_unk": True, "byte_fallback": True}
+    tokenizer = _with_vocabulary(stored, dropout=None, **unknown)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,36 +273,59 @@ class _TokenizerClass:
     model: str = ""
     build: Callable[[Tokenizer, Config], Tokenizer] | None = None
     special_tokens: dict[str, str] = dataclasses.field(default_factory=dict)
-    frame: Callable[[Tokenizer, Config], processors.PostProcessor] | None = None
+    frame: _Frame | None = None
 
 
 _BERT_TOKENS = {f"{r}_token": f"[{r.upper()}]" for r in ("unk", "sep", "pad", "cls", "mask")}
 _GPT2_TOKENS = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
 _QWEN2_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-_ROBERTA_TOKENS = _LLAMA_TOKENS | {"pad_token": "<pad>", "mask_token": "<mask>"}
+_XLM_TOKENS = _LLAMA_TOKENS | {"pad_token": "<pad>", "mask_token": "<mask>"}
+_GEMMA_TOKENS = _XLM_TOKENS | {"bos_token": "<bos>", "eos_token": "<eos>"}
+_ROBERTA_TOKENS = _XLM_TOKENS | {"sep_token": "</s>", "cls_token": "<s>"}
+_MPNET_TOKENS = _ROBERTA_TOKENS | {"unk_token": "[UNK]"}
+_BERT = _TokenizerClass("WordPiece", _bert, _BERT_TOKENS, _frame(processors.BertProcessing))
+_ROBERTA_FRAME = _frame(processors.RobertaProcessing)
+_XLM_FRAME = _frame(processors.RobertaProcessing, "eos_token", "bos_token")
 _AS_STORED = "TokenizersBackend"
 _CLASSES = {
     _AS_STORED: _TokenizerClass(),
     "PreTrainedTokenizer": _TokenizerClass(),
-    "BertTokenizer": _TokenizerClass("WordPiece", _bert, _BERT_TOKENS, _bert_frame),
+    "BertTokenizer": _BERT,
+    "DistilBertTokenizer": _BERT,
+    "GemmaTokenizer": _TokenizerClass("BPE", _gemma, _GEMMA_TOKENS),
     "GPT2Tokenizer": _TokenizerClass("BPE", _gpt2, _GPT2_TOKENS),
     "LlamaTokenizer": _TokenizerClass("BPE", _llama, _LLAMA_TOKENS),
+    "MPNetTokenizer": _TokenizerClass("WordPiece", _bert, _MPNET_TOKENS, _ROBERTA_FRAME),
     "Qwen2Tokenizer": _TokenizerClass("BPE", _qwen2, _QWEN2_TOKENS),
-    "XLMRobertaTokenizer": _TokenizerClass(
-        "Unigram", _xlm_roberta, _ROBERTA_TOKENS, _roberta_frame
-    ),
+    "RobertaTokenizer": _TokenizerClass("BPE", _gpt2, _ROBERTA_TOKENS, _ROBERTA_FRAME),
+    "XLMRobertaTokenizer": _TokenizerClass("Unigram", _xlm_roberta, _XLM_TOKENS, _XLM_FRAME),
 }
 # By model_type: the class if the checkpoint names none, and the class whatever it names.
-_DEFAULT_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer"}
-_FIXED_CLASSES = {"mistral": _AS_STORED, "qwen2": "Qwen2Tokenizer"}
+_DEFAULT_CLASSES = {
+    **dict.fromkeys(["bert", "distilbert"], "BertTokenizer"),
+    **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], "GemmaTokenizer"),
+    **dict.fromkeys(["qwen3", "qwen3_moe"], "Qwen2Tokenizer"),
+    "gpt2": "GPT2Tokenizer",
+    "mpnet": "MPNetTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
+_FIXED_CLASSES = {
+    **dict.fromkeys(["deepseek_v3", "mistral", "mixtral", "modernbert", "phi3"], _AS_STORED),
+    "qwen2": "Qwen2Tokenizer",
+}
 
 
-def _class_of(model: Config, config: Config, stored: Config) -> _TokenizerClass:
+def _class_name(model: Config, config: Config) -> str:
     model_type = model.text("model_type", "")
     default = model.text("tokenizer_class", _DEFAULT_CLASSES.get(model_type, _AS_STORED))
     named = config.text("tokenizer_class", default).removesuffix("Fast")
-    name = _FIXED_CLASSES.get(model_type, named)
+    return _FIXED_CLASSES.get(model_type, named)
+
+
+def _class_of(model: Config, config: Config, stored: Config) -> _TokenizerClass:
+    name = _class_name(model, config)
     # DeepSeek's checkpoints name this class for vocabularies of bytes, which it would garble.
     if name == "LlamaTokenizer" and stored.section("decoder").get("type") == "ByteLevel":
         name = _AS_STORED

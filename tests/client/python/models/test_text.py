@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from kernelwire.models import Checkpoint
+from kernelwire.models.tokenizer import encode_batch, gives_token_types
 from support.checkpoints import edit_json, refused, save_words
 
 TEXTS = [
@@ -43,6 +44,11 @@ def assert_same_tokens(reference, folder, max_length=None):
             expected, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         assert ours.decode(expected) == decoded
+    pairs = theirs(TEXTS, TEXTS[::-1], truncation=bool(max_length), max_length=max_length)
+    encodings = encode_batch(ours, list(zip(TEXTS, TEXTS[::-1], strict=True)))
+    assert [each.ids for each in encodings] == pairs["input_ids"]
+    types = [each.type_ids for each in encodings] if gives_token_types(Checkpoint(folder)) else None
+    assert types == pairs.get("token_type_ids")
 
 
 @pytest.mark.parametrize(
@@ -55,6 +61,18 @@ def assert_same_tokens(reference, folder, max_length=None):
         ("bert", "WordPiece", {"split_special_tokens": True}),
         ("bert", "WordPiece", {"tokenizer_class": "PreTrainedTokenizerFast"}),
         ("bert", "Unigram", {"tokenizer_class": "XLMRobertaTokenizer"}),
+        ("distilbert", "WordPiece", {"tokenizer_class": "DistilBertTokenizerFast"}),
+        ("mpnet", "WordPiece", {}),
+        ("roberta", "bytes", {}),
+        ("roberta", "bytes", {"add_prefix_space": True, "cls_token": "[CLS]"}),
+        ("xlm-roberta", "Unigram", {}),
+        ("modernbert", "bytes", {"tokenizer_class": "BertTokenizer"}),
+        ("gemma2", "pieces", {}),
+        ("gemma3_text", "pieces", {"tokenizer_class": "GemmaTokenizer"}),
+        ("qwen3", "bytes", {}),
+        ("phi3", "pieces", {"tokenizer_class": "LlamaTokenizer"}),
+        ("mixtral", "pieces", {"tokenizer_class": "LlamaTokenizer"}),
+        ("deepseek_v3", "pieces", {"tokenizer_class": "LlamaTokenizer"}),
         ("gpt2", "bytes", {}),
         ("gpt2", "bytes", {"add_prefix_space": True, "added_tokens_decoder": NEW_TOKEN}),
         ("qwen2", "bytes", {"tokenizer_class": "LlamaTokenizerFast"}),
@@ -81,6 +99,17 @@ def test_the_older_files_of_tokens_are_applied(reference, tmp_path):
     edit_json(tmp_path / "special_tokens_map.json", pad_token={"content": "<mask>", "lstrip": True})
     edit_json(tmp_path / "added_tokens.json", **{"<new>": 900})
     assert_same_tokens(reference, tmp_path)
+
+
+def test_a_list_of_words_stands_in_for_tokenizer_json(reference, tmp_path):
+    save_trained(tmp_path, "WordPiece")
+    Tokenizer.from_file(str(tmp_path / "tokenizer.json")).model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    edit_json(tmp_path / "config.json", model_type="distilbert")
+    assert_same_tokens(reference, tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    with refused("UNIMPLEMENTED", "vocab.txt: .*tokenizer_class"):
+        Checkpoint(tmp_path).tokenizer()
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
