@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from kernelwire.builder.attention import AttentionOptions
+    from kernelwire.models.encoders.classifier import ServedClassifier
+    from kernelwire.models.encoders.encoder import ServedEncoder
 
 
 class Client(BaseClient):
@@ -84,6 +86,18 @@ class Client(BaseClient):
         they are neither fetched nor applied.
         """
         return Generator(block(find_language_model(self._session, name, use_files)))
+
+    def encoder(self, name: str) -> ServedEncoder:
+        """A saved `Encoder` that the server has loaded. Needs `kernelwire[models]`."""
+        from kernelwire.models.encoders.encoder import ServedEncoder
+
+        return block(ServedEncoder._find(self._session, name))
+
+    def classifier(self, name: str) -> ServedClassifier:
+        """A saved `Classifier` that the server has loaded. Needs `kernelwire[models]`."""
+        from kernelwire.models.encoders.classifier import ServedClassifier
+
+        return block(ServedClassifier._find(self._session, name))
 
     def bind_language_model(self, graph: StepGraph, weights: Values) -> Generator:
         """Makes a language model under the client's lease. Weights that are arrays are uploaded."""

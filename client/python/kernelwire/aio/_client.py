@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from kernelwire.builder.attention import AttentionOptions
+    from kernelwire.models.encoders.aio import AsyncServedClassifier, AsyncServedEncoder
 
 
 class Client(BaseClient):
@@ -59,6 +60,16 @@ class Client(BaseClient):
 
     async def language_model(self, name: str, *, use_files: bool = True) -> Generator:
         return Generator(await find_language_model(self._session, name, use_files))
+
+    async def encoder(self, name: str) -> AsyncServedEncoder:
+        from kernelwire.models.encoders.aio import AsyncServedEncoder
+
+        return await AsyncServedEncoder._find(self._session, name)
+
+    async def classifier(self, name: str) -> AsyncServedClassifier:
+        from kernelwire.models.encoders.aio import AsyncServedClassifier
+
+        return await AsyncServedClassifier._find(self._session, name)
 
     async def bind_language_model(self, graph: StepGraph, weights: Values) -> Generator:
         return Generator(await bind_language_model(self._session, graph, weights, Conventions()))

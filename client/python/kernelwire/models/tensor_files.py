@@ -112,5 +112,5 @@ class TensorFiles:
 
 def _plain_name(key: str) -> str:
     """Drops the prefix that a model with a head adds, and renames old LayerNorm parameters."""
-    name = re.sub(r"^(model|transformer|bert|roberta|distilbert|mpnet)\.", "", key)
+    name = re.sub(r"^((model|transformer|bert|roberta|distilbert|mpnet)\.)+", "", key)
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")

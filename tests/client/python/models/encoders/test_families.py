@@ -1,58 +1,139 @@
-"""Each family of encoders against transformers."""
+"""Each family of encoders against transformers, in the ragged graph and in the saved one."""
+
+import json
+import shutil
 
 import numpy as np
 import pytest
 
-from kernelwire.models import Encoder
+from kernelwire.models import Classifier, Encoder
 from reference.accuracy import assert_accurate
-from support.checkpoints import PROMPTS, refused
+from support.checkpoints import edit_json, read_tensors, refused, write_tensors
+
+FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert"]
+HAVE_TOKEN_TYPES = FAMILIES[:3]
+# The first reaches MPNet's last bucket. They hold the ids that the families pad with.
+SEQUENCES = [[7 * index % 96 for index in range(140)], [7], [9, 1, 3, 95, 0, 11, 30], [5] * 20]
+LABELS = 24  # Enough logits for their largest error to be a fair measure.
+
+
+def dtypes(device):
+    return ["float32"] if device == "cpu" else ["float32", "float16", "bfloat16"]
+
+
+def inputs_of(family):
+    inputs = [{"input_ids": ids} for ids in SEQUENCES]
+    for each in inputs if family in HAVE_TOKEN_TYPES else []:
+        each["token_type_ids"] = [index // 2 % 3 for index in range(len(each["input_ids"]))]
+    return inputs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_hidden_states_match_transformers(client, device, reference, saved, family):
+    for dtype in dtypes(device):
+        encoder = Encoder(client, saved(family), dtype=dtype, max_batch=3, progress=False)
+        expected = reference.hidden_states(saved(family), SEQUENCES, dtype)
+        assert_accurate(np.concatenate(encoder.hidden_states(SEQUENCES)), *expected, label=dtype)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(client, device, oracle, saved, family):
+    folder, inputs = saved(family, "SequenceClassification", LABELS), inputs_of(family)
+    for dtype in dtypes(device):
+        logits = Classifier(client, folder, dtype=dtype, progress=False).logits(inputs)
+        assert_accurate(logits, *oracle.logits(folder, inputs, dtype), label=dtype)
+
+
+def test_saved_models_match_transformers(start_server, device, oracle, saved, tmp_path):
+    options = {"dtype": "float32" if device == "cpu" else "float16", "progress": False}
+    for family in FAMILIES:
+        Encoder(None, saved(family), **options).save(tmp_path / f"{family}-embedder")
+        classifier = Classifier(None, saved(family, "SequenceClassification", LABELS), **options)
+        classifier.save(tmp_path / f"{family}-classifier")
+    with start_server(f"--model_dir={tmp_path}").connect() as client:
+        for family in FAMILIES:
+            embeddings = client.encoder(f"{family}-embedder").embed(SEQUENCES)
+            expected = oracle.embeddings(
+                saved(family), SEQUENCES, options["dtype"], lambda states: states.mean(0)
+            )
+            assert_accurate(embeddings, *expected, label=family)
+            folder, inputs = saved(family, "SequenceClassification", LABELS), inputs_of(family)
+            logits = client.classifier(f"{family}-classifier").logits(inputs)
+            assert_accurate(logits, *oracle.logits(folder, inputs, options["dtype"]), label=family)
+
+
+def test_modernbert_at_its_defaults_and_with_its_first_config(client, oracle, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 4}
+    task, inputs = "SequenceClassification", inputs_of("modernbert")
+    oracle.save_random(
+        tmp_path, "modernbert", task, **sizes, num_hidden_layers=4, num_labels=LABELS
+    )
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["layer_types"], config["rope_parameters"]
+    for older in ({}, {"global_attn_every_n_layers": 2, "local_rope_theta": 70.0}):
+        (tmp_path / "config.json").write_text(json.dumps(config | older))
+        logits = Classifier(client, tmp_path, dtype="float32").logits(inputs)
+        assert_accurate(logits, *oracle.logits(tmp_path, inputs, "float32"))
 
 
 @pytest.mark.parametrize(
-    ("pooling", "pool"),
-    [("mean", lambda h: h.mean(axis=0)), ("cls", lambda h: h[0]), ("max", lambda h: h.max(axis=0))],
+    ("family", "task"), [("bert", "PreTraining"), *((each, "MaskedLM") for each in FAMILIES[:6])]
 )
-def test_bert_matches_transformers(client, reference, tmp_path, pooling, pool):
-    reference.save_random(tmp_path, "bert")
-    encoder = Encoder(client, tmp_path, dtype="float32", pooling=pooling, max_batch=2)
-    hidden = encoder.hidden_states(PROMPTS)
-    assert_accurate(np.concatenate(hidden), *reference.hidden_states(tmp_path, PROMPTS, "float32"))
-    pooled = [pool(states.astype(np.float64)) for states in hidden]
-    assert_accurate(encoder.embed(PROMPTS), pooled, sum_length=len(PROMPTS[0]))
-
-
-@pytest.mark.parametrize("task", ["PreTraining", "MaskedLM"])
-def test_the_heads_of_pre_training_are_harmless(client, reference, tmp_path, task):
-    reference.save_random(tmp_path, "bert", task=task)
-    hidden = Encoder(client, tmp_path, dtype="float32").hidden_states(PROMPTS)
-    assert_accurate(np.concatenate(hidden), *reference.hidden_states(tmp_path, PROMPTS, "float32"))
+def test_the_heads_of_pre_training_are_harmless(client, reference, saved, family, task):
+    folder = saved(family, task)
+    hidden = Encoder(client, folder, dtype="float32").hidden_states(SEQUENCES[1:])
+    expected = reference.hidden_states(folder, SEQUENCES[1:], "float32")
+    assert_accurate(np.concatenate(hidden), *expected)
 
 
 @pytest.mark.parametrize(
-    ("task", "head"),
+    ("kind", "family", "task", "named"),
     [
-        ("SequenceClassification", "classifier"),
-        ("TokenClassification", "classifier"),
-        ("QuestionAnswering", "qa_outputs"),
+        (Encoder, "bert", "SequenceClassification", "classifier.weight"),
+        (Encoder, "bert", "TokenClassification", "classifier.weight"),
+        (Encoder, "bert", "QuestionAnswering", "qa_outputs.weight"),
+        (Classifier, "bert", "", "architectures has 'BertModel'"),
+        (Classifier, "modernbert", "TokenClassification", "ModernBertForTokenClassification"),
     ],
 )
-def test_an_encoder_with_a_tasks_head_is_refused(client, reference, tmp_path, task, head):
-    reference.save_random(tmp_path, "bert", task=task)
-    with refused("UNIMPLEMENTED", f"{head}.weight"):
+def test_another_tasks_head_is_refused(client, saved, kind, family, task, named):
+    with refused("UNIMPLEMENTED", named):
+        kind(client, saved(family, task))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tensor_that_would_go_unused_is_refused(client, saved, tmp_path, family):
+    shutil.copytree(saved(family), tmp_path, dirs_exist_ok=True)
+    write_tensors(tmp_path, read_tensors(tmp_path) | {"linear.weight": np.ones(4, np.float32)})
+    with refused("UNIMPLEMENTED", "linear.weight"):
         Encoder(client, tmp_path)
 
 
-def test_minilm_embeds_as_its_reference_does(client, reference, download):
-    folder = download("sentence-transformers/all-MiniLM-L6-v2")
-    encoder = Encoder(client, folder, progress=False)
-    texts = ["Hi", "A man is playing the guitar.", "Wo ist der Bahnhof?", "The tide came in. " * 60]
-    texts += [" ".join(["cache"] * count) for count in (2, 9, 31)]
-    sequences = reference.tokenizer(folder)(texts, truncation=True, max_length=256)["input_ids"]
-    hidden, _ = reference.hidden_states(folder, sequences, "float32")
-    ends = np.cumsum([len(sequence) for sequence in sequences])
-    expected = np.array([states.mean(axis=0) for states in np.split(hidden, ends[:-1])])
-    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    for batch in (1, 3, 7):
-        embeddings = encoder.embed(texts[:batch])
-        np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), 1, rtol=1e-5)
-        assert (embeddings * expected[:batch]).sum(axis=1).min() >= 0.999
+@pytest.mark.parametrize(
+    ("family", "setting", "value"),
+    [
+        ("bert", "model_type", "deberta-v2"),
+        ("bert", "is_causal", True),
+        ("roberta", "is_decoder", True),
+        ("xlm-roberta", "position_embedding_type", "rotary"),
+        ("distilbert", "activation", "mish"),
+        ("mpnet", "relative_attention_num_buckets", 64),
+        ("modernbert", "rope_scaling", {"rope_type": "yarn"}),
+        ("modernbert", "rope_parameters", {"full_attention": {"rope_type": "dynamic"}}),
+        ("modernbert", "rope_parameters", {"rope_theta": 5.0}),
+        ("modernbert", "layer_types", ["full_attention", "linear_attention", "full_attention"]),
+    ],
+    ids=str,
+)
+def test_an_unknown_setting_is_refused(client, saved, tmp_path, family, setting, value):
+    shutil.copytree(saved(family), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", **{setting: value})
+    with refused("UNIMPLEMENTED", setting):
+        Encoder(client, tmp_path)
+
+
+def test_robertas_first_positions_are_not_for_text(client, saved):
+    encoder = Encoder(client, saved("roberta"))
+    assert np.isfinite(encoder.embed([[5] * 156])).all()
+    with refused("INVALID_ARGUMENT", "157 tokens; the model reads at most 156"):
+        encoder.embed([[5] * 157])

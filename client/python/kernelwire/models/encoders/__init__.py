@@ -1,0 +1,1 @@
+"""Models that read whole texts in one pass: embedders and classifiers."""

@@ -1,0 +1,53 @@
+"""What the graph of every family of encoders has."""
+
+from __future__ import annotations
+
+import abc
+from typing import TYPE_CHECKING
+
+import kernelwire as kw
+from kernelwire._saving.saved_model import LazyWeight
+from kernelwire.models.config import Config
+from kernelwire.models.encoders.layouts import Layout, Limits
+from kernelwire.models.network import Network, Weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from kernelwire.builder.attention import AttentionOptions
+
+
+class Backbone(Network, abc.ABC):
+    """A family's layers. They see tensors by token, [..., width], and so suit either layout."""
+
+    def __init__(self, weights: Weights, layout: type[Layout], limits: Limits) -> None:
+        super().__init__(weights)
+        self.limits = limits
+        self.layout = layout(self, limits)
+
+    @classmethod
+    def max_length(cls, config: Config) -> int:
+        """The most tokens that a sequence may have."""
+        return config.integer("max_position_embeddings")
+
+    @abc.abstractmethod
+    def hidden_states(self) -> kw.Tensor:
+        """The last layer's, of single texts."""
+
+    @abc.abstractmethod
+    def logits(self, labels: int) -> kw.Tensor:
+        """[batch, labels], as the family's ForSequenceClassification gives of texts or pairs."""
+
+    def lazy_weights(self) -> dict[str, LazyWeight]:
+        """By the name of their input, for a client that uploads them itself."""
+        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        return {name: weight for name, (_, weight) in self._declared.items()}
+
+    def split_heads(self, x: kw.Tensor, head_dim: int) -> kw.Tensor:
+        return x.reshape(*x.shape[:-1], -1, head_dim)
+
+    def attend(
+        self, q: kw.Tensor, k: kw.Tensor, v: kw.Tensor, **options: Unpack[AttentionOptions]
+    ) -> kw.Tensor:
+        """Takes [..., heads, head_dim], and joins the result's heads."""
+        return self.layout.attend(q, k, v, **options).reshape(*q.shape[:-2], -1)
