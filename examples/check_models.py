@@ -67,7 +67,7 @@ def check_llama(client: kw.Client, folder: Path, dtype: str) -> bool:
     """Reads a ragged batch of prompts, then decodes over the paged cache."""
     rng = np.random.default_rng(0)
     prompts = [rng.integers(2048, size=length).tolist() for length in (300, 1, 77, 129)]
-    model = LanguageModel(client, folder, dtype=dtype, progress=False)
+    model = LanguageModel(client, folder, dtype=dtype, cache_tokens=4096, progress=False)
     expected = reference.next_logits(folder, prompts, dtype)
     passed = report("Llama logits after the prompts", model.logits(prompts), *expected)
 
@@ -76,9 +76,8 @@ def check_llama(client: kw.Client, folder: Path, dtype: str) -> bool:
     expected = reference.next_logits(folder, read, dtype)
     decoded = model.logits(prompts, greedy_tokens=15)
     passed &= report("Llama logits after 15 decode steps", decoded, *expected)
-    sizes = {"batch": len(prompts), "pages": 5}
-    prefill = model.prefill_plan.explain(tokens=sum(map(len, prompts)), **sizes)
-    decode = model.decode_plan.explain(**sizes)
+    prefill = model.explain(chunks=len(prompts), chunk_tokens=sum(map(len, prompts)), pages=5)
+    decode = model.explain(decodes=len(prompts), pages=5)
     for phase, explanation in [("prefill", prefill), ("decode", decode)]:
         print(f"  {phase} kernels: {', '.join(dict.fromkeys(explanation.kernels))}")
     return passed

@@ -1,11 +1,14 @@
-"""Generates text with a small language model whose weights and KV cache stay on the server.
+"""Has several callers stream from one small language model at once.
 
 Where the model cannot be downloaded, it runs a self-checking attention and matmul job instead.
 """
 
 import argparse
+import shutil
 import sys
 import time
+from collections.abc import Sequence
+from concurrent import futures
 
 import numpy as np
 
@@ -13,29 +16,48 @@ import kernelwire as kw
 from kernelwire.models import LanguageModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Why is a GPU faster than a CPU at multiplying matrices?"
-CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+QUESTIONS = [
+    "Why is a GPU faster than a CPU at multiplying matrices?",
+    "What is the capital of France?",
+    "Write one sentence about a lighthouse.",
+    "How do I reverse a list in Python?",
+]
+REDRAW_SECONDS = 0.05
 
 
-def generate(client: kw.Client, source: str, prompt: str, max_new_tokens: int) -> None:
-    model = LanguageModel(client, source, cache_tokens=2048)
-    print(f"Model: {source}, in {model.dtype}\n\n> {prompt}\n")
-    if model.tokenizer.token_to_id("<|im_start|>") is not None:
-        prompt = CHAT.format(prompt)
-    tokens: list[int] = []
-    shown = ""
+def generate(client: kw.Client, source: str, prompts: Sequence[str], max_new_tokens: int) -> None:
+    model = LanguageModel(client, source, cache_tokens=8192)
+    print(f"Model: {source}, in {model.dtype}\n")
+    answers = [""] * len(prompts)
 
-    def show(_prompt_index: int, token: int) -> None:
-        nonlocal shown
-        tokens.append(token)
-        # A character may span tokens, and decodes to U+FFFD until it is whole.
-        text = model.tokenizer.decode(tokens).rstrip("\ufffd")
-        print(text[len(shown) :], end="", flush=True)
-        shown = text
+    def ask(caller: int) -> int:
+        chat = [{"role": "user", "content": prompts[caller]}]
+        tokens = 0
+        for piece in model.stream(chat if model.can_chat else prompts[caller], max_new_tokens):
+            answers[caller] += piece.text
+            tokens += len(piece.tokens)
+        return tokens
 
     start = time.perf_counter()
-    model.generate([prompt], max_new_tokens, on_token=show)
-    print(f"\n\n{len(tokens)} tokens in {time.perf_counter() - start:.2f} s")
+    with futures.ThreadPoolExecutor(len(prompts)) as pool:
+        callers = [pool.submit(ask, caller) for caller in range(len(prompts))]
+        while futures.wait(callers, REDRAW_SECONDS).not_done:
+            if sys.stdout.isatty():
+                show_progress(answers)
+    tokens, seconds = sum(caller.result() for caller in callers), time.perf_counter() - start
+    if sys.stdout.isatty():
+        print("\x1b[J", end="")
+    for prompt, answer in zip(prompts, answers, strict=True):
+        print(f"> {prompt}\n{answer}\n")
+    print(f"{len(prompts)} callers got {tokens} tokens in {seconds:.2f} s")
+
+
+def show_progress(answers: Sequence[str]) -> None:
+    """Draws the end of each answer on a line of its own, and moves the cursor back up."""
+    width = shutil.get_terminal_size().columns - 14
+    for caller, answer in enumerate(answers, 1):
+        print(f"\x1b[KCaller {caller}: {' '.join(answer.split())[-width:]}")
+    print(f"\x1b[{len(answers)}A", end="", flush=True)
 
 
 def self_check(client: kw.Client) -> bool:
@@ -67,15 +89,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", default="127.0.0.1:50051")
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
-    parser.add_argument("--prompt", default=QUESTION)
-    parser.add_argument("--max-new-tokens", type=int, default=96)
+    parser.add_argument("--prompt", action="append", help="a caller's question; may be repeated")
+    parser.add_argument("--max-new-tokens", type=int, default=64)
     arguments = parser.parse_args()
 
     with kw.Client(arguments.server) as client:
         info = client.server_info()
         print(f"Server: kernelwire {info.version} at {arguments.server}, on {info.device.name}")
         try:
-            generate(client, arguments.model, arguments.prompt, arguments.max_new_tokens)
+            generate(
+                client, arguments.model, arguments.prompt or QUESTIONS, arguments.max_new_tokens
+            )
         except kw.Error as error:
             if error.reason != "MODEL_UNAVAILABLE":
                 raise

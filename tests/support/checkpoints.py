@@ -12,7 +12,9 @@ PROMPTS = [list(range(3, 22)), [7], [9, 40, 2, 95, 0, 11, 30]]
 
 
 def load(client, folder, **options):
-    return LanguageModel(client, folder, dtype="float32", progress=False, **options)
+    """With a small cache, since tests share their server and its machine."""
+    defaults = {"dtype": "float32", "cache_tokens": 4096, "progress": False}
+    return LanguageModel(client, folder, **defaults | options)
 
 
 def edit_json(path, **settings):

@@ -21,6 +21,17 @@ def test_the_models_page_runs(server, download):
     manual.run_python(manual.block("models.md", "import"), server)
 
 
+def test_the_generation_page_runs(server, download, tmp_path, monkeypatch):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    left = manual.run_python("\n".join(manual.blocks("generation.md", "python")), server)
+    assert "Paris" in left["reply"].text
+
+
+def test_an_architecture_of_ones_own_gives_the_tokens_of_numpy(run_example):
+    assert run_example("own_language_model.py").count("PASS") == 3
+
+
 @pytest.mark.parametrize("exported", [False, True])
 def test_gpt2_block_matches_transformers(run_example, download, tmp_path, exported):
     download("openai-community/gpt2")
@@ -35,8 +46,9 @@ def test_gpt2_block_matches_transformers(run_example, download, tmp_path, export
 
 def test_demo_generates_text(run_example, download):
     download("HuggingFaceTB/SmolLM2-135M-Instruct")
-    output = run_example("demo.py", "--prompt=What is the capital of France?", "--max-new-tokens=9")
-    assert "Paris" in output
+    questions = [f"--prompt=What is the capital of {land}?" for land in ("France", "Italy")]
+    output = run_example("demo.py", *questions, "--max-new-tokens=9")
+    assert re.search(r"France\?\n.*Paris.*\n\n.*Italy\?\n.*Rome", output), output
 
 
 def test_demo_checks_itself_when_there_is_no_model(run_example, tmp_path):

@@ -92,9 +92,9 @@ def test_a_decode_step_is_four_matmuls_and_attention_per_layer(
 ):
     config, tensors = family(rng)
     model = load(layers.client, tmp_path / "model", config, tensors, quantize=quantize)
-    explanation = model.decode_plan.explain(batch=1)
+    explanation = model.explain(decodes=1)
     if layers.on_hopper:
-        per_step = ("gather", "pointwise", "sample", "copy")
+        per_step = ("gather", "pointwise", "concatenate")
         kernels = [kernel for kernel in kernels_of(explanation) if kernel not in per_step]
         layer = [SKINNY, "flash_attn/hopper/decode", SKINNY, SKINNY, SKINNY]
         assert kernels == LAYERS * layer + [SKINNY], str(explanation)

@@ -56,6 +56,11 @@ class BaseGenerator:
         """A `tokenizers.Tokenizer`."""
         return self._runner.conventions.tokenizer
 
+    @property
+    def can_chat(self) -> bool:
+        """Whether it has a chat template."""
+        return self._runner.conventions.has_chat_template
+
     async def _chat(
         self, messages: Messages, max_new_tokens: int | None, options: TextOptions
     ) -> Completion:

@@ -20,6 +20,10 @@ class Conventions:
         return False
 
     @property
+    def has_chat_template(self) -> bool:
+        return False
+
+    @property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer`."""
         raise _no_tokenizer()

@@ -30,7 +30,7 @@ class ChatTemplate:
         if not config.has("added_tokens_decoder"):
             config.update(checkpoint.settings("special_tokens_map.json"))
         self._name = checkpoint.name
-        self._sources = _sources(checkpoint, config)
+        self.sources = _sources(checkpoint, config)
         self._special_tokens = {
             name: token.get("content") if isinstance(token, dict) else token
             for name, token in config.items()
@@ -43,8 +43,8 @@ class ChatTemplate:
             if not is_message or not message.keys() & {"content", "tool_calls"}:
                 expected = 'expected a dict with "role" and "content"'
                 raise invalid(f"message {index} is {reprlib.repr(message)}; {expected}")
-        uses_tools = variables.get("tools") is not None and "tool_use" in self._sources
-        source = self._sources.get("tool_use" if uses_tools else "default")
+        uses_tools = variables.get("tools") is not None and "tool_use" in self.sources
+        source = self.sources.get("tool_use" if uses_tools else "default")
         if source is None:
             raise invalid(f"{self._name} has no chat template; pass a prompt instead of messages")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}

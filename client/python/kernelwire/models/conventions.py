@@ -35,6 +35,10 @@ class CheckpointConventions(Conventions):
     def has_tokenizer(self) -> bool:
         return self._checkpoint.has("tokenizer.json")
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template.sources)
+
     @functools.cached_property
     def tokenizer(self) -> Any:
         return self._checkpoint.tokenizer()

@@ -20,6 +20,7 @@ def test_sampling_follows_its_seed_and_settings(client, llama):
     assert draw(model, seed=1) == draw(model, seed=1) != draw(model, seed=2)
     greedy = model.generate(PROMPTS, 8, stop_tokens=[])
     assert draw(model, top_k=1) == draw(model, top_p=1e-6) == draw(model, temperature=0) == greedy
+    assert draw(model, min_p=1) == greedy
     assert draw(model, top_k=50) != greedy
 
 
@@ -45,13 +46,15 @@ def test_copies_of_a_prompt_draw_apart_and_more_tokens_only_extend(client, llama
     assert draw(model, [[7]] * 3, 5, temperature=2, seed=0) == [tokens[:5] for tokens in long[:3]]
 
 
-@pytest.mark.parametrize("stored", [{"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.2}], ids=str)
+@pytest.mark.parametrize(
+    "stored", [{"top_k": 3}, {"top_p": 0.3}, {"min_p": 0.4}, {"temperature": 0.2}], ids=str
+)
 def test_sampling_defaults_to_the_checkpoints_settings(client, llama, stored):
     plain = load(client, llama)
     edit_json(llama / "generation_config.json", do_sample=True, **stored)
     model = load(client, llama)
     assert draw(model, seed=1) == draw(plain, seed=1, **stored) != draw(plain, seed=1)
-    assert draw(model, seed=1, temperature=1, top_k=0, top_p=1) == draw(plain, seed=1)
+    assert draw(model, seed=1, temperature=1, top_k=0, top_p=1, min_p=0) == draw(plain, seed=1)
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_tokens": 5, "max_batch": 2}], ids=str)
@@ -81,7 +84,6 @@ def test_an_old_checkpoint_keeps_generation_settings_in_its_config(client, refer
         ("forced_eos_token_id", 0),
         ("stop_strings", ["\n"]),
         ("cache_implementation", "quantized"),
-        ("min_p", 0.1),
         ("typical_p", 0.5),
     ],
 )
@@ -147,7 +149,11 @@ def test_numpy_values_do_as_well_as_pythons(client, llama):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": -1}, {"temperature": "1"}, {"top_k": 1.5}, {"top_p": 2}, {"seed": 0.5}],
+    [
+        *({"temperature": -1}, {"temperature": "1"}, {"top_k": 1.5}, {"top_p": 2}, {"seed": 0.5}),
+        *({"min_p": 2}, {"repetition_penalty": 0}, {"presence_penalty": np.nan}),
+        *({"frequency_penalty": np.inf}, {"logit_bias": {96: 1}}, {"logit_bias": [1]}),
+    ],
     ids=str,
 )
 def test_a_bad_sampling_setting_is_named(client, llama, settings):

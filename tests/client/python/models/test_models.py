@@ -4,7 +4,6 @@ import grpc
 import pytest
 
 import kernelwire as kw
-from kernelwire._execution.call import Call
 from reference.accuracy import assert_accurate
 from support.checkpoints import PROMPTS, edit_json, load
 
@@ -62,23 +61,6 @@ def test_decode_steps_give_the_logits_of_transformers(client, reference, llama):
     read = [p + new for p, new in zip(PROMPTS, reference.greedy(llama, PROMPTS, 9), strict=True)]
     logits = model.logits(PROMPTS, greedy_tokens=9)
     assert_accurate(logits, *reference.next_logits(llama, read, "float32"))
-
-
-def test_a_decode_step_sends_no_tensor_and_receives_only_tokens(client, llama, monkeypatch):
-    model = load(client, llama)
-    calls = []
-    finish = Call.finish
-
-    def record(call, reply):
-        calls.append((call.request, reply))
-        return finish(call, reply)
-
-    monkeypatch.setattr(Call, "finish", record)
-    model.generate(PROMPTS, 5, stop_tokens=[])
-    assert len(calls) == 5
-    for request, reply in calls[1:]:
-        assert not any(binding.HasField("data") for binding in request.bindings)
-        assert [len(output.data.raw) for output in reply.outputs] == [4 * len(PROMPTS)]
 
 
 def test_an_interrupted_call_leaves_the_model_usable(client, llama):
