@@ -17,7 +17,7 @@ import torch
 
 from harness import loopback
 from harness.timing import Report
-from suites import attention, batching, dense, quantized, sampling, service, sharing, step
+from suites import attention, batching, dense, encoders, quantized, sampling, service, sharing, step
 
 SUITES = {
     "prefill": attention.prefill,
@@ -30,6 +30,7 @@ SUITES = {
     "quantized": quantized.quantized,
     "swiglu": dense.swiglu,
     "encoder": dense.encoder,
+    "encoders": encoders.encoders,
     "pointwise": dense.pointwise,
     "sampling": sampling.sampling,
     "compile": service.compile_time,

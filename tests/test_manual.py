@@ -12,6 +12,7 @@ from support import manual
 RUN_ELSEWHERE = {
     "CONTRIBUTING.md": "client/python/onnx_backend/test_nodes.py",
     "api.md": "server/app/test_process.py",
+    "embedders.md": "client/python/models/encoders/test_published.py",
     "generation.md": "client/python/test_examples.py",
     "getting-started.md": "client/python/test_examples.py",
     "models.md": "client/python/test_examples.py",

@@ -19,6 +19,7 @@ from kernelwire.models import Encoder
 VOCABULARY, POSITIONS, WIDTH, HEADS, INNER_WIDTH, LAYERS = 30522, 512, 384, 12, 1536, 6
 CONFIG = {
     "model_type": "bert",
+    "vocab_size": VOCABULARY,
     "hidden_size": WIDTH,
     "num_attention_heads": HEADS,
     "num_hidden_layers": LAYERS,

@@ -5,6 +5,7 @@ import pytest
 
 from kernelwire.models import Classifier, Encoder
 from reference.accuracy import assert_accurate
+from support import manual
 
 TEXTS = [
     "Hi",
@@ -40,6 +41,17 @@ def test_an_embedder(client, oracle, download, name, max_length, is_normalized):
     ids = [each["input_ids"] for each in oracle.tokenized(folder, TEXTS, max_length=max_length)]
     assert_accurate(encoder.embed(TEXTS), *oracle.embeddings(folder, ids, encoder.dtype.name, head))
     encoder.release()
+
+
+def test_the_manuals_page_runs(server, start_server, download, tmp_path, monkeypatch):
+    download("sentence-transformers/all-MiniLM-L6-v2")
+    download("cross-encoder/ms-marco-MiniLM-L6-v2")
+    monkeypatch.chdir(tmp_path)
+    loading, saving, serving = manual.blocks("embedders.md", "python")
+    loaded = manual.run_python(loading + saving, server)
+    documents = f"documents = {loaded['documents']}\n"
+    served = manual.run_python(documents + serving, start_server("--model_dir=models"))
+    assert served["kitten"][0] @ loaded["kitten"] > 0.9999
 
 
 @large

@@ -55,6 +55,20 @@ def test_calls_keep_to_their_limits_and_hold_no_padding(client, oracle, saved, m
         assert offsets == 2 or tokens <= limits.get("max_tokens", 16384)
 
 
+async def call_until_merged(server, name):
+    """Whether calls wait depends on timing. Only pytest's own timeout ends the attempts."""
+    async with kw.aio.Client(server.address) as client:
+        model = await client.model(name)
+        rows = dict.fromkeys(
+            model.inputs.keys() & {"tokens", "token_types"}, np.ones((4, 99), "i4")
+        )
+        inputs = {**rows, "lengths": np.int32([99, 1, 50, 7])}
+        merged = 1
+        while merged == 1:
+            calls = (model.run(inputs, return_timings=True) for _ in range(8))
+            merged = max(each.timings.batched_calls for each in await asyncio.gather(*calls))
+
+
 def test_saved_models_take_text_and_share_launches(
     start_server, embedder, reranker, expected, tmp_path
 ):
@@ -73,7 +87,8 @@ def test_saved_models_take_text_and_share_launches(
 
     for actual, reference in zip(asyncio.run(call_one_by_one()), expected, strict=True):
         assert_accurate(actual, *reference)
-    assert "batch" not in server.log_tail().replace("batching", "")
+    asyncio.run(call_until_merged(server, "embedder"))
+    asyncio.run(call_until_merged(server, "reranker"))
 
     with server.connect() as client:
         assert_accurate(client.classifier("reranker").logits(PAIRS), *expected[1])
@@ -109,7 +124,7 @@ def test_without_a_client_a_model_only_saves(embedder):
 def test_asyncio_loads_calls_and_releases(server, embedder, reranker, expected, tmp_path):
     async def run():
         async with kw.aio.Client(server.address) as client:
-            with pytest.raises(TypeError, match="AsyncEncoder.load"):
+            with pytest.raises(TypeError, match=r"AsyncEncoder\.load"):
                 Encoder(client, embedder)
             encoder, classifier = await asyncio.gather(
                 AsyncEncoder.load(client, embedder, max_batch=5, **FLOAT32),
