@@ -17,7 +17,18 @@ import torch
 
 from harness import loopback
 from harness.timing import Report
-from suites import attention, batching, dense, encoders, quantized, sampling, service, sharing, step
+from suites import (
+    attention,
+    batching,
+    dense,
+    encoders,
+    experts,
+    quantized,
+    sampling,
+    service,
+    sharing,
+    step,
+)
 
 SUITES = {
     "prefill": attention.prefill,
@@ -28,6 +39,7 @@ SUITES = {
     "portable": attention.portable,
     "gemm": dense.gemm,
     "quantized": quantized.quantized,
+    "experts": experts.experts,
     "swiglu": dense.swiglu,
     "encoder": dense.encoder,
     "encoders": encoders.encoders,
