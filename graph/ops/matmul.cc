@@ -70,4 +70,25 @@ void ResolveMatmul(NodeContext& node) {
   node.Produce("c", *dims);
 }
 
+void ResolveGroupedMatmul(NodeContext& node) {
+  const Arg a = node.Input("a");
+  const Arg b = node.Input("b");
+  const Arg groups = node.Input("groups");
+  node.ExpectIndexType(groups);
+  bool has_ranks = node.ExpectRank(a, 3, "[tokens, slots, k] or [tokens, 1, k]");
+  has_ranks &= node.ExpectRank(b, 3, "[count, k, n]");
+  has_ranks &= node.ExpectRank(groups, 2, "[tokens, slots]");
+  if (!has_ranks) return;
+  ExpectNotRagged(node, b);
+  node.ExpectAtLeast("b", "count of matrices", b.dim(0), 1);
+  if (a.dim(2) != b.dim(1)) node.FailPair("inner dimensions", a, b);
+  if (a.dim(0) != groups.dim(0) || (a.dim(1) != 1 && a.dim(1) != groups.dim(1))) {
+    node.FailPair("tokens or slots", a, groups);
+  }
+  node.ExpectDims(node.Input("bias"), {b.dim(0), b.dim(2)});
+  CheckScale(node, "b_scale", b->dims);
+  ExpectStretchesOver(node, node.Input("b_zero_point"), b->dims);
+  node.Produce("c", {groups.dim(0), groups.dim(1), b.dim(2)});
+}
+
 }  // namespace kernelwire

@@ -9,6 +9,8 @@ OpRule RuleOf(const v1::Node& node) {
   switch (node.op_case()) {
     case v1::Node::kMatmul:
       return {ResolveMatmul, Computes::kInAnyType};
+    case v1::Node::kGroupedMatmul:
+      return {ResolveGroupedMatmul, Computes::kInFloat};
     case v1::Node::kAttention:
       return {ResolveAttention, Computes::kInFloat};
     case v1::Node::kMergeAttention:
@@ -25,6 +27,8 @@ OpRule RuleOf(const v1::Node& node) {
       return {ResolveReduce};
     case v1::Node::kArgmax:
       return {ResolveArgmax};
+    case v1::Node::kTopK:
+      return {ResolveTopK};
     case v1::Node::kCumsum:
       return {ResolveCumsum};
     case v1::Node::kReshape:
@@ -51,8 +55,6 @@ OpRule RuleOf(const v1::Node& node) {
       return {ResolveQuantize, Computes::kInFloat};
     case v1::Node::kDequantize:
       return {ResolveDequantize, Computes::kInFloat};
-    case v1::Node::kTopK:
-    case v1::Node::kGroupedMatmul:
     case v1::Node::OP_NOT_SET:
       break;
   }

@@ -39,6 +39,7 @@ void ResolveConcatenate(NodeContext& node);
 void ResolveCumsum(NodeContext& node);
 void ResolveDequantize(NodeContext& node);
 void ResolveGather(NodeContext& node);
+void ResolveGroupedMatmul(NodeContext& node);
 void ResolveIota(NodeContext& node);
 void ResolveLayerNorm(NodeContext& node);
 void ResolveMatmul(NodeContext& node);
@@ -52,6 +53,7 @@ void ResolveRope(NodeContext& node);
 void ResolveSample(NodeContext& node);
 void ResolveSlice(NodeContext& node);
 void ResolveSoftmax(NodeContext& node);
+void ResolveTopK(NodeContext& node);
 void ResolveTranspose(NodeContext& node);
 
 }  // namespace kernelwire

@@ -14,7 +14,7 @@ void ResolveSample(NodeContext& node) {
     ExpectNotRagged(node, logits);
     rows = {1};
   }
-  for (const std::string_view field : {"temperature", "top_p"}) {
+  for (const std::string_view field : {"temperature", "top_p", "min_p"}) {
     node.ExpectFloat(node.Input(field));
     node.ExpectOneOr(node.Input(field), rows);
   }

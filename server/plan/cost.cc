@@ -1,6 +1,7 @@
 #include "server/plan/cost.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -29,6 +30,7 @@ constexpr double kScalarOperationsPerStep = 1000;
 constexpr double kMaxCutOffPasses = 64;
 constexpr double kUsualCutOffPasses = 8;
 constexpr double kLeastThreadsPerRow = 32;  // Of a long row, or of a query's keys.
+constexpr double kOperationsPerComparison = 10;
 constexpr int64_t kMaxFusedHeadDim = 256;
 
 // A new term is merged only with one of this many latest terms, so building takes linear time.
@@ -41,6 +43,8 @@ bool IsTraversed(const v1::Node& node, const Operand& operand) {
   switch (node.op_case()) {
     case v1::Node::kGather:
       return operand.field != "data";
+    case v1::Node::kGroupedMatmul:
+      return operand.field == "a" || operand.field == "groups" || operand.is_output();
     case v1::Node::kRope:
       return operand.field == "x" || operand.is_output();
     case v1::Node::kCacheAppend:
@@ -116,7 +120,7 @@ Cost CostModel::At(Sizes sizes) const {
 }
 
 void CostModel::AddNode(const Graph& graph, const v1::Node& node) {
-  const bool multiplies = node.has_matmul() || node.has_attention();
+  const bool multiplies = node.has_matmul() || node.has_grouped_matmul() || node.has_attention();
   for (const Operand& operand : OperandsOf(node)) {
     const TensorInfo& tensor = graph.tensors()[operand.tensor];
     // A view moves no bytes: its readers are charged for them.
@@ -125,7 +129,9 @@ void CostModel::AddNode(const Graph& graph, const v1::Node& node) {
   }
   if (node.has_attention()) AddAttention(graph, node);
   if (node.has_matmul()) AddMatmul(graph, node);
+  if (node.has_grouped_matmul()) AddGroupedMatmul(graph, node.grouped_matmul());
   if (node.has_sample()) AddSample(graph, node.sample());
+  if (node.has_top_k()) AddTopK(graph, node.top_k());
 }
 
 void CostModel::AddMatmul(const Graph& graph, const v1::Node& node) {
@@ -134,6 +140,25 @@ void CostModel::AddMatmul(const Graph& graph, const v1::Node& node) {
   products.push_back(k);
   Add(products, 2, 0, 2 * StepsPerOperation(graph, node));
   Add({k}, 0, 0, 1);
+}
+
+void CostModel::AddGroupedMatmul(const Graph& graph, const v1::GroupedMatmul& matmul) {
+  const TensorInfo& b = graph.tensors()[matmul.b()];
+  const Dims& pairs = graph.tensors()[matmul.groups()].dims;
+  const Dim& k = b.dims[1];
+  const Dim& n = b.dims[2];
+  // Whether it gets tensor cores depends on layouts, which are not known yet.
+  Add({pairs[0], pairs[1], k, n}, 2, 0, 2 / kScalarOperationsPerStep);
+  Add({k}, 0, 0, 1);
+  // A call reads no more matrices than it has pairs.
+  const bool reads_all =
+      VolumeAt(pairs, graph.symbol_maxima()) >= VolumeAt({b.dims[0]}, graph.symbol_maxima());
+  Add(reads_all ? b.dims : Dims{pairs[0], pairs[1], k, n}, 0, ElementBytes(b));
+}
+
+void CostModel::AddTopK(const Graph& graph, const v1::TopK& top_k) {
+  const double comparisons = kOperationsPerComparison * std::log2(top_k.k());
+  Add(graph.tensors()[top_k.x()].dims, comparisons, 0, comparisons / kScalarOperationsPerStep);
 }
 
 void CostModel::AddSample(const Graph& graph, const v1::Sample& sample) {

@@ -46,6 +46,8 @@ class CostModel {
 
   void AddNode(const Graph& graph, const v1::Node& node);
   void AddMatmul(const Graph& graph, const v1::Node& node);
+  void AddGroupedMatmul(const Graph& graph, const v1::GroupedMatmul& matmul);
+  void AddTopK(const Graph& graph, const v1::TopK& top_k);
   void AddSample(const Graph& graph, const v1::Sample& sample);
   void AddAttention(const Graph& graph, const v1::Node& node);
   void Add(const Dims& dims, double operations, double bytes, double serial_steps = 0);

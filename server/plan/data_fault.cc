@@ -28,7 +28,7 @@ std::string Describe(const DataFault& fault) {
   if (fault.kind == IndexKind::kSampling) {
     return absl::StrCat("a sampling parameter of row ", fault.value,
                         " is out of range: expected a finite temperature of at least 0, a top_k "
-                        "of at least 0 and a top_p from 0 to 1");
+                        "of at least 0, and a top_p and a min_p from 0 to 1");
   }
   return absl::StrCat(NameOf(fault.kind), " ", fault.value, " is out of range: ",
                       fault.min <= fault.max

@@ -83,6 +83,18 @@ Cases LinearCases() {
   };
 }
 
+Cases ExpertCases() {
+  return {
+      {"top_k {x: 1 values: 91 indices: 50 k: 3} | grouped_matmul {a: 2 b: 3 groups: 50 c: 90}",
+       "[9*n,6]; [9*n,1,72]; [6,72,40] strides: [2880, 1, 72]"},
+      {"grouped_matmul {a: 1 b: 2 groups: 3 bias: 4 b_scale: 5 b_zero_point: 6 c: 90}",
+       "[n,2,96]; int4[3,96,24] strides: [2304, 1, 96]; int32[n,2]; [3,24]; [3,3,24]; "
+       "int4[3,3,24]"},
+      {"grouped_matmul {a: 1 b: 2 groups: 3 c: 90}", "[n,1,7]; [3,7,5]; int64[n,2]"},
+      {"top_k {x: 1 values: 90 indices: 91 k: 300}", "[2,300*n]"},
+  };
+}
+
 Cases DecoderCases() {
   return {
       // A decode step as kernelwire.models builds it: two query heads and one KV head.
@@ -116,7 +128,7 @@ Cases DecoderCases() {
        "gather {data: 6 indices: 50 output: 90}",
        "[b,1500]; float32[b]; int32[b]; float32[1] is_runtime_value: true; "
        "int64[1] is_runtime_value: true; [1500,2]"},
-      {"sample {logits: 1 tokens: 90 temperature: 2 top_k: 3 top_p: 2}",
+      {"sample {logits: 1 tokens: 90 temperature: 2 top_k: 3 top_p: 2 min_p: 2}",
        "[2,25000]; float32[2]; int32[2]"},
       // Indices that are computed, so that no check of the inputs could have seen them.
       {"pointwise {mode: MUL inputs: [2, 2] output: 90} |"
@@ -137,7 +149,7 @@ std::vector<v1::Graph> OpSeeds() {
 
 std::vector<v1::Graph> LayerSeeds() {
   std::vector<v1::Graph> graphs;
-  for (const Cases& cases : {AttentionCases(), LinearCases(), DecoderCases()}) {
+  for (const Cases& cases : {AttentionCases(), LinearCases(), ExpertCases(), DecoderCases()}) {
     for (const OpCase& layer : cases) {
       v1::Graph& graph = graphs.emplace_back(layer.ToProto());
       graph.set_io_data_type(v1::DATA_TYPE_BFLOAT16);

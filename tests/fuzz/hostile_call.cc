@@ -78,6 +78,9 @@ class CallMaker {
       return each <= kMaxProducts / (count + 1);
     };
     if (node.has_matmul()) return fits(VolumeOf(node.matmul().c()), SizeOf(node.matmul().a(), 0));
+    if (const v1::GroupedMatmul& grouped = node.grouped_matmul(); node.has_grouped_matmul()) {
+      return fits(VolumeOf(grouped.c()), SizeOf(grouped.a(), 0));
+    }
     if (!node.has_attention()) return true;
     const v1::Attention& attention = node.attention();
     const int64_t pages = attention.has_page_table() ? SizeOf(attention.page_table(), 0) : 1;

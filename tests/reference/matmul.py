@@ -51,3 +51,13 @@ def matmul(a, b, bias=None, activation=None, *, rounding=np.float64):
     if bias is not None:
         result = rounded(result + bias.astype(np.float64))
     return rounded(ACTIVATIONS[activation](result))
+
+
+def grouped_matmul(a, b, groups, bias=None, *, rounding=np.float64):
+    """c[t, s] = a[t, s] @ b[groups[t, s]] + bias[groups[t, s]]."""
+    a = np.broadcast_to(a, (*groups.shape, a.shape[-1]))
+    c = np.zeros((*groups.shape, b.shape[-1]))
+    for group in np.unique(groups):
+        own_bias = None if bias is None else bias[group]
+        c[groups == group] = matmul(a[groups == group], b[group], own_bias, rounding=rounding)
+    return c

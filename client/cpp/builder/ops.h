@@ -36,6 +36,11 @@ struct Matmul : OpOf<v1::Matmul> {
       kBZeroPoint{"b_zero_point"}, kCScale{"c_scale"};
 };
 
+struct GroupedMatmul : OpOf<v1::GroupedMatmul> {
+  static constexpr Operand kA{"a"}, kB{"b"}, kGroups{"groups"}, kC{"c"};
+  static constexpr OptionalOperand kBias{"bias"}, kBScale{"b_scale"}, kBZeroPoint{"b_zero_point"};
+};
+
 struct Attention : OpOf<v1::Attention> {
   static constexpr Operand kQ{"q"}, kK{"k"}, kV{"v"}, kO{"o"};
   static constexpr OptionalOperand kLse{"lse"}, kSoftmax{"softmax"}, kQLens{"q_lens"},
@@ -96,6 +101,13 @@ struct Argmax : OpOf<v1::Argmax> {
   static constexpr Operand kX{"x"}, kIndices{"indices"};
   static constexpr Optional<int32_t> kAxis{"axis"};
   static constexpr One<bool> kKeepDims{"keep_dims"};
+};
+
+struct TopK : OpOf<v1::TopK> {
+  static constexpr Operand kX{"x"}, kValues{"values"}, kIndices{"indices"};
+  static constexpr One<int64_t> kK{"k"};
+  static constexpr Optional<int32_t> kAxis{"axis"};
+  static constexpr One<bool> kSmallest{"smallest"};
 };
 
 struct Cumsum : OpOf<v1::Cumsum> {
@@ -159,7 +171,7 @@ struct CacheAppend : OpOf<v1::CacheAppend> {
 struct Sample : OpOf<v1::Sample> {
   static constexpr Operand kLogits{"logits"}, kTokens{"tokens"};
   static constexpr OptionalOperand kTemperature{"temperature"}, kTopK{"top_k"}, kTopP{"top_p"},
-      kSeed{"seed"}, kOffset{"offset"};
+      kMinP{"min_p"}, kSeed{"seed"}, kOffset{"offset"};
 };
 
 struct Quantize : OpOf<v1::Quantize> {

@@ -7,6 +7,7 @@
 // on how the threads share the row. Top-k admits the tokens whose rank reaches a cut-off, which
 // bisection finds. Top-p needs no cut-off: if the winner lies outside the nucleus, so does every
 // token below it, and those above it race again. That takes 1 + ln(1 / p) races on average.
+// Min-p keeps the tokens below a weight out of every race.
 
 #include <bit>
 #include <cmath>
@@ -76,7 +77,8 @@ struct SampleRows {
   KW_HOST_DEVICE void Run(const ThreadGroup& group, int64_t row) const {
     const Settings settings = {.temperature = Setting<float>(temperature, row, 0),
                                .top_k = Setting<int64_t>(top_k, row, 0),
-                               .top_p = Setting<float>(top_p, row, 1)};
+                               .top_p = Setting<float>(top_p, row, 1),
+                               .min_p = Setting<float>(min_p, row, 0)};
     const int64_t token = settings.valid() && logits.dim(-1) > 0 ? Choose(group, row, settings) : 0;
     if (group.rank() != 0) return;
     if (!settings.valid()) faults.Check(IndexKind::kSampling, row, 0, -1);
@@ -87,6 +89,7 @@ struct SampleRows {
   TensorRef temperature;
   TensorRef top_k;
   TensorRef top_p;
+  TensorRef min_p;
   TensorRef seed;
   TensorRef offset;
   TensorRef tokens;
@@ -102,12 +105,13 @@ struct SampleRows {
   struct Settings {
     KW_HOST_DEVICE bool valid() const {
       return temperature >= 0 && temperature <= std::numeric_limits<float>::max() && top_k >= 0 &&
-             top_p >= 0 && top_p <= 1;
+             top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
     }
 
     float temperature;
     int64_t top_k;
     float top_p;
+    float min_p;
   };
 
   template <typename Number>
@@ -133,9 +137,10 @@ struct SampleRows {
     const uint64_t key =
         PhiloxKey(Setting<int64_t>(seed, row, 0), Setting<int64_t>(offset, row, 0));
     const int64_t sequence = shares_seed ? row : 0;
+    const float least_log_weight = Max(std::log(settings.min_p), kHopeless);
     const auto race_from = [&](uint64_t low) {
       const auto contender = [&](float logit, int64_t token) {
-        if (log_weight(logit) < kHopeless || TokenRank(logit, token) < low) {
+        if (log_weight(logit) < least_log_weight || TokenRank(logit, token) < low) {
           return Candidate<float>::None();
         }
         return Candidate<float>{log_weight(logit) - LogExponential(key, sequence, token), token};

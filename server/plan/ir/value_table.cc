@@ -80,8 +80,18 @@ void ValueTable::MoveToTensor(ValueId storage, TensorId tensor) {
   entries_[storage].value.alignment_bytes = entries_[tensor].value.alignment_bytes;
 }
 
+void ValueTable::MoveInto(ValueId storage, ValueId base, const Dim& offset) {
+  Alias(storage, base, entries_[storage].value.strides, offset);
+}
+
 void ValueTable::Realign() {
-  for (Entry& entry : entries_) Align(entry);
+  for (Entry& entry : entries_) {
+    while (entries_[entry.storage].storage != entry.storage) {
+      entry.offset = entry.offset + entries_[entry.storage].offset;
+      entry.storage = entries_[entry.storage].storage;
+    }
+    Align(entry);
+  }
 }
 
 void ValueTable::Align(Entry& entry) const {

@@ -39,6 +39,8 @@ class ValueTable {
   void SetRaggedMultiplier(ValueId id, int64_t multiplier);
   // Moves a storage out of the workspace into a bound tensor. Its views then need Realign().
   void MoveToTensor(ValueId storage, TensorId tensor);
+  // Makes a workspace storage a part of the storage of `base`. Its views then need Realign().
+  void MoveInto(ValueId storage, ValueId base, const Dim& offset);
   void Realign();
 
  private:

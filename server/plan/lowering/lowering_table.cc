@@ -23,12 +23,13 @@ std::vector<Lowering> Join(std::initializer_list<Lowerings> families) {
 
 Lowerings LoweringTable(DeviceKind kind) {
   static const absl::NoDestructor kCpu(
-      Join({cpu::MatmulLowerings(), cpu::AttentionLowerings(), cpu::ElementwiseLowerings(),
-            cpu::RowwiseLowerings(), cpu::CumsumLowerings(), cpu::IndexingLowerings(),
-            CopyLowerings()}));
+      Join({cpu::MatmulLowerings(), cpu::GroupedMatmulLowerings(), cpu::AttentionLowerings(),
+            cpu::ElementwiseLowerings(), cpu::RowwiseLowerings(), cpu::TopKLowerings(),
+            cpu::CumsumLowerings(), cpu::IndexingLowerings(), CopyLowerings()}));
   static const absl::NoDestructor kCuda(
       Join({cuda::HopperLinearLowerings(), cuda::HopperSampleLowerings(), cuda::MatmulLowerings(),
-            cuda::AttentionLowerings(), cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(),
+            cuda::GroupedMatmulLowerings(), cuda::AttentionLowerings(),
+            cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::TopKLowerings(),
             cuda::CumsumLowerings(), cuda::IndexingLowerings(), CopyLowerings()}));
   return kind == DeviceKind::kCuda ? *kCuda : *kCpu;
 }

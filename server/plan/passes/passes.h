@@ -1,7 +1,7 @@
 #pragma once
 
-// The passes over a program, in the order in which they run. Only the last depends on sizes or on
-// the device.
+// The passes over a program, in the order in which they run. The last two run once for each
+// variant, and only they may depend on sizes or on the device.
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -27,7 +27,11 @@ void FuseChains(Sizes maxima, Program& program);
 using SupportsFusion = absl::FunctionRef<absl::Status(const Operation&)>;
 
 // Prologue and epilogue fusion. Fuses the norm before each matmul, and the gate, residual, RoPE and
-// cache appends after it, as far as `supports` accepts them. Runs once per variant.
+// cache appends after it, as far as `supports` accepts them.
 void FuseIntoMatmuls(SupportsFusion supports, Program& program);
+
+// Has the producers of a concatenation's inputs write into its output, which saves the copies. It
+// runs last, since the passes before it take the users of one buffer to depend on each other.
+void ConcatenateInPlace(Program& program);
 
 }  // namespace kernelwire

@@ -257,6 +257,7 @@ absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
   if (program.fuses_into_matmuls) {
     FuseIntoMatmuls([&](const Operation& operation) { return planner.SupportsFused(operation); },
                     program);
+    ConcatenateInPlace(program);
   }
   for (const Instruction& instruction : program.instructions) {
     const absl::Status status = planner.Add(instruction);

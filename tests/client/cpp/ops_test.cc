@@ -68,6 +68,9 @@ class OpsTest : public testing::Test {
 TEST_F(OpsTest, DeclareEveryFieldOfEveryOpWithItsType) {
   ExpectWholeMessage(Matmul::kA, Matmul::kB, Matmul::kC, Matmul::kAScale, Matmul::kBScale,
                      Matmul::kBZeroPoint, Matmul::kCScale);
+  ExpectWholeMessage(GroupedMatmul::kA, GroupedMatmul::kB, GroupedMatmul::kGroups,
+                     GroupedMatmul::kC, GroupedMatmul::kBias, GroupedMatmul::kBScale,
+                     GroupedMatmul::kBZeroPoint);
   ExpectWholeMessage(Attention::kQ, Attention::kK, Attention::kV, Attention::kO, Attention::kLse,
                      Attention::kSoftmax, Attention::kQLens, Attention::kKvLens,
                      Attention::kPageTable, Attention::kQOffset, Attention::kMask,
@@ -87,6 +90,8 @@ TEST_F(OpsTest, DeclareEveryFieldOfEveryOpWithItsType) {
   ExpectWholeMessage(Softmax::kX, Softmax::kY, Softmax::kAxis);
   ExpectWholeMessage(Reduce::kMode, Reduce::kX, Reduce::kY, Reduce::kAxes, Reduce::kKeepDims);
   ExpectWholeMessage(Argmax::kX, Argmax::kIndices, Argmax::kAxis, Argmax::kKeepDims);
+  ExpectWholeMessage(TopK::kX, TopK::kValues, TopK::kIndices, TopK::kK, TopK::kAxis,
+                     TopK::kSmallest);
   ExpectWholeMessage(Cumsum::kX, Cumsum::kY, Cumsum::kAxis, Cumsum::kExclusive, Cumsum::kReverse);
   ExpectWholeMessage(Reshape::kInput, Reshape::kOutput, Reshape::kDims, Reshape::kDimNames);
   ExpectWholeMessage(Transpose::kInput, Transpose::kOutput, Transpose::kPermutation);
@@ -102,7 +107,7 @@ TEST_F(OpsTest, DeclareEveryFieldOfEveryOpWithItsType) {
                      CacheAppend::kLengths, CacheAppend::kPageTable, CacheAppend::kScale,
                      CacheAppend::kOutput);
   ExpectWholeMessage(Sample::kLogits, Sample::kTokens, Sample::kTemperature, Sample::kTopK,
-                     Sample::kTopP, Sample::kSeed, Sample::kOffset);
+                     Sample::kTopP, Sample::kMinP, Sample::kSeed, Sample::kOffset);
   ExpectWholeMessage(Quantize::kX, Quantize::kScale, Quantize::kZeroPoint, Quantize::kY,
                      Quantize::kAxis, Quantize::kBlockSize);
   ExpectWholeMessage(Dequantize::kX, Dequantize::kScale, Dequantize::kZeroPoint, Dequantize::kY,

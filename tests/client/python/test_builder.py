@@ -43,6 +43,8 @@ def every_op(g):
     yield from (g.broadcast(w, [batch, 16, 6]), g.iota("seq+1"), g.concatenate([x, x], 1))
     yield from (g.rope(x, table, table, ids), g.cumsum(ids), g.cumsum(x > 0))
     yield g.dequantize(g.quantize(x, 0.5), 0.5)
+    yield from (*g.top_k(x, 3, 2), *g.top_k(ids, 1, index_dtype="int32"))
+    yield g.grouped_matmul(x[:, :, 0], g.input("experts", [5, 16, 6]), ids)
     cache = g.cache_append(g.input("cache", [batch, 32, 4, 16]), x, 0)
     o, lse, probabilities = g.attention(x, cache, cache, return_lse=True, return_softmax=True)
     ragged = x.reshape(-1, 4, 16).ragged(g.input("offsets", [batch + 1], "int32"))

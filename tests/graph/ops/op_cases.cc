@@ -9,6 +9,9 @@ Cases MatmulCases() {
   const std::string_view plain = "matmul {a: 1 b: 2 c: 90}";
   const std::string_view scaled = "matmul {a: 1 b: 2 c: 90 a_scale: 3 b_scale: 4}";
   const std::string_view exact = "matmul {a: 1 b: 2 c: 90} compute_data_type: INT32";
+  const std::string_view grouped = "grouped_matmul {a: 1 b: 2 groups: 3 c: 90}";
+  const std::string_view experts =
+      "grouped_matmul {a: 1 b: 2 groups: 3 bias: 4 b_scale: 5 b_zero_point: 6 c: 90}";
   return {
       {plain, "[n,8]; [8,3]", "float32 [n, 3]", "compute_data_type: FLOAT32"},
       {plain, "[5,1,4,8]; [n,8,3]", "float32 [5, n, 4, 3]"},
@@ -32,6 +35,17 @@ Cases MatmulCases() {
       {scaled, "[4,8]; [8,3]; int32[1]; [1,1,1]", "TYPE_MISMATCH a_scale; SHAPE_MISMATCH b_scale"},
       {"matmul {a: 1 b: 2 c: 90 b_zero_point: 3 c_scale: 3}", "[4,8]; [8,3]; [2]",
        "SHAPE_MISMATCH b_zero_point; SHAPE_MISMATCH c_scale"},
+
+      {grouped, "[n,1,8]; [5,8,3]; int32[n,2]", "float32 [n, 2, 3]", "compute_data_type: FLOAT32"},
+      {grouped, "[n,2,8]; float64[5,8,3]; int64[n,2]", "float32 [n, 2, 3]",
+       "compute_data_type: FLOAT64"},
+      {grouped, "[n,8]; [8,3]; int32[n,2]", "SHAPE_MISMATCH a; SHAPE_MISMATCH b"},
+      {grouped, "[n,3,8]; [5,7,3]; int32[n,2]", "SHAPE_MISMATCH b; SHAPE_MISMATCH groups"},
+      {grouped, "[4,1,8]; [5,8,3]; int32[3,2]", "SHAPE_MISMATCH groups"},
+      {grouped, "[4,1,8]; [5,8,3]; [4,2]", "TYPE_MISMATCH groups"},
+      {experts, "[n,1,64]; int4[5,64,3]; int32[n,2]; [5,3]; [5,2,3]; int4[3]", "float32 [n, 2, 3]"},
+      {experts, "[n,1,64]; int4[5,64,3]; int32[n,2]; [3]; [5,3,3]; int4[2]",
+       "SHAPE_MISMATCH bias; SHAPE_MISMATCH b_scale; SHAPE_MISMATCH b_zero_point"},
   };
 }
 
@@ -190,6 +204,17 @@ Cases RowCases() {
       {"argmax {x: 1 indices: 90}", "[8]; = data_type: FLOAT32", "TYPE_MISMATCH indices"},
       {"argmax {x: 1 indices: 90}", "[4294967296]; = data_type: INT32", "INVALID_VALUE indices"},
 
+      {"top_k {x: 1 values: 90 indices: 91 k: 3}", "[n,8]", "float32 [n, 3], int64 [n, 3]",
+       "top_k {axis: 1}"},
+      {"top_k {x: 1 values: 90 indices: 91 k: 2 axis: 0 smallest: true}", "int8[n,8]",
+       "int8 [2, 8], int64 [2, 8]"},
+      {"top_k {x: 1 values: 90 indices: 91}", "[8]", "INVALID_VALUE k"},
+      {"top_k {x: 1 values: 90 indices: 91 k: 9}", "[8]", "INVALID_VALUE k"},
+      {"top_k {x: 1 values: 91 indices: 90 k: 1}", "[8]; = data_type: FLOAT32",
+       "TYPE_MISMATCH indices"},
+      {"top_k {x: 1 values: 91 indices: 90 k: 1}", "[4294967296]; = data_type: INT32",
+       "INVALID_VALUE indices"},
+
       {"cumsum {x: 1 y: 90}", "float32[n,8]; = data_type: FLOAT32", "float32 [n, 8]",
        "cumsum {axis: 1}"},
       {"cumsum {x: 1 y: 90 axis: 0 exclusive: true reverse: true}",
@@ -199,6 +224,7 @@ Cases RowCases() {
       {"sample {logits: 1 tokens: 90 temperature: 2 top_k: 3 seed: 3}", "[n,50]; [n]; int64[1]",
        "int64 [n]"},
       {"sample {logits: 1 tokens: 90}", "[50]", "int64 [1]"},
+      {"sample {logits: 1 tokens: 90 min_p: 2}", "[4,50]; int32[4]", "TYPE_MISMATCH min_p"},
       {"sample {logits: 1 tokens: 90 top_p: 2 top_k: 3}", "[4,50]; [3]; [1]",
        "SHAPE_MISMATCH top_p; TYPE_MISMATCH top_k"},
   };

@@ -12,6 +12,7 @@ SETTINGS = {
     "temperature": np.float32,
     "top_k": np.int32,
     "top_p": np.float32,
+    "min_p": np.float32,
     "seed": np.int64,
     "offset": np.int64,
 }
@@ -70,6 +71,9 @@ def test_greedy(client, rng, settings, shape):
         {"temperature": 2, "top_k": 1000},
         {"temperature": 1, "top_p": 0.7},
         {"temperature": 3, "top_k": 12, "top_p": 0.6},
+        {"temperature": 2, "min_p": 0.2},
+        {"temperature": 3, "top_k": 30, "top_p": 0.9, "min_p": 0.3},
+        {"temperature": 3, "top_p": 0.4, "min_p": 0.1},
     ],
     ids=str,
 )
@@ -90,7 +94,9 @@ def test_a_large_vocabulary(client, rng, settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"top_k": 50}, {"top_p": 0.3}, {"top_k": 900, "top_p": 0.8}], ids=str
+    "settings",
+    [{}, {"top_k": 50}, {"top_p": 0.3}, {"min_p": 0.05}, {"top_k": 900, "top_p": 0.8}],
+    ids=str,
 )
 def test_few_long_rows_draw_what_they_draw_among_many(client, rng, settings):
     # On Hopper, few rows get a cluster each, whose size follows their number.
@@ -106,6 +112,11 @@ def test_few_long_rows_draw_what_they_draw_among_many(client, rng, settings):
 def test_among_equals_the_first_are_kept(client, settings):
     row = np.float32([0.0, -0.0] * 5)
     assert set(draw(client, row, 200, temperature=1, **settings)) == {0, 1, 2}
+
+
+def test_a_min_p_of_1_keeps_all_the_likeliest(client):
+    row = np.float32([2, 1.999, 2, 0])
+    assert set(draw(client, row, 200, temperature=1, min_p=1)) == {0, 2}
 
 
 def test_with_one_seed_a_draw_depends_on_seed_offset_and_row(client):
@@ -163,6 +174,9 @@ def test_logits_that_are_not_finite_give_the_argmax(client):
         ("top_p", -0.1),
         ("top_p", 1.5),
         ("top_p", np.nan),
+        ("min_p", -0.1),
+        ("min_p", 1.5),
+        ("min_p", np.nan),
     ],
 )
 def test_a_bad_setting_fails_the_call_and_names_the_row(client, name, value):

@@ -10,7 +10,7 @@ import ml_dtypes
 from kernelwire._error import enum_value
 from kernelwire._tensors import dtypes, layout
 from kernelwire._tensors.dim import Size, maximum_of
-from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, DTypeLike
 from kernelwire.builder.core import (
     GraphCore,
     NodeOptions,
@@ -85,6 +85,40 @@ class LayerOps(GraphCore):
         }
         shape = [*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1]]
         return self._add_node("matmul", fields, {"c": (shape, dtype)}, options, exact=exact)[0]
+
+    def grouped_matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        groups: Tensor,
+        bias: Tensor | None = None,
+        *,
+        b_scale: Operand | None = None,
+        b_zero_point: Operand | None = None,
+        **options: Unpack[NodeOptions],
+    ) -> Tensor:
+        """c[t, s] = a[t, s] @ b[groups[t, s]] + bias[groups[t, s]], as in a mixture of experts.
+
+        Args:
+            a: [tokens, slots, k], or [tokens, 1, k] where a token's slots share their row.
+            b: [count, k, n]. It is fastest as the transpose of a [count, n, k] tensor.
+            groups: int32 or int64 [tokens, slots]. An id outside the count fails the call.
+            bias: [count, n].
+            b_scale: Stretches over b as in `matmul`: [count, k / 32, n] is one per block of 32.
+            b_zero_point: Likewise.
+            options: As for every op.
+        """
+        a, b = self._match_weak(self._operand(a), self._operand(b))
+        fields = {
+            "a": a,
+            "b": b,
+            "groups": groups,
+            "bias": bias,
+            "b_scale": self._optional(b_scale, FLOAT32),
+            "b_zero_point": self._optional(b_zero_point),
+        }
+        result = [*self._operand(groups).shape, b.shape[-1]], self._float_type(a, b)
+        return self._add_node("grouped_matmul", fields, {"c": result}, options)[0]
 
     def layer_norm(
         self,
@@ -169,6 +203,27 @@ class LayerOps(GraphCore):
             0
         ]
 
+    def top_k(
+        self,
+        x: Tensor,
+        k: int,
+        axis: int = -1,
+        *,
+        smallest: bool = False,
+        index_dtype: DTypeLike = "int64",
+        **options: Unpack[NodeOptions],
+    ) -> tuple[Tensor, Tensor]:
+        """The k largest elements along `axis`, the largest first, and their indices.
+
+        Equal elements keep their order, and NaN counts as the largest.
+        """
+        fields = {"x": x, "k": k, "axis": axis, "smallest": smallest}
+        shape = [k if i == from_front(axis, x.ndim) else size for i, size in enumerate(x.shape)]
+        results = {"values": (shape, x.dtype), "indices": (shape, dtypes.as_dtype(index_dtype))}
+        values, indices = self._add_node("top_k", fields, results, options, exact=exact_type(x))
+        values._follows_graph = x._follows_graph and options.get("dtype") is None
+        return values, indices
+
     def cumsum(
         self,
         x: Tensor,
@@ -191,6 +246,7 @@ class LayerOps(GraphCore):
         temperature: Operand | None = None,
         top_k: Operand | None = None,
         top_p: Operand | None = None,
+        min_p: Operand | None = None,
         seed: Operand | None = None,
         offset: Operand | None = None,
         **options: Unpack[NodeOptions],
@@ -205,6 +261,7 @@ class LayerOps(GraphCore):
             "temperature": self._optional(temperature, FLOAT32),
             "top_k": self._optional(top_k, INT32),
             "top_p": self._optional(top_p, FLOAT32),
+            "min_p": self._optional(min_p, FLOAT32),
             "seed": self._optional(seed, INT64),
             "offset": self._optional(offset, INT64),
         }

@@ -137,7 +137,8 @@ class RowwiseLowering {
 
   absl::Status Sample(const v1::Sample& sample) {
     const ValueId input = Id(sample.logits());
-    if (!sample.has_temperature() && !sample.has_top_k() && !sample.has_top_p()) {
+    if (!sample.has_temperature() && !sample.has_top_k() && !sample.has_top_p() &&
+        !sample.has_min_p()) {
       builder_.Note("without a temperature it is an argmax");
       return Argmax(input, Id(sample.tokens()), -1);
     }
@@ -150,6 +151,8 @@ class RowwiseLowering {
                           rows.RowInput(Optional(sample.has_top_k(), sample.top_k()), "top_k"));
     ABSL_ASSIGN_OR_RETURN(const OptionalId top_p,
                           rows.RowInput(Optional(sample.has_top_p(), sample.top_p()), "top_p"));
+    ABSL_ASSIGN_OR_RETURN(const OptionalId min_p,
+                          rows.RowInput(Optional(sample.has_min_p(), sample.min_p()), "min_p"));
     ABSL_ASSIGN_OR_RETURN(const OptionalId seed,
                           rows.RowInput(Optional(sample.has_seed(), sample.seed()), "seed"));
     ABSL_ASSIGN_OR_RETURN(const OptionalId offset,
@@ -161,6 +164,7 @@ class RowwiseLowering {
                         .temperature = context[temperature],
                         .top_k = context[top_k],
                         .top_p = context[top_p],
+                        .min_p = context[min_p],
                         .seed = context[seed],
                         .offset = context[offset],
                         .tokens = context[tokens],

@@ -6,11 +6,13 @@ namespace kernelwire::cpu {
 
 // Each family's entries, in order of preference.
 Lowerings MatmulLowerings();
+Lowerings GroupedMatmulLowerings();
 Lowerings AttentionLowerings();
 // Pointwise, quantize, dequantize and iota.
 Lowerings ElementwiseLowerings();
 // Norms, softmax, reductions, argmax and sampling.
 Lowerings RowwiseLowerings();
+Lowerings TopKLowerings();
 Lowerings CumsumLowerings();
 // Gather, RoPE and cache appends.
 Lowerings IndexingLowerings();

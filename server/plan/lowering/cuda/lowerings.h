@@ -10,11 +10,13 @@ namespace kernelwire::cuda {
 Lowerings HopperLinearLowerings();
 Lowerings HopperSampleLowerings();
 Lowerings MatmulLowerings();
+Lowerings GroupedMatmulLowerings();
 Lowerings AttentionLowerings();
 // Pointwise, quantize, dequantize and iota.
 Lowerings ElementwiseLowerings();
 // Norms, softmax, reductions, argmax and sampling.
 Lowerings RowwiseLowerings();
+Lowerings TopKLowerings();
 Lowerings CumsumLowerings();
 // Gather, RoPE and cache appends.
 Lowerings IndexingLowerings();

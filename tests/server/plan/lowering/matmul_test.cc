@@ -92,6 +92,41 @@ TEST(CudaMatmulTest, BiasReluAndGeluRunInsideBlas) {
               AllOf(IsOneCallOfBlas(), HasSubstr("epilogue applies bias + GELU")));
 }
 
+// On sm_80, with four experts of 192 x 8.
+std::string PlanExperts(std::string_view b_type, std::string_view b_strides = "[1536, 1, 192]",
+                        int64_t scale_blocks = 0, std::string_view a_fields = "") {
+  Sketch sketch;
+  const int64_t a = sketch.Input({5, 1, 192}, a_fields);
+  const int64_t b = sketch.Input(
+      {4, 192, 8}, absl::StrCat("data_type: DATA_TYPE_", b_type, " strides: ", b_strides));
+  const int64_t groups = sketch.Input({5, 2}, "data_type: DATA_TYPE_INT32");
+  const std::string scale =
+      scale_blocks == 0 ? "" : absl::StrCat("b_scale: ", sketch.Input({4, scale_blocks, 8}));
+  sketch.Output(sketch.Node(
+      absl::StrFormat("grouped_matmul {a: %d b: %d groups: %d %s c: $}", a, b, groups, scale)));
+  return PlanFor(sketch, 80);
+}
+
+TEST(CudaMatmulTest, ExpertsThatAreContiguousAlongKGetTensorCores) {
+  const auto is_fast = testing::StartsWith("grouped_matmul: ");
+  EXPECT_THAT(PlanExperts("BFLOAT16"), is_fast);
+  for (const std::string_view type : {"FP8_E4M3", "FP8_E5M2", "FP4_E2M1", "INT8", "INT4"}) {
+    EXPECT_THAT(PlanExperts(type, "[1536, 1, 192]", 6), is_fast);
+  }
+  EXPECT_THAT(PlanExperts("INT4", "[1536, 1, 192]", 1, "alignment: 2"),
+              AllOf(is_fast, HasSubstr("a is copied")));
+}
+
+TEST(CudaMatmulTest, OtherExpertsTakeThePlainKernelAndAreToldWhy) {
+  const auto is_plain_since = [](const char* reason) {
+    return AllOf(HasSubstr("plain_grouped_matmul: "), HasSubstr(reason));
+  };
+  EXPECT_THAT(PlanExperts("BFLOAT16", "[1536, 8, 1]"), is_plain_since("contiguous along K"));
+  EXPECT_THAT(PlanExperts("INT4", "[1600, 1, 200]"), is_plain_since("multiples of 16 bytes"));
+  EXPECT_THAT(PlanExperts("INT4", "[1536, 1, 192]", 12), is_plain_since("multiples of 32"));
+  EXPECT_THAT(PlanExperts("FLOAT16"), is_plain_since("of a's type"));
+}
+
 TEST(CudaMatmulTest, ClampAndSwishTakeASecondPass) {
   EXPECT_THAT(PlanLayer("SWISH"), HasSubstr("reads float32 accumulators, applies bias + Swish"));
   EXPECT_THAT(PlanLayer("RELU", "relu_upper_clip: 6"), HasSubstr("applies bias + clamp"));
