@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from kernelwire._tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Arr
 from kernelwire.builder.pointwise import PREDICATES
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._refusal import supported
+from kernelwire.onnx_backend._target import Target
 from kernelwire.onnx_backend._value import Value, can_fold
 
 
@@ -52,13 +54,19 @@ def _least(a: Size, b: Size) -> Size:
     return a if dim.bounds(a - b)[1] <= 0 or _is_less(a, b) else b
 
 
-def _divide_sizes(a: Size, b: Size) -> Size:
+def _divide_sizes(target: Target, a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int) and b != 0:
         return abs(a) // abs(b) * (-1 if a * b < 0 else 1)
     try:
         return dim.divide(a, b)
     except Error:
-        raise _UndecidedError from None
+        if not isinstance(b, int) or b <= 0:
+            raise _UndecidedError from None
+    if not target.rounds_sizes:
+        target.has_rounded_data = True
+        raise _UndecidedError
+    target.assume_at_least(a, 0)  # Div truncates, which only then is rounding down.
+    return target.quotients.floor(a, b)
 
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -93,7 +101,6 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "div": _divide_sizes,
     "neg": operator.neg,
     "abs": lambda a: -a if _is_less(a, 0) else a,
     "min": _least,
@@ -120,6 +127,11 @@ def apply(
 
     The result is rounded once, to `dtype`, which defaults to the type of the first value.
     """
+    if len(operands) == 1 and operands[0].origin is not None:
+        # Ahead of the transpose, a convolution's activation fuses into its matmul.
+        source, permutation = operands[0].origin
+        result = apply(mode, source, dtype=dtype, compute=compute, **attributes)
+        return result.transpose(*permutation)
     conditions = 1 if mode == "select" else 0
     model = next(each for each in operands[conditions:] if isinstance(each, Value))
     number_type = working_type(model.dtype)
@@ -130,7 +142,7 @@ def apply(
     arrays = [value.data for value in values if value.data is not None]
     if len(arrays) == len(values) and can_fold(shape):
         with np.errstate(all="ignore"):
-            if (folded := _fold(mode, arrays, dtype)) is not None:
+            if (folded := _fold(model.target, mode, arrays, dtype)) is not None:
                 return model.constant(folded, dtype)
     tensors = [value.tensor for value in values]
     options = {"dtype": supported(dtype), "compute": compute, **attributes}
@@ -151,16 +163,17 @@ def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
 
 
-def _fold(mode: str, arrays: list[Array], dtype: DType) -> Any:
+def _fold(target: Target, mode: str, arrays: list[Array], dtype: DType) -> Any:
     """The result's elements, or None if it takes the graph to compute them."""
     if all(array.dtype != object for array in arrays):
         if mode not in _ON_NUMBERS or (mode == "cast" and _rounds_twice(arrays[0], dtype)):
             return None
         return _ON_NUMBERS[mode](*map(_widened, arrays))
-    if mode not in _ON_SIZES or dtype not in ((BOOL,) if mode in PREDICATES else (INT32, INT64)):
+    function = functools.partial(_divide_sizes, target) if mode == "div" else _ON_SIZES.get(mode)
+    if function is None or dtype not in ((BOOL,) if mode in PREDICATES else (INT32, INT64)):
         return None
     try:
-        return np.frompyfunc(_ON_SIZES[mode], len(arrays), 1)(*arrays)
+        return np.frompyfunc(function, len(arrays), 1)(*arrays)
     except _UndecidedError:
         return None
 

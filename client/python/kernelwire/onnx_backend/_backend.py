@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import onnx
-import onnx.inliner
-import onnx.parser
-from google.protobuf import json_format, text_format
-from google.protobuf.message import DecodeError, Message
 
 from kernelwire._client.client import Client
 from kernelwire._error import Error, invalid
@@ -19,24 +15,11 @@ from kernelwire._tensors.resident import ResidentTensor
 from kernelwire.onnx_backend._importer import import_model
 from kernelwire.onnx_backend._inputs import by_name, fed_inputs
 from kernelwire.onnx_backend._prepared import PreparedModel
+from kernelwire.onnx_backend._source import Model, Source, load
 from kernelwire.onnx_backend._table import LATEST_OPSET
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-Model: TypeAlias = onnx.ModelProto | str | os.PathLike[str] | bytes
-
-# onnx picks a file's format by its extension, and each of its readers has its own error.
-_READ_ERRORS = (
-    OSError,
-    RuntimeError,
-    ValueError,
-    DecodeError,
-    json_format.ParseError,
-    text_format.ParseError,
-    onnx.checker.ValidationError,
-    onnx.parser.ParseError,
-)
 
 
 class Options(TypedDict, total=False):
@@ -74,7 +57,7 @@ def run_model(
 ) -> tuple[Any, ...]:
     """Runs a model once. Unlike with `prepare`, shapes and axes may be among its inputs."""
     loaded = load(model)
-    named = by_name(inputs, [each.name for each in fed_inputs(loaded.graph)])
+    named = by_name(inputs, [each.name for each in fed_inputs(loaded.proto.graph)])
     samples = {name: a for name, a in named.items() if not isinstance(a, ResidentTensor)}
     with _prepare(loaded, device, samples, **options) as prepared:
         return prepared.run(named)
@@ -104,39 +87,8 @@ def run_node(
     return run_model(onnx.helper.make_model(graph, opset_imports=opsets), arrays, device, **options)
 
 
-def load(model: Model) -> onnx.ModelProto:
-    """Reads a model, and inlines its local functions."""
-    try:
-        if isinstance(model, bytes):
-            model = onnx.load_model_from_string(model)
-        elif not isinstance(model, onnx.ModelProto):
-            model = onnx.load(model)
-        _check_names(model)
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-    except _READ_ERRORS as error:
-        raise invalid(f"cannot read the ONNX model: {error}") from error
-    if not model.graph.output:
-        raise invalid("the ONNX model has no outputs")
-    return model
-
-
-def _check_names(message: Message) -> None:
-    """Protobuf gives bytes for a string field of ONNX's that is not UTF-8."""
-    if isinstance(message, onnx.TensorProto):
-        return  # Listing its fields would copy its data.
-    for field, value in message.ListFields():
-        if field.type not in (field.TYPE_MESSAGE, field.TYPE_STRING) or field.name == "doc_string":
-            continue
-        for each in [value] if isinstance(value, (Message, str, bytes)) else value:
-            if isinstance(each, bytes):
-                raise ValueError(f"{field.full_name} {each!r} is not UTF-8")
-            if isinstance(each, Message):
-                _check_names(each)
-
-
 def _prepare(
-    model: onnx.ModelProto,
+    model: Source,
     device: str,
     samples: Mapping[str, Any],
     *,

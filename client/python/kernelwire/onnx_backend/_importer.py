@@ -15,27 +15,34 @@ from kernelwire.onnx_backend import _ops, _table  # noqa: F401 (_ops fills the t
 from kernelwire.onnx_backend._inputs import SymbolicDims, fed_inputs
 from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require, supported
 from kernelwire.onnx_backend._sizes import UnequalSizesError
+from kernelwire.onnx_backend._source import Source
 from kernelwire.onnx_backend._target import Target
 from kernelwire.onnx_backend._value import Value
 
 
 def import_model(
-    model: onnx.ModelProto,
+    source: Source,
     max_dims: Mapping[str, int],
     allow_tf32: bool,
     samples: Mapping[str, Any],
 ) -> Importer:
     """Converts the whole model, or raises one error that lists all that stands in the way."""
+    model, rounds_sizes = source.proto, False
     opset = _opset_of(model)
     dims = SymbolicDims(fed_inputs(model.graph), max_dims)
     # A model names its dimensions without saying how they relate, as in total = past + new. Each
     # relation that a node reveals removes a name. That pass goes on only to find more relations,
     # and the conversion then starts over.
     while True:
-        importer = Importer(Target(allow_tf32), opset, dims)
-        importer.convert(model.graph, samples)
-        if not importer.has_tied_dims:
+        importer = Importer(Target(allow_tf32, rounds_sizes), opset, dims)
+        importer.convert(source, samples)
+        if importer.has_tied_dims:
+            continue
+        if not (importer.faults and importer.target.has_rounded_data):
             break
+        # A node may have needed `length / 2` as a size. That limits the calls and rules out
+        # saving, so it is only the second choice.
+        rounds_sizes = True
     if importer.faults:
         lines = "".join(f"\n  {fault.message}" for fault in importer.faults)
         message = f"the ONNX model cannot be converted:{lines}"
@@ -64,16 +71,19 @@ class Importer:
         # By name. None for one that a refused node would have given.
         self._values: dict[str, Value | None] = {}
 
-    def convert(self, graph: onnx.GraphProto, samples: Mapping[str, Any]) -> None:
+    def convert(self, source: Source, samples: Mapping[str, Any]) -> None:
+        graph = source.proto.graph
+        self._values.update({n: Value.known(self.target, a) for n, a in source.weights.items()})
         for each in fed_inputs(graph):
             self._values[each.name] = None
             with self._blaming("graph.input", f'input "{each.name}"'):
                 self._add_input(each, self._dims.shape_of(each), samples.get(each.name))
         self._convert_nodes(graph, "graph")
-        for each in graph.output:
+        names = source.output_names or [each.name for each in graph.output]
+        for name, each in zip(names, graph.output, strict=True):
             with self._blaming("graph.output", f'output "{each.name}"'):
                 if value := self._value(each.name):
-                    self._add_output(each.name, value)
+                    self._add_output(name, value)
 
     def _add_input(self, info: onnx.ValueInfoProto, shape: Shape, sample: Any) -> None:
         dtype = supported(dtype_of(info.type.tensor_type.elem_type))

@@ -66,12 +66,15 @@ class SymbolicDims:
 
     def resolve(self, size: Size) -> Size:
         """Writes a size in the names that are still free."""
-        return substituted(size, self._sizes) if isinstance(size, Dim) else size
+        if not isinstance(size, Dim):
+            return size
+        # A quotient's name stays.
+        return substituted(size, {n: self._sizes.get(n, Dim(n, m)) for n, m in size.maxima.items()})
 
     def tie(self, a: Size, b: Size) -> bool:
         """Makes two sizes equal by defining a name through the others, if one can be."""
         difference = a - b
-        if not isinstance(difference, Dim):
+        if not isinstance(difference, Dim) or not difference.maxima.keys() <= self._free.keys():
             return False
         # Keep the names that the caller gave a bound, and then the earlier ones.
         latest_first = list(self._free)[::-1]

@@ -11,6 +11,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from kernelwire._client.client import Client
 from kernelwire._client.plan import BoundPlan, Plan
 from kernelwire._error import invalid
+from kernelwire._execution.explanation import Explanation
 from kernelwire._tensors import dtypes
 from kernelwire._tensors.dim import Dim, evaluate, solve
 from kernelwire._tensors.dtypes import Array
@@ -28,6 +29,7 @@ class PreparedModel(BackendRep):
         self._outputs = [_Output(value) for _, value in model.outputs]
         self._size_scalars = {t.uid: size for size, t in model.target.size_scalars.items()}
         self._assumptions = sorted(model.target.assumptions, key=str)
+        self._quotients = model.target.quotients
         self._own_client = client if owns_client else None
         self.input_names = list(model.inputs)
         self.output_names = [name for name, _ in model.outputs]
@@ -46,12 +48,23 @@ class PreparedModel(BackendRep):
             for name, value in by_name(inputs, self.input_names).items()
         }
         sizes = self._solve_sizes(arrays)
+        quotients = self._quotients.evaluate(sizes)
+        for margin in self._assumptions:
+            if margin.evaluate(sizes | quotients) < 0:
+                raise invalid(f"the model needs {margin} >= 0, but the sizes are {sizes}")
+        sizes |= quotients
         computed: Mapping[int, Array] = {}
         if self._bound is not None:
             scalars = {uid: size.evaluate(sizes) for uid, size in self._size_scalars.items()}
             fed = {name: array for name, array in arrays.items() if 0 not in self._inputs[name][0]}
-            computed = self._bound.run({**fed, **scalars}, timeout=timeout)
+            computed = self._bound.run({**fed, **scalars}, dim_sizes=quotients, timeout=timeout)
         return self._result_type(*(output.array(computed, sizes) for output in self._outputs))
+
+    def explain(self, **dim_sizes: int) -> Explanation:
+        """What runs at these sizes of named dimensions. The others are at their maxima."""
+        if self.plan is None:
+            return Explanation([], 0)
+        return self.plan.explain(**dim_sizes | self._quotients.evaluate(dim_sizes))
 
     def release(self) -> None:
         if self._bound is not None:
@@ -87,9 +100,6 @@ class PreparedModel(BackendRep):
             for dim, maximum in (item for each in dims for item in each.maxima.items()):
                 if sizes[dim] > maximum:
                     raise invalid(f"{dim} is {sizes[dim]}, above its max_dims of {maximum}")
-        for margin in self._assumptions:
-            if margin.evaluate(sizes) < 0:
-                raise invalid(f"the model needs {margin} >= 0, but the sizes are {sizes}")
         return sizes
 
 

@@ -14,9 +14,9 @@ from kernelwire._saving import saved_model
 from kernelwire._tensors.dim import Dim, bounds
 from kernelwire._tensors.dtypes import INT64
 from kernelwire.builder import Graph, Tensor
-from kernelwire.onnx_backend._backend import Model, load
 from kernelwire.onnx_backend._importer import Importer, import_model
 from kernelwire.onnx_backend._sizes import substituted
+from kernelwire.onnx_backend._source import Model, load
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,6 +33,11 @@ def save(
     """Writes a folder for `kernelwire-server --model_dir`, like `Plan.save`. It asks no server."""
     imported = import_model(load(model), max_dims or {}, allow_tf32, {})
     target, graph = imported.target, imported.target.graph
+    for dividend, divisor in target.quotients.definitions.values():
+        raise invalid(
+            f"the model has a size of ({dividend}) // {divisor}, which a server cannot work out "
+            f"from a call; export it with a fixed {' and '.join(dividend.maxima)} to save it"
+        )
     _name_outputs(imported)
     for size, scalar in target.size_scalars.items():
         _compute_size(graph, size, scalar)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kernelwire._tensors.dim import Dim, Shape, Size
+from kernelwire._tensors.dim import Dim, Shape, Size, divide
 from kernelwire.onnx_backend._refusal import RefusalError, require
 
 
@@ -22,6 +22,15 @@ def common(a: Size, b: Size) -> Size:
     if a != b:
         raise UnequalSizesError(a, b)
     return a
+
+
+def quotient(dividend: Size, divisor: Size) -> Size:
+    """Exact. If each has one name that the other lacks, as two batch sizes, those must be equal."""
+    if isinstance(dividend, Dim) and isinstance(divisor, Dim):
+        a, b = dividend.maxima.items(), divisor.maxima.items()
+        if len(a - b) == len(b - a) == 1:
+            raise UnequalSizesError(Dim(*(a - b).pop()), Dim(*(b - a).pop()))
+    return divide(dividend, divisor)
 
 
 def is_static(sizes: Iterable[Size]) -> bool:

@@ -10,21 +10,28 @@ from kernelwire._tensors import dim, dtypes
 from kernelwire._tensors.dim import Dim, Size
 from kernelwire._tensors.dtypes import INT64, Array, DType
 from kernelwire.builder import Graph, Tensor
+from kernelwire.onnx_backend._quotients import Quotients
 from kernelwire.onnx_backend._refusal import require, supported
 
 _BY_VALUE_TYPES = frozenset(map(dtypes.as_dtype, ["float32", "float64", "int32", "int64", "bool"]))
 
 
 class Target:
-    def __init__(self, allow_tf32: bool) -> None:
+    def __init__(self, allow_tf32: bool, rounds_sizes: bool) -> None:
         self.graph = Graph(allow_tf32=allow_tf32)
         # By uid: the inputs to bind once, and the run-time scalars that hold a size.
         self.weights: dict[int, Array] = {}
         self.size_scalars: dict[Dim, Tensor] = {}
         # What must not be negative in a call, for the folded shapes to be right.
         self.assumptions: set[Dim] = set()
+        self.quotients = Quotients(self.graph)
+        # Whether an inexact Div of a size gives a size, or else data; and whether it gave data.
+        self.rounds_sizes = rounds_sizes
+        self.has_rounded_data = False
         # By address, shape, strides and type. `weights` keeps each address in use.
         self._weight_tensors: dict[tuple[object, ...], Tensor] = {}
+        # The uids of the weights that are also read transposed.
+        self._transposed: set[int] = set()
 
     def assume_at_least(self, size: Size, least: Size) -> None:
         """Makes each call check what its sizes alone can settle."""
@@ -44,7 +51,21 @@ class Target:
         if data.size == 1 and dtype in _BY_VALUE_TYPES:
             constant = self.graph.constant(data.item(), dtype)
             return constant.reshape(data.shape) if data.ndim > 1 else constant
-        # Nodes that share a weight each make their own view of it, such as its transpose.
+        if data.ndim == 2 and data.flags.f_contiguous and not data.flags.c_contiguous:
+            # So a table of embeddings that is also a layer's weight is uploaded once.
+            stored = self._weight(data.T, dtype)
+            self._transposed.add(stored.uid)
+            return stored.T
+        return self._weight(data, dtype)
+
+    def prefer_columns(self, b: Tensor) -> None:
+        """Stores a matmul's weight contiguous along K, which is how the fast kernels read it."""
+        is_free = b.uid in self.weights and b.uid not in self._transposed
+        if is_free and b.ndim == 2 and dtypes.bits(b.dtype) >= 8:
+            b.descriptor.strides[:] = 1, self.weights[b.uid].shape[0]
+
+    def _weight(self, data: Array, dtype: DType) -> Tensor:
+        # Nodes that share a weight each make their own view of it.
         view = data.ctypes.data, data.shape, data.strides, dtype
         if view not in self._weight_tensors:
             tensor = self.graph.input_like("", data.astype(supported(dtype), copy=False))

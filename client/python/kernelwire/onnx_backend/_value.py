@@ -34,6 +34,8 @@ class Value:
     data: Array | None = None
     # What an input holds in the only call that there will be, for a node that has to know.
     sample: Any = None
+    # What it is a transpose of, and by which permutation.
+    origin: tuple[Value, tuple[int, ...]] | None = None
     _tensor: Tensor | None = None
 
     @staticmethod
@@ -106,7 +108,7 @@ class Value:
         if 0 in shape:
             return Value.empty(self.target, shape, self.dtype)
         tensor = self.graph.input("", shape, self.dtype)
-        return dataclasses.replace(self, shape=shape, _tensor=tensor)
+        return dataclasses.replace(self, shape=shape, origin=None, _tensor=tensor)
 
     def elements(self, what: str) -> list[Any]:
         """The numbers and named sizes in it, which a shape is about to depend on."""
@@ -143,8 +145,11 @@ class Value:
             return self.reshape([self.shape[axis] for axis in permutation])
         if self.data is not None:
             return self.constant(self.data.transpose(permutation))
+        if self.origin is not None:
+            source, earlier = self.origin
+            return source.transpose(*(earlier[axis] for axis in permutation))
         tensor = self.tensor.transpose(permutation)
-        return self.like(tensor, tensor.shape)
+        return dataclasses.replace(self.like(tensor, tensor.shape), origin=(self, permutation))
 
     def broadcast(self, shape: Sequence[Size]) -> Value:
         """Repeats it as an operation with a tensor of that shape would."""

@@ -365,3 +365,14 @@ def test_a_weight_that_nodes_share_is_uploaded_once(start_server):
 
     with start_server().connect() as client:
         assert resident_bytes(8) == resident_bytes(1) > 0
+
+
+def test_a_matmuls_weight_is_stored_along_k_and_only_once(client):
+    nodes = "x = Gather<axis = 1>(w, i) t = Transpose(x) y = MatMul(t, w)"
+    model = parse(f"(int64[n] i) => (float[] y) {{ {nodes} }}")
+    w, i = floats(8, 16), np.int64([3, 0, 15])
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    with onnx_backend.prepare(model, client=client) as prepared:
+        weights = [each for name, each in prepared.plan.inputs.items() if name != "i"]
+        assert [each.strides for each in weights] == [[1, 8]]
+        np.testing.assert_array_equal(prepared.run(i).y, w[:, i].T @ w)

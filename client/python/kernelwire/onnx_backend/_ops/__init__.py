@@ -2,22 +2,28 @@
 
 from kernelwire.onnx_backend._ops import (
     attention,
+    channel_norms,
     constants,
+    convolution,
     indexing,
     layers,
     pointwise,
     quantization,
     reductions,
+    resize,
     shapes,
 )
 
 __all__ = [
     "attention",
+    "channel_norms",
     "constants",
+    "convolution",
     "indexing",
     "layers",
     "pointwise",
     "quantization",
     "reductions",
+    "resize",
     "shapes",
 ]

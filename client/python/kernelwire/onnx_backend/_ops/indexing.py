@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from kernelwire._tensors import dim
@@ -9,7 +10,7 @@ from kernelwire._tensors.dim import Size
 from kernelwire._tensors.dtypes import INT64
 from kernelwire.builder.views import replace_axis
 from kernelwire.onnx_backend import _sizes
-from kernelwire.onnx_backend._arithmetic import apply
+from kernelwire.onnx_backend._arithmetic import apply, cast
 from kernelwire.onnx_backend._refusal import require
 from kernelwire.onnx_backend._table import Node, converts
 from kernelwire.onnx_backend._value import Value
@@ -122,6 +123,22 @@ def _gather_at(data: Value, coordinates: Sequence[Value]) -> Value:
         row = apply("add", apply("mul", row, size), place)
     depth = len(coordinates)
     return data.reshape([dim.volume(data.shape[:depth]), *data.shape[depth:]]).take(row, 0)
+
+
+@converts("OneHot", since=11)
+def one_hot(_: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    axis = _sizes.axis_in(axis, indices.rank + 1)
+    count = depth.element("depth")
+    if isinstance(count, float):
+        require(math.isfinite(count), f"depth is {count}")
+        count = int(count)
+    indices.target.assume_at_least(count, 1)
+    require(values.shape == (2,), f"values is {list(values.shape)}; expected [2]")
+    off, on = (values.slice(0, each, each + 1) for each in range(2))
+    wanted = cast(indices, INT64).reshape([*indices.shape[:axis], 1, *indices.shape[axis:]])
+    wanted = apply("select", apply("lt", wanted, 0), apply("add", wanted, count), wanted)
+    classes = Value.iota(indices.target, count).reshape([count, *[1] * (indices.rank - axis)])
+    return apply("select", apply("eq", wanted, classes), on, off)
 
 
 @converts("Trilu")

@@ -28,6 +28,7 @@ def product(a: Value, b: Value, dtype: DType) -> Value:
     _sizes.common(a.shape[-1], b.shape[-2])
     batch = _sizes.broadcast(a.shape[:-2], b.shape[:-2])
     tensor = a.graph.matmul(a.tensor, b.tensor, dtype=dtype)
+    b.target.prefer_columns(b.tensor)
     return a.like(tensor, tensor.shape).reshape([*batch, *rows, *columns])
 
 

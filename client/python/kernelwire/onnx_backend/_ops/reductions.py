@@ -11,6 +11,7 @@ from kernelwire._tensors.dim import Size
 from kernelwire._tensors.dtypes import FLOAT64, INT64, DType
 from kernelwire.onnx_backend import _sizes
 from kernelwire.onnx_backend._arithmetic import apply, cast, headroom_type, working_type
+from kernelwire.onnx_backend._refusal import require
 from kernelwire.onnx_backend._table import Node, converts
 from kernelwire.onnx_backend._value import Value
 
@@ -43,7 +44,7 @@ def reduce_by_input(
 def _reduce(op: str, x: Value, axes: Sequence[int], keepdims: int) -> Value:
     axes = _sizes.axes_in(axes, x.rank)
     if op == "ReduceL1":
-        y = _along("sum", apply("abs", x), axes)
+        y = along("sum", apply("abs", x), axes)
     elif op == "ReduceL2":
         y = _l2_norm(x, axes)
     elif op == "ReduceSumSquare":
@@ -53,26 +54,33 @@ def _reduce(op: str, x: Value, axes: Sequence[int], keepdims: int) -> Value:
     elif op == "ReduceMean" and x.dtype == INT64:
         y = _int64_mean(x, axes)
     else:
-        y = _along(op.removeprefix("Reduce").lower(), x, axes)
+        y = along(op.removeprefix("Reduce").lower(), x, axes)
     return cast(y, x.dtype).reshape(_reduced_shape(x, axes, keepdims))
 
 
-def _along(mode: str, x: Value, axes: Sequence[int], compute: DType | None = None) -> Value:
-    """The graph's reduce op. The result has x's type, and keeps the axes."""
+def along(
+    mode: str,
+    x: Value,
+    axes: Sequence[int],
+    compute: DType | None = None,
+    dtype: DType | None = None,
+) -> Value:
+    """The graph's reduce op. The result keeps the axes, and by default x's type."""
+    dtype = x.dtype if dtype is None else dtype
     if not axes:
-        return x
-    tensor = x.graph.reduce(mode, x.tensor, axes, keep_dims=True, dtype=x.dtype, compute=compute)
+        return cast(x, dtype)
+    tensor = x.graph.reduce(mode, x.tensor, axes, keep_dims=True, dtype=dtype, compute=compute)
     return x.like(tensor, _reduced_shape(x, axes, keepdims=1))
 
 
 def _sum_of_squares(x: Value, axes: Sequence[int], dtype: DType) -> Value:
-    return _along("sum", apply("mul", x, x, dtype=dtype), axes)
+    return along("sum", apply("mul", x, x, dtype=dtype), axes)
 
 
 def _l2_norm(x: Value, axes: Sequence[int]) -> Value:
     if x.dtype == FLOAT64:
         # No type is wider, so a power of two brings the squares into range.
-        peak = _along("max", apply("abs", x), axes)
+        peak = along("max", apply("abs", x), axes)
         scale = apply("select", apply("lt", peak, 2.0**-480), 2.0**600, x.constant(1))
         scale = apply("select", apply("gt", peak, 2.0**480), 2.0**-600, scale)
         squares = _sum_of_squares(apply("mul", x, scale), axes, FLOAT64)
@@ -92,7 +100,7 @@ def _product(x: Value, axes: Sequence[int]) -> Value:
         # Of a shape, so that another shape can depend on it.
         return x.constant(np.prod(x.data, keepdims=True))
     # Partial products leave float32's range long before the whole one does.
-    return _along("prod", x, axes, None if dtypes.is_integer(x.dtype) else FLOAT64)
+    return along("prod", x, axes, None if dtypes.is_integer(x.dtype) else FLOAT64)
 
 
 def _int64_mean(x: Value, axes: Sequence[int]) -> Value:
@@ -103,7 +111,7 @@ def _int64_mean(x: Value, axes: Sequence[int]) -> Value:
         quotient = apply("div", dividend, count)
         return quotient, apply("sub", dividend, apply("mul", quotient, count))
 
-    quotients, remainders = (_along("sum", part, axes) for part in divided(x))
+    quotients, remainders = (along("sum", part, axes) for part in divided(x))
     carry, remainder = divided(remainders)
     mean = apply("add", quotients, carry)
     # The true mean is mean + remainder / count, which is truncated towards zero.
@@ -131,6 +139,24 @@ def arg_extreme(
     tensor = x.graph.argmax(x.tensor, axis, keep_dims=bool(keepdims))
     index = x.like(tensor, _reduced_shape(x, [axis], keepdims))
     return apply("sub", last, index) if select_last_index else index
+
+
+@converts("TopK", since=10)
+def top_k(
+    _: Node,
+    x: Value,
+    k: Value,
+    *,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,  # noqa: ARG001 (Without it, any order will do.)
+) -> list[Value]:
+    axis = _sizes.axis_in(axis, x.rank)
+    count = _sizes.static(k.element("k"), "k")
+    require(count > 0, f"k is {count}")
+    x.target.assume_at_least(x.shape[axis], count)
+    values, indices = x.graph.top_k(x.tensor, count, axis, smallest=not largest)
+    return [x.like(values, values.shape), cast(x.like(indices, indices.shape), INT64)]
 
 
 @converts("CumSum")

@@ -21,7 +21,7 @@ def reshape(_: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         require(0 not in sizes[x.rank :], f"{sizes} copies a dimension beyond rank {x.rank}")
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = dim.divide(dim.volume(x.shape), -dim.volume(sizes))
+        sizes[sizes.index(-1)] = _sizes.quotient(dim.volume(x.shape), -dim.volume(sizes))
     for size in sizes:
         x.target.assume_at_least(size, 0)
     return x.reshape(sizes)
