@@ -62,8 +62,13 @@ ABSL_FLAG(int64_t, watchdog_seconds, 60,
           "how long a call may be overdue before the device counts as hung; 0 is for ever");
 
 ABSL_FLAG(std::string, model_dir, "", "a folder of saved models to serve, or one saved model");
+ABSL_FLAG(std::vector<std::string>, model_admins, {},
+          "tenants that may load and unload the models in --model_dir; * is every caller");
+ABSL_FLAG(int64_t, cache_reserve_percent, kernelwire::ModelLoader::Options().cache_reserve_percent,
+          "of the memory for resident tensors, what saved models' KV caches leave to other uses");
+ABSL_FLAG(bool, speculation, true, "let generation check tokens that it guesses from the text");
 ABSL_FLAG(bool, batching, true, "run the waiting calls to a saved model as one launch");
-ABSL_FLAG(int64_t, max_batch_launches, kernelwire::Engine::Options().max_batch_launches,
+ABSL_FLAG(int64_t, max_batch_launches, kernelwire::ModelLoader::Options().max_batch_launches,
           "launches of one model for one tenant that run at once, before calls wait to be batched");
 
 ABSL_FLAG(bool, fusion, true, "let the planner fuse operations");
@@ -200,6 +205,7 @@ absl::Status ParseFlags(int argc, char** argv) {
   ABSL_RETURN_IF_ERROR(CheckRange("copy_threads", 0, kMaxThreads));
   ABSL_RETURN_IF_ERROR(CheckRange("rpc_threads", 0, kMaxThreads));
   ABSL_RETURN_IF_ERROR(CheckRange("replay_cache_entries", 1, kMaxLimit));
+  ABSL_RETURN_IF_ERROR(CheckRange("cache_reserve_percent", 1, 99));
   ABSL_RETURN_IF_ERROR(CheckRange("spin_us", 0, 10'000'000));
   for (const char* name : {"lease_grace_seconds", "drain_seconds", "watchdog_seconds"}) {
     ABSL_RETURN_IF_ERROR(CheckRange(name, 0, 86'400));
@@ -275,8 +281,12 @@ absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device)
                .disabled_kernels = absl::GetFlag(FLAGS_disable_kernels)},
       .compile_threads = SmallFlag(FLAGS_compile_threads),
       .copy_threads = SmallFlag(FLAGS_copy_threads),
-      .batching = absl::GetFlag(FLAGS_batching),
-      .max_batch_launches = absl::GetFlag(FLAGS_max_batch_launches),
+      .model_dir = absl::GetFlag(FLAGS_model_dir),
+      .model_admins = absl::GetFlag(FLAGS_model_admins),
+      .models = {.batching = absl::GetFlag(FLAGS_batching),
+                 .max_batch_launches = absl::GetFlag(FLAGS_max_batch_launches),
+                 .cache_reserve_percent = absl::GetFlag(FLAGS_cache_reserve_percent)},
+      .speculation = absl::GetFlag(FLAGS_speculation),
       .watchdog = std::chrono::seconds(absl::GetFlag(FLAGS_watchdog_seconds)),
       .version = KERNELWIRE_VERSION,
       .route = absl::GetFlag(FLAGS_route),
@@ -296,8 +306,6 @@ absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device)
   }
   return options;
 }
-
-std::string ModelDirFromFlags() { return absl::GetFlag(FLAGS_model_dir); }
 
 ShutdownTimes ShutdownTimesFromFlags() {
   return {.lease_grace = std::chrono::seconds(absl::GetFlag(FLAGS_lease_grace_seconds)),

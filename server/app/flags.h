@@ -24,8 +24,6 @@ absl::StatusOr<std::optional<Address>> MetricsAddressFromFlags();
 absl::StatusOr<Server::Options> ServerOptionsFromFlags();
 absl::StatusOr<std::unique_ptr<Device>> OpenDeviceFromFlags();
 absl::StatusOr<Engine::Options> EngineOptionsFromFlags(const DeviceInfo& device);
-// Empty if there is none.
-std::string ModelDirFromFlags();
 ShutdownTimes ShutdownTimesFromFlags();
 
 }  // namespace kernelwire

@@ -16,7 +16,6 @@
 #include "server/app/flags.h"
 #include "server/app/lifecycle.h"
 #include "server/engine/engine.h"
-#include "server/engine/models/model_dir.h"
 #include "server/rpc/server.h"
 #include "server/telemetry/log.h"
 #include "server/telemetry/monitor.h"
@@ -49,9 +48,7 @@ absl::Status Run(Log& log, Device* device) {
   ABSL_ASSIGN_OR_RETURN(Engine::Options engine_options, EngineOptionsFromFlags(device->info()));
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
                         Engine::Create(*device, std::move(engine_options)));
-  if (const std::string model_dir = ModelDirFromFlags(); !model_dir.empty()) {
-    ABSL_RETURN_IF_ERROR(LoadModelDir(model_dir, engine->models(), engine->executor(), stopping));
-  }
+  ABSL_RETURN_IF_ERROR(engine->LoadModels(stopping));
   if (stopping) return absl::OkStatus();  // Some models may be missing, so it must not serve.
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                         Server::Start(*engine, log, server_options));

@@ -69,6 +69,11 @@ bool MemoryPool::WouldFitWithoutScratch(Use use, int64_t bytes) const {
   return bytes <= spare_bytes + AccountOf(Use::kScratch).reserved_bytes;
 }
 
+int64_t MemoryPool::free_resident_bytes() const {
+  const absl::MutexLock lock(mutex_);
+  return std::min(max_resident_bytes_, max_bytes_) - AccountOf(Use::kResident).used_bytes;
+}
+
 MemoryPool::Stats MemoryPool::stats() const {
   const absl::MutexLock lock(mutex_);
   return {.reserved_bytes = max_bytes_ - unreserved_bytes(),

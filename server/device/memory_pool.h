@@ -81,6 +81,8 @@ class MemoryPool {
 
   int64_t max_bytes() const { return max_bytes_; }
   int64_t max_resident_bytes() const { return max_resident_bytes_; }
+  // What resident buffers may still take, if scratch makes way.
+  int64_t free_resident_bytes() const;
   bool is_exact() const { return is_exact_; }
   Stats stats() const;
   // Changes before a segment goes back to the device, which may then reuse its addresses.

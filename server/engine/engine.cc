@@ -7,6 +7,7 @@
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "graph/validate/fault.h"
+#include "server/engine/generate/leased_generator.h"
 
 namespace kernelwire {
 namespace {
@@ -39,9 +40,10 @@ Engine::Engine(const Device& device, Options options, std::unique_ptr<StreamPool
       executor_(device, std::move(pool), options_.limits, copy_threads_, compile_threads_),
       admission_(options_.limits),
       plans_(device.info(), options_.plan, options_.limits),
+      generation_{plans_, executor_, copy_threads_, generation_metrics_, options_.speculation},
       tensors_(admission_, executor_, copy_threads_, options_.limits, options_.clock),
-      models_(plans_, executor_, copy_threads_,
-              {.batching = options_.batching, .max_batch_launches = options_.max_batch_launches}),
+      loader_(generation_, options_.models),
+      models_(plans_, executor_),
       copy_threads_(options_.copy_threads),
       compile_threads_(options_.compile_threads, options_.limits) {}
 
@@ -61,6 +63,12 @@ void Engine::Bind(const Caller& caller, v1::BindRequest request, Done<v1::BindRe
   const Admission::Request charge = {.bytes = SizeOf(request), .for_lease = true};
   if (!admission_.Admit(caller.tenant, charge, done)) return;
   const Seconds estimate = plans_.CompileTimeFor(caller.tenant, request);
+  if (request.has_generation()) {
+    auto bind = [this, caller, request = std::move(request), done = std::move(done)]() mutable {
+      BindGenerator(generation_, tensors_, options_.limits, caller, request, std::move(done));
+    };
+    return compile_threads_.Post(caller.tenant, estimate, std::move(bind));
+  }
   auto bind = [this, caller, request = std::move(request)]() -> absl::StatusOr<v1::BindResponse> {
     ABSL_RETURN_IF_ERROR(tensors_.leases().Check(caller.tenant, request.lease_id(), "lease_id"));
     ABSL_ASSIGN_OR_RETURN(Compiled compiled, plans_.Compile(caller.tenant, request));
@@ -114,6 +122,20 @@ void Engine::Dispatch(std::unique_ptr<Call> call, PinnedPlans* pins) {
   compile_threads_.Post(tenant, estimate, [this, pins, call = std::move(call)]() mutable {
     Dispatch(std::move(call), pins);
   });
+}
+
+void Engine::Generate(const Caller& caller, v1::GenerateRequest request, Emit emit,
+                      StatusDone done) {
+  const bool is_leased = request.has_bound_plan_id();
+  std::shared_ptr<Admission::Ticket> ticket =
+      admission_.Admit(caller.tenant, {.bytes = SizeOf(request), .for_lease = is_leased}, done);
+  if (!ticket) return;
+  const absl::StatusOr<std::shared_ptr<Generator>> generator =
+      is_leased ? tensors_.leases().FindGenerator(caller.tenant, request.bound_plan_id())
+                : models_.FindGenerator(request.model());
+  if (!generator.ok()) return done(generator.status());
+  (*generator)
+      ->Generate(caller, std::move(request), std::move(ticket), std::move(emit), std::move(done));
 }
 
 void Engine::Allocate(const Caller& caller, v1::AllocateRequest request,

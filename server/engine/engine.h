@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kernelwire/v1/service.pb.h"
@@ -11,6 +13,8 @@
 #include "server/engine/admission/admission.h"
 #include "server/engine/caller.h"
 #include "server/engine/execution/executor.h"
+#include "server/engine/generate/generator.h"
+#include "server/engine/models/model_loader.h"
 #include "server/engine/models/model_repository.h"
 #include "server/engine/plans/plan_store.h"
 #include "server/engine/tensors/tensor_store.h"
@@ -24,7 +28,8 @@ namespace kernelwire {
 //              +- a bound plan -------> TensorStore ------+
 //              +- a saved model ------> ModelRepository --+
 //
-// Work that the server starts itself, such as a merged batch, goes straight to the Executor.
+// A Generate call goes to the Generator of its bound plan or model instead. Work that the server
+// starts itself, such as a merged batch or a step of generation, goes straight to the Executor.
 //
 // Thread-safe, and never blocks. No thread watches the device: whoever starts a call goes on to
 // poll the executor until the engine is idle.
@@ -36,9 +41,11 @@ class Engine {
     PlanOptions plan;
     int compile_threads = 4;
     int copy_threads = 4;
-    bool batching = true;
-    int64_t max_batch_launches = 2;  // Of one model for one tenant. See Batcher.
-    Seconds watchdog{0};             // See Scheduler::CheckProgress. 0 turns it off.
+    std::string model_dir;
+    std::vector<std::string> model_admins;  // Tenants, or "*" for all.
+    ModelLoader::Options models;
+    bool speculation = true;
+    Seconds watchdog{0};  // See Scheduler::CheckProgress. 0 turns it off.
     std::string version;
     std::string route;
     LeaseTable::Clock clock = std::chrono::steady_clock::now;
@@ -53,11 +60,20 @@ class Engine {
   // Execute, for a stream of calls. `pins` may be null, and is in use until `ordered` runs.
   void ExecuteInOrder(const Caller& caller, v1::ExecuteRequest request, PinnedPlans* pins,
                       Call::Ordered ordered, Done<v1::ExecuteResponse> done);
+  void Generate(const Caller& caller, v1::GenerateRequest request, Emit emit, StatusDone done);
   void Allocate(const Caller& caller, v1::AllocateRequest request, Done<v1::AllocateResponse> done);
   absl::StatusOr<v1::OpenLeaseResponse> OpenLease(const Caller& caller,
                                                   const v1::OpenLeaseRequest& request);
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo(const Caller& caller,
                                                           const v1::GetServerInfoRequest& request);
+
+  // Loads every model in model_dir, unless `stopping` is set meanwhile. It blocks.
+  absl::Status LoadModels(const std::atomic<bool>& stopping);
+  void LoadModel(const Caller& caller, v1::LoadModelRequest request,
+                 Done<v1::LoadModelResponse> done);
+  void UnloadModel(const Caller& caller, v1::UnloadModelRequest request,
+                   Done<v1::UnloadModelResponse> done);
+  void GetModel(const Caller& caller, v1::GetModelRequest request, Done<v1::GetModelResponse> done);
 
   // Ends expired leases and cancelled calls, and answers every call once the device is lost or
   // hangs. To be called about ten times a second.
@@ -74,6 +90,8 @@ class Engine {
   Admission& admission() { return admission_; }
   TensorStore& tensors() { return tensors_; }
   ModelRepository& models() { return models_; }
+  ModelLoader& loader() { return loader_; }
+  const GenerationMetrics& generation_metrics() const { return generation_metrics_; }
   Executor& executor() { return executor_; }
   // For host work that would hold up an RPC thread: compiling, and parsing a large request.
   FairThreads& compile_threads() { return compile_threads_; }
@@ -83,16 +101,24 @@ class Engine {
 
   // Hands an admitted call to the model that it names, or with its plan to the executor.
   void Dispatch(std::unique_ptr<Call> call, PinnedPlans* pins);
+  // Runs `change` on the loader's thread, if the caller may change the models.
+  template <typename Response>
+  void Administer(const Caller& caller, absl::AnyInvocable<absl::Status()> change,
+                  Done<Response> done);
 
   const Options options_;
   Executor executor_;
   Admission admission_;
   PlanStore plans_;
+  GenerationMetrics generation_metrics_;
+  const Generator::Context generation_;
   TensorStore tensors_;
+  ModelLoader loader_;
   ModelRepository models_;
   // The parts share these. They come last, so that they stop before any part is destroyed.
   TaskQueue copy_threads_;
   FairThreads compile_threads_;
+  TaskQueue loader_thread_{1};
 };
 
 }  // namespace kernelwire

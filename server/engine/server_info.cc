@@ -20,7 +20,7 @@ absl::StatusOr<v1::GetServerInfoResponse> Engine::GetServerInfo(
   limits["max_staging_bytes"] = options_.pool.max_staging_bytes;
   limits["streams"] = options_.pool.slots;
   limits["replay_cache_entries"] = options_.pool.replay_cache_entries;
-  limits["max_batch_launches"] = options_.max_batch_launches;
+  limits["max_batch_launches"] = options_.models.max_batch_launches;
 
   const MemoryPool::Stats pooled = executor_.pool().memory().stats();
   const LeaseTable::Stats leased = tensors_.leases().stats();

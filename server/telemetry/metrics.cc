@@ -100,6 +100,24 @@ void AddTimes(const CallTimes& times, Page& page) {
   page.Durations("device_seconds", times.device, "Running an execution's kernels.");
 }
 
+void AddGeneration(const GenerationMetrics& metrics, Page& page) {
+  page.Durations("first_token_seconds", metrics.first_token, "From a request to its first token.");
+  page.Durations("between_tokens_seconds", metrics.between_tokens,
+                 "From one step that gave a request tokens to the next.");
+  const GenerationMetrics::Counts counts = metrics.counts();
+  page.Gauge("running_requests", counts.running, "Generate requests that steps serve.");
+  page.Gauge("waiting_requests", counts.waiting, "Generate requests that wait for room.");
+  page.Gauge("kv_cache_tokens", counts.cache_tokens, "The size of all KV caches.");
+  page.Gauge("kv_cache_used_tokens", counts.held_tokens, "The part that running requests hold.");
+  page.Counter("generation_steps_total", counts.steps, "Steps of language models.");
+  page.Counter("prompt_tokens_total", counts.prompt_tokens, "Tokens of prompts that began to run.");
+  page.Counter("cached_tokens_total", counts.cached_tokens, "Those that the prefix cache had.");
+  page.Counter("generated_tokens_total", counts.new_tokens, "Tokens that were generated.");
+  page.Counter("preemptions_total", counts.preemptions, "Times a running request was set back.");
+  page.Counter("proposed_tokens_total", counts.proposed_tokens, "Tokens that speculation guessed.");
+  page.Counter("accepted_tokens_total", counts.accepted_tokens, "Those that were right.");
+}
+
 void AddCaches(const v1::GetServerInfoResponse& info, Page& page) {
   const v1::GetServerInfoResponse::PlanCache& cache = info.plan_cache();
   page.Gauge("plan_cache_plans", cache.plans(), "Cached plans.");
@@ -143,6 +161,7 @@ std::string FormatMetrics(Engine& engine, const CallRecorder& calls, const Log& 
   page.Counter("log_lines_dropped_total", log.dropped_lines(), "Lines that stderr could not take.");
   AddCalls(calls, page);
   AddTimes(engine.executor().call_times(), page);
+  AddGeneration(engine.generation_metrics(), page);
   if (const auto info = engine.GetServerInfo(Caller(), {}); info.ok()) {
     page.Family(MetricType::Gauge, "build_info", "Always 1.")
         .Add(1, {{"version", info->version()}, {"device", info->device().name()}});

@@ -104,7 +104,7 @@ Batcher::Calls Batcher::TakeBatch(Queue& queue, Refusals& refusals) const {
 
 void Batcher::Launch(Queue& queue, Calls calls) {
   if (Call& call = calls.front(); calls.size() == 1) {
-    return call.run_alone([this, &queue, done = std::move(call.done)](
+    return call.run_alone([this, self = shared_from_this(), &queue, done = std::move(call.done)](
                               absl::StatusOr<v1::ExecuteResponse> reply) mutable {
       EndLaunch(queue, reply.ok() ? reply->timings() : v1::Timings::default_instance());
       done(std::move(reply));
@@ -117,12 +117,13 @@ void Batcher::Launch(Queue& queue, Calls calls) {
   mutex_.lock();
   const auto merged = queue.running.insert(queue.running.end(), {.members = std::move(calls)});
   mutex_.unlock();
-  auto merge = [this, &queue, batch = std::move(batch), merged]() mutable {
+  auto merge = [this, self = shared_from_this(), &queue, batch = std::move(batch),
+                merged]() mutable {
     const Call& oldest = merged->members.front();
     const Caller caller{.tenant = oldest.caller.tenant, .cancelled = merged->cancel.get_token()};
     v1::ExecuteRequest request = batch.Merge();
     run_(caller, oldest.admitted, std::move(request),
-         [this, &queue, batch = std::move(batch),
+         [this, self, &queue, batch = std::move(batch),
           merged](const absl::StatusOr<v1::ExecuteResponse>& reply) {
            mutex_.lock();
            Calls calls = std::move(merged->members);

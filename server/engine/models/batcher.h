@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <list>
+#include <memory>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -20,12 +21,13 @@
 
 namespace kernelwire {
 
-// Runs the waiting calls of one model as few launches. Thread-safe, and never blocks.
+// Runs the waiting calls of one model as few launches. Thread-safe, and never blocks. Its launches
+// keep it alive.
 //
 // There is no timer. A tenant has only so many launches under way, and a call waits just while they
 // all are; those that have gathered by the time one ends make the next. Tenants never share a
 // launch, so that the scheduler's fair queueing holds for batches too.
-class Batcher {
+class Batcher : public std::enable_shared_from_this<Batcher> {
  public:
   using Time = Caller::Clock::time_point;
   using Answer = Done<v1::ExecuteResponse>;

@@ -6,8 +6,11 @@
 namespace kernelwire {
 
 Model::Model(std::string name, std::shared_ptr<const BoundPlan> bound,
-             std::optional<SymbolId> batch_dim)
-    : name_(std::move(name)), bound_(std::move(bound)), batch_dim_(batch_dim) {
+             std::optional<SymbolId> batch_dim, Files files)
+    : name_(std::move(name)),
+      bound_(std::move(bound)),
+      batch_dim_(batch_dim),
+      files_(std::move(files)) {
   for (const TensorId input : bound_->open_inputs()) {
     if (IsFreshSeed(graph(), input)) continue;
     const TensorInfo& info = graph().tensors()[input];
@@ -24,7 +27,7 @@ Model::Model(std::string name, std::shared_ptr<const BoundPlan> bound,
 Done<v1::ExecuteResponse> Model::Counting(Batcher::Time admitted, Sizes sizes, bool keep_timings,
                                           Done<v1::ExecuteResponse> done) {
   const int64_t rows = batch_dim_ && !sizes.empty() ? sizes[*batch_dim_] : 1;
-  return [this, admitted, rows, keep_timings,
+  return [this, self = shared_from_this(), admitted, rows, keep_timings,
           done = std::move(done)](absl::StatusOr<v1::ExecuteResponse> reply) mutable {
     const std::chrono::nanoseconds elapsed = Batcher::Time::clock::now() - admitted;
     {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,13 +16,15 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "server/engine/generate/generator.h"
 #include "server/engine/models/batcher.h"
 #include "server/plan/bound_plan.h"
 
 namespace kernelwire {
 
-// A saved model that has been loaded. It is every tenant's, and no call changes it. Thread-safe.
-class Model {
+// A saved model that has been loaded. It is every tenant's, and no call changes it. Its calls keep
+// it alive. Thread-safe.
+class Model : public std::enable_shared_from_this<Model> {
  public:
   // Sums over the calls of all tenants.
   struct Statistics {
@@ -40,12 +43,15 @@ class Model {
 
   // From a name to its index in inputs() or outputs().
   using NameIndex = absl::flat_hash_map<std::string_view, size_t>;
+  // Contents by name.
+  using Files = std::map<std::string, std::string>;
 
-  Model(std::string name, std::shared_ptr<const BoundPlan> bound,
-        std::optional<SymbolId> batch_dim);
+  Model(std::string name, std::shared_ptr<const BoundPlan> bound, std::optional<SymbolId> batch_dim,
+        Files files);
 
   const std::string& name() const { return name_; }
   const std::shared_ptr<const BoundPlan>& bound() const { return bound_; }
+  const Files& files() const { return files_; }
   const Graph& graph() const { return *bound_->named().graph; }
   std::optional<SymbolId> batch_dim() const { return batch_dim_; }
   // What calls supply and get: not the weights, the constants or the fresh seeds.
@@ -59,7 +65,10 @@ class Model {
 
   // Null if its calls run one by one. It is set before the first of them.
   Batcher* batcher() const { return batcher_.get(); }
-  void set_batcher(std::unique_ptr<Batcher> batcher) { batcher_ = std::move(batcher); }
+  void set_batcher(std::shared_ptr<Batcher> batcher) { batcher_ = std::move(batcher); }
+  // Null unless it is a language model. Likewise.
+  const std::shared_ptr<Generator>& generator() const { return generator_; }
+  void set_generator(std::shared_ptr<Generator> generator) { generator_ = std::move(generator); }
 
   // Makes `done` count its call, which has the given sizes if it is valid. The reply must come with
   // timings, and is passed on without them unless `keep_timings`.
@@ -73,10 +82,12 @@ class Model {
   const std::string name_;
   const std::shared_ptr<const BoundPlan> bound_;
   const std::optional<SymbolId> batch_dim_;
+  const Files files_;
   std::vector<TensorId> inputs_;
   NameIndex input_index_;
   NameIndex output_index_;
-  std::unique_ptr<Batcher> batcher_;
+  std::shared_ptr<Batcher> batcher_;
+  std::shared_ptr<Generator> generator_;
 
   mutable absl::Mutex mutex_;
   Statistics statistics_ ABSL_GUARDED_BY(mutex_);

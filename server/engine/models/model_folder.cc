@@ -65,6 +65,33 @@ absl::StatusOr<FileRange> OpenWeightsFile(const fs::path& folder, const v1::Save
   return FileRange::Open(folder / kWeightsFile);
 }
 
+// Likewise.
+absl::StatusOr<std::string> ReadFurtherFile(const fs::path& folder, const std::string& name,
+                                            const v1::SavedModel& saved) {
+  if (name.empty() || name.starts_with('.') || name.find_first_of({'/', '\0'}) != name.npos) {
+    return Invalid("file_sha256 has ", Quoted(name), ", which is no plain file name");
+  }
+  const std::string& sha256 = saved.file_sha256().at(name);
+  if (sha256 == Sha256::Of("")) return "";
+  absl::StatusOr<FileRange> file =
+      FileRange::Open(folder / absl::StrCat(name, ".", saved.sha256(), ".pending"));
+  if (absl::IsNotFound(file.status())) file = FileRange::Open(folder / name);
+  ABSL_RETURN_IF_ERROR(file.status());
+  ABSL_ASSIGN_OR_RETURN(absl::Cord bytes, file->Read());
+  if (Sha256::Of(bytes.Flatten()) == sha256) return std::string(bytes);
+  return absl::DataLossError(
+      absl::StrCat(name, " does not match its checksum, so it is damaged or was edited"));
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ReadFurtherFiles(const fs::path& folder,
+                                                                    const v1::SavedModel& saved) {
+  std::map<std::string, std::string> files;
+  for (const auto& [name, sha256] : saved.file_sha256()) {
+    ABSL_ASSIGN_OR_RETURN(files[name], ReadFurtherFile(folder, name, saved));
+  }
+  return files;
+}
+
 absl::StatusOr<WeightEntries> FindEntries(const FileRange& file, const v1::SavedModel& saved) {
   const auto tensors = ParseSafetensors(file);
   if (!tensors.ok()) return About(kWeightsFile, tensors.status());
@@ -91,10 +118,12 @@ absl::StatusOr<ModelFolder> OpenModelFolder(const fs::path& folder) {
     absl::StatusOr<v1::SavedModel> saved = ParseModel(before);
     if (!saved.ok()) return About(kModelFile, saved.status());
     ABSL_ASSIGN_OR_RETURN(const FileRange weights, OpenWeightsFile(folder, *saved));
+    auto files = ReadFurtherFiles(folder, *saved);
     ABSL_ASSIGN_OR_RETURN(const absl::Cord after, ReadModelFile(folder));
     if (after != before) continue;  // The weights may be the next model's.
+    ABSL_RETURN_IF_ERROR(files.status());
     ABSL_ASSIGN_OR_RETURN(WeightEntries entries, FindEntries(weights, *saved));
-    return ModelFolder{*std::move(saved), std::move(entries)};
+    return ModelFolder{*std::move(saved), std::move(entries), *std::move(files)};
   }
   return absl::AbortedError(absl::StrCat(kModelFile, " keeps being replaced"));
 }

@@ -3,6 +3,8 @@
 // The folder of one saved model, which model.proto defines.
 
 #include <filesystem>
+#include <map>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "kernelwire/v1/model.pb.h"
@@ -13,6 +15,7 @@ namespace kernelwire {
 struct ModelFolder {
   v1::SavedModel saved;
   WeightEntries entries;  // Their file stays open, and is read as its chunks go to the device.
+  std::map<std::string, std::string> files;
 };
 
 bool HoldsModel(const std::filesystem::path& folder);

@@ -119,7 +119,8 @@ absl::Status LeaseTable::AddTensor(std::string_view tenant, std::string_view lea
 
 absl::StatusOr<std::string> LeaseTable::AddBoundPlan(std::string_view tenant,
                                                      std::string_view lease_id,
-                                                     std::shared_ptr<const BoundPlan> plan) {
+                                                     std::shared_ptr<const BoundPlan> plan,
+                                                     LanguageModel model) {
   const std::vector<std::string> tensor_ids = plan->fixed().resident_ids();
   std::string id = RandomId("bound-");
   ABSL_ASSIGN_OR_RETURN(Quota::Share count, bound_plan_quota_.Take(tenant, 1));
@@ -133,8 +134,8 @@ absl::StatusOr<std::string> LeaseTable::AddBoundPlan(std::string_view tenant,
   }
   for (const std::string& tensor_id : tensor_ids) tensors_.at(tensor_id).bound_plans.insert(id);
   lease->bound_plans.insert(id);
-  bound_plans_[id] = {std::string(tenant), std::string(lease_id), std::move(plan), std::move(count),
-                      std::move(host_bytes)};
+  bound_plans_[id] = {std::string(tenant), std::string(lease_id), std::move(plan),
+                      std::move(count),    std::move(host_bytes), std::move(model)};
   return id;
 }
 
@@ -174,13 +175,30 @@ absl::StatusOr<std::shared_ptr<const ResidentTensor>> LeaseTable::FindTensor(
 absl::StatusOr<std::shared_ptr<const BoundPlan>> LeaseTable::FindBoundPlan(
     std::string_view tenant, std::string_view id) const {
   const absl::ReaderMutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(const OwnedPlan* const owned, FindValidPlan(tenant, id));
+  if (owned->model.generator == nullptr) return owned->plan;
+  return Refuse(Reason::kInvalidValue, "bound_plan_id",
+                "bound_plan_id: it is a language model; call Generate");
+}
+
+absl::StatusOr<std::shared_ptr<Generator>> LeaseTable::FindGenerator(std::string_view tenant,
+                                                                     std::string_view id) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(const OwnedPlan* const owned, FindValidPlan(tenant, id));
+  if (owned->model.generator != nullptr) return owned->model.generator;
+  return Refuse(Reason::kInvalidValue, "bound_plan_id",
+                "bound_plan_id: it is no language model, since its Bind had no generation");
+}
+
+absl::StatusOr<const LeaseTable::OwnedPlan*> LeaseTable::FindValidPlan(std::string_view tenant,
+                                                                       std::string_view id) const {
   const OwnedPlan* owned = FindOwned(bound_plans_, tenant, id);
   if (owned == nullptr) return BoundPlanNotFound("bound_plan_id");
   if (owned->plan == nullptr) {
     return Refuse(Reason::kBoundPlanInvalidated, "bound_plan_id",
                   "bound_plan_id: a tensor that was fixed to it has been released; bind again");
   }
-  return owned->plan;
+  return owned;
 }
 
 LeaseTable::Stats LeaseTable::stats() const {
@@ -235,6 +253,8 @@ void LeaseTable::Invalidate(std::string_view id, OwnedPlan& owned) {
   const std::shared_ptr<const BoundPlan> plan = std::move(owned.plan);
   if (plan == nullptr) return;
   owned.host_bytes = {};
+  owned.model.generator = nullptr;
+  for (const std::string& tensor_id : owned.model.cache_ids) EraseTensor(tensor_id);
   for (const std::string& tensor_id : plan->fixed().resident_ids()) {
     if (const auto tensor = tensors_.find(tensor_id); tensor != tensors_.end()) {
       tensor->second.bound_plans.erase(id);

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
@@ -21,6 +22,8 @@
 
 namespace kernelwire {
 
+class Generator;
+
 // 128 random bits in hex after `prefix`.
 std::string RandomId(std::string_view prefix);
 
@@ -33,6 +36,11 @@ class LeaseTable {
   struct Stats {
     int64_t leases = 0;
     int64_t tensors = 0;
+  };
+  // What a bound plan has besides if it is a language model. Its cache is released with it.
+  struct LanguageModel {
+    std::shared_ptr<Generator> generator;
+    std::vector<std::string> cache_ids;
   };
 
   LeaseTable(const Limits& limits, Clock clock, TensorAllocator& allocator);
@@ -49,7 +57,8 @@ class LeaseTable {
                          std::shared_ptr<const ResidentTensor> tensor);
   // Returns its id.
   absl::StatusOr<std::string> AddBoundPlan(std::string_view tenant, std::string_view lease_id,
-                                           std::shared_ptr<const BoundPlan> plan);
+                                           std::shared_ptr<const BoundPlan> plan,
+                                           LanguageModel model = {});
   // All or nothing.
   absl::StatusOr<v1::ReleaseResponse> Release(const Caller& caller,
                                               const v1::ReleaseRequest& request);
@@ -61,6 +70,8 @@ class LeaseTable {
                                                                    std::string_view field) const;
   absl::StatusOr<std::shared_ptr<const BoundPlan>> FindBoundPlan(std::string_view tenant,
                                                                  std::string_view id) const;
+  absl::StatusOr<std::shared_ptr<Generator>> FindGenerator(std::string_view tenant,
+                                                           std::string_view id) const;
 
   Stats stats() const;
 
@@ -86,10 +97,13 @@ class LeaseTable {
     std::shared_ptr<const BoundPlan> plan;  // Null once one of its tensors was released.
     Quota::Share count;
     Quota::Share host_bytes;
+    LanguageModel model;
   };
 
   absl::StatusOr<Lease*> FindLease(std::string_view tenant, std::string_view id,
                                    std::string_view field) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<const OwnedPlan*> FindValidPlan(std::string_view tenant, std::string_view id) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // These ignore an id that is already gone.
   void EraseLease(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EraseTensor(std::string_view id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -163,9 +163,10 @@ void SetShape(const TensorInfo& info, size_t skipped,
 
 }  // namespace
 
-absl::StatusOr<const Model*> FindInferenceModel(const ModelRepository& models,
-                                                std::string_view name, std::string_view version) {
-  ABSL_ASSIGN_OR_RETURN(const Model* const model, models.Find(name));
+absl::StatusOr<std::shared_ptr<const Model>> FindInferenceModel(const ModelRepository& models,
+                                                                std::string_view name,
+                                                                std::string_view version) {
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Model> model, models.FindToExecute(name));
   if (!version.empty() && version != kModelVersion) {
     return Refuse(Reason::kModelNotFound, "version",
                   absl::StrCat("the model ", Quoted(name), " has no version ", Quoted(version),
@@ -245,7 +246,7 @@ absl::StatusOr<v1::ExecuteRequest> Inference::ToCall(const ModelRepository& mode
                        " bytes; expected at most ", kMaxIdBytes);
   }
   response_.set_id(std::move(*request.mutable_id()));
-  ABSL_ASSIGN_OR_RETURN(const Model* const model,
+  ABSL_ASSIGN_OR_RETURN(const auto model,
                         FindInferenceModel(models, request.model_name(), request.model_version()));
   response_.set_model_name(model->name());
   response_.set_model_version(kModelVersion);

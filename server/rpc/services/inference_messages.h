@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -15,8 +16,9 @@ namespace kernelwire {
 inline constexpr std::string_view kModelVersion = "1";
 
 // The model, if it has that version and the protocol can express its inputs and outputs.
-absl::StatusOr<const Model*> FindInferenceModel(const ModelRepository& models,
-                                                std::string_view name, std::string_view version);
+absl::StatusOr<std::shared_ptr<const Model>> FindInferenceModel(const ModelRepository& models,
+                                                                std::string_view name,
+                                                                std::string_view version);
 
 // For a model that FindInferenceModel gave.
 inference::ModelMetadataResponse MetadataOf(const Model& model);

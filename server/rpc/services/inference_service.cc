@@ -57,17 +57,15 @@ absl::StatusOr<inference::ModelReadyResponse> ModelReady(
 
 absl::StatusOr<inference::ModelMetadataResponse> ModelMetadata(
     const Route& route, const inference::ModelMetadataRequest& request) {
-  ABSL_ASSIGN_OR_RETURN(
-      const Model* const model,
-      FindInferenceModel(route.engine.models(), request.name(), request.version()));
+  ABSL_ASSIGN_OR_RETURN(const auto model, FindInferenceModel(route.engine.models(), request.name(),
+                                                             request.version()));
   return MetadataOf(*model);
 }
 
 absl::StatusOr<inference::ModelConfigResponse> ModelConfig(
     const Route& route, const inference::ModelConfigRequest& request) {
-  ABSL_ASSIGN_OR_RETURN(
-      const Model* const model,
-      FindInferenceModel(route.engine.models(), request.name(), request.version()));
+  ABSL_ASSIGN_OR_RETURN(const auto model, FindInferenceModel(route.engine.models(), request.name(),
+                                                             request.version()));
   inference::ModelConfigResponse response;
   *response.mutable_config() = ConfigOf(*model);
   return response;
@@ -106,9 +104,8 @@ absl::StatusOr<inference::ModelStatisticsResponse> ModelStatistics(
     }
     return response;
   }
-  ABSL_ASSIGN_OR_RETURN(
-      const Model* const model,
-      FindInferenceModel(route.engine.models(), request.name(), request.version()));
+  ABSL_ASSIGN_OR_RETURN(const auto model, FindInferenceModel(route.engine.models(), request.name(),
+                                                             request.version()));
   *response.add_model_stats() = StatisticsOf(*model);
   return response;
 }

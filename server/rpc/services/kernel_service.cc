@@ -78,6 +78,7 @@ ServiceDefinition KernelService() {
               {"Bind", Unary(&Engine::Bind)},
               {"Execute", Unary(&Engine::Execute)},
               {"ExecuteStream", CallStreamFactory(ReadExecuteCall)},
+              {"Generate", NewGenerateRpc},
               {"Upload", NewUploadRpc},
               {"Download", NewDownloadRpc},
               {"Allocate", Unary(&Engine::Allocate)},
@@ -85,6 +86,9 @@ ServiceDefinition KernelService() {
               {"OpenLease", Unary(&Engine::OpenLease)},
               {"RenewLease", Unary(&LeaseTable::Renew)},
               {"CloseLease", Unary(&LeaseTable::Close)},
+              {"GetModel", Unary(&Engine::GetModel)},
+              {"LoadModel", Unary(&Engine::LoadModel)},
+              {"UnloadModel", Unary(&Engine::UnloadModel)},
               {"GetServerInfo", Unary(&Engine::GetServerInfo)},
           }};
 }

@@ -38,10 +38,10 @@ constexpr std::string_view kModel = R"(
 
 class BatchingTest : public EngineTest {
  protected:
-  BatchingTest() { options_.max_batch_launches = 1; }
+  BatchingTest() { options_.models.max_batch_launches = 1; }
 
   void Load() {
-    ModelRepository& loader = engine().models();
+    ModelLoader& loader = engine().loader();
     const std::jthread device([this] {
       device_.Finish();  // The weight.
       device_.Finish();  // The warm-up.
@@ -49,7 +49,9 @@ class BatchingTest : public EngineTest {
     const HostTensor table =
         HostTensor::FromNumbers(DataType::kFloat32, {8}, {0, 10, 20, 30, 40, 50, 60, 70});
     const StoredTensor entry{table.type, table.dims, FileRange::InMemory(table.bytes)};
-    ABSL_ASSERT_OK(loader.Load("m", ParseText<v1::SavedModel>(kModel), {{"table", entry}}));
+    const auto model = loader.Load("m", {ParseText<v1::SavedModel>(kModel), {{"table", entry}}});
+    ABSL_ASSERT_OK(model);
+    engine().models().Add(*model);
   }
 
   static v1::ExecuteRequest Sentence(const std::vector<double>& tokens, double length = 1) {
@@ -128,7 +130,7 @@ TEST_F(BatchingTest, TheQueueMetricCountsTheWaitOfEveryMember) {
 }
 
 TEST_F(BatchingTest, NoCallWaitsWhileALaunchIsFree) {
-  options_.max_batch_launches = 2;
+  options_.models.max_batch_launches = 2;
   Load();
   for (int i = 0; i < 4; ++i) Send(Sentence({1}));
   EXPECT_EQ(device_.running(), 2);

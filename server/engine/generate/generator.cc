@@ -1,0 +1,227 @@
+#include "server/engine/generate/generator.h"
+
+#include <algorithm>
+#include <bit>
+#include <string_view>
+
+#include "absl/log/check.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "graph/validate/fault.h"
+#include "server/engine/generate/cache_layout.h"
+
+namespace kernelwire {
+namespace {
+
+using State = TokenSequence::State;
+
+// Up to so many rows, a step takes about as long as reading the weights does.
+int64_t SpeculationRows(const Generator::Context& context) {
+  if (!context.speculates) return 0;
+  return context.executor.device().kind == DeviceKind::kCpu ? 8 : 16;
+}
+
+}  // namespace
+
+Generator::Generator(const Context& context, std::string tenant, Contract contract,
+                     std::shared_ptr<const BoundPlan> weights, Tensors cache)
+    : context_(context),
+      tenant_(std::move(tenant)),
+      contract_(std::move(contract)),
+      weights_(std::move(weights)),
+      cache_(std::move(cache)),
+      spare_page_(static_cast<PageId>(cache_[kFirstPool]->dims[0] - 1)),
+      scheduler_({.pages = spare_page_,
+                  .page_size = contract_.page_size,
+                  .max_batch = contract_.max_batch,
+                  .max_tokens = contract_.max_tokens,
+                  .speculation_rows = SpeculationRows(context)}) {
+  info_.set_vocabulary(contract_.vocabulary);
+  info_.set_cache_tokens(spare_page_ * contract_.page_size);
+  info_.set_max_length(std::min(contract_.max_length, info_.cache_tokens()));
+  info_.mutable_stop_tokens()->Assign(contract_.stop_tokens.begin(), contract_.stop_tokens.end());
+  UpdateMetrics();
+}
+
+Generator::~Generator() {
+  GenerationMetrics::Counts remaining = reported_;
+  remaining.cache_tokens = 0;
+  context_.metrics.Replace(reported_, remaining);
+}
+
+void Generator::Generate(const Caller& caller, v1::GenerateRequest message,
+                         std::shared_ptr<Admission::Ticket> ticket, Emit emit, StatusDone done) {
+  absl::StatusOr<std::shared_ptr<GenerateCall>> request =
+      GenerateCall::Create(caller, std::move(message), info_);
+  if (!request.ok()) return done(request.status());
+  (*request)->emit = std::move(emit);
+  (*request)->done = std::move(done);
+  (*request)->ticket = std::move(ticket);
+  Post([this, request = *std::move(request)] { Admit(request); });
+}
+
+void Generator::Post(TaskQueue::Task event) {
+  if (!mailbox_.Put(std::move(event))) return;
+  context_.workers.Post([this, self = shared_from_this()] {
+    for (Mailbox::Messages events; !(events = mailbox_.Take()).empty();) {
+      for (TaskQueue::Task& each : events) each();
+      Advance();
+    }
+  });
+}
+
+void Generator::Advance() {
+  while (!is_launching_ && !flights_.empty() && flights_.front().unanswered_calls == 0) {
+    Land(std::move(flights_.front()));
+    flights_.pop_front();
+  }
+  if (!is_launching_) {
+    if (ModelStep step = scheduler_.Plan(); !step.rows.empty()) Launch(std::move(step));
+  }
+  // Only now, so that the device works meanwhile. A caller who hears the end finds it counted.
+  UpdateMetrics();
+  for (News& news : std::exchange(news_, {})) Deliver(std::move(news));
+}
+
+void Generator::Admit(const std::shared_ptr<GenerateCall>& request) {
+  scheduler_.Add(request);
+  auto cancel = [generator = weak_from_this(), weak = std::weak_ptr(request)] {
+    const std::shared_ptr<Generator> self = generator.lock();
+    if (self == nullptr) return;
+    self->Post([&self = *self, weak] {
+      if (const std::shared_ptr<GenerateCall> request = weak.lock()) {
+        self.Fail(request, request->caller.GivenUp());
+        self.StopAbandonedSteps();
+      }
+    });
+  };
+  request->on_cancel.emplace(request->caller.cancelled, std::move(cancel));
+}
+
+void Generator::Fail(const std::shared_ptr<TokenSequence>& sequence, const absl::Status& status) {
+  if (sequence->has_ended()) return;
+  news_.push_back({.request = std::static_pointer_cast<GenerateCall>(sequence), .end = status});
+  scheduler_.Remove(*sequence);
+}
+
+void Generator::StopAbandonedSteps() {
+  const auto has_ended = [](const Row& row) { return row.sequence->has_ended(); };
+  for (Flight& flight : flights_) {
+    if (std::ranges::all_of(flight.step.rows, has_ended)) flight.stop.request_stop();
+  }
+}
+
+void Generator::Launch(ModelStep step) {
+  const int64_t rows = PaddedRows(step);
+  v1::ExecuteRequest forward = ForwardCall(contract_, step, rows, spare_page_);
+  SamplerCall sample = SamplerCallFor(step, rows, contract_.vocabulary);
+  Flight& flight = flights_.emplace_back(Flight{std::move(step), std::move(sample.shown_rows)});
+  ++steps_;
+
+  absl::StatusOr<Compiled> sampler = Sampler(sample.features);
+  if (!sampler.ok()) {
+    flight.status = sampler.status();
+    flight.unanswered_calls = 0;
+    return Post([] {});
+  }
+  // Calls run in the order in which they get their place, which may take planning.
+  is_launching_ = true;
+  Execute(context_.plans.Reuse(weights_), std::move(forward), flight,
+          [this, &flight, plan = *std::move(sampler), call = std::move(sample.request)]() mutable {
+            Execute(std::move(plan), std::move(call), flight, [this] { is_launching_ = false; });
+          });
+}
+
+void Generator::Execute(Compiled plan, v1::ExecuteRequest request, Flight& flight,
+                        TaskQueue::Task then) {
+  auto call = std::make_unique<Call>();
+  call->caller = {.tenant = tenant_, .cancelled = flight.stop.get_token()};
+  call->request = std::move(request);
+  call->plan = std::move(plan);
+  call->ordered = [self = shared_from_this(), then = std::move(then)](int64_t) mutable {
+    self->Post(std::move(then));
+  };
+  call->done = [self = shared_from_this(), &flight](absl::StatusOr<v1::ExecuteResponse> reply) {
+    self->Post([&flight, reply = std::move(reply)]() mutable {
+      --flight.unanswered_calls;
+      flight.status.Update(reply.status());
+      if (reply.ok() && !reply->outputs().empty()) flight.reply = *std::move(reply);
+    });
+  };
+  const auto find = [this](std::string_view id, std::string_view /*field*/) {
+    size_t index = 0;
+    CHECK(absl::SimpleAtoi(id, &index));
+    return cache_[index];
+  };
+  context_.executor.Execute(std::move(call), find);
+}
+
+absl::StatusOr<Compiled> Generator::Sampler(const SamplerFeatures& features) {
+  if (const auto found = samplers_.find(features); found != samplers_.end()) return found->second;
+  const v1::Graph graph =
+      SamplerGraph(contract_.max_batch, contract_.vocabulary, contract_.logits_type, features);
+  ABSL_ASSIGN_OR_RETURN(Compiled compiled, context_.plans.Compile(tenant_, graph));
+  return samplers_[features] = std::move(compiled);
+}
+
+// Decode steps come in few sizes, so that they replay as CUDA graphs. A step with a prompt in it is
+// long enough to hide its launches.
+int64_t Generator::PaddedRows(const ModelStep& step) const {
+  const int64_t rows = std::ssize(step.rows);
+  if (context_.executor.device().kind == DeviceKind::kCpu || step.rows.back().count > 1)
+    return rows;
+  const auto power = static_cast<int64_t>(std::bit_ceil(step.rows.size()));
+  return std::min({power, RoundUp(rows, rows > 64 ? 16 : 8), contract_.max_batch});
+}
+
+void Generator::Land(Flight flight) {
+  const ModelStep& step = flight.step;
+  if (!flight.status.ok()) {
+    for (const Row& row : step.rows) Fail(row.sequence, flight.status);
+  }
+  const Draws draws(flight.reply, std::move(flight.shown_rows));
+  for (const int32_t index : scheduler_.Complete(step, draws.tokens())) {
+    const Row& row = step.rows[index];
+    if (!row.proposed) news_.push_back({std::static_pointer_cast<GenerateCall>(row.sequence)});
+    News& news = news_.back();
+    if (draws.tokens()[index] == kNoToken) {
+      news.end = Refuse(Reason::kLogitsNotFinite, "",
+                        absl::StrCat("the logits for position ", row.end(),
+                                     " hold NaN or infinity, or leave no token to draw"));
+      continue;
+    }
+    draws.Report(index, row, news.message);
+    v1::GenerateResponse::Usage& usage = *news.message.mutable_usage();
+    usage.set_prompt_tokens(news.request->prompt_tokens);
+    usage.set_cached_tokens(*news.request->cached_tokens);
+    usage.set_new_tokens(row.end() + 1 - news.request->prompt_tokens);
+    if (const State state = news.request->state;
+        state == State::kStopped || state == State::kAtLength) {
+      news.message.set_finish_reason(state == State::kStopped ? v1::FINISH_REASON_STOP
+                                                              : v1::FINISH_REASON_LENGTH);
+      news.end = absl::OkStatus();
+    }
+  }
+  StopAbandonedSteps();
+}
+
+void Generator::Deliver(News news) {
+  GenerateCall& request = *news.request;
+  if (const int64_t tokens = news.message.tokens_size(); tokens > 0) {
+    const Caller::Clock::time_point now = Caller::Clock::now();
+    const bool is_first = news.message.usage().new_tokens() == tokens;
+    Histogram& waits = is_first ? context_.metrics.first_token : context_.metrics.between_tokens;
+    waits.Record(now - std::exchange(request.last_token, now));
+    request.emit(std::move(news.message));
+  }
+  if (!news.end) return;
+  request.emit = nullptr;
+  std::exchange(request.done, nullptr)(*std::move(news.end));
+}
+
+void Generator::UpdateMetrics() {
+  const GenerationMetrics::Counts counts = {scheduler_.stats(), info_.cache_tokens(), steps_};
+  context_.metrics.Replace(std::exchange(reported_, counts), counts);
+}
+
+}  // namespace kernelwire
