@@ -11,6 +11,7 @@ from kernelwire._execution.explanation import Explanation
 from kernelwire._generation.sampling import Sampling
 from kernelwire._generation.step_graph import StepGraph
 from kernelwire._generation.transcript import Completion, Logprobs
+from kernelwire._local.client import LocalClient, serve
 from kernelwire._rpc.tls import Tls
 from kernelwire._tensors.dim import Dim
 from kernelwire._tensors.resident import ResidentTensor
@@ -28,6 +29,7 @@ __all__ = [
     "Fault",
     "Generator",
     "Graph",
+    "LocalClient",
     "Logprobs",
     "Model",
     "Outputs",
@@ -40,4 +42,5 @@ __all__ = [
     "Tls",
     "aio",
     "proto",
+    "serve",
 ]

@@ -1,0 +1,1 @@
+"""Servers that run on this machine, as children of the Python process."""
