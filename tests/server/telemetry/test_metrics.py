@@ -14,37 +14,11 @@ import pytest
 import kernelwire as kw
 from kernelwire import proto
 from support import manual
+from support.metrics import MONITORED, Scrape, get
 from support.wire import execute, inline, refused, subtract, wait_until
 
-MONITORED = "--metrics_listen=127.0.0.1:0"
 ONES = np.ones((2, 4), np.float32)
 CALL = {"graph": subtract(), "bindings": [inline("a", ONES), inline("b", ONES)]}
-
-
-def get(address, path, verb="GET"):
-    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
-        connection.request(verb, path)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
-class Scrape:
-    def __init__(self, server):
-        parser = pytest.importorskip("prometheus_client.parser")
-        status, self.text = get(server.metrics_address(), "/metrics")
-        assert status == 200
-        self.families = list(parser.text_string_to_metric_families(self.text))
-
-    def values(self, name, **labels):
-        return [
-            sample.value
-            for family in self.families
-            for sample in family.samples
-            if sample.name == f"kernelwire_{name}" and labels.items() <= sample.labels.items()
-        ]
-
-    def __call__(self, name, **labels):
-        return sum(self.values(name, **labels))
 
 
 def scrape_after(server, calls):
