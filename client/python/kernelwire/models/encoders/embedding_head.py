@@ -50,9 +50,12 @@ class EmbeddingHead:
         normalize: bool | None,
     ) -> None:
         modules = list(stored.modules)
+        pooler = modules.pop(0) if modules and modules[0].kind == "Pooling" else None
+        self._steps = [_step(checkpoint, module) for module in modules]
+
         config = Config("", {})
-        if modules and modules[0].kind == "Pooling":
-            config = checkpoint.settings(f"{modules.pop(0).folder}/config.json", required=True)
+        if pooler is not None:
+            config = checkpoint.settings(f"{pooler.folder}/config.json", required=True)
         elif "ForCausalLM" in str(checkpoint.config.array("architectures")):
             config["pooling_mode"] = "lasttoken"
         self._modes = [mode] if mode else _pooling_modes(config)
@@ -60,7 +63,6 @@ class EmbeddingHead:
             require("pooling", each, pooling.POOLING_MODES)
         self._pools_prompt = config.flag("include_prompt", True)
 
-        self._steps = [_step(checkpoint, module) for module in modules]
         if normalize is not None and self._steps[-1:] == [_normalize]:
             self._steps.pop()
         if stored.usage.has("truncate_dim"):

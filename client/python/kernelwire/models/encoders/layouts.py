@@ -126,7 +126,7 @@ class Ragged(Layout):
     @staticmethod
     def fit(lengths: Array, max_tokens: int) -> Array:
         spread = lengths[0] * np.arange(1, len(lengths) + 1)
-        return (np.cumsum(lengths) <= max_tokens) & (spread <= _MAX_SPREAD * max_tokens)
+        return np.asarray((np.cumsum(lengths) <= max_tokens) & (spread <= _MAX_SPREAD * max_tokens))
 
     @staticmethod
     def pack(sequences: Sequence[Tokens]) -> dict[str, Array]:
@@ -180,7 +180,8 @@ class Padded(Layout):
     @staticmethod
     def fit(lengths: Array, max_tokens: int) -> Array:
         padded = lengths[0] * np.arange(1, len(lengths) + 1)
-        return (padded <= max_tokens) & (padded - np.cumsum(lengths) <= _MAX_PADDING_TOKENS)
+        padding = padded - np.cumsum(lengths)
+        return np.asarray((padded <= max_tokens) & (padding <= _MAX_PADDING_TOKENS))
 
     @staticmethod
     def pack(sequences: Sequence[Tokens]) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Texts and pairs become the logits that transformers gives."""
 
+import functools
 import json
 
 import numpy as np
@@ -11,6 +12,8 @@ from support.checkpoints import edit_json, refused
 
 DOCUMENTS = ["dog", "", "bird fish " * 9, "fish : cat", *("bird " * n + "cat" for n in range(12))]
 PAIRS = [(query, text) for query in ("cat", "dog fish " * 4, "fish " * 20) for text in DOCUMENTS]
+# In float32, the order of the layers' longest sum decides the error of so few values.
+assert_outputs = functools.partial(assert_accurate, sum_length=80)
 
 
 @pytest.mark.parametrize(
@@ -20,13 +23,13 @@ def test_pairs_are_cut_and_typed_as_transformers_does_it(client, oracle, reranke
     edit_json(reranker / "tokenizer_config.json", **settings)
     inputs = oracle.tokenized(reranker, PAIRS) + oracle.tokenized(reranker, DOCUMENTS)
     logits = Classifier(client, reranker, dtype="float32").logits(PAIRS + DOCUMENTS)
-    assert_accurate(logits, *oracle.logits(reranker, inputs, "float32"))
+    assert_outputs(logits, *oracle.logits(reranker, inputs, "float32"))
 
 
 def test_max_length_overrides_the_checkpoints(client, oracle, reranker):
     classifier = Classifier(client, reranker, dtype="float32", max_length=17)
     inputs = oracle.tokenized(reranker, PAIRS, max_length=17)
-    assert_accurate(classifier.logits(np.array(PAIRS)), *oracle.logits(reranker, inputs, "float32"))
+    assert_outputs(classifier.logits(np.array(PAIRS)), *oracle.logits(reranker, inputs, "float32"))
     with refused("INVALID_ARGUMENT", "max_length is 161; the model reads at most 160"):
         Classifier(client, reranker, max_length=161)
 

@@ -1,5 +1,6 @@
 """Each family of encoders against transformers, in the ragged graph and in the saved one."""
 
+import functools
 import json
 import shutil
 
@@ -15,6 +16,8 @@ HAVE_TOKEN_TYPES = FAMILIES[:3]
 # The first reaches MPNet's last bucket. They hold the ids that the families pad with.
 SEQUENCES = [[7 * index % 96 for index in range(140)], [7], [9, 1, 3, 95, 0, 11, 30], [5] * 20]
 LABELS = 24  # Enough logits for their largest error to be a fair measure.
+# In float32, the order of the layers' longest sum decides the error of so few values.
+assert_outputs = functools.partial(assert_accurate, sum_length=80)
 
 
 def dtypes(device):
@@ -41,7 +44,7 @@ def test_logits_match_transformers(client, device, oracle, saved, family):
     folder, inputs = saved(family, "SequenceClassification", LABELS), inputs_of(family)
     for dtype in dtypes(device):
         logits = Classifier(client, folder, dtype=dtype, progress=False).logits(inputs)
-        assert_accurate(logits, *oracle.logits(folder, inputs, dtype), label=dtype)
+        assert_outputs(logits, *oracle.logits(folder, inputs, dtype), label=dtype)
 
 
 def test_saved_models_match_transformers(start_server, device, oracle, saved, tmp_path):
@@ -56,10 +59,10 @@ def test_saved_models_match_transformers(start_server, device, oracle, saved, tm
             expected = oracle.embeddings(
                 saved(family), SEQUENCES, options["dtype"], lambda states: states.mean(0)
             )
-            assert_accurate(embeddings, *expected, label=family)
+            assert_outputs(embeddings, *expected, label=family)
             folder, inputs = saved(family, "SequenceClassification", LABELS), inputs_of(family)
             logits = client.classifier(f"{family}-classifier").logits(inputs)
-            assert_accurate(logits, *oracle.logits(folder, inputs, options["dtype"]), label=family)
+            assert_outputs(logits, *oracle.logits(folder, inputs, options["dtype"]), label=family)
 
 
 def test_modernbert_at_its_defaults_and_with_its_first_config(client, oracle, tmp_path):
@@ -73,7 +76,7 @@ def test_modernbert_at_its_defaults_and_with_its_first_config(client, oracle, tm
     for older in ({}, {"global_attn_every_n_layers": 2, "local_rope_theta": 70.0}):
         (tmp_path / "config.json").write_text(json.dumps(config | older))
         logits = Classifier(client, tmp_path, dtype="float32").logits(inputs)
-        assert_accurate(logits, *oracle.logits(tmp_path, inputs, "float32"))
+        assert_outputs(logits, *oracle.logits(tmp_path, inputs, "float32"))
 
 
 @pytest.mark.parametrize(

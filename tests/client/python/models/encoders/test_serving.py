@@ -1,6 +1,7 @@
 """How calls reach the server: split and ragged, merged for a saved model, and from asyncio."""
 
 import asyncio
+import functools
 import shutil
 
 import numpy as np
@@ -16,6 +17,8 @@ from support.checkpoints import edit_json, refused
 TEXTS = [" ".join(["cat", "dog", "bird"][n % 3 :] + ["fish"] * (n % 11)) for n in range(24)]
 PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
 FLOAT32 = {"dtype": "float32", "progress": False}
+# In float32, the order of the layers' longest sum decides the error of so few values.
+assert_outputs = functools.partial(assert_accurate, sum_length=80)
 
 
 def mean(states):
@@ -47,7 +50,7 @@ def test_calls_keep_to_their_limits_and_hold_no_padding(client, oracle, saved, m
 
     monkeypatch.setattr(Call, "finish", record)
     embeddings = encoder.embed(sequences)
-    assert_accurate(embeddings, *oracle.embeddings(saved("bert"), sequences, "float32", mean))
+    assert_outputs(embeddings, *oracle.embeddings(saved("bert"), sequences, "float32", mean))
     assert sum(tokens for tokens, _ in calls) == sum(map(len, sequences))
     assert (len(calls) == 1) == (not limits)
     for tokens, offsets in calls:
@@ -86,12 +89,12 @@ def test_saved_models_take_text_and_share_launches(
             return np.concatenate(embeddings), np.concatenate(logits)
 
     for actual, reference in zip(asyncio.run(call_one_by_one()), expected, strict=True):
-        assert_accurate(actual, *reference)
+        assert_outputs(actual, *reference)
     asyncio.run(call_until_merged(server, "embedder"))
     asyncio.run(call_until_merged(server, "reranker"))
 
     with server.connect() as client:
-        assert_accurate(client.classifier("reranker").logits(PAIRS), *expected[1])
+        assert_outputs(client.classifier("reranker").logits(PAIRS), *expected[1])
         assert client.classifier("reranker").labels == ["LABEL_0"]
         with refused("INVALID_ARGUMENT", r"'reranker' gives \['logits'\]"):
             client.encoder("reranker")
@@ -130,8 +133,8 @@ def test_asyncio_loads_calls_and_releases(server, embedder, reranker, expected, 
                 AsyncEncoder.load(client, embedder, max_batch=5, **FLOAT32),
                 AsyncClassifier.load(client, reranker, **FLOAT32),
             )
-            assert_accurate(await encoder.embed(TEXTS), *expected[0])
-            assert_accurate(await classifier.logits(PAIRS), *expected[1])
+            assert_outputs(await encoder.embed(TEXTS), *expected[0])
+            assert_outputs(await classifier.logits(PAIRS), *expected[1])
             [only] = await classifier.rank(TEXTS[0], TEXTS[-1:])
             assert only == (0, pytest.approx(expected[1][0][0, 0], abs=1e-5))
             await classifier.save(tmp_path / "saved")
