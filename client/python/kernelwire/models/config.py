@@ -61,6 +61,13 @@ class Config(dict[str, Any]):
             raise self.mistake(name, "a number of at least 0" if may_be_0 else "a number above 0")
         return number
 
+    def numbers(self, name: str, count: int) -> list[float]:
+        """A list of so many finite, positive numbers."""
+        numbers = list(map(_to_number, self.array(name)))
+        if len(numbers) != count or not all(0 < number < math.inf for number in numbers):
+            raise self.mistake(name, f"{count} numbers above 0")
+        return numbers
+
     def flag(self, name: str, default: bool = False) -> bool:
         value = self._value(name, default)
         if value not in (True, False):

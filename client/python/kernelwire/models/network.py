@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tqdm
@@ -94,7 +94,7 @@ class Network(kw.Graph):
     """Declares each weight where the formula uses it. `bind` or `save` then reads them."""
 
     # Patterns of the tensors that a checkpoint may hold and that have no bearing on the result.
-    HARMLESS_TENSORS: ClassVar[tuple[str, ...]] = ()
+    HARMLESS_TENSORS: tuple[str, ...] = ()
 
     def __init__(self, weights: Weights, **graph_options: Any) -> None:
         super().__init__(weights.dtype, name=weights.checkpoint.name, **graph_options)

@@ -126,7 +126,7 @@ def test_an_adapter_beside_its_base_is_refused(client, llama):
     ("setting", "value", "named"),
     [
         ("model_type", "mamba", "mamba"),
-        ("rope_scaling", {"type": "yarn", "factor": 4}, "yarn"),
+        ("rope_scaling", {"type": "dynamic", "factor": 4}, "dynamic"),
         ("rope_parameters", {"rope_type": "longrope"}, "longrope"),
         ("rope_scaling", {"factor": 4}, "factor"),
         ("rope_parameters", {"full_attention": {"rope_type": "yarn"}}, "full_attention"),

@@ -1,7 +1,8 @@
-"""Which `Decoder` runs a checkpoint."""
+"""The families of language models, by the `model_type` in config.json."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -9,27 +10,29 @@ from kernelwire._generation.step_graph import StepOptions
 from kernelwire.models.config import Config
 from kernelwire.models.decoder import Decoder
 from kernelwire.models.errors import unsupported
-from kernelwire.models.gpt2 import Gpt2
-from kernelwire.models.llama import Llama
+from kernelwire.models.families.gpt2 import Gpt2
+from kernelwire.models.families.llama import Llama, Mistral
+from kernelwire.models.families.qwen import Qwen2, Qwen3
+from kernelwire.models.layers.architecture import Architecture
 from kernelwire.models.network import Weights
 
 Family: TypeAlias = Callable[[Weights, StepOptions], Decoder]
 
-# By model_type.
-_DECODERS: dict[str, Family] = {
+FAMILIES: dict[str, type[Architecture]] = {
     "gpt2": Gpt2,
     "llama": Llama,
-    "mistral": Llama,
-    "qwen2": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
 }
 # The endings of `architectures` whose head scores something other than the next token.
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
 def family_of(config: Config) -> Family:
-    family = _DECODERS[config.choice("model_type", _DECODERS)]
+    family = FAMILIES[config.choice("model_type", FAMILIES)]
     for name in config.array("architectures"):
         if str(name).endswith(_OTHER_TASKS):
             message = f"{config.place}: architectures has {name}, whose head generates no text"
             raise unsupported("architectures", message)
-    return family
+    return functools.partial(Decoder, family)

@@ -1,0 +1,1 @@
+"""The parts that families of language models share."""
