@@ -46,7 +46,9 @@ class Rope:
         stretch, parameters = _KINDS[rope.choice("rope_type", kinds, rope_kind(rope))]
         for name in rope:
             require("a key", name, _COMMON_PARAMETERS + parameters, rope.place)
-        frequencies = rope.number("rope_theta") ** -(np.arange(0, size, 2) / size)
+        exponents = (np.arange(0, size, 2, dtype=np.float32) / size).astype(np.float64)
+        # Rounded where transformers rounds, since a position multiplies the last bit's error.
+        frequencies = 1 / (rope.number("rope_theta") ** exponents).astype(np.float32)
         speeds, self._amplitude = stretch(config, rope, frequencies)
         # The angles are worked out in float32, as they were in training.
         self._frequencies = np.asarray(frequencies * speeds, np.float32)
