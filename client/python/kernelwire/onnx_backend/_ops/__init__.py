@@ -11,6 +11,7 @@ from kernelwire.onnx_backend._ops import (
     quantization,
     reductions,
     resize,
+    scatter,
     shapes,
 )
 
@@ -25,5 +26,6 @@ __all__ = [
     "quantization",
     "reductions",
     "resize",
+    "scatter",
     "shapes",
 ]

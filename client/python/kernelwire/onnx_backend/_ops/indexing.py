@@ -99,9 +99,9 @@ def gather(_: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
 @converts("GatherElements")
 def gather_elements(_: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
     require(data.rank == indices.rank, f"ranks {data.rank} and {indices.rank} differ")
-    coordinates = [_along(indices, each, indices.rank) for each in range(indices.rank)]
-    coordinates[_sizes.axis_in(axis, data.rank)] = indices
-    return _gather_at(data, coordinates)
+    places = [coordinates(indices, each, indices.rank) for each in range(indices.rank)]
+    places[_sizes.axis_in(axis, data.rank)] = indices
+    return _gather_at(data, places)
 
 
 @converts("GatherND")
@@ -109,20 +109,25 @@ def gather_nd(_: Node, data: Value, indices: Value, *, batch_dims: int = 0) -> V
     require(0 <= batch_dims < indices.rank, f"batch_dims is {batch_dims}")
     depth = _sizes.static(indices.shape[-1], "the length of an index")
     require(0 < depth <= data.rank - batch_dims, f"indices of {depth} do not fit rank {data.rank}")
-    batches = [_along(indices, axis, indices.rank - 1) for axis in range(batch_dims)]
+    batches = [coordinates(indices, axis, indices.rank - 1) for axis in range(batch_dims)]
     picks = [indices.take(data.constant(i, INT64), indices.rank - 1) for i in range(depth)]
     return _gather_at(data, batches + picks)
 
 
-def _gather_at(data: Value, coordinates: Sequence[Value]) -> Value:
-    """NumPy's data[*coordinates]."""
-    row = data.constant(0, INT64)
-    for size, coordinate in zip(data.shape, coordinates, strict=False):
+def _gather_at(data: Value, places: Sequence[Value]) -> Value:
+    """NumPy's data[*places]."""
+    rows = data.reshape([dim.volume(data.shape[: len(places)]), *data.shape[len(places) :]])
+    return rows.take(flat_index(data.shape, places), 0)
+
+
+def flat_index(shape: Sequence[Size], places: Sequence[Value]) -> Value:
+    """Joins indices along the first axes of `shape` into row-major ones."""
+    row = places[0].constant(0, INT64)
+    for size, place in zip(shape, places, strict=False):
         # Looking it up wraps a negative one, and fails the call for one that is out of range.
-        place = Value.iota(data.target, size).take(coordinate, 0)
-        row = apply("add", apply("mul", row, size), place)
-    depth = len(coordinates)
-    return data.reshape([dim.volume(data.shape[:depth]), *data.shape[depth:]]).take(row, 0)
+        checked = Value.iota(place.target, size).take(place, 0)
+        row = apply("add", apply("mul", row, size), checked)
+    return row
 
 
 @converts("OneHot", since=11)
@@ -144,12 +149,12 @@ def one_hot(_: Node, indices: Value, depth: Value, values: Value, *, axis: int =
 @converts("Trilu")
 def trilu(_: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     require(x.rank >= 2, f"its input has rank {x.rank}")
-    diagonal = apply("sub", _along(x, x.rank - 1, x.rank), _along(x, x.rank - 2, x.rank))
+    diagonal = apply("sub", coordinates(x, x.rank - 1, x.rank), coordinates(x, x.rank - 2, x.rank))
     keeps = apply("ge" if upper else "le", diagonal, 0 if k is None else k.reshape([]))
     return apply("select", keeps, x, 0)
 
 
-def _along(x: Value, axis: int, rank: int) -> Value:
+def coordinates(x: Value, axis: int, rank: int) -> Value:
     """The coordinates along one of x's axes, ready to broadcast at `rank`."""
     size = x.shape[axis]
     return Value.iota(x.target, size).reshape(replace_axis((1,) * rank, axis, size))

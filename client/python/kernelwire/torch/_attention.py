@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 
 from kernelwire._client.client import Client
 from kernelwire._error import invalid
+from kernelwire.torch._calls import ForwardOnly, default_client, to_torch
 
 
 def scaled_dot_product_attention(
@@ -33,7 +33,7 @@ def scaled_dot_product_attention(
     127.0.0.1:50051. Dropout follows `torch.manual_seed`, but its mask is not PyTorch's.
     """
     if client is None:
-        client = _shared_client(os.environ.get("KERNELWIRE_SERVER"))
+        client = default_client()
     if not 0 <= dropout_p <= 1:
         raise invalid(f"dropout_p is {dropout_p}; expected 0 to 1")
     options: dict[str, Any] = {"causal": "top_left" if is_causal else False, "scale": scale}
@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     if dropout_p > 0:
         options |= {"dropout": dropout_p, "training": True, "seed": torch.randint(2**62, [1])}
     attend = functools.partial(_attend, client, enable_gqa, options)
-    return _ForwardOnly.apply(attend, *map(_autocast, (query, key, value)), attn_mask)
+    return ForwardOnly.apply(attend, *map(_autocast, (query, key, value)), attn_mask)
 
 
 def _causal_bias_alignment(mask: torch.Tensor | None) -> str | None:
@@ -61,24 +61,6 @@ def _autocast(tensor: torch.Tensor) -> torch.Tensor:
     if is_eligible and torch.is_autocast_enabled("cpu"):
         return tensor.to(torch.get_autocast_dtype("cpu"))
     return tensor
-
-
-@functools.cache
-def _shared_client(target: str | None) -> Client:
-    return Client(target) if target else Client()
-
-
-class _ForwardOnly(torch.autograd.Function):  # type: ignore[misc]
-    """Makes a backward pass fail, where a plain result would silently have no gradient."""
-
-    @staticmethod
-    def forward(_context: Any, function: Any, *tensors: torch.Tensor | None) -> torch.Tensor:
-        # Autograd would forbid writing to a result that is a view.
-        return function(*tensors).detach()
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: torch.Tensor) -> None:
-        raise NotImplementedError("kernelwire runs no backward pass")
 
 
 def _attend(
@@ -117,9 +99,7 @@ def _attend(
     q = _as_one_batch(query, batch, heads).transpose(1, 2)
     k, v = (_as_one_batch(x, batch, kv_heads).transpose(1, 2) for x in (key, value))
     o = client.attention(q, k, v, mask=mask, **options)
-    # PyTorch knows no NumPy bfloat16, so the bits travel as integers.
-    bits = torch.tensor(o.view(f"i{o.itemsize}"))
-    return bits.view(query.dtype).transpose(1, 2).contiguous().view(shape)
+    return to_torch(o).transpose(1, 2).contiguous().view(shape)
 
 
 def _head_counts(counts: Sequence[int], enable_gqa: bool) -> tuple[int, int]:

@@ -1,0 +1,114 @@
+"""Turns a module into an ONNX program, with PyTorch's exporter."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+import operator
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+import torch
+from torch.utils import _pytree as pytree
+
+from kernelwire._error import Error, invalid, refusal
+
+# The first in which attention and RMSNorm, like LayerNorm and GELU, are single ops.
+OPSET = 23
+_UNTRANSLATED = re.compile(r"No ONNX function found for <OpOverload\(op='(.+?)', overload='(\w+)'")
+
+
+def export(
+    module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> torch.onnx.ONNXProgram:
+    """The exporter stops at the first op that it cannot translate, so each costs another try."""
+    from kernelwire.torch._translations import TRANSLATIONS, stand_in  # Needs onnxscript.
+
+    translations: dict[Any, Callable[..., Any]] = dict(TRANSLATIONS)
+    while True:
+        try:
+            with _quiet(), torch.inference_mode(False), torch.no_grad():
+                # The exporter would take a tensor that is passed twice for one input.
+                own = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
+                program = torch.onnx.export(
+                    module,
+                    own[0] if kwargs else (*own[0], {}),  # Or a last dict would be kwargs.
+                    kwargs=own[1],
+                    dynamic_shapes=dynamic_shapes,
+                    opset_version=OPSET,
+                    custom_translation_table=translations,
+                    optimize=False,  # The importer folds constants, without copying weights.
+                    verbose=False,
+                )
+            break
+        except torch.onnx.OnnxExporterError as error:
+            causes = list(_causes(error))[1:] or [error]
+            op = _untranslated_op(causes[-1])
+            if op is None or op in translations:
+                raise unsupported(_failure(causes)) from error
+            translations[op] = stand_in(op)
+    _refuse_updates(program.exported_program.graph_signature)
+    return program
+
+
+def converted(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """Like `module.to(dtype)` on a copy, but without a second set of float32 weights."""
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise invalid(f"dtype is {dtype!r}; expected a float type such as torch.float16")
+    copies = {}
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            raise invalid(f"dtype is for a float32 module, but {name} is {tensor.dtype}")
+        data = tensor.detach().to(dtype) if tensor.is_floating_point() else tensor.detach()
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        copies[id(tensor)] = torch.nn.Parameter(data, False) if is_parameter else data
+    return copy.deepcopy(module, copies)
+
+
+def unsupported(message: str) -> Error:
+    return refusal(grpc.StatusCode.UNIMPLEMENTED, "TORCH_UNSUPPORTED", message)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on its own workings, such as that torchvision is not installed."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    if error.__cause__ is not None:
+        yield from _causes(error.__cause__)
+
+
+def _failure(causes: list[BaseException]) -> str:
+    message = "\n  ".join(["PyTorch cannot export the module:", *map(str, causes)])
+    hint = "\nPass use_cache=False, so that the module returns no cache."
+    return message + hint if "transformers.cache_utils" in message else message
+
+
+def _untranslated_op(error: BaseException) -> Any:
+    found = _UNTRANSLATED.search(str(error))
+    return operator.attrgetter(".".join(found.groups()))(torch.ops) if found else None
+
+
+def _refuse_updates(signature: Any) -> None:
+    specs = [spec for spec in signature.output_specs if spec.kind.name.endswith("_MUTATION")]
+    if specs:
+        raise unsupported(
+            f"the module writes to {', '.join(spec.target for spec in specs)}, which a server "
+            "cannot do for it. If it is in training mode, call eval() first"
+        )

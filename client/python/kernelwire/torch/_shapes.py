@@ -1,0 +1,120 @@
+"""A program's dynamic dimensions: their names and maxima, and what its trace took for granted."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import Min
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from kernelwire._error import invalid
+from kernelwire.torch._signature import Input, Signature
+
+# A size that nothing bounds may reach this, or this many times the example's if that is more.
+DEFAULT_MAXIMUM, DEFAULT_GROWTH = 8192, 64
+
+
+class DynamicShapes:
+    def __init__(
+        self, signature: Signature, program: torch.export.ExportedProgram, dynamic_shapes: Any
+    ) -> None:
+        if isinstance(dynamic_shapes, (tuple, list)):
+            dynamic_shapes = dict(zip(signature.passed, dynamic_shapes, strict=False))
+        axes = [
+            (each, axis, size.node)
+            for each in signature.inputs
+            for axis, size in enumerate(each.example.shape)
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+        ]
+        # By the trace's expression for the size. Axes that share a name must be equal in a call.
+        names: dict[Any, str] = {}
+        for each, axis, size in axes:
+            if name := _given_name(dynamic_shapes, each, axis):
+                names.setdefault(size.expr, name)
+        self.names = {
+            (each.name, axis): names.setdefault(size.expr, f"{each.name}_{axis}")
+            for each, axis, size in axes
+        }
+
+        self.maxima: dict[str, int] = {}
+        facts = list(axes[0][2].shape_env.get_axioms()) if axes else []
+        for _, _, size in axes:
+            name, bounds = names[size.expr], program.range_constraints[size.expr]
+            roomy = max(DEFAULT_MAXIMUM, DEFAULT_GROWTH * (size.hint or 0))
+            most = int(bounds.upper) if bounds.upper < 2**31 else roomy
+            self.maxima[name] = min(most, self.maxima.get(name, most))
+            # As torch.export has it, a trace of larger sizes holds for 0 and 1 too.
+            if bounds.lower > 2:
+                facts.append(size.expr >= bounds.lower)
+        facts = [f for f in facts if not (isinstance(f, sympy.Ne) and {0, 1} & set(f.args))]
+        # What a call must meet for the module to take the branches that were traced.
+        self.conditions = self._beyond_maxima(_in_names(facts, names))
+        self._check_sizes = functools.lru_cache(1024)(self._check_conditions)
+
+    def check(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Shapes that disagree with each other, or with the example, are left to the model."""
+        sizes = {
+            name: tensors[key].shape[axis]
+            for (key, axis), name in self.names.items()
+            if axis < tensors[key].ndim
+        }
+        for name, size in sizes.items():
+            if size > self.maxima[name]:
+                raise invalid(
+                    f"{name} is {size}, above its maximum of {self.maxima[name]}. Unless the "
+                    "module sets that, torch.export.Dim(name, max=...) raises it",
+                    "SHAPE_MISMATCH",
+                )
+        self._check_sizes(tuple(sizes.items()))
+
+    def _beyond_maxima(self, facts: list[Any]) -> list[Any]:
+        """Drops the facts that the maxima ensure."""
+        # `table[:length]` leaves length == Min(512, length), which is only another maximum.
+        for fact in facts:
+            for least in fact.args if isinstance(fact, sympy.Eq) else ():
+                if isinstance(least, Min) and len(least.args) == 2:
+                    most, size = least.args
+                    if most.is_Integer and size.is_Symbol and size in fact.args:
+                        self.maxima[size.name] = min(self.maxima[size.name], int(most))
+                        facts = [each.xreplace({least: size}) for each in facts]
+        ranges = {_symbol(n): ValueRanges(min(2, most), most) for n, most in self.maxima.items()}
+        return [f for f in dict.fromkeys(facts) if bound_sympy(f, ranges).lower is not sympy.true]
+
+    def _check_conditions(self, sizes: tuple[tuple[str, int], ...]) -> None:
+        values = {_symbol(name): sympy.Integer(size) for name, size in sizes}
+        for condition in self.conditions:
+            if condition.xreplace(values) is sympy.false:
+                raise invalid(
+                    f"the module was traced for {condition}, but the sizes are {dict(sizes)}",
+                    "SHAPE_MISMATCH",
+                )
+
+
+def _given_name(dynamic_shapes: Any, tensor: Input, axis: int) -> str | None:
+    """A string, or the name of a `torch.export.Dim`."""
+    try:
+        entry = functools.reduce(lambda tree, key: key.get(tree), tensor.path, dynamic_shapes)[axis]
+    except (AttributeError, LookupError, TypeError):
+        return None
+    return entry if isinstance(entry, str) else getattr(entry, "__name__", None)
+
+
+def _in_names(facts: list[Any], names: Mapping[Any, str]) -> list[Any]:
+    """Rewrites facts about the trace's symbols as facts about the named dimensions."""
+    solved: dict[Any, Any] = {}
+    for size in sorted(names, key=lambda size: not size.is_Symbol):
+        equation = sympy.Eq(_symbol(names[size]), size)
+        for symbol in size.free_symbols - solved.keys():  # Of a derived size, such as 2 * n.
+            (solved[symbol],) = sympy.solve(equation, symbol, check=False)
+            facts = [*facts, sympy.Eq(solved[symbol], sympy.floor(solved[symbol]))]
+        facts = [*facts, equation]
+    known = solved.keys() | set(map(_symbol, names.values()))
+    return [fact.xreplace(solved) for fact in facts if fact.free_symbols <= known]
+
+
+def _symbol(name: str) -> Any:
+    return sympy.Symbol(name, integer=True, positive=True)

@@ -1,0 +1,189 @@
+"""What kernelwire.torch.compile and the back end for torch.compile promise, on small modules."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import kernelwire as kw
+import kernelwire.torch
+from kernelwire import onnx_backend
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 256)
+        self.register_buffer("shift", torch.randn(256))
+
+    def forward(self, x, extra, scale=2, *, unused=None):
+        y = self.linear(x * extra["gain"]) * scale + self.shift
+        return {"scores": y, "rest": (y.argmax(-1), None, x.shape[0], y.sum())}
+
+
+class Function(nn.Module):
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def arguments(rows):
+    return torch.randn(rows, 8), {"gain": torch.randn(rows, 8)}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def shared(launcher):
+    """A module, and the same on the server. Its example has one row, and one tensor twice."""
+    module, x = Scorer().eval(), torch.randn(1, 8)
+    shapes = {"x": {0: "rows"}, "extra": {"gain": {0: "rows"}}}
+    client = launcher.shared()[1]
+    with kernelwire.torch.compile(module, (x, {"gain": x}), None, shapes, client=client) as remote:
+        yield module, remote
+
+
+def test_a_call_has_the_modules_arguments_and_result(shared):
+    module, remote = shared
+    for rows in (1, 5):
+        x, extra = arguments(rows)
+        assert_close(remote(x, extra), module(x, extra))
+        assert_close(remote(unused=None, scale=2, extra=extra, x=x), module(x, extra))
+    assert "linear" in remote.explain(rows=5).format(all=True)
+
+
+def test_a_call_that_is_unlike_the_example_is_refused(shared):
+    _, remote = shared
+    x, extra = arguments(2)
+    for reason, call in {
+        "scale is 3, but was 2": (x, extra, 3),
+        r"extra\['gain'\] is absent, but was a tensor": (x, {}),
+        "expected float32": (x.double(), extra),
+        r"\[2, 7\]; expected \[rows, 8\]": (x[:, :7], extra),
+        r"\[3, 8\]; expected \[rows, 8\]": (x, arguments(3)[1]),
+        "rows is 9000, above its maximum of 8192": arguments(9000),
+    }.items():
+        with pytest.raises(kw.Error, match=reason):
+            remote(*call)
+
+
+def test_gradients_are_refused(shared):
+    _, remote = shared
+    x, extra = arguments(2)
+    with torch.enable_grad():
+        with pytest.raises(NotImplementedError, match="no backward pass"):
+            remote(x, extra)["scores"].sum().backward()
+        with pytest.raises(kw.Error, match="x requires gradients"):
+            remote(x.requires_grad_(), extra)
+
+
+def test_a_saved_module_is_served(shared, start_server, tmp_path):
+    module, remote = shared
+    remote.save(tmp_path / "scorer")
+    x, extra = arguments(3)
+    with start_server(f"--model_dir={tmp_path}").connect() as client:
+        outputs = client.model("scorer")(x=x, extra_gain=extra["gain"])
+    assert_close(torch.tensor(outputs["scores"]), module(x, extra)["scores"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("linear.weight", lambda m: m.linear.weight[200, 3].add_(1)),
+        ("linear.weight", lambda m: m.linear.weight.data.mul_(2)),
+        ("linear.bias", lambda m: setattr(m.linear.bias, "data", torch.zeros(256))),
+        ("linear.bias", lambda m: setattr(m.linear, "bias", None)),
+        ("linear", lambda m: setattr(m, "linear", nn.Linear(8, 256))),
+        ("shift", lambda m: m.load_state_dict(Scorer().state_dict())),
+        ("shift", lambda m: m.shift.numpy().fill(0)),
+        ("the training mode", lambda m: m.train()),
+    ],
+)
+def test_a_change_to_the_module_is_noticed(name, change):
+    module = Scorer().eval()
+    watch = kernelwire.torch._weights.WeightWatch(module)
+    assert watch.first_change() is None
+    change(module)
+    assert watch.first_change() == name
+
+
+def test_tied_weights_are_uploaded_once_and_never_used_stale(start_server, tmp_path):
+    module = nn.Sequential(nn.Embedding(4096, 64), nn.Linear(64, 4096, bias=False))
+    module[1].weight = module[0].weight
+    ids = torch.tensor([[1, 2]])
+    with start_server().connect() as client:
+        remote = kernelwire.torch.compile(module, (ids,), client=client, dtype=torch.float16)
+        assert client.server_info().memory.resident_bytes == 4096 * 64 * 2
+        module[0].weight.zero_()
+        for use in (lambda: remote(ids), lambda: remote.save(tmp_path / "tied")):
+            with pytest.raises(kw.Error, match=r"0\.weight changed after"):
+                use()
+
+
+def test_an_exported_program_keeps_the_branches_that_it_traced(client):
+    module = Function(lambda _, x: x + 1 if x.shape[0] % 2 == 0 and x.shape[0] > 5 else x)
+    shapes = {"args": ({0: torch.export.Dim.AUTO},)}
+    program = torch.export.export(module, (torch.ones(8),), dynamic_shapes=shapes)
+    remote = kernelwire.torch.compile(program, client=client)
+    assert_close(remote(torch.ones(10)), torch.full([10], 2.0))
+    for size in (4, 7):
+        with pytest.raises(kw.Error, match="was traced for"):
+            remote(torch.ones(size))
+
+
+@torch.library.custom_op("example::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+twice.register_fake(torch.empty_like)
+
+
+def test_every_missing_op_is_named_with_its_place(client):
+    steps = [lambda _, x: x.tan(), lambda _, x: twice(x), lambda _, x: x.asin()]
+    module = nn.Sequential(*map(Function, steps))
+    with pytest.raises(kw.Error, match=r'(?s)"0/.*Tan.*"1/.*example\.twice.*"2/.*Asin') as refusal:
+        kernelwire.torch.compile(module, (torch.ones(2),), client=client)
+    assert len(refusal.value.faults) == 3
+
+
+def test_a_module_that_updates_itself_is_refused(client):
+    with pytest.raises(kw.Error, match=r"writes to running_mean.*eval\(\)"):
+        kernelwire.torch.compile(nn.BatchNorm1d(3), (torch.randn(4, 3),), client=client)
+
+
+def test_interpolation_with_aligned_corners_is_pytorchs(client):
+    module, x = nn.Upsample(None, 1.5, "bilinear", True), torch.randn(1, 2, 5, 7)
+    program = torch.onnx.export(module.eval(), (x,), verbose=False)
+    (y,) = onnx_backend.run_model(program, [x], client=client)
+    assert_close(torch.tensor(y), module(x))
+
+
+def test_torch_compile_follows_sizes_weights_and_modules(start_server):
+    first, second = Scorer().eval(), Scorer().eval()
+    with start_server().connect() as client:
+        options = {"backend": "kernelwire", "dynamic": True, "options": {"client": client}}
+
+        def check(module, rows, *scale):
+            call = *arguments(rows), *scale
+            assert_close(torch.compile(module, **options)(*call), module(*call))
+            gc.collect()
+            return client.server_info().memory.resident_bytes
+
+        assert check(first, 3, 0.5) == check(first, 6, 0.5) > 0
+        first.shift.add_(1)
+        check(first, 3, 0.5)
+        check(second, 3, 0.5)
+        check(second, 3, 1.5)
