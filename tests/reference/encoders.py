@@ -18,6 +18,16 @@ _BERT = {
     "hidden_act": "gelu_new",
     "layer_norm_eps": 1e-3,
 }
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "hidden_act": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-3,
+    "rope_theta": 500.0,
+}
 # Each has every setting off its default.
 FAMILIES: dict[str, dict[str, Any]] = {
     "bert": {**_BERT, "type_vocab_size": 3},
@@ -40,6 +50,18 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "classifier_activation": "relu",
         **dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True),
     },
+    "qwen3": {
+        **_LLAMA,
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+        "pad_token_id": 30,
+    },
+    "qwen2": {**_LLAMA, "pad_token_id": 5},
+    "mistral": {**_LLAMA, "sliding_window": 6},
+    "llama": {**_LLAMA, "mlp_bias": True, "pad_token_id": None},
 }
 _COMMON = {
     "vocab_size": 96,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import kernelwire as kw
 from kernelwire._saving.saved_model import LazyWeight
 from kernelwire.models.config import Config
 from kernelwire.models.encoders.layouts import Layout, Limits
+from kernelwire.models.layers.architecture import Sequences
 from kernelwire.models.network import Network, Weights
 
 if TYPE_CHECKING:
@@ -42,6 +44,10 @@ class Backbone(Network, abc.ABC):
         """By the name of their input, for a client that uploads them itself."""
         self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
         return {name: weight for name, (_, weight) in self._declared.items()}
+
+    def sequences(self, attend: Callable[..., kw.Tensor]) -> Sequences:
+        """The batch, as the layers of language models take it."""
+        return Sequences(self.layout.tokens, self.layout.positions, self.limits.max_length, attend)
 
     def split_heads(self, x: kw.Tensor, head_dim: int) -> kw.Tensor:
         return x.reshape(*x.shape[:-1], -1, head_dim)

@@ -12,6 +12,7 @@ from reference.accuracy import assert_accurate
 from support.checkpoints import edit_json, read_tensors, refused, write_tensors
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert"]
+FAMILIES += ["qwen3", "qwen2", "mistral", "llama"]
 HAVE_TOKEN_TYPES = FAMILIES[:3]
 # The first reaches MPNet's last bucket. They hold the ids that the families pad with.
 SEQUENCES = [[7 * index % 96 for index in range(140)], [7], [9, 1, 3, 95, 0, 11, 30], [5] * 20]
@@ -80,7 +81,12 @@ def test_modernbert_at_its_defaults_and_with_its_first_config(client, oracle, tm
 
 
 @pytest.mark.parametrize(
-    ("family", "task"), [("bert", "PreTraining"), *((each, "MaskedLM") for each in FAMILIES[:6])]
+    ("family", "task"),
+    [
+        ("bert", "PreTraining"),
+        ("qwen3", "CausalLM"),
+        *((each, "MaskedLM") for each in FAMILIES[:6]),
+    ],
 )
 def test_the_heads_of_pre_training_are_harmless(client, reference, saved, family, task):
     folder = saved(family, task)
@@ -104,7 +110,13 @@ def test_another_tasks_head_is_refused(client, saved, kind, family, task, named)
         kind(client, saved(family, task))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def test_a_language_model_is_pooled_at_its_last_token(client, oracle, saved):
+    folder = saved("qwen3", "CausalLM")
+    expected = oracle.embeddings(folder, SEQUENCES, "float32", lambda states: states[-1])
+    assert_outputs(Encoder(client, folder, dtype="float32").embed(SEQUENCES), *expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES[:7])
 def test_a_tensor_that_would_go_unused_is_refused(client, saved, tmp_path, family):
     shutil.copytree(saved(family), tmp_path, dirs_exist_ok=True)
     write_tensors(tmp_path, read_tensors(tmp_path) | {"linear.weight": np.ones(4, np.float32)})
@@ -117,6 +129,7 @@ def test_a_tensor_that_would_go_unused_is_refused(client, saved, tmp_path, famil
     [
         ("bert", "model_type", "deberta-v2"),
         ("bert", "is_causal", True),
+        ("qwen3", "is_causal", False),
         ("roberta", "is_decoder", True),
         ("xlm-roberta", "position_embedding_type", "rotary"),
         ("distilbert", "activation", "mish"),

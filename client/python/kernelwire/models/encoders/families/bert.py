@@ -36,7 +36,7 @@ class Bert(Backbone):
     HEAD_ACTIVATION: ClassVar[str] = "tanh"
     HAS_TOKEN_TYPES: ClassVar[bool] = True
     # The heads of pre-training, which no embedding passes through, and two stored counters.
-    HARMLESS_TENSORS: ClassVar[tuple[str, ...]] = (
+    HARMLESS_TENSORS: tuple[str, ...] = (
         r"pooler\.dense\.(weight|bias)",
         r"(cls\.predictions|cls\.seq_relationship|lm_head)\..*",
         r"embeddings\.(position_ids|token_type_ids)",

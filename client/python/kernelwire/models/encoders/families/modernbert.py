@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Callable
 
 import kernelwire as kw
 from kernelwire.models.encoders.backbone import Backbone
 from kernelwire.models.encoders.pooling import pool
 from kernelwire.models.errors import require
+from kernelwire.models.layers.rope import Rope
+from kernelwire.models.layers.transformer import FULL, SLIDING
 from kernelwire.models.network import activation_mode, head_size
 
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 # For each kind of layer, the older name of RoPE's base, and its default.
-_THETAS = {_GLOBAL: ("global_rope_theta", 160_000), _LOCAL: ("local_rope_theta", 10_000)}
+_THETAS = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 10_000)}
 
 
 class ModernBert(Backbone):
@@ -30,7 +31,7 @@ class ModernBert(Backbone):
         attention_bias, mlp_bias = config.flag("attention_bias"), config.flag("mlp_bias")
         reach = config.integer("local_attention", 128) // 2
         kinds = self._layer_kinds()
-        rotations = {kind: self._rotations(kind, head_dim) for kind in dict.fromkeys(kinds)}
+        rotations = {kind: self._rotation(kind, head_dim) for kind in dict.fromkeys(kinds)}
 
         shape = [config.integer("vocab_size"), width]
         x = self.look_up("embeddings.tok_embeddings", self.layout.tokens, shape)
@@ -40,9 +41,9 @@ class ModernBert(Backbone):
             h = self._norm(x, f"{layer}.attn_norm") if index else x
             qkv = self.linear(h, f"{layer}.attn.Wqkv", outputs=[3 * width], bias=attention_bias)
             qkv = self.split_heads(qkv, head_dim)
-            qk = self.rope(qkv[..., : 2 * heads, :], *rotations[kind], self.layout.positions)
+            qk = rotations[kind](qkv[..., : 2 * heads, :])
             q, k, v = qk[..., :heads, :], qk[..., heads:, :], qkv[..., 2 * heads :, :]
-            window = (reach, reach) if kind == _LOCAL else None
+            window = (reach, reach) if kind == SLIDING else None
             h = self.attend(q, k, v, window=window, name=f"{layer}.attn")
             x = x + self.linear(h, f"{layer}.attn.Wo", outputs=[width], bias=attention_bias)
 
@@ -73,23 +74,19 @@ class ModernBert(Backbone):
         config = self.config
         count = config.integer("num_hidden_layers")
         period = config.integer("global_attn_every_n_layers", 3)
-        by_period = [_LOCAL if index % period else _GLOBAL for index in range(count)]
+        by_period = [SLIDING if index % period else FULL for index in range(count)]
         kinds = config.array("layer_types") or by_period
         require("the length of layer_types", len(kinds), [count], config.place)
         for kind in kinds:
             require("layer_types", kind, _THETAS, config.place)
         return kinds
 
-    def _rotations(self, kind: str, head_dim: int) -> tuple[kw.Tensor, kw.Tensor]:
-        """RoPE's tables of cosines and sines, in float32 as the models were trained."""
+    def _rotation(self, kind: str, head_dim: int) -> Callable[[kw.Tensor], kw.Tensor]:
         by_kind = self.config.section("rope_parameters")
         for name in by_kind:
             require("a key", name, _THETAS, by_kind.place)
-        rope = by_kind.section(kind)
-        rope.choice("rope_type", ["default"], "default")
-        for name in rope:
-            require("a key", name, ["rope_type", "rope_theta"], rope.place)
-        theta = np.float32(rope.number("rope_theta", self.config.number(*_THETAS[kind])))
-        frequencies = 1 / theta ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
-        angles = np.outer(np.arange(self.limits.max_length, dtype=np.float32), frequencies)
-        return self.table(f"{kind}.cos", np.cos(angles)), self.table(f"{kind}.sin", np.sin(angles))
+        settings = by_kind.section(kind)
+        settings.require_default("partial_rotary_factor", 1)
+        settings.setdefault("rope_theta", self.config.number(*_THETAS[kind]))
+        rope = Rope(self.config, settings, head_dim, ["default"])
+        return rope.on(self, self.sequences(self.attend), f"rope.{kind}")
