@@ -60,6 +60,7 @@ Cases LinearCases() {
       {scaled, "[n,256]; fp8_e4m3[256,48] strides: [1, 256]; float32[1,48]"},
       {scaled, "[n,64]; int8[64,24] strides: [1, 64]; [2,24]"},
       {scaled, "[n,64]; int8[64,24] strides: [1, 64]; [1,24]"},
+      {scaled, "[3,64]; int8[64,24]; [2,24]"},
       {scaled, "[20*n,512]; int4[512,40] strides: [1, 512]; [8,40]"},
       {"matmul {a: 1 b: 2 c: 90} compute_data_type: INT64",
        "int32[2,n,20]; int64[20,9]; = data_type: INT64"},
