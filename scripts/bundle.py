@@ -9,21 +9,21 @@ import hashlib
 import io
 import lzma
 import os
-import re
-import subprocess
 import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from licences import ENVIRONMENT, LICENCES, packages
-
-ROOT = Path(__file__).resolve().parent.parent
-BUILD = ROOT / "build"
-
-# By their names in the bundle.
-Files = dict[str, Path]
+from shipping import (
+    BUILD,
+    PROGRAMS,
+    Files,
+    libraries_of,
+    licence_files,
+    make_relocatable,
+    source_files,
+)
 
 PRODUCT_MB, CHECKS_MB = 30, 35
 PRODUCT_SOURCES = {
@@ -39,58 +39,16 @@ CHECKS_SOURCES = {"check": "scripts/bundled/check"} | {
         *("README.md", "CONTRIBUTING.md", "pyproject.toml", "scripts/run-tests"),
     )
 }
-# The packages whose code is inside our programs, and cuBLASLt, which the image adds.
-BUILT_IN = {
-    *("cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "cuda-nvtx-dev"),
-    *("cli11", "cpp-httplib", "cutlass", "nlohmann_json", "libcublas"),
-}
-# What Python, pip and the linters leave among the sources.
-BY_PRODUCT = re.compile(r"\..*|__pycache__|build|.*\.egg-info")
-
 THOROUGH = {"id": lzma.FILTER_LZMA2, "preset": 6}
 # The dictionary spans several programs, so the code that they share is stored once.
 QUICK = {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}
 
 
 def built_files(checks: bool) -> Files:
-    patterns = ["bin/*", "lib/*.so"] if checks else ["bin/kernelwire", "bin/kernelwire-server"]
-    paths = [path for pattern in patterns for path in sorted(BUILD.glob(pattern))]
+    if not checks:
+        return PROGRAMS
+    paths = [path for pattern in ("bin/*", "lib/*.so") for path in sorted(BUILD.glob(pattern))]
     return {str(path.relative_to(BUILD)): path for path in paths}
-
-
-def source_files(checks: bool) -> Files:
-    files = {}
-    for name, source in (PRODUCT_SOURCES | (CHECKS_SOURCES if checks else {})).items():
-        top = ROOT / source
-        for path in [top, *sorted(top.rglob("*"))]:
-            inner = path.relative_to(top)
-            if path.is_file() and not any(map(BY_PRODUCT.fullmatch, inner.parts)):
-                files[str(name / inner)] = path
-    return files
-
-
-def libraries_of(binaries: Files) -> Files:
-    """Returns what `binaries` load from the environment. Glibc and CUDA are the host's."""
-    listing = subprocess.check_output(["ldd", *binaries.values()], text=True)
-    found = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (/.*) \(", listing)}
-    return {
-        f"lib/{name}": path
-        for name, path in sorted(found.items())
-        if path.is_relative_to(ENVIRONMENT) and not name.startswith(("libcu", "libnv"))
-    }
-
-
-def licence_files(libraries: Files) -> Files:
-    """Returns the texts that must travel with `libraries` and with our programs."""
-    shipped = {str(path.relative_to(ENVIRONMENT)) for path in libraries.values()}
-    names = BUILT_IN | {each["name"] for each in packages() if shipped & set(each["files"])}
-    files: Files = {}
-    for name in sorted(names):
-        paths = [path for path in sorted((LICENCES / name).rglob("*")) if path.is_file()]
-        if all(path.name == "ABOUT" for path in paths):
-            sys.exit(f"dev: {LICENCES / name} holds no licence text")
-        files |= {str(path.relative_to(ENVIRONMENT)): path for path in paths}
-    return files
 
 
 def archive(binaries: Files, others: Files) -> bytes:
@@ -98,22 +56,13 @@ def archive(binaries: Files, others: Files) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar, tempfile.TemporaryDirectory() as scratch:
         for name, path in (binaries | others).items():
-            content = make_relocatable(path, Path(scratch)) if name in binaries else path
+            content = make_relocatable(path, Path(scratch, path.name)) if name in binaries else path
             entry = tarfile.TarInfo(f"kernelwire/{name}")
             entry.size, entry.mtime = content.stat().st_size, int(path.stat().st_mtime)
             entry.mode = 0o755 if os.access(path, os.X_OK) else 0o644
             with content.open("rb") as file:
                 tar.addfile(entry, file)
         return buffer.getvalue()  # Before closing writes the marker.
-
-
-def make_relocatable(binary: Path, scratch: Path) -> Path:
-    copy = scratch / binary.name
-    subprocess.run(["strip", "--strip-unneeded", "-o", copy, binary], check=True)
-    if binary.is_relative_to(BUILD):  # Conda's libraries already look beside themselves.
-        rpath = ["--force-rpath", "--set-rpath", "$ORIGIN/../lib"]
-        subprocess.run(["patchelf", *rpath, copy], check=True)
-    return copy
 
 
 def compress_library(name: str, path: Path, cache: Path) -> bytes:
@@ -144,7 +93,8 @@ def main() -> None:
 
     binaries = built_files(args.checks)
     libraries = libraries_of(binaries)
-    texts = source_files(args.checks) | licence_files(libraries)
+    sources = PRODUCT_SOURCES | (CHECKS_SOURCES if args.checks else {})
+    texts = source_files(sources) | licence_files(libraries)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         ours = pool.submit(compress_ours, binaries, texts)
         theirs = [
