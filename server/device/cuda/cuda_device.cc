@@ -52,6 +52,9 @@ class CudaDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal) {
+  if (int driver = 0; cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) {
+    return absl::NotFoundError(absl::StrCat("no GPU ", ordinal, ": no NVIDIA driver is installed"));
+  }
   cudaDeviceProp properties{};
   if (const cudaError_t error = cudaGetDeviceProperties(&properties, ordinal);
       error != cudaSuccess) {
@@ -73,6 +76,7 @@ absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal) {
                                             info.compute_capability, "; the kernels need sm_",
                                             kLeastComputeCapability, " or later"));
   }
+  ABSL_RETURN_IF_ERROR(cuda::BlasLt::CheckInstalled());
   return info;
 }
 

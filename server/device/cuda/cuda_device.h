@@ -8,7 +8,8 @@
 
 namespace kernelwire {
 
-// NOT_FOUND if there is no such GPU, or no driver that can run our kernels.
+// Fails if the GPU is not usable: it is missing or too old, or so is its driver, or cuBLASLt is
+// not installed.
 absl::StatusOr<DeviceInfo> DescribeCudaDevice(int ordinal);
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int ordinal);

@@ -43,7 +43,9 @@ absl::StatusOr<void*> OpenLibrary() {
   }
   return absl::FailedPreconditionError(
       absl::StrCat("the CUDA device needs ", kLibrary,
-                   ": install cuBLAS 13, or add its folder to LD_LIBRARY_PATH", errors));
+                   ": install the server wheel's [cuda] extra, or add cuBLAS 13's folder to "
+                   "LD_LIBRARY_PATH",
+                   errors));
 }
 
 template <typename Function>
@@ -220,6 +222,8 @@ struct BlasLt::Api {
   decltype(cublasLtMatmulAlgoConfigGetAttribute)* get_algorithm = nullptr;
   decltype(cublasLtMatmul)* matmul = nullptr;
 };
+
+absl::Status BlasLt::CheckInstalled() { return OpenLibrary().status(); }
 
 absl::StatusOr<std::unique_ptr<BlasLt>> BlasLt::Load(BlasErrata errata) {
   ABSL_ASSIGN_OR_RETURN(void* library, OpenLibrary());

@@ -25,6 +25,9 @@ class BlasLt {
   // What each stream should lend to Multiply, 256-byte aligned.
   static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 
+  // FailedPrecondition, with the remedy, if this host lacks the library.
+  static absl::Status CheckInstalled();
+
   // Opens the library and warms it up on the current device, to which the result belongs. It
   // fills in the version of that device's `errata`.
   static absl::StatusOr<std::unique_ptr<BlasLt>> Load(BlasErrata errata);
