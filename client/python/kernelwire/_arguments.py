@@ -56,6 +56,7 @@ def _to_ids(name: str, sequence: Any) -> Array:
         ids = np.asarray(sequence)
         if ids.size == 0:
             raise invalid(f"{name} has no tokens")
-        if ids.ndim == 1 and ids.dtype.kind in "iu" and (ids.astype(np.int32) == ids).all():
+        is_whole = ids.ndim == 1 and ids.dtype.kind in "iu"
+        if is_whole and (ids.dtype == np.int32 or (ids.astype(np.int32) == ids).all()):
             return ids.astype(np.int32)
     raise invalid(f"{name} is {reprlib.repr(sequence)}; expected text or a list of token ids")

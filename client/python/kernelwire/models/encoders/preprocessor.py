@@ -122,7 +122,8 @@ class Preprocessor:
         if types is not None:
             given = np.asarray(types)
             is_whole = given.shape == ids.shape and given.dtype.kind in "iu"
-            if not is_whole or ((types := given.astype(np.int32)) != given).any():
+            types = given.astype(np.int32, copy=False) if is_whole else None
+            if types is None or (types is not given and (types != given).any()):
                 found = f"the token_type_ids of sequence {index} are {reprlib.repr(given.tolist())}"
                 raise invalid(f"{found}; expected a type for each of its {len(ids)} tokens")
         return Tokens(ids, types, min(prompt_length, len(ids) - 1))
@@ -145,6 +146,6 @@ def _ids_and_types(index: int, item: Mapping[str, Any]) -> tuple[Any, Any]:
     known = {"input_ids", "token_type_ids", "attention_mask"}
     if "input_ids" not in item or not item.keys() <= known:
         raise invalid(f"sequence {index} has {list(item)}; expected input_ids and token_type_ids")
-    if not np.all(item.get("attention_mask", True)):
+    if "attention_mask" in item and not np.all(item["attention_mask"]):
         raise invalid(f"the attention_mask of sequence {index} hides tokens; pass it unpadded")
     return item["input_ids"], item.get("token_type_ids")
