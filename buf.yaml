@@ -5,6 +5,7 @@ modules:
       use:
         - STANDARD
       ignore:
+        - proto/gateway # Its names are the gateway's.
         - proto/inference # Its names are the Open Inference Protocol's.
     breaking:
       use:

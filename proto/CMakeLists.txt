@@ -25,3 +25,9 @@ target_link_libraries(kernelwire_proto_inference PUBLIC kernelwire_proto)
 target_compile_options(kernelwire_proto_inference PRIVATE -w)
 protobuf_generate(
   TARGET kernelwire_proto_inference PROTOS ${CMAKE_CURRENT_SOURCE_DIR}/inference/inference.proto)
+
+add_library(kernelwire_proto_gateway STATIC)
+target_link_libraries(kernelwire_proto_gateway PUBLIC kernelwire_proto)
+target_compile_options(kernelwire_proto_gateway PRIVATE -w)
+protobuf_generate(
+  TARGET kernelwire_proto_gateway PROTOS ${CMAKE_CURRENT_SOURCE_DIR}/gateway/gateway.proto)

@@ -64,6 +64,8 @@ ABSL_FLAG(int64_t, watchdog_seconds, 60,
 ABSL_FLAG(std::string, model_dir, "", "a folder of saved models to serve, or one saved model");
 ABSL_FLAG(std::vector<std::string>, model_admins, {},
           "tenants that may load and unload the models in --model_dir; * is every caller");
+ABSL_FLAG(std::string, gateway_model, "",
+          "the model that an OpenAI gateway gets; empty is the only language model or embedder");
 ABSL_FLAG(int64_t, cache_reserve_percent, kernelwire::ModelLoader::Options().cache_reserve_percent,
           "of the memory for resident tensors, what saved models' KV caches leave to other uses");
 ABSL_FLAG(bool, speculation, true, "let generation check tokens that it guesses from the text");
@@ -228,7 +230,8 @@ absl::StatusOr<std::optional<Address>> MetricsAddressFromFlags() {
 absl::StatusOr<Server::Options> ServerOptionsFromFlags() {
   Server::Options options{.access = AccessOptionsFromFlags(),
                           .threads = SmallFlag(FLAGS_rpc_threads),
-                          .spin = std::chrono::microseconds(absl::GetFlag(FLAGS_spin_us))};
+                          .spin = std::chrono::microseconds(absl::GetFlag(FLAGS_spin_us)),
+                          .gateway_model = absl::GetFlag(FLAGS_gateway_model)};
   if (options.threads == 0) options.threads = std::clamp(ThisHost().cores / 2, 1, 8);
   ABSL_ASSIGN_OR_RETURN(options.address, AddressFlag(FLAGS_listen));
   if (options.address.IsLoopback()) return options;

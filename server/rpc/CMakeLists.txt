@@ -9,5 +9,5 @@ protobuf_generate(TARGET kernelwire_standard_protos
   PROTOS transport/error_details.proto services/health.proto services/reflection.proto)
 
 kernelwire_library(rpc HEADERS rpc SOURCES *.cc
-  DEPS kernelwire_telemetry kernelwire_proto_inference kernelwire_standard_protos gRPC::grpc++
-       OpenSSL::SSL re2::re2)
+  DEPS kernelwire_telemetry kernelwire_proto_gateway kernelwire_proto_inference
+       kernelwire_standard_protos gRPC::grpc++ OpenSSL::SSL re2::re2)

@@ -6,6 +6,7 @@
 
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
+#include "server/rpc/services/gateway_service.h"
 #include "server/rpc/services/health.h"
 #include "server/rpc/services/inference_service.h"
 #include "server/rpc/services/kernel_service.h"
@@ -34,7 +35,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Engine& engine, Log& log,
   // A small compressed message could stand for a huge one, and tensors hardly compress.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  std::vector definitions = {KernelService(), InferenceService(), HealthService()};
+  std::vector definitions = {KernelService(), InferenceService(),
+                             GatewayService(options.gateway_model), HealthService()};
   for (ServiceDefinition& each : ReflectionServices(definitions))
     definitions.push_back(std::move(each));
   for (const ServiceDefinition& definition : definitions) {

@@ -31,6 +31,7 @@ class Server {
     int threads = 1;
     // How long a thread with nothing left on the GPU looks for the next request before it sleeps.
     std::chrono::microseconds spin{0};
+    std::string gateway_model;
   };
 
   // The engine and the log must outlive the server.
