@@ -25,7 +25,7 @@ def random_weights() -> dict[str, Any]:
     for layer in range(LAYERS):
         shapes[f"qkv.{layer}"] = (HEADS + 2) * HEAD_DIM, WIDTH
         shapes[f"up.{layer}"] = shapes[f"down.{layer}"] = WIDTH, WIDTH
-    weights = {name: rng.normal(0, WIDTH**-0.5, shape) for name, shape in shapes.items()}
+    weights: dict[str, Any] = {n: rng.normal(0, WIDTH**-0.5, shape) for n, shape in shapes.items()}
     weights["embedding"] = rng.normal(0, 1, (VOCABULARY, WIDTH))
     weights["slopes"] = 0.25 ** np.arange(1, HEADS + 1)
     return {name: weight.astype(np.float32) for name, weight in weights.items()}

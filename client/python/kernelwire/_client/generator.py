@@ -72,7 +72,7 @@ class BaseGenerator:
     async def _complete(
         self, source: Messages | Prompt, max_new_tokens: int | None, options: TextOptions
     ) -> Completion:
-        pieces = self._runner.stream(source, max_new_tokens, options)
+        pieces = self._runner.stream(source, max_new_tokens, options, is_live=False)
         async with contextlib.aclosing(pieces):
             return join([piece async for piece in pieces])
 

@@ -23,10 +23,12 @@ from kernelwire._rpc.transport import raise_if_set
 _MAX_OPEN_CALLS = 512
 # A signal that reaches another thread does not wake the main one, which has to look for it.
 _POLL_SECONDS = 0.2
+# Asks for one reply with all the tokens. Reading a reply for each would cap their rate.
+_AT_THE_END = (("kernelwire-stream", "false"),)
 
 
 class Calls:
-    """A context that starts the calls, and on leaving cancels those that have not ended.
+    """They start at the first `next`. Leaving this context cancels those that have not ended.
 
     The caller only waits for a queue, since gRPC's iterator over replies does not survive Ctrl-C.
     """
@@ -37,9 +39,12 @@ class Calls:
         requests: Sequence[proto.GenerateRequest],
         lease_id: str | None,  # Of the bound plan, if the requests name one.
         timeout: float | None,
+        *,
+        is_live: bool,  # Whether the caller has a use for tokens before the last.
     ) -> None:
         self._session, self._transport = session, session.transport
         self._lease_id = lease_id
+        self._metadata = () if is_live else _AT_THE_END
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._waiting = collections.deque(enumerate(requests))
         self._unfinished = len(requests)
@@ -105,8 +110,10 @@ class Calls:
             """Raises only what may be retried: the caller cannot give tokens back."""
             raise_if_set(self._abandoned)
             timeout = None if seconds == math.inf else seconds
+            metadata = (*metadata, *self._metadata)
             rpc = transport.method("Generate")(request, timeout=timeout, metadata=metadata)
             self._open[index] = rpc
+            transport.open_rpcs.add(rpc)
             try:
                 raise_if_set(self._abandoned)
                 await transport.read_all(rpc, take)
@@ -116,6 +123,7 @@ class Calls:
                 return error
             finally:
                 del self._open[index]
+                transport.open_rpcs.discard(rpc)
                 rpc.cancel()
             return None
 

@@ -117,7 +117,7 @@ class GenerationRunner:
         new_tokens = to_integer("max_new_tokens", max_new_tokens, 1)
         requests = self._requests(prompts, new_tokens, sampling or GREEDY, stop_tokens)
         results: list[list[int]] = [[] for _ in requests]
-        with self._calls(requests, timeout) as calls:
+        with self._calls(requests, timeout, is_live=on_token is not None) as calls:
             while arrival := await calls.next():
                 index, reply = arrival
                 results[index] += reply.tokens
@@ -132,7 +132,7 @@ class GenerationRunner:
         for request in requests:
             request.return_logits = True
         rows = [np.empty(0)] * len(requests)
-        with self._calls(requests, None) as calls:
+        with self._calls(requests, None, is_live=False) as calls:
             while arrival := await calls.next():
                 index, reply = arrival
                 if reply.finish_reason:
@@ -141,7 +141,12 @@ class GenerationRunner:
         return np.stack(rows) if rows else np.empty((0, self.info.vocabulary), np.float32)
 
     def stream(
-        self, source: Messages | Prompt, max_new_tokens: int | None, options: TextOptions
+        self,
+        source: Messages | Prompt,
+        max_new_tokens: int | None,
+        options: TextOptions,
+        *,
+        is_live: bool = True,
     ) -> AsyncGenerator[Completion, None]:
         """Checks its arguments at once, and calls the server when the first piece is asked for."""
         if unknown := options.keys() - TextOptions.__optional_keys__:
@@ -165,12 +170,14 @@ class GenerationRunner:
             added = conventions.tokenizer.get_added_tokens_decoder().items()
             request.stop_tokens.extend(i for i, t in added if t.special and t.content in stops)
         decode = conventions.tokenizer.decode if conventions.has_tokenizer else None
-        return self._pieces(request, Transcript(decode, stops), options.get("timeout"))
+        calls = self._calls([request], options.get("timeout"), is_live=is_live or bool(stops))
+        return self._pieces(calls, Transcript(decode, stops))
 
     async def _pieces(
-        self, request: proto.GenerateRequest, transcript: Transcript, timeout: float | None
+        self, calls: Calls, transcript: Transcript
     ) -> AsyncGenerator[Completion, None]:
-        with self._calls([request], timeout) as calls:
+        """As a method, it keeps the weights alive."""
+        with calls:
             while arrival := await calls.next():
                 piece = transcript.add(arrival[1])
                 if piece.finish_reason:
@@ -178,10 +185,12 @@ class GenerationRunner:
                 yield piece
         yield piece
 
-    def _calls(self, requests: Sequence[proto.GenerateRequest], timeout: float | None) -> Calls:
+    def _calls(
+        self, requests: Sequence[proto.GenerateRequest], timeout: float | None, *, is_live: bool
+    ) -> Calls:
         lease_id = self.owned[0].lease_id if self.owned else None
         seconds = None if timeout is None else to_real("timeout", timeout, 0)
-        return Calls(self.session, requests, lease_id, seconds)
+        return Calls(self.session, requests, lease_id, seconds, is_live=is_live)
 
     def _requests(
         self,

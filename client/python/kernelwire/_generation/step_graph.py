@@ -191,8 +191,8 @@ class StepGraph(Graph):
         arrays = {io: dtypes.as_array(weights[name], io.dtype) for name, io in inputs.items()}
         block(saved_model.save(folder, self.proto, arrays, {}, files, self.generation))
 
-    def weight_inputs(self, names: Iterable[str]) -> dict[str, IoTensor]:
-        """The inputs that the server does not supply, which must be those that are named."""
+    def weight_inputs(self, names: Iterable[str] | None = None) -> dict[str, IoTensor]:
+        """The inputs that the server does not supply. If `names` are given, they must match."""
         roles = self.generation
         if not roles.HasField("logits"):
             raise invalid("the step graph has no logits; end it with output_logits")
@@ -203,6 +203,7 @@ class StepGraph(Graph):
             for tensor in self.proto.tensors
             if not (tensor.is_virtual or tensor.HasField("value") or tensor.uid in supplied)
         }
+        names = inputs.keys() if names is None else names
         if unknown := set(names) - inputs.keys():
             raise invalid(f"the graph has no weights {sorted(unknown)}", "TENSOR_NOT_FOUND")
         if missing := inputs.keys() - set(names):

@@ -17,6 +17,7 @@ import grpc
 
 from kernelwire import proto
 from kernelwire._concurrency import fork
+from kernelwire._concurrency.signals import HeldSignals
 from kernelwire._concurrency.task import Abandoned, Event, Semaphore, Task
 from kernelwire._error import Error, client_closed, is_failure_to_connect, refusal
 from kernelwire._rpc import tls
@@ -43,6 +44,8 @@ class Transport(abc.ABC):
         self.retry_timeout = retry_timeout
         self.closed = False
         self.metadata = endpoint.metadata  # With the route, while there is one.
+        # They end with the transport. grpc.aio would let them outlive their channel.
+        self.open_rpcs: set[Any] = set()
         self._endpoint = endpoint
         self._channels: dict[int, Any] = {}
         self._methods: dict[tuple[str, int], Any] = {}
@@ -130,6 +133,9 @@ class Transport(abc.ABC):
 
     async def close(self) -> None:
         self.closed = True
+        with HeldSignals():
+            for rpc in self.open_rpcs.copy():
+                rpc.cancel()
         for channel in list(self._channels.values()):
             await self._close_channel(channel)
 

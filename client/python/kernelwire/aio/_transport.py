@@ -37,8 +37,15 @@ class _Semaphore:
             self._loop.call_soon_threadsafe(self._posts.put_nowait, None)
 
     async def wait(self, timeout: float | None = None) -> None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._posts.get(), timeout)
+        """Before Python 3.12, `asyncio.wait_for` loses a cancellation that meets a post."""
+        if timeout is None:
+            await self._posts.get()
+            return
+        timer = self._loop.call_later(timeout, self._posts.put_nowait, None)
+        try:
+            await self._posts.get()
+        finally:
+            timer.cancel()
 
 
 class AsyncioTransport(Transport):

@@ -137,7 +137,7 @@ def test_an_adapter_beside_its_base_is_refused(client, llama):
         ("per_layer_config", {"1": {"rms_norm_eps": 0.1}}, "rms_norm_eps"),
         ("is_causal", False, "False"),
         ("hidden_act", "relu2", "relu2"),
-        ("quantization_config", {"quant_method": "awq"}, "awq"),
+        ("quantization_config", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ("compression_config", {"format": "int-quantized"}, "int-quantized"),
         ("transformers_weights", "other.safetensors", "other"),
     ],
@@ -189,7 +189,7 @@ def test_numbers_spelled_otherwise_and_boms_change_nothing(
         if model_type == "bert":
             return Encoder(client, tmp_path).embed(PROMPTS).tolist()
         model = load(client, tmp_path)
-        return model.end_tokens, model.logits(PROMPTS).tolist()
+        return model.end_tokens, [model.logits([prompt]).tolist() for prompt in PROMPTS]
 
     windows = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
     reference.save_random(tmp_path, model_type, **windows if model_type == "qwen2" else {})

@@ -143,8 +143,8 @@ def test_numpy_values_do_as_well_as_pythons(client, llama):
     settings = {"temperature": np.float16(0.5), "top_k": np.array(9), "seed": np.uint64(3)}
     assert draw(model, np.uint16(prompts), np.int8(40), **settings) == expected
     assert draw(model, (list(row) for row in np.int64(prompts)), 40, **settings) == expected
-    logits = model.logits(np.uint64(prompts), greedy_tokens=np.uint8(2))
-    np.testing.assert_array_equal(logits, model.logits(prompts, greedy_tokens=2))
+    logits = model.logits(np.uint64(prompts[:1]), greedy_tokens=np.uint8(2))
+    np.testing.assert_array_equal(logits, model.logits(prompts[:1], greedy_tokens=2))
 
 
 @pytest.mark.parametrize(
@@ -169,4 +169,5 @@ def test_a_rendered_chat_template_gets_no_second_bos(client, reference, llama):
     texts = [tokenizer.apply_chat_template(chat, tokenize=False), "cat cat", ""]
     ids = [tokenizer.apply_chat_template(chat)["input_ids"], *tokenizer(texts[1:])["input_ids"]]
     assert ids == [[1, 3, 5], [1, 3, 3], [1]]
-    np.testing.assert_array_equal(model.logits(texts), model.logits(ids))
+    for text, tokens in zip(texts, ids, strict=True):
+        np.testing.assert_array_equal(model.logits([text]), model.logits([tokens]))

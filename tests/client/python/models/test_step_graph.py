@@ -9,8 +9,7 @@ import pytest
 import kernelwire as kw
 from kernelwire.models import Checkpoint
 from kernelwire.models.families import family_of
-from kernelwire.models.llama import Llama
-from kernelwire.models.network import Weights
+from kernelwire.models.weights import Weights
 from reference.accuracy import assert_accurate
 from support.checkpoints import PROMPTS
 from support.linear_layers import NORM, SKINNY, SWAP_AB
@@ -51,7 +50,7 @@ def test_decodes_and_chunks_in_any_mix_give_the_logits_of_transformers(
 class AnyTensors:
     """Stands for weights that are never read."""
 
-    def claim(self, _name, shape):
+    def claim(self, _name, shape, _types=()):
         return [size or LLAMA_3_8B["intermediate_size"] for size in shape]
 
 
@@ -63,7 +62,7 @@ def explain(tmp_path):
     checkpoint.tensors = AnyTensors()
 
     def explain(decodes, chunks=0, chunk_tokens=0, **step):
-        graph = Llama(Weights.of(None, checkpoint, "bfloat16"), step)
+        graph = family_of(checkpoint.config)(Weights.of(None, checkpoint, "bfloat16"), step)
         kw.Graph.save(graph, tmp_path / "graph.json")
         sizes = {"decodes": decodes, "chunks": chunks, "chunk_tokens": chunk_tokens, "pages": 32}
         flags = [f"--size={name}={size}" for name, size in sizes.items()]
@@ -86,11 +85,11 @@ LAYERS = {
 
 @pytest.mark.parametrize("decodes", LAYERS)
 def test_a_step_of_decodes_launches_nothing_for_chunks(explain, decodes):
-    kernels = [kernel for kernel in explain(decodes) if kernel != "concatenate"]
+    kernels = explain(decodes)
     kernels.remove("pointwise")  # Once a step, for the chunks' offsets.
     layers = ["gather", *2 * LAYERS[decodes]]
     assert kernels[: len(layers)] == layers
-    assert len(kernels) <= len(layers) + 2  # The final norm and the head.
+    assert len(kernels) <= len(layers) + 3  # The last rows, their norm and the head.
 
 
 @pytest.mark.parametrize(("decodes", "chunks", "tokens"), [(32, 2, 512), (1, 1, 2), (0, 1, 2048)])

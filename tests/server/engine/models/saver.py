@@ -16,18 +16,22 @@ from kernelwire._rpc.blocking import block
 from kernelwire._saving import saved_model
 
 
-def save_number(folder, number):
+def files_of(number):
+    """Each save replaces one file, adds one and removes one."""
+    return {"number.txt": str(number).encode(), f"only.{number}": b""}
+
+
+def save_number(folder, number, *, with_files=False):
     """A model that has the number both in its graph and in its weights, and gives both."""
     g = kw.Graph()
     weight = g.input("w", [1], "float32")
     g.output("weight", g.identity(weight))
     g.output("constant", g.identity(g.constant(float(number))))
-    block(
-        saved_model.save(folder, g.proto, {IoTensor(weight.descriptor): np.float32([number])}, {})
-    )
+    weights = {IoTensor(weight.descriptor): np.float32([number])}
+    block(saved_model.save(folder, g.proto, weights, {}, files_of(number) if with_files else None))
 
 
-def is_killed_saving(folder, number, is_last_step):
+def is_killed_saving(folder, number, is_last_step, *, with_files=False):
     """Python announces each open, rename, removal, lock and so on before it is made."""
 
     def audit(event, arguments):
@@ -36,7 +40,7 @@ def is_killed_saving(folder, number, is_last_step):
 
     if (child := os.fork()) == 0:
         sys.addaudithook(audit)
-        save_number(folder, number)
+        save_number(folder, number, with_files=with_files)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert status in (0, -signal.SIGKILL)
@@ -52,7 +56,7 @@ def prepare(folder, before):
             lambda event, paths: event == "os.rename" and paths[1].endswith("s.safetensors"),
         )
     elif before != "nothing":
-        save_number(folder, 1)
+        save_number(folder, 1, with_files=before == "files")
     if before == "format 1":
         model = json.loads((folder / "model.json").read_text())
         del model["sha256"], model["entry_sha256"]
@@ -64,7 +68,9 @@ def kill_at_every_step(root, before):
     for step in itertools.count():
         folder, steps_left = Path(root, str(step)), iter(range(step, -1, -1))
         prepare(folder, before)
-        if not is_killed_saving(folder, 2, lambda *_, left=steps_left: next(left) == 0):
+        if not is_killed_saving(
+            folder, 2, lambda *_, left=steps_left: next(left) == 0, with_files=before == "files"
+        ):
             break
     print(step + 1)
 

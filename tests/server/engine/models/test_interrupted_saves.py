@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from server.engine.models.saver import save_number
+from kernelwire import proto
+from server.engine.models.saver import files_of, save_number
 
 pytestmark = pytest.mark.cpu
 
@@ -29,6 +30,8 @@ def served_numbers(server):
         outputs = client.model(name)()
         np.testing.assert_array_equal(outputs["weight"], outputs["constant"])
         numbers[name] = int(outputs["weight"][0])
+        files = client.rpc.GetModel(proto.GetModelRequest(model=name, return_files=True)).files
+        assert dict(files) in ({}, files_of(numbers[name]))
     return numbers
 
 
@@ -36,7 +39,7 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("before", ["nothing", "format 1", "format 2", "a killed save"])
+@pytest.mark.parametrize("before", ["nothing", "format 1", "format 2", "a killed save", "files"])
 def test_a_kill_at_any_step_leaves_a_whole_model_and_the_next_save_tidies(serve, tmp_path, before):
     with start_saver("kill at every step", tmp_path, before) as saver:
         steps = int(saver.stdout.read())
