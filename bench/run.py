@@ -8,6 +8,7 @@ geometric means. docs/performance.md describes the method.
 import argparse
 import shlex
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -23,11 +24,12 @@ from suites import (
     dense,
     encoders,
     experts,
+    generation,
+    modules,
     quantized,
     sampling,
     service,
     sharing,
-    step,
 )
 
 SUITES = {
@@ -43,10 +45,13 @@ SUITES = {
     "swiglu": dense.swiglu,
     "encoder": dense.encoder,
     "encoders": encoders.encoders,
+    "modules": modules.modules,
     "pointwise": dense.pointwise,
     "sampling": sampling.sampling,
     "compile": service.compile_time,
-    "step": step.step,
+    "generate": generation.generate,
+    "scheduling": generation.scheduling,
+    "saturated": generation.saturated,
     "rpc": service.rpc,
     "throughput": service.throughput,
     "batching": batching.batching,
@@ -63,6 +68,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--server-flags", default="", help="more flags for each server")
     parser.add_argument("--client-flags", default="", help="more flags for the C++ client")
+    parser.add_argument("--models", type=Path, help="a folder that keeps 32 GB of random models")
     args = parser.parse_args()
     loopback.SERVER_FLAGS += shlex.split(args.server_flags)
     loopback.CLIENT_FLAGS += shlex.split(args.client_flags)
@@ -78,7 +84,8 @@ def main() -> None:
     versions = f"torch {torch.__version__} cudnn {torch.backends.cudnn.version()}"
     print("#", torch.cuda.get_device_name() if has_gpu else "CPU", versions)
     report = Report()
-    with torch.no_grad():
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        loopback.MODEL_DIR = args.models or Path(folder)
         for name in suites:
             SUITES[name](report)
     report.summarize()

@@ -17,11 +17,13 @@ import kernelwire as kw
 # From the command line of run.py, for every server and for every run of the C++ client.
 SERVER_FLAGS: list[str] = []
 CLIENT_FLAGS: list[str] = []
+MODEL_DIR = Path()  # Where suites save their models.
 
 
 @dataclass(frozen=True)
 class Server:
     address: str
+    metrics: str  # Their address.
     pid: int
     client: kw.Client
 
@@ -37,15 +39,17 @@ class Timed:
 
 @contextlib.contextmanager
 def serve(*flags: str) -> Iterator[Server]:
-    command = ["kernelwire-server", "--listen=127.0.0.1:0", "--device=cuda", *flags, *SERVER_FLAGS]
+    ports = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
+    command = ["kernelwire-server", *ports, "--device=cuda", *flags, *SERVER_FLAGS]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
+            metrics = process.stdout.readline().removeprefix("metrics on ").strip()
             address = process.stdout.readline().removeprefix("listening on ").strip()
             if not address:
                 raise RuntimeError("the server did not start")
             with kw.Client(address) as client:
-                yield Server(address, process.pid, client)
+                yield Server(address, metrics, process.pid, client)
         finally:
             process.terminate()
 

@@ -188,11 +188,12 @@ def pack(array: Array) -> NDArray[np.uint8]:
     width, group = bits(array.dtype), group_size(array.dtype)
     if group == 1:
         return data
-    codes = np.pad(data & np.uint8(2**width - 1), (0, -data.size % group)).reshape(-1, group)
-    words = np.zeros(len(codes), np.uint32)
-    for index in range(group):
-        words |= codes[:, index].astype(np.uint32) << np.uint32(index * width)
-    stream = words.view(np.uint8).reshape(-1, 4)[:, : group * width // 8]
+    # A word holds a group of codes, one in each byte, and then the same without the gaps.
+    spread = np.pad(data, (0, -data.size % group)).view(f"<u{group}")
+    words = spread & 2**width - 1
+    for index in range(1, group):
+        words |= spread >> index * (8 - width) & (2**width - 1) << index * width
+    stream = words.view(np.uint8).reshape(-1, group)[:, : group * width // 8]
     return np.ascontiguousarray(stream).reshape(-1)[: size_bytes(array.dtype, data.size)]
 
 
