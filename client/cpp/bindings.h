@@ -38,6 +38,7 @@ class Bindings {
   Bindings& ReturnTimings();
 
  private:
+  friend class LanguageModel;
   friend class Plan;
 
   v1::Binding& NewBinding(const TensorKey& key);

@@ -28,6 +28,13 @@ v1::AllocateRequest NewTensor(const std::string& lease_id, DataType type,
   return request;
 }
 
+template <typename Request>
+Request Naming(std::string_view model) {
+  Request request;
+  request.set_model(model);
+  return request;
+}
+
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
@@ -63,6 +70,48 @@ absl::StatusOr<Plan> Client::GetModel(std::string_view name,
   request.set_model(name);
   request.mutable_dim_sizes()->insert(dim_sizes.begin(), dim_sizes.end());
   return Plan::Compile(connection_, std::move(request));
+}
+
+absl::StatusOr<LanguageModel> Client::GetLanguageModel(std::string_view name) const {
+  ABSL_ASSIGN_OR_RETURN(
+      const v1::GetModelResponse model,
+      connection_->transport().Call(&Stub::GetModel, Naming<v1::GetModelRequest>(name),
+                                    Idempotence::kStateless));
+  if (!model.has_generation()) {
+    return Refuse(Reason::kUnsupported, "model",
+                  absl::StrCat(Quoted(name), " is no language model; call Execute"));
+  }
+  return LanguageModel(connection_, name, model.generation());
+}
+
+absl::StatusOr<LanguageModel> Client::BindLanguageModel(v1::Graph graph, v1::Generation roles,
+                                                        const Bindings& weights) const {
+  v1::BindRequest request;
+  *request.mutable_graph() = std::move(graph);
+  *request.mutable_generation() = std::move(roles);
+  return LanguageModel::Bind(connection_, std::move(request), weights);
+}
+
+absl::StatusOr<std::map<std::string, std::string>> Client::GetModelFiles(
+    std::string_view name) const {
+  auto request = Naming<v1::GetModelRequest>(name);
+  request.set_return_files(true);
+  ABSL_ASSIGN_OR_RETURN(
+      const v1::GetModelResponse model,
+      connection_->transport().Call(&Stub::GetModel, request, Idempotence::kStateless));
+  return std::map<std::string, std::string>(model.files().begin(), model.files().end());
+}
+
+absl::Status Client::LoadModel(std::string_view name) const {
+  return connection_->transport()
+      .Call(&Stub::LoadModel, Naming<v1::LoadModelRequest>(name), Idempotence::kNone)
+      .status();
+}
+
+absl::Status Client::UnloadModel(std::string_view name) const {
+  return connection_->transport()
+      .Call(&Stub::UnloadModel, Naming<v1::UnloadModelRequest>(name), Idempotence::kNone)
+      .status();
 }
 
 absl::StatusOr<ResidentTensor> Client::Upload(const HostTensor& tensor) const {

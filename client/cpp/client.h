@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "base/data_type.h"
 #include "client/cpp/host_tensor.h"
+#include "client/cpp/language_model.h"
 #include "client/cpp/options.h"
 #include "client/cpp/plan.h"
 #include "client/cpp/resident_tensor.h"
@@ -47,6 +48,20 @@ class Client {
   // A saved model that the server has loaded. Its weights are bound already.
   absl::StatusOr<Plan> GetModel(std::string_view name,
                                 const std::map<std::string, int64_t>& dim_sizes = {}) const;
+
+  // A saved language model that the server has loaded.
+  absl::StatusOr<LanguageModel> GetLanguageModel(std::string_view name) const;
+  // Makes a language model of a step graph and all its weights, which are resident tensors that it
+  // does not own. The server frees it, with its cache, when its last copy is destroyed.
+  absl::StatusOr<LanguageModel> BindLanguageModel(v1::Graph graph, v1::Generation roles,
+                                                  const Bindings& weights) const;
+
+  // What was saved with a model for its callers, such as a tokenizer, by file name.
+  absl::StatusOr<std::map<std::string, std::string>> GetModelFiles(std::string_view name) const;
+  // For the server's --model_admins. `name` is a folder in its --model_dir, and loading replaces a
+  // model of that name. Calls in progress finish.
+  absl::Status LoadModel(std::string_view name) const;
+  absl::Status UnloadModel(std::string_view name) const;
 
   // Takes a contiguous row-major tensor of any size. A failed upload leaves no tensor behind.
   absl::StatusOr<ResidentTensor> Upload(const HostTensor& tensor) const;

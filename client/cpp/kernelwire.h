@@ -9,6 +9,7 @@
 #include "client/cpp/builder/ops.h"
 #include "client/cpp/client.h"
 #include "client/cpp/host_tensor.h"
+#include "client/cpp/language_model.h"
 #include "client/cpp/options.h"
 #include "client/cpp/plan.h"
 #include "client/cpp/resident_tensor.h"
