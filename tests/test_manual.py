@@ -104,7 +104,8 @@ def flags_in(*pages):
 
 def test_the_flags_in_the_manual_are_the_programs_own():
     server = flags_of("kernelwire-server")
-    command = set().union(*(flags_of("kernelwire", c) for c in ("explain", "run", "load", "info")))
+    commands = "explain", "run", "load", "generate", "info"
+    command = set().union(*(flags_of("kernelwire", each) for each in commands))
     saver = flags_of(sys.executable, "-m", "kernelwire.onnx_backend")
     assert flags_in("server.md") == server
     assert command <= flags_in("cli.md", "clients.md", "load-testing.md")

@@ -3,25 +3,22 @@
 #include "client/cli/arguments.h"
 
 #include <algorithm>
-#include <concepts>
 #include <cstdint>
-#include <functional>
 #include <map>
+#include <random>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "CLI/CLI.hpp"
-#include "absl/algorithm/container.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 #include "client/cli/commands.h"
+#include "client/cli/option_values.h"
 #include "formats/errors.h"
 #include "graph/validate/fault.h"
 
@@ -29,48 +26,7 @@ namespace kernelwire::cli {
 namespace {
 
 constexpr absl::Duration kLongestStep = absl::Hours(24 * 30);
-
-// Abseil reads the numbers, because CLI11 takes 010 for 8 and finds NaN within any range.
-bool Read(std::string_view text, std::integral auto& to) { return absl::SimpleAtoi(text, &to); }
-bool Read(std::string_view text, double& to) { return absl::SimpleAtod(text, &to); }
-bool Read(std::string_view text, absl::Duration& to) { return absl::ParseDuration(text, &to); }
-bool Read(std::string_view text, std::string& to) { return !(to = text).empty(); }
-
-// What an option does with each value that it is given.
-struct Value {
-  std::function<bool(std::string_view text)> store;  // Returns whether the text is valid.
-  std::string expected;  // For errors. If empty, the placeholder in the help says enough.
-};
-
-Value Text(std::string& to, std::string_view suffix = "") {
-  return {[&to, suffix](auto text) { return Read(text, to) && text.ends_with(suffix); },
-          suffix.empty() ? "" : absl::StrCat("a ", suffix, " file")};
-}
-
-Value Texts(std::vector<std::string>& to) {
-  return {[&to](auto text) { return Read(text, to.emplace_back()); }};
-}
-
-template <typename T>
-Value Between(T& to, std::type_identity_t<T> least, std::type_identity_t<T> most) {
-  const std::string_view kind = std::integral<T>         ? "integers"
-                                : std::floating_point<T> ? "numbers"
-                                                         : "a duration, such as 30s,";
-  return {[=, &to](auto text) { return Read(text, to) && to >= least && to <= most; },
-          absl::StrCat(kind, " from ", least, " to ", most)};
-}
-
-// N[,N...]
-template <typename T>
-Value ListBetween(std::vector<T>& to, T least, T most) {
-  const auto store = [=, &to](std::string_view text) {
-    return absl::c_all_of(absl::StrSplit(text, ','), [&](std::string_view item) {
-      return Between(to.emplace_back(), least, most).store(item);
-    });
-  };
-  T unused{};
-  return {store, Between(unused, least, most).expected};
-}
+constexpr int kMostTokens = 1 << 24;
 
 // NAME=VALUE
 template <typename T>
@@ -141,7 +97,8 @@ void AddWorkload(CLI::App& app, Arguments& to) {
 void AddLoad(CLI::App& app, load::Options& to) {
   Add(app, "--scenario FILE", Text(to.scenario),
       "A weighted mix of calls, instead of GRAPH. Each line is WEIGHT GRAPH OPTION...");
-  Add(app, "--seed N", Between(to.seed, 0, UINT32_MAX), "Seeds the inputs and the arrivals");
+  Add(app, "--seed N", Between(to.seed, 0, UINT32_MAX),
+      "Seeds the inputs and the arrivals; 0 by default, or a new one with --generate");
 
   app.option_defaults()->group("TRAFFIC");
   Add(app, "--concurrency N[,N...]", ListBetween(to.concurrencies, 1, 100'000),
@@ -170,6 +127,81 @@ void AddLoad(CLI::App& app, load::Options& to) {
   Add(app, "--plot FILE", Text(to.plot, ".svg"), "Plot latency against throughput in a .svg file");
 }
 
+void AddSampling(CLI::App& app, v1::Sampling& to) {
+  using v1::Sampling;
+  CLI::Option* temperature = Add(app, "--temperature X", Field(to, &Sampling::set_temperature),
+                                 "0, the default, takes the likeliest token");
+  Add(app, "--top_k N", Field(to, &Sampling::set_top_k), "Draw from the N likeliest tokens")
+      ->needs(temperature);
+  Add(app, "--top_p X", Field(to, &Sampling::set_top_p),
+      "Draw from the likeliest tokens that add up to X")
+      ->needs(temperature);
+  Add(app, "--min_p X", Field(to, &Sampling::set_min_p),
+      "Draw from the tokens that are at least X times as likely as the likeliest")
+      ->needs(temperature);
+  Add(app, "--repetition_penalty X", Field(to, &Sampling::set_repetition_penalty),
+      "Above 1, discourages the tokens of the prompt and the output");
+  Add(app, "--presence_penalty X", Field(to, &Sampling::set_presence_penalty),
+      "Is subtracted from the logit of each token in the output");
+  Add(app, "--frequency_penalty X", Field(to, &Sampling::set_frequency_penalty),
+      "The same, for each time that it is there");
+  Add(app, "--logit_bias ID=X", ByToken(*to.mutable_logit_bias()),
+      "Is added to a token's logit, and -inf bans it; repeatable");
+}
+
+void AddGenerate(CLI::App& app, Arguments& to) {
+  using Request = v1::GenerateRequest;
+  Request& request = to.generation;
+  Add(app, "--model NAME", Text(to.model), "A language model that the server has loaded")
+      ->required();
+  Add(app, "--prompt ID[,ID...]", Tokens(*request.mutable_prompt()), "Token ids; repeatable")
+      ->required();
+  Add(app, "--max_new_tokens N", Field(request, &Request::set_max_new_tokens),
+      "By default, as many as there is room for");
+  Add(app, "--stop_tokens ID[,ID...]", Tokens(*request.mutable_stop_tokens()),
+      "They end the output, as the model's own do");
+  app.add_flag_callback(
+      "--ignore_model_stop_tokens", [&request] { request.set_ignore_model_stop_tokens(true); },
+      "Go on after the model's own stop tokens");
+  Add(app, "--logprobs N", Field(request, &Request::set_logprobs),
+      "Print each token's log-probability, and those of the N likeliest tokens");
+  app.add_flag("--json", to.json, "Print each message from the server as JSON");
+
+  app.option_defaults()->group("SAMPLING");
+  AddSampling(app, *request.mutable_sampling());
+  Add(app, "--seed N", Field(*request.mutable_sampling(), &v1::Sampling::set_seed),
+      "Makes the draws repeatable");
+}
+
+// The options of `load --generate`. They follow the others of `load`.
+void AddPrompts(CLI::App& app, Arguments& to) {
+  app.option_defaults()->group("GENERATION");
+  const auto choose = [&app, &load = to.load] {
+    load.generate = true;
+    // The server's prefix cache may still have the prompts of the last run.
+    if (app.count("--seed") == 0) load.seed = std::random_device()();
+  };
+  CLI::Option* generate =
+      app.add_flag_callback(
+             "--generate", choose,
+             "Generate from the language model that --model names, with random prompts")
+          ->option_text(" ")
+          ->needs("--model")
+          ->excludes("--scenario", "--size", "--input", "--scalar", "--convert", "--resident",
+                     "--range", "--variants", "--expect", "--streams", "--check_percent",
+                     "--tolerance");
+  Add(app, "--prompt_tokens N", Between(to.load.prompt_tokens, 1, kMostTokens),
+      "The length of each prompt; 128 by default");
+  Add(app, "--shared_tokens N", Between(to.load.shared_tokens, 0, kMostTokens),
+      "How many of those are a prefix that all prompts share; 0 by default");
+  Add(app, "--new_tokens N", Between(to.load.new_tokens, 1, kMostTokens),
+      "The length of each output, whatever the model's stop tokens; 128 by default");
+  AddSampling(app, *to.generation.mutable_sampling());
+  for (CLI::Option* option : app.get_options()) {
+    if (option != generate && option->get_group() == generate->get_group()) option->needs(generate);
+  }
+}
+
 void AddConnection(CLI::App& app, Arguments& to) {
   client::ClientOptions& options = to.client_options;
   const auto timeout = [&options](std::string_view text) {
@@ -186,8 +218,8 @@ void AddConnection(CLI::App& app, Arguments& to) {
   app.option_defaults()->group("CONNECTION");
   Add(app, "--server HOST:PORT", Text(to.server), "The server; 127.0.0.1:50051 by default");
   Add(app, "--timeout DURATION", {timeout, "a duration such as 30s or 500ms"},
-      "The longest wait for each call, such as 30s. By default `load` waits 10s, and the other "
-      "commands without limit");
+      "The longest wait for each call, such as 30s. By default `load` waits 10s, or 5m with "
+      "--generate, and the other commands without limit");
   app.add_flag_callback("--tls", use_tls, "Use TLS. Each --tls_ option implies it");
   Add(app, "--tls_ca FILE", tls(&client::TlsOptions::ca_file),
       "The authorities that may sign the server's certificate, as PEM");
@@ -246,7 +278,22 @@ void AddCommands(CLI::App& app, Arguments& to) {
           "graph.json --size tokens=16 --resident w --rate 1000,2000,4000 --plot load.svg");
   AddWorkload(load, to);
   AddLoad(load, to.load);
+  AddPrompts(load, to);
   AddConnection(load, to);
+
+  CLI::App& generate =
+      add("generate", Generate, "Continues a prompt, and prints the tokens as they come.",
+          "--model llama --prompt 1,450,7483 --max_new_tokens 20 --temperature 0.7");
+  AddGenerate(generate, to);
+  AddConnection(generate, to);
+
+  for (CLI::App* command :
+       {&add("load_model", LoadModel, "Has a server load or reload a model from its --model_dir.",
+             "llama"),
+        &add("unload_model", UnloadModel, "Has a server unload a model.", "llama")}) {
+    Add(*command, "MODEL NAME", Text(to.model), "The name of the model's folder")->required();
+    AddConnection(*command, to);
+  }
 
   CLI::App& info = add("info", Info, "Shows a server's device, memory, plan cache and limits.",
                        "--server 127.0.0.1:50051");
@@ -315,6 +362,10 @@ absl::Status CheckTraffic(const load::Options& load) {
     return Invalid("give --rate for an open loop or --concurrency for a closed one, not both");
   }
   if (load.even_arrivals && load.rates.empty()) return Invalid("--even_arrivals needs --rate");
+  if (load.shared_tokens > load.prompt_tokens) {
+    return Invalid("--shared_tokens are part of a prompt, which has ", load.prompt_tokens,
+                   ": raise --prompt_tokens");
+  }
   if (load.cancel_percent > 0 && load.streams > 0) {
     return Invalid("--cancel_percent needs unary calls: a call on a stream cannot be cancelled");
   }
@@ -326,7 +377,7 @@ absl::Status CheckTraffic(const load::Options& load) {
 absl::StatusOr<Arguments> ParseCommandLine(std::vector<std::string> words) {
   if (!words.empty() && words[0] == "help") words[0] = "--help";
 
-  CLI::App app("Checks, explains, runs and load-tests graphs.", "kernelwire");
+  CLI::App app("Checks, explains, runs and load-tests graphs and models.", "kernelwire");
   app.allow_extras()->require_subcommand(0, 1);
   app.set_help_flag("-h,--help", "Print this help");
   app.set_version_flag("--version", "kernelwire " KERNELWIRE_VERSION, "Print the version");

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/cli/load/options.h"
 #include "client/cpp/options.h"
+#include "kernelwire/v1/generation.pb.h"
 
 namespace kernelwire::cli {
 
@@ -29,6 +30,7 @@ struct Arguments {
   bool timings = false;
   bool all = false;
   bool json = false;
+  v1::GenerateRequest generation;
   load::Options load;
 };
 

@@ -14,6 +14,9 @@ absl::Status Explain(const Arguments& arguments);
 absl::Status Info(const Arguments& arguments);
 absl::Status Run(const Arguments& arguments);
 absl::Status Load(const Arguments& arguments);
+absl::Status Generate(const Arguments& arguments);
+absl::Status LoadModel(const Arguments& arguments);
+absl::Status UnloadModel(const Arguments& arguments);
 
 // The devices that `explain --target` plans for.
 std::vector<std::string> ExplainTargets();

@@ -31,10 +31,6 @@ std::discrete_distribution<size_t> MixOf(std::span<const Workload> workloads) {
   return {weights.begin(), weights.end()};
 }
 
-std::unique_ptr<Sender> NewSender(Channel channel, int streams, const Sender::Done& done) {
-  return streams == 0 ? NewUnarySender(channel, done) : NewStreamSender(channel, streams, done);
-}
-
 }  // namespace
 
 Generator::Generator(const Step& step, int index, Channel channel)
@@ -44,7 +40,7 @@ Generator::Generator(const Step& step, int index, Channel channel)
       mix_(MixOf(step.workloads)),
       next_variants_(step.workloads.size(), index),
       tallies_(step.workloads.size()),
-      sender_(NewSender(channel, step.options.streams, std::bind_front(&Generator::Receive, this))),
+      sender_(NewSender(channel)),
       starter_([this] {
         step_.rate > 0 ? RunOpenLoop() : StartClosedLoop();
         is_starting_calls_ = false;
@@ -63,6 +59,16 @@ Generator::Progress Generator::progress() const {
 std::vector<Tally> Generator::tallies() const {
   const absl::MutexLock lock(mutex_);
   return tallies_;
+}
+
+std::unique_ptr<Sender> Generator::NewSender(Channel channel) {
+  const Sender::Done done = std::bind_front(&Generator::Receive, this);
+  if (const auto& prompts = step_.workloads[0].prompts) {
+    return NewGenerateSender(channel, *prompts, std::bind_front(&Generator::ReceiveTokens, this),
+                             done);
+  }
+  const int streams = step_.options.streams;
+  return streams == 0 ? NewUnarySender(channel, done) : NewStreamSender(channel, streams, done);
 }
 
 void Generator::StartClosedLoop() {
@@ -124,9 +130,13 @@ void Generator::Send(Clock::time_point planned) {
   {
     const absl::MutexLock lock(mutex_);
     call.workload = mix_(random_);
-    const auto& variants = step_.workloads[call.workload].variants;
-    call.variant = &variants[next_variants_[call.workload]++ % variants.size()];
-    call.is_checked = Chance(step_.options.check_percent) && !call.variant->answer.empty();
+    if (step_.options.generate) {
+      call.seed = random_() + step_.number;
+    } else {
+      const auto& variants = step_.workloads[call.workload].variants;
+      call.variant = &variants[next_variants_[call.workload]++ % variants.size()];
+      call.is_checked = Chance(step_.options.check_percent) && !call.variant->answer.empty();
+    }
     if (Chance(step_.options.cancel_percent)) {
       // At any stage of its life, if it takes as long as the last good call.
       std::uniform_int_distribution<Clock::rep> delay(0, last_latency_.count());
@@ -178,6 +188,27 @@ void Generator::Receive(const Call& call, const absl::Status& status,
   const Clock::time_point next = Clock::now();
   if (step_.concurrency > 0 && !is_stopped && next < step_.end) Send(next);
   --pending_;
+}
+
+void Generator::ReceiveTokens(const Call& call, const Output& before,
+                              const v1::GenerateResponse& message, Clock::time_point now) {
+  const bool is_first = before.tokens == 0;
+  const int64_t tokens = before.tokens + message.tokens_size();
+  const absl::MutexLock lock(mutex_);
+  Tally& tally = tallies_[call.workload];
+  progress_.tokens += message.tokens_size();
+  if (IsMeasured(now) && !stopped_.HasBeenNotified()) {
+    tally.output_tokens += message.tokens_size();
+    if (!is_first) tally.between_tokens.Add(now - before.last_at);
+  }
+  if (!IsMeasured(call.planned)) return;
+  if (is_first) {
+    tally.first_token.Add(now - call.planned);
+    tally.prompt_tokens += message.usage().prompt_tokens();
+    tally.cached_tokens += message.usage().cached_tokens();
+  } else if (tokens == step_.options.new_tokens) {
+    tally.per_token.Add((now - before.first_at) / (tokens - 1));
+  }
 }
 
 bool Generator::Chance(double percent) {

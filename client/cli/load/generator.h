@@ -23,6 +23,7 @@ struct Step {
   const Options& options;
   std::span<const Workload> workloads;
   Clock::duration timeout;
+  int number = 0;  // Its place in the sweep. No two steps have the same prompts.
 
   // One of the two is 0.
   int concurrency = 0;
@@ -42,6 +43,7 @@ class Generator {
     int64_t sent = 0;
     int64_t ok = 0;
     int64_t failed = 0;
+    int64_t tokens = 0;
   };
 
   // It is number `index` of options.connections.
@@ -57,6 +59,8 @@ class Generator {
   std::vector<Tally> tallies() const;
 
  private:
+  std::unique_ptr<Sender> NewSender(Channel channel);
+
   void StartClosedLoop();
   void RunOpenLoop();
   // Waits until `planned`, and then for room. Says whether the call is still worth sending.
@@ -66,6 +70,8 @@ class Generator {
 
   void Send(Clock::time_point planned);
   void Receive(const Call& call, const absl::Status& status, const v1::ExecuteResponse& response);
+  void ReceiveTokens(const Call& call, const Output& before, const v1::GenerateResponse& message,
+                     Clock::time_point now);
   bool Chance(double percent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsMeasured(Clock::time_point time) const { return time >= step_.warm && time < step_.end; }
 

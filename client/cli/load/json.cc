@@ -18,15 +18,24 @@ Json InMilliseconds(const Histogram& times) {
           {"p999", ms(times.Quantile(0.999))}, {"max", ms(times.max())}};
 }
 
-void AddFigures(const StepResult& step, const Tally& tally, Json& json) {
+void AddFigures(const Results& results, const StepResult& step, const Tally& tally, Json& json) {
   json["sent_per_second"] = step.PerSecond(tally.sends);
   json["good_per_second"] = step.PerSecond(tally.good_answers);
   json["latency_ms"] = InMilliseconds(tally.latency);
   json["send_lag_ms"] = InMilliseconds(tally.send_lag);
   json["calls"] = tally.calls();
   json["ok"] = tally.ok;
-  json["checked"] = tally.checked;
-  json["wrong"] = tally.failed_with(kWrongAnswer);
+  if (results.generates) {
+    json["output_tokens_per_second"] = step.PerSecond(tally.output_tokens);
+    json["first_token_ms"] = InMilliseconds(tally.first_token);
+    json["between_tokens_ms"] = InMilliseconds(tally.between_tokens);
+    json["per_token_ms"] = InMilliseconds(tally.per_token);
+    json["prompt_tokens"] = tally.prompt_tokens;
+    json["cached_tokens"] = tally.cached_tokens;
+  } else {
+    json["checked"] = tally.checked;
+    json["wrong"] = tally.failed_with(kWrongAnswer);
+  }
   Json& by_code = json["failures"] = Json::object();
   for (const auto& [code, failures] : tally.failures) {
     by_code[code] = {{"count", failures.count}, {"first_message", failures.first_message}};
@@ -46,10 +55,10 @@ std::string ToJson(const Results& results) {
         step.rate > 0 ? Json{{"rate", step.rate}} : Json{{"concurrency", step.concurrency}};
     entry["seconds"] = step.measured.count();
     entry["generator_cores"] = step.generator_cores;
-    AddFigures(step, step.total, entry);
+    AddFigures(results, step, step.total, entry);
     for (size_t i = 0; i < results.workloads.size(); ++i) {
       Json workload = {{"name", results.workloads[i]}};
-      AddFigures(step, step.by_workload[i], workload);
+      AddFigures(results, step, step.by_workload[i], workload);
       entry["workloads"].push_back(std::move(workload));
     }
     json["steps"].push_back(std::move(entry));

@@ -28,6 +28,7 @@ namespace load {
 namespace {
 
 constexpr absl::Duration kDefaultTimeout = absl::Seconds(10);
+constexpr absl::Duration kDefaultGenerateTimeout = absl::Minutes(5);
 constexpr absl::Duration kLongestTimeout = absl::Hours(1);
 constexpr absl::Duration kLeastSetupTimeout = absl::Minutes(1);
 
@@ -39,11 +40,10 @@ client::ClientOptions SetupOptions(client::ClientOptions options, absl::Duration
   return options;
 }
 
-absl::StatusOr<std::string> DeviceAt(const std::string& address,
-                                     const client::ClientOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const client::Client client, client::Client::Connect(address, options));
-  ABSL_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse info, client.GetServerInfo());
-  return info.device().name();
+absl::Duration TimeoutOf(const Arguments& arguments) {
+  const absl::Duration given = arguments.client_options.call_timeout;
+  if (given != absl::InfiniteDuration()) return std::min(given, kLongestTimeout);
+  return arguments.load.generate ? kDefaultGenerateTimeout : kDefaultTimeout;
 }
 
 absl::Status WriteResults(const Results& results, const Options& options) {
@@ -71,19 +71,23 @@ absl::Status Run(const Arguments& arguments) {
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<WorkloadSpec> mix, ReadScenario(arguments));
 
-  absl::Duration timeout = arguments.client_options.call_timeout;
-  timeout =
-      timeout == absl::InfiniteDuration() ? kDefaultTimeout : std::min(timeout, kLongestTimeout);
+  const absl::Duration timeout = TimeoutOf(arguments);
   const client::ClientOptions setup = SetupOptions(arguments.client_options, timeout);
-  Results results{
-      .server = arguments.server, .connections = options.connections, .streams = options.streams};
-  ABSL_ASSIGN_OR_RETURN(results.device, DeviceAt(arguments.server, setup));
+  ABSL_ASSIGN_OR_RETURN(const auto setup_client, client::Client::Connect(arguments.server, setup));
+  ABSL_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse info, setup_client.GetServerInfo());
+  Results results{.server = arguments.server,
+                  .device = info.device().name(),
+                  .connections = options.connections,
+                  .streams = options.streams,
+                  .generates = options.generate};
   ABSL_ASSIGN_OR_RETURN(const auto endpoint, client::Endpoint::Create(arguments.server, setup));
   client::Connection connection(endpoint, setup);
 
   std::vector<Workload> workloads;
   for (const WorkloadSpec& spec : mix) {
-    ABSL_ASSIGN_OR_RETURN(workloads.emplace_back(), Prepare(spec, options, connection));
+    ABSL_ASSIGN_OR_RETURN(workloads.emplace_back(), options.generate
+                                                        ? PreparePrompts(arguments, setup_client)
+                                                        : Prepare(spec, options, connection));
     results.workloads.push_back(workloads.back().name);
   }
   results.title = workloads.size() == 1 ? workloads[0].name

@@ -18,6 +18,10 @@ struct Options {
   std::vector<std::string> expected;
   int variants = 8;
   int64_t seed = 0;
+  bool generate = false;
+  int prompt_tokens = 128;
+  int shared_tokens = 0;
+  int new_tokens = 128;
 
   // How to send it.
   std::vector<int> concurrencies;

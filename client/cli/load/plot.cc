@@ -1,8 +1,11 @@
-// Draws latency, on a logarithmic axis, against the rate of good answers.
+// Draws latency, on a logarithmic axis, against the rate of good answers or of tokens.
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
+#include <limits>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -23,11 +26,27 @@ constexpr char kInk[] = "#222222", kFaintInk[] = "#666666", kGrid[] = "#e3e3e3";
 
 struct Curve {
   std::string_view name;
+  Histogram Tally::* times;
   double quantile;
   std::string_view color;
 };
 // From the bottom up. The colors differ for color-blind eyes too.
-constexpr std::array kCurves = {Curve{"p50", 0.5, "#0072b2"}, Curve{"p99", 0.99, "#d55e00"}};
+constexpr std::array kCallCurves = {Curve{"p50", &Tally::latency, 0.5, "#0072b2"},
+                                    Curve{"p99", &Tally::latency, 0.99, "#d55e00"}};
+constexpr std::array kTokenCurves = {
+    Curve{"Between tokens p50", &Tally::between_tokens, 0.5, "#0072b2"},
+    Curve{"p99", &Tally::between_tokens, 0.99, "#56b4e9"},
+    Curve{"First token p50", &Tally::first_token, 0.5, "#d55e00"},
+    Curve{"p99", &Tally::first_token, 0.99, "#e69f00"}};
+
+// What a plot shows.
+struct Subject {
+  std::string_view throughput_name;
+  int64_t Tally::* count;
+  std::span<const Curve> curves;
+};
+constexpr Subject kCalls = {"Good answers per second", &Tally::good_answers, kCallCurves};
+constexpr Subject kTokens = {"Output tokens per second", &Tally::output_tokens, kTokenCurves};
 
 // The round numbers ..., 0.5, 1, 2, 5, 10, ..., with 1 at index 0.
 double RoundNumber(int index) {
@@ -42,17 +61,19 @@ int IndexAbove(double value) {
   return index;
 }
 
-double Throughput(const StepResult& step) { return step.PerSecond(step.total.good_answers); }
+bool HasPoint(const StepResult& step, const Curve& curve) {
+  return !(step.total.*curve.times).empty();
+}
 
 double LatencyMs(const StepResult& step, const Curve& curve) {
-  return std::max(step.total.latency.Quantile(curve.quantile).count() * 1e3, 1e-3);
+  return std::max((step.total.*curve.times).Quantile(curve.quantile).count() * 1e3, 1e-3);
 }
 
 class Plot {
  public:
-  explicit Plot(const Results& results) {
+  explicit Plot(const Results& results) : subject_(results.generates ? kTokens : kCalls) {
     for (const StepResult& step : results.steps) {
-      if (step.total.ok > 0) steps_.push_back(&step);
+      if (LowestCurve(step) != nullptr) steps_.push_back(&step);
     }
     std::ranges::stable_sort(steps_, {},
                              [](const StepResult* step) { return step->rate + step->concurrency; });
@@ -68,7 +89,7 @@ class Plot {
     } else {
       ChooseScales();
       DrawAxes();
-      for (const Curve& curve : kCurves) DrawCurve(curve);
+      for (const Curve& curve : subject_.curves) DrawCurve(curve);
       DrawLegend();
       LabelSteps();
     }
@@ -78,12 +99,27 @@ class Plot {
   std::string svg() && { return std::move(svg_); }
 
  private:
+  double Throughput(const StepResult& step) const {
+    return step.PerSecond(step.total.*subject_.count);
+  }
+
+  // Of those that have a point for the step. Outputs of one token have no time between tokens.
+  const Curve* LowestCurve(const StepResult& step) const {
+    for (const Curve& curve : subject_.curves) {
+      if (HasPoint(step, curve)) return &curve;
+    }
+    return nullptr;
+  }
+
   void ChooseScales() {
-    double most = 1, quickest = LatencyMs(*steps_[0], kCurves.front()), slowest = 0;
+    double most = 1, quickest = std::numeric_limits<double>::max(), slowest = 0;
     for (const StepResult* step : steps_) {
       most = std::max(most, Throughput(*step));
-      quickest = std::min(quickest, LatencyMs(*step, kCurves.front()));
-      slowest = std::max(slowest, LatencyMs(*step, kCurves.back()));
+      for (const Curve& curve : subject_.curves) {
+        if (!HasPoint(*step, curve)) continue;
+        quickest = std::min(quickest, LatencyMs(*step, curve));
+        slowest = std::max(slowest, LatencyMs(*step, curve));
+      }
     }
     x_tick_ = RoundNumber(IndexAbove(most / 7));
     x_ticks_ = static_cast<int>(std::ceil(most * 1.03 / x_tick_));
@@ -112,7 +148,7 @@ class Plot {
       Text(kLeft - 8, y + 4, absl::StrFormat("%.9g", RoundNumber(index)), "end", kFaintInk);
     }
     Line(kLeft, kBottom, kRight, kBottom, kFaintInk);
-    Text((kLeft + kRight) / 2, kBottom + 44, "Good answers per second", "middle", kInk);
+    Text((kLeft + kRight) / 2, kBottom + 44, subject_.throughput_name, "middle", kInk);
     absl::StrAppendFormat(&svg_, "<g transform='translate(22 %g) rotate(-90)'>\n",
                           (kTop + kBottom) / 2);
     Text(0, 0, "Latency (ms)", "middle", kInk);
@@ -122,6 +158,7 @@ class Plot {
   void DrawCurve(const Curve& curve) {
     std::string points;
     for (const StepResult* step : steps_) {
+      if (!HasPoint(*step, curve)) continue;
       const double x = X(Throughput(*step)), y = Y(LatencyMs(*step, curve));
       absl::StrAppendFormat(&points, "%.1f,%.1f ", x, y);
       absl::StrAppendFormat(&svg_, "<circle cx='%.1f' cy='%.1f' r='3.5' fill='%s'/>\n", x, y,
@@ -133,11 +170,15 @@ class Plot {
   }
 
   void DrawLegend() {
-    double x = kRight - 70 * kCurves.size() + 16;
-    for (const Curve& curve : kCurves) {
+    const auto width = [](const Curve& curve) {
+      return 49 + 7 * static_cast<double>(curve.name.size());
+    };
+    double x = kRight + 16;
+    for (const Curve& curve : subject_.curves) x -= width(curve);
+    for (const Curve& curve : subject_.curves) {
       Line(x, kTop - 16, x + 22, kTop - 16, curve.color, 2);
       Text(x + 28, kTop - 12, curve.name, "start", kInk);
-      x += 70;
+      x += width(curve);
     }
   }
 
@@ -147,7 +188,7 @@ class Plot {
     std::vector<std::pair<double, double>> taken;
     for (const StepResult* step : steps_) {
       const double x = std::min(X(Throughput(*step)) + 7, kWidth - 68);
-      const double y = std::min(Y(LatencyMs(*step, kCurves.front())) + 13, kBottom - 3);
+      const double y = std::min(Y(LatencyMs(*step, *LowestCurve(*step))) + 13, kBottom - 3);
       const auto is_near = [&](const auto& other) {
         return std::abs(other.first - x) < 64 && std::abs(other.second - y) < 13;
       };
@@ -171,6 +212,7 @@ class Plot {
         absl::StrReplaceAll(text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}}));
   }
 
+  const Subject subject_;
   std::vector<const StepResult*> steps_;  // Those with a latency, by rising load.
   double x_tick_ = 0;
   int x_ticks_ = 0;

@@ -29,6 +29,7 @@ struct Results {
   std::string device;
   int connections = 0;
   int streams = 0;
+  bool generates = false;
   std::vector<std::string> workloads;
   std::vector<StepResult> steps;
   std::string stopped_because;  // Empty if every step ran to its end.

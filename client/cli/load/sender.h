@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -19,8 +20,16 @@ struct Call {
   const Workload::Variant* variant = nullptr;
   Clock::time_point planned;
   Clock::time_point deadline;
-  std::optional<Clock::time_point> cancel_at;  // For a unary call.
+  std::optional<Clock::time_point> cancel_at;  // Not for a call on a stream.
   bool is_checked = false;
+  uint64_t seed = 0;  // Of a prompt.
+};
+
+// What a call to Generate has received.
+struct Output {
+  int64_t tokens = 0;
+  Clock::time_point first_at;
+  Clock::time_point last_at;
 };
 
 // One connection to the server.
@@ -48,6 +57,13 @@ class Sender {
 std::unique_ptr<Sender> NewUnarySender(Channel channel, Sender::Done done);
 // When a call passes its deadline, the others on its stream fail too, and a new stream is opened.
 std::unique_ptr<Sender> NewStreamSender(Channel channel, int streams, Sender::Done done);
+
+// Runs for each message with tokens, on the sender's own thread.
+using OnTokens = std::function<void(const Call&, const Output& before,
+                                    const v1::GenerateResponse& message, Clock::time_point now)>;
+// `done` gets an empty response, and DATA_LOSS for an output of the wrong length.
+std::unique_ptr<Sender> NewGenerateSender(Channel channel, const Prompts& prompts,
+                                          OnTokens on_tokens, Sender::Done done);
 
 // gRPC takes no other clock than the system's.
 inline std::chrono::system_clock::time_point ToSystemTime(Clock::time_point time) {

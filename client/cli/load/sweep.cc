@@ -44,6 +44,7 @@ class Monitor {
       total.sent += progress.sent;
       total.ok += progress.ok;
       total.failed += progress.failed;
+      total.tokens += progress.tokens;
     }
     if (now >= shown_at_ + kProgressPeriod) Show(total, now);
     if (total.ok > last_.ok) {
@@ -72,12 +73,15 @@ class Monitor {
                                         Seconds(step_.end - step_.warm).count());
     if (now < step_.warm) phase = "warming up";
     if (now >= step_.end + kPollPeriod) phase = "finishing";
-    absl::FPrintF(stderr, "%s%s, %s: %.0f ok/s, %d failed, %d pending%s",
+    const bool generates = step_.options.generate;
+    const int64_t done = generates ? total.tokens : total.ok;
+    absl::FPrintF(stderr, "%s%s, %s: %.0f %s/s, %d failed, %d pending%s",
                   is_terminal_ ? "\r\33[K" : "", label_, phase,
-                  static_cast<double>(total.ok - shown_ok_) / Seconds(now - shown_at_).count(),
-                  total.failed, total.sent - total.ok - total.failed, is_terminal_ ? "" : "\n");
+                  static_cast<double>(done - shown_done_) / Seconds(now - shown_at_).count(),
+                  generates ? "tokens" : "ok", total.failed, total.sent - total.ok - total.failed,
+                  is_terminal_ ? "" : "\n");
     shown_at_ = now;
-    shown_ok_ = total.ok;
+    shown_done_ = done;
   }
 
   const Step& step_;
@@ -87,7 +91,7 @@ class Monitor {
   Generator::Progress last_;
   std::optional<Clock::time_point> failing_since_;
   Clock::time_point shown_at_ = step_.start;
-  int64_t shown_ok_ = 0;
+  int64_t shown_done_ = 0;
 };
 
 absl::Status RunStep(const Step& step, std::span<const Channel> channels, std::string label,
@@ -143,6 +147,7 @@ absl::Status Sweep(const Options& options, absl::Duration timeout,
     Step step{.options = options,
               .workloads = workloads,
               .timeout = absl::ToChronoNanoseconds(timeout),
+              .number = static_cast<int>(results.steps.size()),
               .concurrency = level.concurrency,
               .rate = level.rate,
               .start = Clock::now()};

@@ -38,6 +38,19 @@ Row RowOf(const std::string& label, const StepResult& step, const Tally& tally) 
           absl::StrCat(tally.failed_with(kWrongAnswer))};
 }
 
+Row GenerationRowOf(const std::string& label, const StepResult& step, const Tally& tally) {
+  return {label,
+          Figure(step.PerSecond(tally.good_answers)),
+          Figure(step.PerSecond(tally.output_tokens)),
+          Milliseconds(tally.first_token, 0.5),
+          Milliseconds(tally.first_token, 0.99),
+          Milliseconds(tally.between_tokens, 0.5),
+          Milliseconds(tally.between_tokens, 0.99),
+          absl::StrCat(tally.cached_tokens),
+          absl::StrCat(tally.calls()),
+          absl::StrCat(tally.failed())};
+}
+
 std::string Align(const std::vector<Row>& rows) {
   std::vector<int> widths(rows[0].size());
   for (const Row& row : rows) {
@@ -61,6 +74,10 @@ std::string NotesOn(const StepResult& step) {
                           message.substr(0, message.find('\n')));
   }
   const Tally& total = step.total;
+  if (total.calls() == 0) {
+    absl::StrAppend(&text, LevelOf(step),
+                    ": no call began in the measured time; raise --duration\n");
+  }
   if (total.ok > 0 && total.send_lag.Quantile(0.5) > kNotableLag * total.latency.Quantile(0.5)) {
     absl::StrAppendFormat(&text,
                           "%s: the generator sent the median call %s ms late, which its latency "
@@ -81,19 +98,26 @@ std::string SetupOf(const Results& results) {
   const auto count = [](int number, std::string_view noun) {
     return absl::StrCat(number, " ", noun, number == 1 ? "" : "s");
   };
+  std::string setup = absl::StrCat(results.device, ", ", count(results.connections, "connection"));
+  if (results.generates) return setup;
   return absl::StrCat(
-      results.device, ", ", count(results.connections, "connection"), ", ",
+      setup, ", ",
       results.streams == 0 ? "unary calls" : count(results.streams, "stream") + " on each");
 }
 
 std::string ToTable(const Results& results) {
   std::vector<Row> rows = {{"load", "sent/s", "good/s", "p50 ms", "p90 ms", "p99 ms", "max ms",
                             "calls", "failed", "checked", "wrong"}};
+  if (results.generates) {
+    rows[0] = {"load",       "good/s", "tokens/s", "TTFT p50 ms", "p99 ms",
+               "ITL p50 ms", "p99 ms", "cached",   "calls",       "failed"};
+  }
+  const auto row_of = results.generates ? GenerationRowOf : RowOf;
   std::string notes;
   for (const StepResult& step : results.steps) {
-    rows.push_back(RowOf(LevelOf(step), step, step.total));
+    rows.push_back(row_of(LevelOf(step), step, step.total));
     for (size_t i = 0; results.workloads.size() > 1 && i < results.workloads.size(); ++i) {
-      rows.push_back(RowOf("  " + results.workloads[i], step, step.by_workload[i]));
+      rows.push_back(row_of("  " + results.workloads[i], step, step.by_workload[i]));
     }
     notes += NotesOn(step);
   }

@@ -65,8 +65,14 @@ void Tally::Merge(const Tally& other) {
   checked += other.checked;
   latency.Merge(other.latency);
   send_lag.Merge(other.send_lag);
+  first_token.Merge(other.first_token);
+  per_token.Merge(other.per_token);
+  prompt_tokens += other.prompt_tokens;
+  cached_tokens += other.cached_tokens;
   sends += other.sends;
   good_answers += other.good_answers;
+  output_tokens += other.output_tokens;
+  between_tokens.Merge(other.between_tokens);
 }
 
 int64_t Tally::failed() const {

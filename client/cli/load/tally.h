@@ -55,12 +55,18 @@ struct Tally {
   int64_t ok = 0;
   std::map<std::string, Failures, std::less<>> failures;  // By code.
   int64_t checked = 0;
-  Histogram latency;   // From the planned time to a good answer.
-  Histogram send_lag;  // From the planned time until it was handed to gRPC.
+  Histogram latency;      // From the planned time to a good answer.
+  Histogram send_lag;     // From the planned time until it was handed to gRPC.
+  Histogram first_token;  // From the planned time.
+  Histogram per_token;    // Each call's mean time for a token after its first.
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
 
   // Of what happened during the measured time, whenever it was planned.
   int64_t sends = 0;
   int64_t good_answers = 0;
+  int64_t output_tokens = 0;
+  Histogram between_tokens;  // Between a call's messages, each of which has a token or more.
 };
 
 }  // namespace kernelwire::cli::load

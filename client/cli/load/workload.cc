@@ -19,6 +19,7 @@
 #include "client/cli/load/inputs.h"
 #include "client/cli/run/inputs.h"
 #include "client/cli/signature.h"
+#include "client/cpp/client.h"
 #include "client/cpp/internal/connection.h"
 #include "client/cpp/internal/transfers.h"
 #include "formats/errors.h"
@@ -236,6 +237,24 @@ absl::StatusOr<Workload> Prepare(const WorkloadSpec& spec, const Options& option
     ABSL_RETURN_IF_ERROR(Expect(signature, expected, variant.answer));
     *variant.request.mutable_call() = std::move(request);
   }
+  return workload;
+}
+
+absl::StatusOr<Workload> PreparePrompts(const Arguments& arguments, const client::Client& client) {
+  const Options& options = arguments.load;
+  Workload workload{.name = absl::StrCat(arguments.model, " in=", options.prompt_tokens,
+                                         " out=", options.new_tokens)};
+  if (options.shared_tokens > 0) absl::StrAppend(&workload.name, " shared=", options.shared_tokens);
+  absl::FPrintF(stderr, "kernelwire: preparing %s\n", workload.name);
+
+  ABSL_ASSIGN_OR_RETURN(const client::LanguageModel model,
+                        client.GetLanguageModel(arguments.model));
+  v1::GenerateRequest common = arguments.generation;
+  common.set_model(arguments.model);
+  const Prompts& prompts =
+      workload.prompts.emplace(std::move(common), model.info().vocabulary(), options);
+  const auto cancel = [](const v1::GenerateResponse& /*first*/) { return false; };
+  ABSL_RETURN_IF_ERROR(model.Generate(prompts.NewRequest(options.seed + 1), cancel).status());
   return workload;
 }
 
