@@ -25,6 +25,9 @@ SPARE_SECONDS = {"cpu": 90, "cuda": 18}
 # What each tenant offers, in multiples of the peak. A little to spare keeps the sum above OVERLOAD.
 RATES = {"alice": 4.75, "bob": 4.75, "hasty": 1}
 DOOMED = "doomed"
+# These generate text meanwhile. Their calls count toward no goodput.
+WRITERS = ("poet", "scribe")
+WRITERS_CALLS_PER_SECOND = 4
 CANCEL_PERCENT = 10
 # In the times of a lone call, which takes about seven times as long when every slot is busy.
 DEADLINES = {"alice": 40, "bob": 100, "hasty": 3}
@@ -36,7 +39,10 @@ EXPECTED_FAILURES = {"RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED", "NO
 LEVEL_GROWTH = 1.05
 SLACK_BYTES = {"rss_bytes": 0, "memory_reserved_bytes": 32 << 20}
 MEMORY = {"rss_bytes": "RSS", "memory_reserved_bytes": "pool", "memory_used_bytes": "in use"}
-HELD = ("leases", "resident_bytes", "inflight_bytes", "queued_calls", "busy_streams")
+HELD = (
+    *("leases", "resident_bytes", "inflight_bytes", "queued_calls", "busy_streams"),
+    *("running_requests", "waiting_requests", "kv_cache_used_tokens"),
+)
 CALLS_RUN = "device_seconds_count"
 COUNTS = ("leases", "queued_calls", "replay_graphs")
 SAMPLED = (*MEMORY, *HELD, *COUNTS, CALLS_RUN)
@@ -50,6 +56,7 @@ class Findings:
     lone_call_ms: float = 0
     peaks: list[float] = field(default_factory=list)  # Before the overload, and after it.
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict)  # A report's step for each.
+    writers: dict[str, dict[str, Any]] = field(default_factory=dict)  # Likewise.
     samples: Samples = field(default_factory=list)
     killed: int = 0
     killed_at_work: int = 0
@@ -70,7 +77,9 @@ class Soak:
 
     def run(self) -> None:
         flags = [f"--device={self._args.device}", f"--lease_ttl_ms={LEASE_TTL_SECONDS * 1000}"]
-        self._rig.start_server([*RATES, DOOMED], flags + shlex.split(self._args.server_flags))
+        self._rig.start_server(
+            [*RATES, DOOMED, *WRITERS], flags + shlex.split(self._args.server_flags)
+        )
         steps = self._measure_peak("1,8")
         self._found.lone_call_ms = steps[0]["latency_ms"]["p50"]
         self._overload(self._found.peaks[0])
@@ -115,6 +124,17 @@ class Soak:
             )
             for tenant, multiple in RATES.items()
         }
+        writers = {
+            tenant: self._rig.start_generating(
+                tenant,
+                rate=WRITERS_CALLS_PER_SECOND,
+                timeout="5s",
+                cancel_percent=CANCEL_PERCENT,
+                warmup=f"{WARMUP_SECONDS}s",
+                duration=f"{self._args.seconds}s",
+            )
+            for tenant in WRITERS
+        }
         self._start = time.monotonic()
         self._next_sample = 0.0
         # The last lease that a killed client leaves expires about when the overload ends.
@@ -123,6 +143,7 @@ class Soak:
             self._kill_a_client(max(peak / 4, 1))
         while any(client.is_running() for client in clients.values()):
             self._watch()
+        self._found.writers = {name: each.report()["steps"][0] for name, each in writers.items()}
         for tenant, client in clients.items():
             step = self._found.tenants[tenant] = client.report()["steps"][0]
             step["deadline_ms"] = deadlines_ms[tenant]
@@ -215,7 +236,10 @@ def judge_calls(found: Findings) -> None:
             f"/s, good {step['good_per_second']:.1f}/s, "
             + ", ".join(f"{count} {code}" for code, count in counts.most_common())
         )
-        for code in counts.keys() - EXPECTED_FAILURES:
+    for tenant, step in found.writers.items():
+        print(f"  {tenant} generated {step['output_tokens_per_second']:.0f} tokens/s")
+    for tenant, step in (found.tenants | found.writers).items():
+        for code in step["failures"].keys() - EXPECTED_FAILURES:
             found.faults.append(f"{tenant} got {code}: {step['failures'][code]['first_message']}")
     peak = max(found.peaks)
     offered, goodput = found.total("sent_per_second"), found.total("good_per_second")

@@ -14,7 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import language_model
+
 PR_SET_PDEATHSIG = 1
+_MODEL = "language-model"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Rig(contextlib.ExitStack):
         token_file = self._folder / "tokens"
         token_file.write_text("".join(f"{name} {token}\n" for name, token in tokens.items()))
         own = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", f"--token_file={token_file}"]
+        language_model.save(self._folder / _MODEL)
+        own.append(f"--model_dir={self._folder / _MODEL}")
         self.server = self._start("server", ["kernelwire-server", *flags, *own])
         while not re.search(r"^listening on .*\n", self.server.log(), re.MULTILINE):
             self.check_server()
@@ -68,17 +73,21 @@ class Rig(contextlib.ExitStack):
 
     def start_client(self, tenant: str, scenario: str, **options: object) -> Process:
         """It has inputs of its own, and holds every answer to the last bit."""
+        path = Path(__file__).with_name(scenario)
+        return self._load(tenant, [], scenario=path, check_percent=100, tolerance=0, **options)
+
+    def start_generating(self, tenant: str, **options: object) -> Process:
+        return self._load(tenant, ["--generate"], model=_MODEL, **language_model.REQUEST, **options)
+
+    def _load(self, tenant: str, words: list[str], **options: object) -> Process:
         name = f"{tenant}-{len(self.clients)}"
         options |= {
             "server": self._addresses["listening"],
             "token_file": self._folder / f"{tenant}.token",
-            "scenario": Path(__file__).with_name(scenario),
             "seed": len(self.clients),
-            "check_percent": 100,
-            "tolerance": 0,
             "report": self._folder / f"{name}.json",
         }
-        words = [f"--{option}={value}" for option, value in options.items()]
+        words = [*words, *(f"--{option}={value}" for option, value in options.items())]
         self.clients.append(self._start(name, ["kernelwire", "load", *words]))
         return self.clients[-1]
 

@@ -18,4 +18,5 @@ def test_overload_cancels_and_killed_clients_cause_no_fault(pytestconfig, device
     found = json.loads(report.read_text())
     assert found["faults"] == []
     assert found["killed_at_work"] > 0
+    assert any(step["output_tokens_per_second"] > 0 for step in found["writers"].values())
     assert any("CANCELLED" in step["failures"] for step in found["tenants"].values())
