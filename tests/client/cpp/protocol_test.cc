@@ -86,6 +86,25 @@ class Replica final : public v1::KernelService::Service {
     return grpc::Status::OK;
   }
 
+  grpc::Status GetModel(ServerContext* /*context*/, const v1::GetModelRequest* request,
+                        v1::GetModelResponse* response) override {
+    response->mutable_generation();
+    if (request->return_files()) (*response->mutable_files())["tokenizer.json"] = "{}";
+    return grpc::Status::OK;
+  }
+
+  // Echoes the prompt, unless a failure is due. The model "dying" fails after that.
+  grpc::Status Generate(ServerContext* context, const v1::GenerateRequest* request,
+                        grpc::ServerWriter<v1::GenerateResponse>* writer) override {
+    if (grpc::Status status = Answer("Generate", *context); !status.ok()) return status;
+    v1::GenerateResponse response;
+    *response.mutable_tokens() = request->prompt();
+    const bool dies = request->model() == "dying";
+    if (!dies) response.set_finish_reason(v1::FINISH_REASON_LENGTH);
+    writer->Write(response);
+    return {dies ? grpc::UNAVAILABLE : grpc::OK, ""};
+  }
+
   void FailNext(grpc::StatusCode code, std::optional<int> retry_after_ms = std::nullopt) {
     const absl::MutexLock lock(mutex_);
     failures_.emplace_back().set_code(code);
@@ -181,6 +200,25 @@ TEST_F(ProtocolTest, ADroppedStatelessCallIsRepeatedOnAnyReplica) {
   EXPECT_TRUE(client.GetServerInfo().ok());
   EXPECT_THAT(replica_.TakeCalls(),
               ElementsAre("GetServerInfo via replica-7", "GetServerInfo", "GetServerInfo"));
+}
+
+TEST_F(ProtocolTest, AGenerationIsRepeatedOnlyUntilItsFirstToken) {
+  const Client client = ConnectWithLease();
+  v1::GenerateRequest request;
+  request.add_prompt(7);
+  replica_.FailNext(grpc::UNAVAILABLE);
+  EXPECT_THAT(client.GetLanguageModel("m").value().Generate(request).value().tokens(),
+              ElementsAre(7));
+  EXPECT_THAT(replica_.TakeCalls(), ElementsAre("Generate via replica-7", "Generate"));
+
+  const absl::Status status = client.GetLanguageModel("dying").value().Generate(request).status();
+  EXPECT_EQ(status.code(), absl::StatusCode::kUnavailable);
+  EXPECT_TRUE(RunBegan(status));
+  EXPECT_THAT(replica_.TakeCalls(), ElementsAre("Generate via replica-7"));
+}
+
+TEST_F(ProtocolTest, AsksForAModelsFiles) {
+  EXPECT_EQ(Connect().GetModelFiles("m").value().at("tokenizer.json"), "{}");
 }
 
 TEST_F(ProtocolTest, AWriteIsRepeatedAfterPushbackButNotAfterADrop) {
