@@ -57,7 +57,7 @@ async def find_language_model(session: Session, name: str, use_files: bool) -> G
     if reply.files:
         from kernelwire.models.conventions import served_conventions
 
-        conventions = served_conventions(dict(reply.files))
+        conventions = served_conventions(name, dict(reply.files))
     return GenerationRunner(session, {"model": name}, reply.generation, conventions)
 
 

@@ -76,13 +76,15 @@ class CheckpointConventions(Conventions):
         return files
 
 
-def served_conventions(files: Mapping[str, bytes]) -> CheckpointConventions:
+def served_conventions(model: str, files: Mapping[str, bytes]) -> CheckpointConventions:
     """From the files that a server handed over. A model of one's own may have no config.json."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelwire-")))
         for name, content in {"config.json": b"{}", **files}.items():
             if name in _FILES:
                 (folder / name).write_bytes(content)
-        conventions = CheckpointConventions(Checkpoint(folder), {})
+        checkpoint = Checkpoint(folder)
+        checkpoint.name = model
+        conventions = CheckpointConventions(checkpoint, {})
         weakref.finalize(conventions, stack.pop_all().close)
     return conventions

@@ -1,6 +1,9 @@
 """Whatever the server's scheduler does with a request, it gets the tokens of transformers."""
 
+import contextlib
+import http.client
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,17 +31,29 @@ def expected(reference, folder):
     return reference.greedy(folder, ALL_PROMPTS, COUNT)
 
 
+def metric(server, name):
+    with contextlib.closing(http.client.HTTPConnection(server.metrics_address())) as connection:
+        connection.request("GET", "/metrics")
+        page = connection.getresponse().read().decode()
+    return float(re.search(rf"^kernelwire_{name} (\S+)$", page, re.MULTILINE)[1])
+
+
+@pytest.fixture
+def watched(start_server):
+    return start_server("--metrics_listen=127.0.0.1:0")
+
+
 @pytest.mark.parametrize(
     "limits",
     [
-        {"cache_tokens": None},
+        {"cache_tokens": 8192},
         {"page_size": 4, "cache_tokens": 64},
-        {"page_size": 4, "max_tokens": 7},
+        {"page_size": 4, "cache_tokens": 8192, "max_tokens": 7},
     ],
     ids=["roomy", "pre-empted", "chunked"],
 )
-def test_a_prompt_gets_its_tokens_alone_and_among_100_callers(client, folder, expected, limits):
-    with load(client, folder, **limits) as model:
+def test_a_prompt_gets_its_tokens_alone_and_among_100_callers(watched, folder, expected, limits):
+    with load(watched.connect(), folder, **limits) as model:
 
         def generate(prompt):
             return model.generate([prompt], COUNT, stop_tokens=[])[0]
@@ -46,6 +61,8 @@ def test_a_prompt_gets_its_tokens_alone_and_among_100_callers(client, folder, ex
         assert list(map(generate, ALL_PROMPTS)) == expected
         with ThreadPoolExecutor(102) as pool:
             assert list(pool.map(generate, 17 * ALL_PROMPTS)) == 17 * expected
+    is_cramped = limits.get("cache_tokens") == 64
+    assert (metric(watched, "preemptions_total") > 0) == is_cramped
 
 
 def test_a_prefix_that_was_read_before_is_a_hit(client, folder, expected):
@@ -55,12 +72,13 @@ def test_a_prefix_that_was_read_before_is_a_hit(client, folder, expected):
     assert [first.tokens, second.tokens] == [expected[0], expected[3]]
 
 
-def test_a_sequence_that_repeats_itself_gets_its_tokens(client, reference, folder):
-    """A reward for repeating makes look-ups right often, and wrong at times."""
+def test_a_sequence_that_repeats_itself_gets_its_tokens(watched, reference, folder):
     prompts = ALL_PROMPTS[-3:]
-    expected = reference.greedy(folder, prompts, 32, repetition_penalty=0.6)
-    model, sampling = load(client, folder, page_size=4), Sampling(0, repetition_penalty=0.6)
-    assert [model.generate([p], 32, sampling, [])[0] for p in prompts] == expected
+    expected = reference.greedy(folder, prompts, 32)
+    model = load(watched.connect(), folder, page_size=4)
+    assert [model.generate([p], 32, stop_tokens=[])[0] for p in prompts] == expected
+    accepted, proposed = (metric(watched, f"{n}_tokens_total") for n in ("accepted", "proposed"))
+    assert 0 < accepted < proposed
 
 
 def logits_along(reference, folder, prompt, tokens):
