@@ -27,7 +27,7 @@ FORMAT_VERSION = 2
 
 Folder: TypeAlias = str | os.PathLike[str]
 
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     dtypes.as_dtype(ours): theirs
     for ours, theirs in {
         "float32": "F32",
@@ -87,7 +87,7 @@ class _Entry:
     def describe(self, offset_bytes: int) -> dict[str, Any]:
         flat = [self.size_bytes // self.value.dtype.itemsize]
         return {
-            "dtype": _SAFETENSORS_TYPES.get(self.value.dtype, "U8"),
+            "dtype": SAFETENSORS_TYPES.get(self.value.dtype, "U8"),
             "shape": flat if self.is_flat else list(self.value.shape),
             "data_offsets": [offset_bytes, offset_bytes + self.size_bytes],
         }
@@ -161,7 +161,7 @@ def _add_weights(model: proto.SavedModel, weights: Mapping[IoTensor, Weight]) ->
             while name in names:
                 name += "_"
             names.add(name)
-            is_flat = not is_contiguous or value.dtype not in _SAFETENSORS_TYPES
+            is_flat = not is_contiguous or value.dtype not in SAFETENSORS_TYPES
             entry = entries[storage] = _Entry(name, value, strides, is_flat)
         model.weights.add(uid=uid, dims=value.shape, entry=entry.name)
     return list(entries.values())

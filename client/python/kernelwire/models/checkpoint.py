@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from pathlib import Path
@@ -12,7 +13,7 @@ import tqdm
 from kernelwire._tensors.dtypes import Array
 from kernelwire.models.config import Config, read_json
 from kernelwire.models.errors import unavailable, unsupported
-from kernelwire.models.tensor_files import TensorFiles
+from kernelwire.models.tensor_files import HubTensors, TensorFiles
 from kernelwire.models.tokenizer import TOKENIZER_FILES, load_tokenizer
 
 # A hub name or a folder.
@@ -29,15 +30,15 @@ _SMALL_FILES = [
 # Settings of config.json that no family implements, with the values at which they do nothing.
 _UNIMPLEMENTED = {
     "add_cross_attention": False,
-    "auto_map": None,
     "compression_config": None,
     "is_encoder_decoder": False,
     "per_layer_config": None,
     "pruned_heads": None,
     "quantization": None,
-    "quantization_config": None,
     "transformers_weights": _WEIGHTS,
 }
+# These were published with code of their own, and transformers has since taken them in.
+_PUBLISHED_WITH_CODE = ("deepseek_v3", "phi3")
 
 
 class _NoBar(tqdm.tqdm):  # type: ignore[misc]
@@ -52,6 +53,7 @@ class Checkpoint:
         self.progress = progress
         self.name = os.fspath(source)
         self._is_local = not isinstance(source, str) or Path(source).is_dir()
+        self._is_preview = False
         self.folder = Path(self.name) if self._is_local else self._download(_SMALL_FILES)
         if self.has(_ADAPTER):
             advice = "merge it into its base first, as with PEFT's merge_and_unload()"
@@ -59,6 +61,8 @@ class Checkpoint:
         self.config = self.settings("config.json", required=True)
         for setting, default in _UNIMPLEMENTED.items():
             self.config.require_default(setting, default)
+        if self.config.get("model_type") not in _PUBLISHED_WITH_CODE:
+            self.config.require_default("auto_map")
 
     def has(self, file: str) -> bool:
         """A broken link counts, so that reading it fails and its settings are not passed over."""
@@ -87,16 +91,28 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> TensorFiles:
+        if self._is_preview:
+            return HubTensors(self.name, self.folder.name)
+        self._fetch([_WEIGHTS])
+        self._fetch(self._weight_files())
+        return TensorFiles(self.name, map(self.path, self._weight_files()))
+
+    def preview(self) -> Checkpoint | None:
+        """While the weights are yet to be downloaded, a copy that knows only their headers."""
+        if self._is_local or all(map(self.has, self._weight_files())):
+            return None
+        preview = copy.copy(self)
+        preview._is_preview = True
+        return preview
+
+    def _weight_files(self) -> list[str]:
         """As in transformers, a single file wins over an index of shards."""
-        files = [_WEIGHTS]
-        self._fetch(files)
-        if not self.has(_WEIGHTS) and self.has(_INDEX):
-            shards = self.settings(_INDEX).section("weight_map")
-            if not shards:
-                raise self.settings(_INDEX).mistake("weight_map", "the file of each tensor")
-            files = sorted({shards.text(tensor) for tensor in shards})
-            self._fetch(files)
-        return TensorFiles(self.name, map(self.path, files))
+        if self.has(_WEIGHTS) or not self.has(_INDEX):
+            return [_WEIGHTS]
+        shards = self.settings(_INDEX).section("weight_map")
+        if not shards:
+            raise self.settings(_INDEX).mistake("weight_map", "the file of each tensor")
+        return sorted({shards.text(tensor) for tensor in shards})
 
     def _fetch(self, files: list[str]) -> None:
         if not self._is_local and not all(map(self.has, files)):

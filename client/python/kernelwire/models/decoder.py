@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import kernelwire as kw
 from kernelwire._generation.step_graph import StepOptions
 from kernelwire.models.layers.architecture import Architecture, Sequences
-from kernelwire.models.network import Network, Weights
+from kernelwire.models.network import Network
+from kernelwire.models.weights import Weights
 
 
 class Decoder(Network, kw.StepGraph):
@@ -22,3 +25,10 @@ class Decoder(Network, kw.StepGraph):
             embedding, head = self.checkpoint.tensors.tie(embedding, head, shape)
         x = self.last(model.layers(model.embed(embedding)))
         self.output_logits(model.logits(model.final_norm(x), head))
+
+
+def build_decoder(family: type[Architecture], weights: Weights, step: StepOptions) -> Decoder:
+    """A model on the hub is first built from its files' headers, so a refusal costs no download."""
+    if preview := weights.checkpoint.preview():
+        Decoder(family, dataclasses.replace(weights, checkpoint=preview), step).check()
+    return Decoder(family, weights, step)

@@ -14,8 +14,8 @@ from kernelwire._tensors.dtypes import DTypeLike
 from kernelwire.models.checkpoint import Checkpoint, Source
 from kernelwire.models.conventions import CheckpointConventions
 from kernelwire.models.families import family_of
-from kernelwire.models.network import Weights
 from kernelwire.models.quantization import Quantization
+from kernelwire.models.weights import Weights
 
 
 class LanguageModel(kw.Generator):
@@ -25,7 +25,7 @@ class LanguageModel(kw.Generator):
         client: The server's. Without one, the model can only be saved.
         source: A hub name or a folder.
         dtype: It defaults to float32 on a CPU. Otherwise it defaults to bfloat16 for a checkpoint
-            in that type, and to float16 for any other.
+            in that type, for Gemma and for MXFP4, and to float16 for any other.
         quantize: Rounds the layers' matrices to "int4" (in groups of 128), "fp8" or "mxfp4" as they
             load. Embeddings, the output head and all else stay in `dtype`.
         cache_dtype: Of the KV cache. It defaults to `dtype`; "fp8_e4m3" takes half of 16 bits.
@@ -33,6 +33,8 @@ class LanguageModel(kw.Generator):
         page_size: The tokens in a page of the cache.
         max_batch: The most sequences in a step. It defaults to 256, or a smaller `max_tokens`.
         max_tokens: The most tokens in a step. Longer prompts take several.
+        long_rope: For a checkpoint with long RoPE, takes its factors for long sequences at every
+            length. Without it, sequences end at the original context.
         generation_config: Settings that replace those of generation_config.json. None unsets one.
         progress: Shows bars while weights download, upload and are saved.
 
@@ -52,6 +54,7 @@ class LanguageModel(kw.Generator):
         page_size: int = 64,
         max_batch: int | None = None,
         max_tokens: int = 2048,
+        long_rope: bool | None = None,
         generation_config: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> None:
@@ -63,7 +66,7 @@ class LanguageModel(kw.Generator):
             cache_dtype=cache_dtype,
         )
         self.checkpoint = Checkpoint(source, progress)
-        family = family_of(self.checkpoint.config)
+        family = family_of(self.checkpoint.config, long_rope)
         self._conventions = CheckpointConventions(self.checkpoint, generation_config or {})
         self._weights = Weights.of(client, self.checkpoint, dtype, quantize)
         self.dtype = self._weights.dtype

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import tqdm
 
 import kernelwire as kw
 from kernelwire import proto
-from kernelwire._error import invalid
 from kernelwire._execution.graph_io import IoTensor
 from kernelwire._rpc.blocking import block
 from kernelwire._saving import saved_model
 from kernelwire._saving.saved_model import BatchOptions, Folder, LazyWeight
-from kernelwire._tensors.dtypes import Array, DType, DTypeLike, as_dtype, size_bytes
-from kernelwire.models.checkpoint import Checkpoint
+from kernelwire._tensors.dtypes import FLOAT64, Array, DTypeLike, as_dtype
 from kernelwire.models.config import Config
-from kernelwire.models.errors import require
-from kernelwire.models.quantization import FORMATS, Quantization, QuantizedFormat
+from kernelwire.models.formats.stored_layer import StoredLayer
+from kernelwire.models.matrix import Matrix, join
+from kernelwire.models.weights import Weights, total_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,46 +46,6 @@ def head_size(config: Config, width_setting: str, heads_setting: str) -> int:
     return size
 
 
-@dataclasses.dataclass
-class Weights:
-    """A model's resident tensors, which its graphs share. Without a client, it has none."""
-
-    client: kw.Client | None
-    checkpoint: Checkpoint
-    dtype: DType
-    quantized_format: QuantizedFormat | None = None  # Of the layers' matrices.
-    resident: dict[str, kw.ResidentTensor] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        client: kw.Client | None,
-        checkpoint: Checkpoint,
-        dtype: DTypeLike,
-        quantize: Quantization | None = None,
-    ) -> Weights:
-        """The default type is float32 on a CPU, and otherwise 16 bits."""
-        if dtype is None and client is not None and client.server_info().device.kind == "cpu":
-            dtype = "float32"
-        elif dtype is None:
-            stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-            dtype = "bfloat16" if stored == "bfloat16" else "float16"
-        require("dtype", as_dtype(dtype).name, ["float16", "bfloat16", "float32", "float64"])
-        require("quantize", quantize, [None, *FORMATS])
-        return cls(client, checkpoint, as_dtype(dtype), FORMATS[quantize] if quantize else None)
-
-    def require_client(self) -> kw.Client:
-        if self.client is None:
-            raise invalid(
-                f"{self.checkpoint.name} was loaded without a client; it can only be saved"
-            )
-        return self.client
-
-    def release(self) -> None:
-        while self.resident:
-            self.resident.popitem()[1].release()
-
-
 class Network(kw.Graph):
     """Declares each weight where the formula uses it. `bind` or `save` then reads them."""
 
@@ -102,12 +58,35 @@ class Network(kw.Graph):
         self._weights = weights
         self._declared: dict[str, tuple[kw.Tensor, LazyWeight]] = {}
 
-    def weight(self, name: str, shape: Sequence[int | None]) -> kw.Tensor:
-        """A weight of the checkpoint, which must have this shape. None stands for any size."""
-        return self._stack([name], self.checkpoint.tensors.claim(name, shape))
+    def weight(
+        self,
+        name: str,
+        shape: Sequence[int | None],
+        *,
+        dtype: DTypeLike = None,
+        change: Callable[[Array], Array] | None = None,
+    ) -> kw.Tensor:
+        """A weight of the checkpoint, which must have this shape. None stands for any size.
+
+        `change` is applied as it loads, before it is rounded to `dtype`.
+        """
+        stored = self._stored(name, shape, dtype)
+        if change is None:
+            return self.declare(name, stored)
+
+        def load() -> Array:
+            return change(self.checkpoint.tensors.read(name, FLOAT64)).astype(stored.dtype)
+
+        return self.declare(name, LazyWeight(stored.shape, stored.dtype, load))
 
     def table(self, name: str, values: Array) -> kw.Tensor:
-        return self._declare(name, values.shape, values.dtype, lambda: values)
+        return self.declare(name, LazyWeight(values.shape, values.dtype, lambda: values))
+
+    def declare(self, name: str, weight: LazyWeight) -> kw.Tensor:
+        """The input that takes a weight. A name that has one keeps it."""
+        if name not in self._declared:
+            self._declared[name] = self.input(name, weight.shape, weight.dtype), weight
+        return self._declared[name][0]
 
     def look_up(self, layer: str, indices: kw.Tensor, shape: Sequence[int]) -> kw.Tensor:
         """PyTorch's Embedding."""
@@ -121,6 +100,7 @@ class Network(kw.Graph):
         bias: bool = True,
         transposed: bool = False,
         may_quantize: bool = True,
+        dtype: DTypeLike = None,
     ) -> kw.Tensor:
         """PyTorch's Linear. Several layers run as one, with their results side by side.
 
@@ -128,40 +108,44 @@ class Network(kw.Graph):
         The fastest kernels read weights as [out, in]. Those that the checkpoint holds `transposed`
         are turned as they upload.
         """
-        tensors, inputs = self.checkpoint.tensors, _width(x)
-        names = [f"{layer}.weight" for layer in layers]
-
-        def claim(name: str, size: int | None) -> int:
-            if transposed:
-                return tensors.claim(name, [inputs, size])[1]
-            return tensors.claim(name, [size, inputs])[0]
-
-        sizes = outputs or [claim(names[0], None)] * len(names)
-        name, shape = "+".join(names), [sum(map(claim, names, sizes)), inputs]
-
-        def read() -> Array:
-            stacked = self._read(names)
-            return np.ascontiguousarray(stacked.T) if transposed else stacked
-
-        target = self._weights.quantized_format
-        if target is None or not may_quantize:
-            w, scale = self._declare(name, shape, self.dtype, read), None
+        options = {"has_bias": bias, "transposed": transposed, "may_quantize": may_quantize}
+        matrix = functools.partial(self.matrix, inputs=_width(x), **options)
+        sizes = outputs or [matrix(layers[0], None).outputs] * len(layers)
+        matrices = list(map(matrix, layers, sizes))
+        if self.can_join(matrices):
+            y = self._multiply(x, Matrix.join(matrices), layers[0], dtype)
         else:
-            scales = functools.cache(lambda: target.scales(read()))
-            w = self._declare(name, shape, target.dtype, lambda: target.values(read(), scales()))
-            scale = self._declare(
-                f"{name}.scale",
-                [shape[0], target.groups(inputs)],
-                target.scale_dtype(self.dtype),
-                scales,
-            ).T
-        y = self.matmul(x, w.T, b_scale=scale, name=layers[0])
+            products = zip(matrices, layers, strict=True)
+            y = self.concatenate([self._multiply(x, *each, dtype) for each in products], -1)
         if not bias:
             return y
-        biases = [f"{layer}.bias" for layer in layers]
-        for each, size in zip(biases, sizes, strict=True):
-            tensors.claim(each, [size])
-        return y + self._stack(biases, shape[:1])
+        names = [f"{layer}.bias" for layer in layers]
+        biases = [self._stored(n, [size], dtype) for n, size in zip(names, sizes, strict=True)]
+        return y + self.declare("+".join(names), join(biases))
+
+    def matrix(
+        self, name: str, outputs: int | None, inputs: int, may_quantize: bool = True, **layout: Any
+    ) -> Matrix:
+        """A linear layer's weights, in any format. `layout` has further fields of `StoredLayer`."""
+        layer = StoredLayer(self.checkpoint.tensors, name, outputs, inputs, self.dtype, **layout)
+        return self._weights.matrix(layer, may_quantize)
+
+    def can_join(self, matrices: Sequence[Matrix]) -> bool:
+        first = matrices[0]
+        if any(matrix.kind != first.kind for matrix in matrices):
+            return False
+        orders = [matrix.order_name for matrix in matrices]
+        return first.order is None or self.checkpoint.tensors.are_equal(orders)
+
+    def operands(self, matrix: Matrix) -> tuple[kw.Tensor, dict[str, Any]]:
+        """A product's b, and its arguments for the scales and zero points."""
+        b = self.declare(matrix.name, matrix.values).T
+        parts = {"scale": matrix.scales, "zero_point": matrix.zero_points}
+        return b, {
+            f"b_{role}": self.declare(f"{matrix.name}.{role}", part).T
+            for role, part in parts.items()
+            if part
+        }
 
     def norm(self, x: kw.Tensor, layer: str, epsilon: float) -> kw.Tensor:
         """PyTorch's LayerNorm."""
@@ -172,19 +156,24 @@ class Network(kw.Graph):
         """Compiles the graph, and binds its weights."""
         return self.compile().bind(self.upload())
 
+    def check(self) -> None:
+        """Refuses a checkpoint with tensors left over, or one that the server has no room for."""
+        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        if self._weights.client:
+            self._weights.require_room(self._lazy_weights())
+
     def compile(self) -> kw.Plan:
         """Comes before `upload`, so that a refused model costs no upload."""
-        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        self.check()
         return self._weights.require_client().compile(self)
 
     def upload(self) -> dict[str, kw.ResidentTensor]:
         """The graph's weights by name. It uploads those that are not yet resident."""
-        client, resident = self._weights.require_client(), self._weights.resident
-        missing = {name: w for name, (_, w) in self._declared.items() if name not in resident}
+        missing = self._weights.missing(self._lazy_weights())
         with self._progress("Uploading", missing.values()) as bar:
             for name, weight in missing.items():
-                resident[name] = client.upload(_load(weight, bar))
-        return {name: resident[name] for name in self._declared}
+                self._weights.upload(name, weight, bar.update)
+        return {name: self._weights.resident[name] for name in self._declared}
 
     def save(
         self,
@@ -205,37 +194,24 @@ class Network(kw.Graph):
             }
             block(saved_model.save(folder, self.proto, weights, batching, files, generation))
 
+    def _lazy_weights(self) -> dict[str, LazyWeight]:
+        return {name: weight for name, (_, weight) in self._declared.items()}
+
     def _progress(self, activity: str, weights: Iterable[LazyWeight]) -> Any:
-        total_bytes = sum(map(_size_bytes, weights))
-        hidden = not (self.checkpoint.progress and total_bytes)
-        return tqdm.tqdm(
-            desc=activity, total=total_bytes, unit="B", unit_scale=True, disable=hidden
-        )
+        total = total_bytes(weights)
+        hidden = not (self.checkpoint.progress and total)
+        return tqdm.tqdm(desc=activity, total=total, unit="B", unit_scale=True, disable=hidden)
 
-    def _stack(self, names: Sequence[str], shape: Sequence[int]) -> kw.Tensor:
-        return self._declare("+".join(names), shape, self.dtype, lambda: self._read(names))
+    def _stored(self, name: str, shape: Sequence[int | None], dtype: DTypeLike) -> LazyWeight:
+        tensors, dtype = self.checkpoint.tensors, self.dtype if dtype is None else as_dtype(dtype)
+        found = tuple(tensors.claim(name, shape))
+        return LazyWeight(found, dtype, lambda: tensors.read(name, dtype))
 
-    def _read(self, names: Sequence[str]) -> Array:
-        """Stacks weights along their first dimension."""
-        return np.concatenate([self._convert(name) for name in names])
-
-    def _convert(self, name: str) -> Array:
-        stored = self.checkpoint.read(name)
-        with np.errstate(over="ignore"):
-            weight = stored.astype(self.dtype, copy=False)
-        # Only float16 has a range that trained weights exceed.
-        if self.dtype == np.float16 and np.isfinite(stored[np.isinf(weight)]).any():
-            problem = f"{name} has a value too large for float16"
-            raise invalid(f'{self.checkpoint.name}: {problem}; pass dtype="bfloat16"')
-        return weight
-
-    def _declare(
-        self, name: str, shape: Sequence[int], dtype: Any, load: Callable[[], Array]
-    ) -> kw.Tensor:
-        if name not in self._declared:
-            tensor = self.input(name, shape, dtype)
-            self._declared[name] = tensor, LazyWeight(tuple(shape), tensor.dtype, load)
-        return self._declared[name][0]
+    def _multiply(self, x: kw.Tensor, matrix: Matrix, name: str, dtype: DTypeLike) -> kw.Tensor:
+        if matrix.order:
+            x = self.gather(x, self.declare(f"{matrix.name}.order", matrix.order), x.ndim - 1)
+        b, scales = self.operands(matrix)
+        return self.matmul(x, b, name=name, dtype=dtype, **scales)
 
 
 def _width(x: kw.Tensor) -> int:
@@ -244,11 +220,7 @@ def _width(x: kw.Tensor) -> int:
     return width
 
 
-def _size_bytes(weight: LazyWeight) -> int:
-    return size_bytes(weight.dtype, math.prod(weight.shape))
-
-
 def _load(weight: LazyWeight, bar: Any) -> Array:
     array = weight.load()
-    bar.update(_size_bytes(weight))
+    bar.update(total_bytes([weight]))
     return array

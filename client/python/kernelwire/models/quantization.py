@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
+from kernelwire._saving.saved_model import LazyWeight
 from kernelwire._tensors.dtypes import Array, DType
+from kernelwire.models.matrix import Matrix
 
 Quantization: TypeAlias = Literal["int4", "fp8", "mxfp4"]
 
@@ -31,6 +34,27 @@ class QuantizedFormat:
     def groups(self, inputs: int) -> int:
         """In a row. Where the group size does not divide it, their common divisor takes over."""
         return inputs // math.gcd(inputs, self.group_size)
+
+    def round(self, matrix: Matrix) -> Matrix:
+        source = matrix.values
+        found: list[Array] = []  # The scales, from when one part is loaded until the other is.
+
+        def scales(weights: Callable[[], Array]) -> Array:
+            if found:
+                return found.pop()
+            found.append(self.scales(weights()))
+            return found[0]
+
+        def values() -> Array:
+            weights = source.load()
+            return self.values(weights, scales(lambda: weights))
+
+        shape = (matrix.outputs, self.groups(source.shape[1]))
+        return Matrix(
+            matrix.name,
+            LazyWeight(source.shape, self.dtype, values),
+            LazyWeight(shape, self.scale_dtype(source.dtype), lambda: scales(source.load)),
+        )
 
     def scales(self, weights: Array) -> Array:
         """[outputs, groups]. None is 0."""

@@ -18,7 +18,7 @@ from kernelwire.models.encoders.handles import Handle
 from kernelwire.models.encoders.layouts import Ragged
 from kernelwire.models.encoders.preprocessor import TextOrPair
 from kernelwire.models.encoders.recipe import ClassifierRecipe, EmbedderRecipe, LoadOptions, Recipe
-from kernelwire.models.network import Weights
+from kernelwire.models.weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -11,7 +11,8 @@ from kernelwire._saving.saved_model import LazyWeight
 from kernelwire.models.config import Config
 from kernelwire.models.encoders.layouts import Layout, Limits
 from kernelwire.models.layers.architecture import Sequences
-from kernelwire.models.network import Network, Weights
+from kernelwire.models.network import Network
+from kernelwire.models.weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -19,7 +19,7 @@ from kernelwire.models.encoders.batching import BatchRunner
 from kernelwire.models.encoders.layouts import Padded, Ragged
 from kernelwire.models.encoders.preprocessor import Preprocessor, Settings
 from kernelwire.models.encoders.recipe import SETTINGS_FILE, TOKENIZER_FILE, Recipe
-from kernelwire.models.network import Weights
+from kernelwire.models.weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -25,8 +25,8 @@ from kernelwire.models.encoders.sentence_config import (
     SentenceConfig,
 )
 from kernelwire.models.errors import require, unsupported
-from kernelwire.models.network import Weights
 from kernelwire.models.tokenizer import gives_token_types, has_tokenizer
+from kernelwire.models.weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

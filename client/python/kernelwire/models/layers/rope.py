@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 import kernelwire as kw
-from kernelwire._tensors.dtypes import Array
+from kernelwire._saving.saved_model import LazyWeight
+from kernelwire._tensors.dtypes import FLOAT32, Array
 from kernelwire.models.config import Config
 from kernelwire.models.errors import require
 from kernelwire.models.layers.architecture import Sequences
@@ -53,14 +54,21 @@ class Rope:
         # The angles are worked out in float32, as they were in training.
         self._frequencies = np.asarray(frequencies * speeds, np.float32)
 
-    def on(
-        self, graph: Network, sequences: Sequences, name: str, interleaved: bool = False
-    ) -> Callable[[kw.Tensor], kw.Tensor]:
-        """Adds the tables to a graph, and gives what rotates [..., heads, head_dim] by them."""
-        angles = np.outer(np.arange(sequences.max_length, dtype=np.float32), self._frequencies)
-        cos = graph.table(f"{name}.cos", np.cos(angles) * self._amplitude)
-        sin = graph.table(f"{name}.sin", np.sin(angles) * self._amplitude)
-        return lambda x: graph.rope(x, cos, sin, sequences.positions, interleaved=interleaved)
+    def rotate(
+        self, graph: Network, sequences: Sequences, x: kw.Tensor, name: str, interleaved: bool
+    ) -> kw.Tensor:
+        """x is [..., heads, head_dim]. Layers that give the same `name` share their tables."""
+        shape = (sequences.max_length, len(self._frequencies))
+
+        def table(wave: np.ufunc) -> kw.Tensor:
+            def load() -> Array:
+                angles = np.outer(np.arange(shape[0], dtype=FLOAT32), self._frequencies)
+                return np.asarray(wave(angles) * self._amplitude, FLOAT32)
+
+            return graph.declare(f"{name}.{wave.__name__}", LazyWeight(shape, FLOAT32, load))
+
+        cos, sin = table(np.cos), table(np.sin)
+        return graph.rope(x, cos, sin, sequences.positions, interleaved=interleaved)
 
 
 def original_context(config: Config, rope: Config) -> int:

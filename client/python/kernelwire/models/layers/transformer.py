@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import kernelwire as kw
+from kernelwire.models.config import Config
 from kernelwire.models.errors import require
 from kernelwire.models.layers.architecture import Architecture, Sequences
 from kernelwire.models.layers.rope import Rope, rope_settings
@@ -34,7 +34,7 @@ class Transformer(Architecture):
         self.head_dim = config.integer("head_dim", self.width // self.heads)
         self.epsilon = config.number("rms_norm_eps", 1e-6, may_be_0=True)
         self.activation = activation_mode(config, self.ACTIVATION_SETTING, "silu")
-        self.qkv_bias = self.output_bias = self.mlp_bias = False
+        self.qkv_bias = self.output_bias = self.mlp_bias = self.rope_interleaved = False
         self._layer_types = self.layer_types()
         self._window = config.integer("sliding_window") if SLIDING in self._layer_types else None
         self._ropes = self.ropes()
@@ -63,11 +63,14 @@ class Transformer(Architecture):
         return [kind] * self.depth
 
     def ropes(self) -> dict[str, Rope]:
-        """By the type of layer. That of full layers stands in for one that is missing."""
-        rope = rope_settings(self.config)
+        """By the type of layer. Those with a window need none of their own."""
+        return {FULL: self.whole_rope(rope_settings(self.config))}
+
+    def whole_rope(self, rope: Config) -> Rope:
+        """For a family that cannot leave a part of its heads unrotated."""
         for settings in (self.config, rope):
             settings.require_default("partial_rotary_factor", 1)
-        return {FULL: Rope(self.config, rope, self.rotated_size())}
+        return Rope(self.config, rope, self.rotated_size())
 
     def rotated_size(self) -> int:
         return self.head_dim
@@ -113,8 +116,10 @@ class Transformer(Architecture):
         return self.graph.linear(x, *layers, outputs=widths, bias=self.qkv_bias)
 
     def rotate(self, x: kw.Tensor, index: int) -> kw.Tensor:
-        rotations = self._rotations
-        return rotations.get(self._layer_types[index], rotations[FULL])(x)
+        kind = self._layer_types[index] if SLIDING in self._ropes else FULL
+        return self._ropes[kind].rotate(
+            self.graph, self.sequences, x, f"rope.{kind}", self.rope_interleaved
+        )
 
     def attention_options(self, _name: str) -> dict[str, Any]:
         """Further arguments of `attend`."""
@@ -138,10 +143,3 @@ class Transformer(Architecture):
     def _norm_heads(self, x: kw.Tensor, name: str) -> kw.Tensor:
         scale = self.norm_scale(name, self.head_dim)
         return self.graph.rms_norm(x, scale, epsilon=self.epsilon, name=name)
-
-    @functools.cached_property
-    def _rotations(self) -> dict[str, Callable[[kw.Tensor], kw.Tensor]]:
-        return {
-            kind: rope.on(self.graph, self.sequences, f"rope.{kind}")
-            for kind, rope in self._ropes.items()
-        }

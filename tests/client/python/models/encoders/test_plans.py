@@ -9,7 +9,7 @@ import kernelwire as kw
 from kernelwire.models.encoders.families import FAMILIES
 from kernelwire.models.encoders.layouts import Padded, Ragged
 from kernelwire.models.encoders.recipe import ClassifierRecipe
-from kernelwire.models.network import Weights
+from kernelwire.models.weights import Weights
 
 FAST = {
     *("flash_attn/hopper", "flash_attn/hopper/decode", "row_norm", "rope", "vector_pointwise"),
