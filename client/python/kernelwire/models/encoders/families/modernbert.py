@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import kernelwire as kw
 from kernelwire.models.encoders.backbone import Backbone
 from kernelwire.models.encoders.pooling import pool
@@ -31,7 +29,8 @@ class ModernBert(Backbone):
         attention_bias, mlp_bias = config.flag("attention_bias"), config.flag("mlp_bias")
         reach = config.integer("local_attention", 128) // 2
         kinds = self._layer_kinds()
-        rotations = {kind: self._rotation(kind, head_dim) for kind in dict.fromkeys(kinds)}
+        ropes = {kind: self._rope(kind, head_dim) for kind in kinds}
+        sequences = self.sequences(self.attend)
 
         shape = [config.integer("vocab_size"), width]
         x = self.look_up("embeddings.tok_embeddings", self.layout.tokens, shape)
@@ -41,7 +40,8 @@ class ModernBert(Backbone):
             h = self._norm(x, f"{layer}.attn_norm") if index else x
             qkv = self.linear(h, f"{layer}.attn.Wqkv", outputs=[3 * width], bias=attention_bias)
             qkv = self.split_heads(qkv, head_dim)
-            qk = rotations[kind](qkv[..., : 2 * heads, :])
+            qk = qkv[..., : 2 * heads, :]
+            qk = ropes[kind].rotate(self, sequences, qk, f"rope.{kind}", interleaved=False)
             q, k, v = qk[..., :heads, :], qk[..., heads:, :], qkv[..., 2 * heads :, :]
             window = (reach, reach) if kind == SLIDING else None
             h = self.attend(q, k, v, window=window, name=f"{layer}.attn")
@@ -81,12 +81,11 @@ class ModernBert(Backbone):
             require("layer_types", kind, _THETAS, config.place)
         return kinds
 
-    def _rotation(self, kind: str, head_dim: int) -> Callable[[kw.Tensor], kw.Tensor]:
+    def _rope(self, kind: str, head_dim: int) -> Rope:
         by_kind = self.config.section("rope_parameters")
         for name in by_kind:
             require("a key", name, _THETAS, by_kind.place)
         settings = by_kind.section(kind)
         settings.require_default("partial_rotary_factor", 1)
         settings.setdefault("rope_theta", self.config.number(*_THETAS[kind]))
-        rope = Rope(self.config, settings, head_dim, ["default"])
-        return rope.on(self, self.sequences(self.attend), f"rope.{kind}")
+        return Rope(self.config, settings, head_dim, ["default"])
