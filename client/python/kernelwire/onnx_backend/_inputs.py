@@ -69,7 +69,9 @@ class SymbolicDims:
         if not isinstance(size, Dim):
             return size
         # A quotient's name stays.
-        return substituted(size, {n: self._sizes.get(n, Dim(n, m)) for n, m in size.maxima.items()})
+        sizes = {name: self._sizes.get(name, Dim(name, most)) for name, most in size.maxima.items()}
+        resolved: Size = substituted(size, sizes)
+        return resolved
 
     def tie(self, a: Size, b: Size) -> bool:
         """Makes two sizes equal by defining a name through the others, if one can be."""

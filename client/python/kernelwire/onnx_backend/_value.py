@@ -36,6 +36,8 @@ class Value:
     sample: Any = None
     # What it is a transpose of, and by which permutation.
     origin: tuple[Value, tuple[int, ...]] | None = None
+    # What it is a broadcast of, if those elements are known.
+    repeated: Array | None = None
     _tensor: Tensor | None = None
 
     @staticmethod
@@ -82,6 +84,11 @@ class Value:
     @property
     def graph(self) -> Graph:
         return self.target.graph
+
+    @property
+    def distinct(self) -> Array | None:
+        """Each of its elements at least once, if they are known."""
+        return self.repeated if self.data is None else self.data
 
     @property
     def tensor(self) -> Tensor:
@@ -161,7 +168,8 @@ class Value:
             return Value.empty(self.target, shape, self.dtype)
         if self.data is not None and can_fold(shape):
             return self.constant(np.broadcast_to(self.data, tuple(map(dim.maximum_of, shape))))
-        return self.like(self.graph.broadcast(self.tensor, shape), shape)
+        result = self.like(self.graph.broadcast(self.tensor, shape), shape)
+        return dataclasses.replace(result, repeated=self.distinct)
 
     def slice(self, axis: int, begin: Size, end: Size, step: int = 1) -> Value:
         """The bounds lie within the axis, and the step is positive."""

@@ -72,7 +72,7 @@ class _RemoteGraph:
         shapes = {"data": tuple(axes)} if data else None
         remote = _compiled.compile(_Bound(self, args), data, None, shapes, **self._options)
         if weights and key not in self._compiled:
-            weakref.finalize(weights[0], self._compiled.pop, key, None).atexit = False
+            weakref.finalize(weights[0], self._compiled.pop, key, None)
         self._compiled[key] = state, remote
         return remote(*data)
 

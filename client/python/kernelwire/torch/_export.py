@@ -8,7 +8,7 @@ import logging
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,7 +24,7 @@ _UNTRANSLATED = re.compile(r"No ONNX function found for <OpOverload\(op='(.+?)',
 
 
 def export(
-    module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+    module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> torch.onnx.ONNXProgram:
     """The exporter stops at the first op that it cannot translate, so each costs another try."""
     from kernelwire.torch._translations import TRANSLATIONS, stand_in  # Needs onnxscript.
@@ -34,12 +34,12 @@ def export(
         try:
             with _quiet(), torch.inference_mode(False), torch.no_grad():
                 # The exporter would take a tensor that is passed twice for one input.
-                own = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
+                own = pytree.tree_map_only(torch.Tensor, torch.clone, (tuple(args), dict(kwargs)))
                 program = torch.onnx.export(
                     module,
                     own[0] if kwargs else (*own[0], {}),  # Or a last dict would be kwargs.
                     kwargs=own[1],
-                    dynamic_shapes=dynamic_shapes,
+                    dynamic_shapes=pytree.tree_map(_as_hint, dynamic_shapes),
                     opset_version=OPSET,
                     custom_translation_table=translations,
                     optimize=False,  # The importer folds constants, without copying weights.
@@ -86,6 +86,16 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+def _as_hint(size: Any) -> Any:
+    """The exporter would narrow a `Dim` until all in the trace is provable, as to multiples of 320.
+
+    A hint keeps its range, and leaves the rest to be checked in each call.
+    """
+    if type(size) is not torch.export.Dim:
+        return size
+    return torch.export.Dim.DYNAMIC(min=size.min, max=size.max if size.max < 2**63 else None)
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

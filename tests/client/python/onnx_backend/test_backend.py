@@ -376,3 +376,19 @@ def test_a_matmuls_weight_is_stored_along_k_and_only_once(client):
         weights = [each for name, each in prepared.plan.inputs.items() if name != "i"]
         assert [each.strides for each in weights] == [[1, 8]]
         np.testing.assert_array_equal(prepared.run(i).y, w[:, i].T @ w)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_constant_mask_is_dropped_only_if_it_hides_nothing(prepare, rng, last):
+    model = prepare(
+        f"""(float[n, 1, 3, 3] q) => (float[] y) <bool[3] keeps = {{1, 1, {last}}}> {{
+            shape = Shape(q) mask = Expand(keeps, shape) y = Attention(q, q, q, mask) }}""",
+        opset=23,
+    )
+    q = rng.standard_normal([2, 1, 3, 3], np.float32)
+    weights = np.exp(q @ q.swapaxes(2, 3) / 3**0.5) * [1, 1, last]
+    np.testing.assert_allclose(
+        model.run(q).y, weights / weights.sum(3, keepdims=True) @ q, atol=1e-5
+    )
+    (node,) = [each for each in model.plan._runner.graph.nodes if each.HasField("attention")]
+    assert node.attention.HasField("mask") != last

@@ -49,7 +49,7 @@ def no_gradients():
 def shared(launcher):
     """A module, and the same on the server. Its example has one row, and one tensor twice."""
     module, x = Scorer().eval(), torch.randn(1, 8)
-    shapes = {"x": {0: "rows"}, "extra": {"gain": {0: "rows"}}}
+    shapes = {"x": {0: torch.export.Dim("rows", max=100)}, "extra": {"gain": {0: "rows"}}}
     client = launcher.shared()[1]
     with kernelwire.torch.compile(module, (x, {"gain": x}), None, shapes, client=client) as remote:
         yield module, remote
@@ -73,7 +73,7 @@ def test_a_call_that_is_unlike_the_example_is_refused(shared):
         "expected float32": (x.double(), extra),
         r"\[2, 7\]; expected \[rows, 8\]": (x[:, :7], extra),
         r"\[3, 8\]; expected \[rows, 8\]": (x, arguments(3)[1]),
-        "rows is 9000, above its maximum of 8192": arguments(9000),
+        "rows is 101, above its maximum of 100": arguments(101),
     }.items():
         with pytest.raises(kw.Error, match=reason):
             remote(*call)

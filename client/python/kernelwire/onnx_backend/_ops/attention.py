@@ -60,6 +60,8 @@ def attention(
         _sizes.common(a, b)
     scores_shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
     mask = mask and _fit_mask(node, mask, scores_shape, working_type(q.dtype))
+    if mask and mask.dtype == BOOL and mask.distinct is not None and mask.distinct.all():
+        mask = None  # Exports of models without padding have one, and it would slow the kernel.
 
     right = 0 if is_causal else right_window_size
     is_banded = max(left_window_size, right) >= 0

@@ -75,7 +75,7 @@ def resize(
             rounding, shift = _ROUNDINGS[nearest_mode]
             y = y.take(_clamped(apply(rounding, apply("add", places, shift)), each.old), each.axis)
         else:
-            narrowing = min(_fixed_scale(each), 1) if antialias else 1
+            narrowing = min(float(_fixed_scale(each)), 1.0) if antialias else 1.0
             taps, distances = _neighbours(places, _RADII[mode], narrowing)
             weights = _filter(mode, distances, cubic_coeff_a)
             if exclude_outside:
@@ -150,12 +150,12 @@ def _places(x: Value, stretch: _Stretch, transformation: bytes, roi: Sequence[fl
     return apply("select", apply("gt", new.value, 1), several.value, ((old - 1) * single).value)
 
 
-def _neighbours(places: Value, radius: int, narrowing: Fraction | int) -> tuple[Value, _Real]:
+def _neighbours(places: Value, radius: int, narrowing: float) -> tuple[Value, _Real]:
     """The taps around each place, as [places, taps], and their distances within the filter."""
     reach = math.ceil(radius / narrowing)
     column = places.reshape([*places.shape, 1])
     taps = apply("add", apply("floor", column), places.constant(range(1 - reach, reach + 1)))
-    return taps, _Real(apply("abs", apply("sub", taps, column))) * float(narrowing)
+    return taps, _Real(apply("abs", apply("sub", taps, column))) * narrowing
 
 
 def _filter(mode: bytes, d: _Real, a: float) -> Value:
