@@ -11,6 +11,10 @@ constexpr int64_t kMaxMergedBytes = int64_t{256} << 10;
 }  // namespace
 
 void TokenStreamRpc::Stream(const Caller& caller, v1::GenerateRequest request) {
+  {
+    const absl::MutexLock lock(mutex_);
+    buffers_ = request.buffer_output();
+  }
   auto end = [this, self = shared_from_this()](absl::Status status) {
     absl::ReleasableMutexLock lock(mutex_);
     end_ = std::move(status);
@@ -36,7 +40,7 @@ void TokenStreamRpc::Queue(v1::GenerateResponse message) {
 
 // After a cancel, writes fail at once, so the stream runs down by the usual path.
 void TokenStreamRpc::Advance(absl::ReleasableMutexLock& lock) {
-  if (is_writing_ || (unsent_.empty() && !end_)) return;
+  if (is_writing_ || (!end_ && (unsent_.empty() || buffers_))) return;
   is_writing_ = true;
   if (unsent_.empty()) {
     const absl::Status end = *end_;

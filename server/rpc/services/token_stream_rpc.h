@@ -37,6 +37,7 @@ class TokenStreamRpc : public Rpc {
 
   absl::Mutex mutex_;
   std::deque<Unsent> unsent_ ABSL_GUARDED_BY(mutex_);
+  bool buffers_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_writing_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
 };

@@ -23,8 +23,6 @@ from kernelwire._rpc.transport import raise_if_set
 _MAX_OPEN_CALLS = 512
 # A signal that reaches another thread does not wake the main one, which has to look for it.
 _POLL_SECONDS = 0.2
-# Asks for one reply with all the tokens. Reading a reply for each would cap their rate.
-_AT_THE_END = (("kernelwire-stream", "false"),)
 
 
 class Calls:
@@ -39,12 +37,9 @@ class Calls:
         requests: Sequence[proto.GenerateRequest],
         lease_id: str | None,  # Of the bound plan, if the requests name one.
         timeout: float | None,
-        *,
-        is_live: bool,  # Whether the caller has a use for tokens before the last.
     ) -> None:
         self._session, self._transport = session, session.transport
         self._lease_id = lease_id
-        self._metadata = () if is_live else _AT_THE_END
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._waiting = collections.deque(enumerate(requests))
         self._unfinished = len(requests)
@@ -110,7 +105,6 @@ class Calls:
             """Raises only what may be retried: the caller cannot give tokens back."""
             raise_if_set(self._abandoned)
             timeout = None if seconds == math.inf else seconds
-            metadata = (*metadata, *self._metadata)
             rpc = transport.method("Generate")(request, timeout=timeout, metadata=metadata)
             self._open[index] = rpc
             transport.open_rpcs.add(rpc)

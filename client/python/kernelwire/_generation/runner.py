@@ -188,9 +188,12 @@ class GenerationRunner:
     def _calls(
         self, requests: Sequence[proto.GenerateRequest], timeout: float | None, *, is_live: bool
     ) -> Calls:
+        """`is_live` says that the caller has a use for tokens before the last."""
         lease_id = self.owned[0].lease_id if self.owned else None
         seconds = None if timeout is None else to_real("timeout", timeout, 0)
-        return Calls(self.session, requests, lease_id, seconds, is_live=is_live)
+        for request in requests:
+            request.buffer_output = not is_live
+        return Calls(self.session, requests, lease_id, seconds)
 
     def _requests(
         self,

@@ -47,6 +47,11 @@ def test_the_last_message_has_the_reason_and_the_counts(serving, peer):
     assert (last.usage.prompt_tokens, last.usage.new_tokens) == (3, 4)
 
 
+def test_buffered_output_comes_in_one_message(serving, peer):
+    (reply,) = start(peer(serving), [0], 30, buffer_output=True)
+    assert list(reply.tokens) == count(0, 30)
+
+
 def test_without_a_length_it_goes_on_until_the_cache_is_full(serving, peer):
     replies = list(start(peer(serving), [0, 1], model="cramped"))
     assert tokens_of(replies) == count(1, 31)
