@@ -24,7 +24,8 @@ class LocalClient(Client):
         super().__init__(server.address, token=server.token, **options)
         self.server = server
         # Plans, models and resident tensors hold the session, and work without the client.
-        weakref.finalize(self._session, server.kill).atexit = False
+        finalizer = weakref.finalize(self._session, server.kill)
+        finalizer.atexit = False  # type: ignore[misc]  # The server must see the leases close.
 
     def close(self) -> None:
         """Also stops the server."""

@@ -22,6 +22,7 @@ Flag: TypeAlias = str | int | float | os.PathLike[str] | Sequence[str] | None
 
 _PROGRAM = "kernelwire-server"
 _TENANT = "local"
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING}
 _log = logging.getLogger("kernelwire.server")
 
 
@@ -88,8 +89,12 @@ def _relay(line: str) -> str:
     """Logs a line of the server's output, and returns it as plain text."""
     try:
         entry = json.loads(line)
-        level, text = entry["level"], str(entry["message"])
+        level, text = _LEVELS.get(entry["level"], logging.ERROR), str(entry["message"])
     except (ValueError, TypeError, KeyError):
-        level, text = "info", line
-    _log.log({"info": logging.INFO, "warning": logging.WARNING}.get(level, logging.ERROR), text)
+        entry, level, text = {}, logging.INFO, line
+    if "method" in entry:  # A failed call, which its caller hears of anyway.
+        level, text = logging.INFO, f"{entry['method']}: {text}: {entry.get('error')}"
+    elif text.startswith("using the CPU"):  # Nobody who has a GPU should miss this.
+        level = logging.WARNING
+    _log.log(level, text)
     return text
