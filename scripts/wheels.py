@@ -41,7 +41,10 @@ def build(project: Path, *options: str) -> Path:
 
 
 def manylinux_tag(binaries: Files) -> str:
-    """Names the newest glibc that `binaries` ask for. They take nothing else from the host."""
+    """Names the newest glibc that `binaries` ask for. They take nothing else from the host.
+
+    `auditwheel show` names a later one, since it counts the wheel's own libstdc++ as the host's.
+    """
     headers = subprocess.check_output(["objdump", "-p", *binaries.values()], text=True)
     minor = max(map(int, re.findall(r"\bGLIBC_2\.(\d+)", headers)))
     return f"manylinux_2_{minor}_x86_64"

@@ -4,13 +4,13 @@ import os
 import re
 import shutil
 import sys
-import venv
 from pathlib import Path
 
 import pytest
 import tomllib
 
-from deploy.deployment import replaced, run, succeeds
+from deploy.deployment import replaced, run
+from deploy.venvs import create_venv, plain_environment
 from support import manual
 from support.checkout import ROOT, needs_checkout
 from support.checkpoints import save_words
@@ -66,14 +66,12 @@ def copy_client(repository):
     shutil.copy(ROOT / "LICENSE", repository)
 
 
-def plain_environment():
-    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-
-
-def requirements():
-    project = tomllib.loads((ROOT / "client/python/pyproject.toml").read_text())["project"]
-    groups = [project["dependencies"], *project["optional-dependencies"].values()]
-    return [requirement for group in groups for requirement in group]
+def requirements(package, extras=None):
+    """What a package and its extras, by default all of them, need from others."""
+    project = tomllib.loads((ROOT / package / "pyproject.toml").read_text())["project"]
+    optional = project["optional-dependencies"]
+    groups = [project.get("dependencies", []), *(optional[extra] for extra in extras or optional)]
+    return [each for group in groups for each in group if not each.startswith("kernelwire[")]
 
 
 def cached_model(hub_cache, name):
@@ -84,8 +82,10 @@ def cached_model(hub_cache, name):
     return repository / "snapshots" / commit
 
 
-def test_every_dependency_has_both_bounds():
-    assert [each for each in requirements() if not re.fullmatch(r"\w+>=.+,<.+", each)] == []
+@pytest.mark.parametrize("package", ["client/python", "server/wheel"])
+def test_every_dependency_has_both_bounds(package):
+    bounded = r"[\w-]+(>=.+,<.+|==.+)"
+    assert [each for each in requirements(package) if not re.fullmatch(bounded, each)] == []
 
 
 @pytest.mark.cpu
@@ -94,16 +94,12 @@ def test_every_dependency_has_both_bounds():
 def test_the_extras_work_with_the_dependencies_that_pip_resolves(server, tmp_path, versions):
     from reference import models as reference
 
-    pip = (sys.executable, "-m", "pip")  # With the user's own index and cache.
-    if not succeeds(*pip, "index", "versions", "--retries=0", "--timeout=20", "tokenizers"):
-        pytest.skip("no package index can be reached")
     copy_client(tmp_path)
-    venv.create(tmp_path / "venv", symlinks=True)
-    python, plain = tmp_path / "venv/bin/python", plain_environment()
     wanted = [f"{tmp_path}/client/python[models,onnx]"]
     if versions == "oldest":
-        wanted += [each.replace(">=", "==") for each in requirements()]
-    run(*pip, "--python", python, "install", "--no-compile", *wanted, env=plain)
+        needed = requirements("client/python", ["models", "onnx"])
+        wanted += [each.replace(">=", "==") for each in needed]
+    python, plain = create_venv(tmp_path / "venv", *wanted), plain_environment()
 
     llama, bert = (cached_model(tmp_path / "hub", f"tiny/{kind}") for kind in ("llama", "bert"))
     reference.save_random(llama, "llama", shard_size="100KB")
@@ -117,18 +113,13 @@ def test_the_extras_work_with_the_dependencies_that_pip_resolves(server, tmp_pat
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_python_client_installs(server, tmp_path, source):
+def test_the_python_client_installs_from_a_git_url(server, tmp_path):
     repository, site, plain = tmp_path / "repository", tmp_path / "site", plain_environment()
     copy_client(repository)
-    if source == "wheel":
-        run(*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository / "client/python", env=plain)
-        [requirement] = tmp_path.glob("kernelwire-*-py3-none-any.whl")
-    else:
-        git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@invalid"]
-        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
-            run(*git, *step)
-        requirement = f"kernelwire @ git+{repository.as_uri()}#subdirectory=client/python"
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        run(*git, *step)
+    requirement = f"kernelwire @ git+{repository.as_uri()}#subdirectory=client/python"
     run(*PIP, "install", *OFFLINE, "--no-compile", f"--target={site}", requirement, env=plain)
     shutil.rmtree(repository)
 
