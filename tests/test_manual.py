@@ -17,6 +17,7 @@ RUN_ELSEWHERE = {
     "getting-started.md": "client/python/test_examples.py",
     "models.md": "client/python/test_examples.py",
     "onnx.md": "server/engine/models/test_stock_tools.py",
+    "openai.md": "client/python/endpoint/test_openai.py",
     "serving-models.md": "server/engine/models/test_stock_tools.py",
 }
 
@@ -113,4 +114,4 @@ def test_the_flags_in_the_manual_are_the_programs_own():
     # Other tools, such as pytest and docker, write theirs without underscores. GoogleTest does not.
     underscored = {flag for flag in flags_in(*manual.PAGES) if "_" in flag}
     ours = {flag for flag in underscored if not flag.startswith("gtest_")}
-    assert ours <= server | command | saver
+    assert ours <= server | command | saver | flags_of(sys.executable, "-m", "kernelwire", "serve")

@@ -5,11 +5,14 @@
 #include <filesystem>
 #include <initializer_list>
 #include <limits>
+#include <span>
 #include <string_view>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "graph/validate/fault.h"
@@ -68,6 +71,15 @@ v1::Sampling ToSampling(const gateway::SamplingParams& theirs) {
   return ours;
 }
 
+// The gateway gives a plain prompt no BOS. A model that needs one has its id in this file.
+void AddFirstToken(const Model& model, std::span<const uint32_t> prompt,
+                   v1::GenerateRequest& call) {
+  const auto file = model.files().find("first_token.txt");
+  int32_t token = 0;
+  if (file == model.files().end() || !absl::SimpleAtoi(file->second, &token)) return;
+  if (prompt.empty() || std::cmp_not_equal(prompt[0], token)) call.add_prompt(token);
+}
+
 // As the Python client's Embedder saves one.
 bool IsEmbedder(const Model& model) {
   return model.outputs().size() == 1 && model.output_index().contains("embeddings") &&
@@ -115,7 +127,8 @@ absl::StatusOr<v1::GenerateRequest> ToCall(const Model& model,
   const auto& stop_tokens = settings.stop_token_ids();
   v1::GenerateRequest call;
   call.set_model(model.name());
-  call.mutable_prompt()->Assign(prompt.begin(), prompt.end());
+  AddFirstToken(model, {prompt.data(), static_cast<size_t>(prompt.size())}, call);
+  call.mutable_prompt()->Add(prompt.begin(), prompt.end());
   call.mutable_stop_tokens()->Assign(stop_tokens.begin(), stop_tokens.end());
   call.set_ignore_model_stop_tokens(settings.ignore_eos());
   if (settings.has_max_tokens()) call.set_max_new_tokens(settings.max_tokens());

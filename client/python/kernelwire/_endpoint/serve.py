@@ -1,0 +1,90 @@
+"""Runs a server and a gateway for one model, until either ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+
+import kernelwire as kw
+from kernelwire._endpoint.conversion import Options, convert_once, is_saved_model
+from kernelwire._endpoint.gateway import KEY_VARIABLE, Gateway, Port
+from kernelwire._error import invalid
+from kernelwire._local.server import Server
+from kernelwire.models.encoders.recipe import SETTINGS_FILE
+
+# With one server there is nothing to choose, and nowhere else to send a request.
+_GATEWAY_FLAGS = [
+    "--policy=round_robin",
+    "--disable-circuit-breaker",
+    "--worker-wedge-secs=3600",
+    "--shutdown-grace-period-secs=3",
+]
+_EMBEDDER_WARNING = (
+    "the gateway embeds a list of texts as one text, so send one text in each request"
+)
+
+
+def serve(
+    model: str,
+    options: Options,
+    *,
+    host: str,
+    port: int,
+    key: str,
+    device: str,
+    cache: Path,
+    gateway_flags: Sequence[str],
+) -> NoReturn:
+    with contextlib.ExitStack() as stack:
+        reserved = stack.enter_context(contextlib.closing(Port(host, port)))
+        if not reserved.ip.is_loopback and not key:
+            raise invalid(
+                f"--host={host} is beyond loopback, where anyone who reaches the port could use "
+                f"the model; set {KEY_VARIABLE} to the key that callers must send"
+            )
+        folder = _saved_model(model, options, device, cache)
+        # The gateway cannot present a token.
+        server = stack.enter_context(Server({"model_dir": folder, "device": device}, token=None))
+        name = _check_served(server, folder)
+        aliases = [] if name == model or "=" in model else [f"--model-alias={model}={name}"]
+        flags = [*_GATEWAY_FLAGS, *aliases, *gateway_flags]
+        gateway = stack.enter_context(Gateway(reserved, [server.address], flags, key))
+        if (folder / SETTINGS_FILE).exists():
+            print(_EMBEDDER_WARNING, file=sys.stderr)
+        print(f"serving on {gateway.url}", flush=True)
+        while True:
+            for process in (server, gateway):
+                if process.wait(0.1) is not None:
+                    raise process.failure()
+
+
+def _saved_model(model: str, options: Options, device: str, cache: Path) -> Path:
+    if is_saved_model(model):
+        if given := [name for name, value in vars(options).items() if value is not None]:
+            raise invalid(f"{model} is converted already, so --{given[0]} cannot change it")
+        if not Path(model, "tokenizer.json").is_file():
+            raise invalid(f"{model} has no tokenizer.json, which the gateway needs")
+        return Path(model)
+    if options.dtype is None:
+        with kw.serve(device=device) as client:
+            if client.server_info().device.kind == "cpu":
+                options = dataclasses.replace(options, dtype="float32")
+    return convert_once(model, cache, options)
+
+
+def _check_served(server: Server, folder: Path) -> str:
+    """Returns the model's name. A gateway would wait for ever for a model that does not suit it."""
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary("/vllm.grpc.engine.VllmEngine/HealthCheck")(b"")
+        except grpc.RpcError:
+            problem = f"{folder} did not load as a language model or an embedder"
+            raise invalid("\n".join([problem, *server.output()])) from None
+    return Path(os.path.abspath(folder)).name  # noqa: PTH100 (As the server, it follows no link.)

@@ -1,0 +1,58 @@
+"""Files by which a server, which has no tokenizer, does what the gateway leaves undone."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from kernelwire.models.conventions import CheckpointConventions
+
+# For finding stop strings. Its format is in server/rpc/services/stop_strings.h.
+TOKEN_BYTES_FILE = "token_bytes.bin"
+# The id of the BOS, which the server puts before each prompt that lacks it.
+FIRST_TOKEN_FILE = "first_token.txt"
+
+# A byte-level vocabulary spells the visible bytes as themselves, and the others from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+
+
+def text_files(conventions: CheckpointConventions) -> dict[str, bytes]:
+    files = {TOKEN_BYTES_FILE: token_bytes_file(conventions.tokenizer)}
+    first = conventions.encode("a")[:1]
+    is_added = first != conventions.tokenizer.encode("a", add_special_tokens=False).ids[:1]
+    # The server cannot tell a chat from a plain prompt, so the template must want it as well.
+    if is_added and conventions.has_chat_template:
+        is_added = conventions.encode_chat([{"role": "user", "content": "a"}], {})[:1] == first
+    return files | ({FIRST_TOKEN_FILE: str(first[0]).encode()} if is_added else {})
+
+
+def token_bytes_file(tokenizer: Any) -> bytes:
+    tokens = token_bytes(tokenizer)
+    offsets = np.cumsum([4 * (len(tokens) + 1), *map(len, tokens)]).astype("<u4")
+    return offsets.tobytes() + b"".join(tokens)
+
+
+def token_bytes(tokenizer: Any) -> list[bytes]:
+    """What each token adds in the middle of a text. Special tokens add nothing."""
+    before = tokenizer.encode("a", add_special_tokens=False).ids
+    start = len(tokenizer.decode(before))
+    count = max(tokenizer.get_vocab().values()) + 1
+    texts = tokenizer.decode_batch([[*before, token] for token in range(count)])
+    return [
+        _spelled(tokenizer.id_to_token(token)) if "\ufffd" in text else text[start:].encode()
+        for token, text in enumerate(texts)
+    ]
+
+
+def _spelled(entry: str) -> bytes:
+    """For a token with part of a character, which cannot be decoded by itself."""
+    if match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", entry):
+        return bytes.fromhex(match[1])
+    if set(entry) <= _BYTE_OF.keys():
+        return bytes(_BYTE_OF[character] for character in entry)
+    return entry.encode()

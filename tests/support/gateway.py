@@ -1,0 +1,85 @@
+"""For the tests of the gateway: a saved model that costs nothing to run, and a server's metrics."""
+
+import contextlib
+import functools
+import http.client
+import os
+import re
+import subprocess
+import sys
+
+import openai
+
+from kernelwire._endpoint.gateway import Gateway, Port
+from kernelwire._endpoint.text_files import TOKEN_BYTES_FILE, token_bytes_file
+from support.scripted_model import byte_tokenizer, scripted, tokenizer_files
+
+SCRIPT = "one two thrée four ".encode()
+# More tokens than any test waits for.
+ENDLESS = 1 << 17
+METRICS = "--metrics_listen=127.0.0.1:0"
+
+
+def save_scripted(folder, script=SCRIPT, **files):
+    """After a prompt of one token it writes the script, over and over."""
+    graph, weights = scripted(script, 2 * ENDLESS)
+    files |= tokenizer_files(chat_template="{{ messages[0].content }}")
+    files.setdefault(TOKEN_BYTES_FILE, token_bytes_file(byte_tokenizer()))
+    graph.save_model(folder, weights, files)
+    return folder
+
+
+def scrape(server):
+    with contextlib.closing(http.client.HTTPConnection(server.metrics_address())) as connection:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode()
+
+
+def metric(server, name):
+    return float(re.search(rf"^kernelwire_{name} (\S+)$", scrape(server), re.MULTILINE)[1])
+
+
+def openai_client(url, key="none"):
+    """It never retries, so that a test sees every failure."""
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=direct)
+
+
+@contextlib.contextmanager
+def running_gateway(addresses, flags=()):
+    """The stock gateway on loopback, as an OpenAI client."""
+    with (
+        contextlib.closing(Port("127.0.0.1", 0)) as port,
+        Gateway(port, addresses, ["--shutdown-grace-period-secs=1", *flags]) as gateway,
+        openai_client(gateway.url) as client,
+    ):
+        yield client
+
+
+class ServeCommand:
+    """`python -m kernelwire serve` on a free port, with its cache and its log in `folder`."""
+
+    def __init__(self, folder, *arguments, **environment):
+        self._log = folder / "log"
+        command = [sys.executable, "-m", "kernelwire", "serve", "--port=0", "--device=cpu"]
+        command += [f"--cache_dir={folder}/cache", *arguments]
+        environment = os.environ | {"KERNELWIRE_API_KEY": ""} | environment
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment
+            )
+
+    @functools.cached_property
+    def url(self):
+        """Waits until it serves."""
+        line = self.process.stdout.readline()
+        assert line.startswith("serving on "), self.log()
+        return line.split()[-1]
+
+    def log(self):
+        return self._log.read_text()
+
+    def stop(self):
+        with self.process:
+            self.process.terminate()
+        return self.process.returncode
