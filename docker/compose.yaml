@@ -20,3 +20,12 @@ services:
     image: prom/prometheus:v2.55.1
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["./prometheus.yml:/etc/prometheus/prometheus.yml:ro"]
+  grafana:
+    image: grafana/grafana:11.3.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # As a viewer.
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/kernelwire.json
+    volumes:
+      - ./grafana/dashboard.json:/etc/grafana/kernelwire.json:ro
+      - ./grafana/datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro

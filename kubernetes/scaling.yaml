@@ -11,6 +11,10 @@ spec:
       pods:
         metric: {name: kernelwire_waiting_calls} # Defined in adapter-values.yaml.
         target: {type: AverageValue, averageValue: "2"}
+    - type: Pods
+      pods:
+        metric: {name: kernelwire_waiting_requests} # For room in a batch or in the KV cache.
+        target: {type: AverageValue, averageValue: "4"}
   behavior:
     scaleDown: # Slowly, because a pod takes its leases with it.
       stabilizationWindowSeconds: 600

@@ -3,13 +3,20 @@
 import atexit
 import contextlib
 import functools
+import json
+import os
 import shutil
 import socket
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from support.checkout import ROOT
+
+# The components of the manifests that serve OpenAI's API.
+OPENAI = ("models", "openai")
 
 
 def require(program):
@@ -71,17 +78,23 @@ def parse_yaml(text):
 
 
 @functools.cache
-def manifests():
-    return parse_yaml(run("kubectl", "kustomize", ROOT / "kubernetes"))
+def manifests(components=()):
+    with tempfile.TemporaryDirectory() as folder:
+        base = os.path.relpath(ROOT / "kubernetes", folder)
+        overlay = {"resources": [base], "components": [f"{base}/{each}" for each in components]}
+        Path(folder, "kustomization.yaml").write_text(json.dumps(overlay))
+        return parse_yaml(run("kubectl", "kustomize", folder))
 
 
-def manifest(kind, name):
+def manifest(kind, name, components=()):
     """A generated name has a suffix, so `name` need only be the start of one."""
     [found] = [
-        m for m in manifests() if m["kind"] == kind and m["metadata"]["name"].startswith(name)
+        each
+        for each in manifests(components)
+        if each["kind"] == kind and each["metadata"]["name"].startswith(name)
     ]
     return found
 
 
-def pod_spec(deployment):
-    return manifest("Deployment", deployment)["spec"]["template"]["spec"]
+def pod_spec(deployment, components=()):
+    return manifest("Deployment", deployment, components)["spec"]["template"]["spec"]

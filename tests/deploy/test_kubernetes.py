@@ -8,17 +8,20 @@ import secrets
 import pytest
 
 from deploy.deployment import (
+    OPENAI,
     free_port,
     is_listening,
     manifest,
     manifests,
     pod_spec,
+    replaced,
     run,
     running,
     succeeds,
 )
 from support import manual
 from support.checkout import ROOT, needs_checkout
+from support.gateway import running_gateway, save_scripted
 from support.wire import wait_until
 
 pytestmark = needs_checkout
@@ -85,11 +88,15 @@ def test_the_manuals_overlay_applies(kubectl, tmp_path):
     applied = run(*kubectl, "apply", *STRICTLY, "--dry-run=server", "-o", "json", "-k", tmp_path)
     assert "--model_dir=/models" in applied
     assert "registry.example/kernelwire:0.1.0" in applied
+    assert "registry.example/kernelwire-gateway:1.13.0" in applied
 
 
-@pytest.mark.parametrize("deployment", ["kernelwire-server", "kernelwire-proxy"])
+@pytest.mark.parametrize(
+    "deployment", ["kernelwire-server", "kernelwire-proxy", "kernelwire-gateway"]
+)
 def test_pods_pass_restricted_security(kubectl, deployment):
-    run(*kubectl, "create", *STRICTLY, "--dry-run=server", "-f-", input=pod(pod_spec(deployment)))
+    spec = pod_spec(deployment, OPENAI) | {"serviceAccountName": "default"}
+    run(*kubectl, "create", *STRICTLY, "--dry-run=server", "-f-", input=pod(spec))
 
 
 @pytest.mark.parametrize(
@@ -102,6 +109,39 @@ def test_a_faulty_pod_would_be_refused(kubectl, change, complaint):
         run(*kubectl, "create", *STRICTLY, "--dry-run=server", "-f-", input=pod(spec))
 
 
+@pytest.mark.cpu
+def test_the_gateway_finds_a_servers_pod(kubectl, start_server, tmp_path, monkeypatch):
+    server = start_server(f"--model_dir={save_scripted(tmp_path / 'm')}")
+    host, port = server.address.split(":")
+    template = manifest("Deployment", "kernelwire-server", OPENAI)["spec"]["template"]
+    described = json.loads(pod(template["spec"]))
+    described["metadata"] |= {"name": "server", "labels": template["metadata"]["labels"]}
+    run(*kubectl, "create", "-f-", input=json.dumps(described))
+    ready = {"phase": "Running", "podIP": host, "conditions": [{"type": "Ready", "status": "True"}]}
+    run(
+        *kubectl, "patch", "pod/server", "--subresource=status", "-p", json.dumps({"status": ready})
+    )
+
+    access = dict(flag.removeprefix("--").split("=", 1) for flag in kubectl[1:])
+    cluster = {name: access[name] for name in ("server", "certificate-authority")}
+    config = {
+        "clusters": [{"name": "c", "cluster": cluster}],
+        "users": [{"name": "u", "user": {"token": access["token"]}}],
+        "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+        "current-context": "x",
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    # It must find no other cluster, and no proxy.
+    for name in ("KUBERNETES_SERVICE_HOST", "HTTPS_PROXY", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    [container] = pod_spec("kernelwire-gateway", OPENAI)["containers"]
+    own = [each for each in container["args"] if not each.startswith(("--host", "--port", "--api"))]
+    with running_gateway([], replaced(" ".join(own), {"50052": port}).split()) as api:
+        reply = api.completions.create(model="m", prompt="?", max_tokens=3, temperature=0)
+    assert reply.choices[0].text == "one"
+
+
 def test_a_pod_has_time_to_drain():
     spec = pod_spec("kernelwire-server")
     [container] = spec["containers"]
@@ -112,9 +152,9 @@ def test_a_pod_has_time_to_drain():
 
 
 def test_every_selector_finds_its_pods():
-    deployments = [each for each in manifests() if each["kind"] == "Deployment"]
+    deployments = [each for each in manifests(OPENAI) if each["kind"] == "Deployment"]
     labels = [each["spec"]["template"]["metadata"]["labels"] for each in deployments]
-    for each in manifests():
+    for each in manifests(OPENAI):
         if selector := each.get("spec", {}).get("selector"):
             assert selector.get("matchLabels", selector) in labels
     target = manifest("HorizontalPodAutoscaler", "kernelwire")["spec"]["scaleTargetRef"]

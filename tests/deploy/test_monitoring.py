@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import urllib.parse
 
 import numpy as np
@@ -33,10 +34,16 @@ def get(address, path):
         return response.status, response.read()
 
 
+def dashboard_queries():
+    dashboard = json.loads((ROOT / "docker/grafana/dashboard.json").read_text())
+    return [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+
+
 @pytest.mark.parametrize("has_gpu", [True, False])
 def test_compose_accepts_its_files(has_gpu, tmp_path):
     files = ["compose.yaml"] if has_gpu else ["compose.yaml", "compose.cpu.yaml"]
-    no_engine = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+    no_engine = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none", "MODELS": str(tmp_path)}
+    files.append("compose.openai.yaml")
     command = ["docker-compose", *(f"--file={file}" for file in files), "config", "--format=json"]
     services = json.loads(run(*command, cwd=ROOT / "docker", env=no_engine))["services"]
     assert ("nvidia" in json.dumps(services["kernelwire"])) == has_gpu
@@ -67,7 +74,7 @@ def test_the_health_check_fails_while_the_server_drains(start_server):
 
 
 @pytest.mark.cpu
-def test_prometheus_scrapes_a_server_and_yields_the_autoscalers_metric(start_server, tmp_path):
+def test_prometheus_scrapes_a_server_and_yields_the_autoscalers_metrics(start_server, tmp_path):
     server = start_server("--metrics_listen=127.0.0.1:0")
     # With the labels that Kubernetes's service discovery would add.
     target = f'["{server.metrics_address()}"]\n        labels: {{namespace: kernelwire, pod: p}}'
@@ -75,31 +82,51 @@ def test_prometheus_scrapes_a_server_and_yields_the_autoscalers_metric(start_ser
     (tmp_path / "config").write_text(replaced(config, {'["kernelwire:9090"]': target, "5s": "1s"}))
 
     [values] = parse_yaml((ROOT / "kubernetes/adapter-values.yaml").read_text())
-    [rule] = values["rules"]["custom"]
-    [metric] = manifest("HorizontalPodAutoscaler", "kernelwire")["spec"]["metrics"]
-    assert metric["pods"]["metric"]["name"] == rule["name"]["as"]
-    query = replaced(
-        rule["metricsQuery"],
-        {
-            "<<.Series>>": rule["name"]["matches"].strip("^$"),
-            "<<.LabelMatchers>>": 'namespace="kernelwire",pod=~"p"',
-            "<<.GroupBy>>": "pod",
-        },
-    )
+    rules = values["rules"]["custom"]
+    metrics = manifest("HorizontalPodAutoscaler", "kernelwire")["spec"]["metrics"]
+    assert [m["pods"]["metric"]["name"] for m in metrics] == [rule["name"]["as"] for rule in rules]
+    queries = [
+        replaced(
+            rule["metricsQuery"],
+            {
+                "<<.Series>>": rule["name"]["matches"].strip("^$"),
+                "<<.LabelMatchers>>": 'namespace="kernelwire",pod=~"p"',
+                "<<.GroupBy>>": "pod",
+            },
+        )
+        for rule in rules
+    ]
 
     port, client, x = free_port(), server.connect(), np.ones((2, 2), np.float32)
 
+    def send(query):
+        return get(f"127.0.0.1:{port}", f"/api/v1/query?query={urllib.parse.quote(query)}")
+
     def ask(query):
-        status, body = get(f"127.0.0.1:{port}", f"/api/v1/query?query={urllib.parse.quote(query)}")
+        status, body = send(query)
         return json.loads(body)["data"]["result"] if status == 200 else []
 
     def shows_queueing():
         client.matmul(x, x)
-        return ask(f"{query} > 0")
+        return ask(f"{queries[0]} > 0")
 
     flags = [f"--config.file={tmp_path}/config", f"--storage.tsdb.path={tmp_path}/data"]
     with running("prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}") as prometheus:
         wait_until(lambda: is_listening(prometheus, port))
         wait_until(shows_queueing)
-        assert [each["metric"] for each in ask(query)] == [{"pod": "p"}]
-        assert ask(rule["seriesQuery"])
+        for rule, query in zip(rules, queries, strict=True):
+            assert [each["metric"] for each in ask(query)] == [{"pod": "p"}]
+            assert ask(rule["seriesQuery"])
+        for query in dashboard_queries():
+            assert send(query.replace("$__rate_interval", "1m"))[0] == 200, query
+
+
+@pytest.mark.cpu
+def test_the_dashboard_asks_only_for_metrics_that_a_server_has(start_server):
+    server = start_server("--metrics_listen=127.0.0.1:0")
+    server.connect().server_info()
+    asked = set(re.findall(r"kernelwire_\w+", " ".join(dashboard_queries())))
+    assert "kernelwire_waiting_requests" in asked
+    wait_until(lambda: b"\nkernelwire_calls_total" in get(server.metrics_address(), "/metrics")[1])
+    exported = get(server.metrics_address(), "/metrics")[1].decode()
+    assert asked <= set(re.findall(r"^\w+", exported, re.MULTILINE))
