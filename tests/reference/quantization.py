@@ -33,3 +33,10 @@ def quantize(x, scale, zero_point, dtype, axis=-1, block_size=0):
 def dequantize(x, scale, zero_point, axis=-1, block_size=0):
     zero = 0.0 if zero_point is None else stretch(zero_point, x.shape, axis, block_size)
     return (x.astype(np.float64) - zero) * stretch(scale, x.shape, axis, block_size)
+
+
+def dynamic_scales(x, dtype, block_size=0):
+    """In float32: what takes each block's largest magnitude to the type's largest number."""
+    blocks = x.astype(np.float64).reshape(*x.shape[:-1], -1, block_size or x.shape[-1])
+    scales = np.abs(blocks).max(-1) / float(ml_dtypes.finfo(dtype).max)
+    return np.maximum(scales, 2.0**-64).astype(np.float32)

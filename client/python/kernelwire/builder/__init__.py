@@ -1,6 +1,7 @@
 """The graph builder."""
 
 from kernelwire.builder.attention import AttentionOps
+from kernelwire.builder.dynamic_quantization import DynamicQuantizationOps
 from kernelwire.builder.layers import LayerOps
 from kernelwire.builder.pointwise import PointwiseOps
 from kernelwire.builder.tensor import Tensor
@@ -9,7 +10,7 @@ from kernelwire.builder.views import ViewOps
 __all__ = ["Graph", "Tensor"]
 
 
-class Graph(PointwiseOps, ViewOps, LayerOps, AttentionOps):
+class Graph(DynamicQuantizationOps, PointwiseOps, ViewOps, LayerOps, AttentionOps):
     """Builds a graph by applying ops to its tensors.
 
         g = Graph("float16")
