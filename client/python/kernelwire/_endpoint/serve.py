@@ -51,11 +51,11 @@ def serve(
             )
         folder = _saved_model(model, options, device, cache)
         # The gateway cannot present a token.
-        server = stack.enter_context(Server({"model_dir": folder, "device": device}, token=None))
+        stack.enter_context(server := Server({"model_dir": folder, "device": device}, token=None))
         name = _check_served(server, folder)
         aliases = [] if name == model or "=" in model else [f"--model-alias={model}={name}"]
         flags = [*_GATEWAY_FLAGS, *aliases, *gateway_flags]
-        gateway = stack.enter_context(Gateway(reserved, [server.address], flags, key))
+        stack.enter_context(gateway := Gateway(reserved, [server.address], flags, key))
         if (folder / SETTINGS_FILE).exists():
             print(_EMBEDDER_WARNING, file=sys.stderr)
         print(f"serving on {gateway.url}", flush=True)
