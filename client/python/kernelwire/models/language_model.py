@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import kernelwire as kw
+from kernelwire._error import invalid
 from kernelwire._generation.runner import GenerationRunner, bind_language_model
 from kernelwire._generation.step_graph import StepOptions
 from kernelwire._rpc.blocking import block
@@ -28,6 +29,8 @@ class LanguageModel(kw.Generator):
             in that type, for Gemma and for MXFP4, and to float16 for any other.
         quantize: Rounds the layers' matrices to "int4" (in groups of 128), "fp8" or "mxfp4" as they
             load. Embeddings, the output head and all else stay in `dtype`.
+        fp8_activations: Also rounds the inputs of FP8 matrices to FP8, in every step, for the FP8
+            tensor cores. It suits prompts and large batches. Experts keep inputs in `dtype`.
         cache_dtype: Of the KV cache. It defaults to `dtype`; "fp8_e4m3" takes half of 16 bits.
         cache_tokens: The size of the KV cache. By default the server goes by its free memory.
         page_size: The tokens in a page of the cache.
@@ -49,6 +52,7 @@ class LanguageModel(kw.Generator):
         *,
         dtype: DTypeLike = None,
         quantize: Quantization | None = None,
+        fp8_activations: bool = False,
         cache_dtype: DTypeLike = None,
         cache_tokens: int | None = None,
         page_size: int = 64,
@@ -68,9 +72,14 @@ class LanguageModel(kw.Generator):
         self.checkpoint = Checkpoint(source, progress)
         family = family_of(self.checkpoint.config, long_rope)
         self._conventions = CheckpointConventions(self.checkpoint, generation_config or {})
-        self._weights = Weights.of(client, self.checkpoint, dtype, quantize)
+        self._weights = Weights.of(client, self.checkpoint, dtype, quantize, fp8_activations)
         self.dtype = self._weights.dtype
         self.graph = graph = family(self._weights, step)
+        if fp8_activations and not any(node.HasField("quantize") for node in graph.proto.nodes):
+            raise invalid(
+                'fp8_activations needs quantize="fp8", or a checkpoint whose FP8 weights have a'
+                " scale for each tensor, output or block of 128"
+            )
         end_tokens = self._conventions.generation.end_tokens
         graph.generation.stop_tokens.extend(t for t in end_tokens if t < graph.vocabulary)
         if client is not None:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from kernelwire._saving.saved_model import LazyWeight
-from kernelwire._tensors.dtypes import Array, DType
+from kernelwire._tensors.dtypes import Array, DType, as_dtype
+
+_FP8_BLOCK = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,6 +78,16 @@ class Matrix:
         """Is equal for matrices that can be joined or stacked."""
         parts = (self.values, self.scales, self.zero_points, self.order)
         return [part and (part.dtype, part.shape[-1]) for part in parts]
+
+    @property
+    def fp8_input_block(self) -> int | None:
+        """The `block_size` of FP8 inputs that suit it, if any do. 0 is a whole row."""
+        if self.values.dtype != as_dtype("fp8_e4m3") or self.scales is None:
+            return None
+        groups = self.scales.shape[-1]
+        if groups == 1:
+            return 0
+        return _FP8_BLOCK if self.values.shape[-1] % (groups * _FP8_BLOCK) == 0 else None
 
     @staticmethod
     def join(matrices: Sequence[Matrix]) -> Matrix:

@@ -211,6 +211,8 @@ class Network(kw.Graph):
         if matrix.order:
             x = self.gather(x, self.declare(f"{matrix.name}.order", matrix.order), x.ndim - 1)
         b, scales = self.operands(matrix)
+        if self._weights.fp8_activations and (size := matrix.fp8_input_block) is not None:
+            x, scales["a_scale"] = self.quantize_dynamic(x, block_size=size)
         return self.matmul(x, b, name=name, dtype=dtype, **scales)
 
 

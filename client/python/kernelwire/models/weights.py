@@ -34,6 +34,7 @@ class Weights:
     dtype: DType
     read_quantized: Reader | None = None  # For a checkpoint that comes quantized.
     quantized_format: QuantizedFormat | None = None  # What the matrices of another are rounded to.
+    fp8_activations: bool = False  # Whether FP8 matrices get FP8 inputs.
     resident: dict[str, kw.ResidentTensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -43,6 +44,7 @@ class Weights:
         checkpoint: Checkpoint,
         dtype: DTypeLike,
         quantize: Quantization | None = None,
+        fp8_activations: bool = False,
     ) -> Weights:
         """The default type is float32 on a CPU, and otherwise 16 bits."""
         config = checkpoint.config
@@ -59,7 +61,7 @@ class Weights:
         if reader and quantize:
             raise invalid(f"{checkpoint.name} is quantized already; leave out quantize=")
         target = FORMATS[quantize] if quantize else None
-        return cls(client, checkpoint, as_dtype(dtype), reader, target)
+        return cls(client, checkpoint, as_dtype(dtype), reader, target, fp8_activations)
 
     def matrix(self, layer: StoredLayer, may_quantize: bool = True) -> Matrix:
         """A layer's weights as the server will hold them."""
