@@ -19,7 +19,7 @@ def _index_put(x: Any, indices: Any, values: Any, accumulate: bool = False) -> A
     if not is_masked or accumulate or any(size != 1 for size in values.shape):
         return aten_index_put(x, indices, values, accumulate)
     if trailing := list(range(len(mask.shape), len(x.shape))):
-        mask = op.Unsqueeze(mask, op.Constant(value_ints=trailing))
+        mask = op.Unsqueeze(mask, trailing)  # type: ignore[arg-type]
     return op.Where(mask, op.Squeeze(values), x)
 
 

@@ -16,7 +16,7 @@ CASES = [
     for attention in (["eager"] if name == "resnet" else ["eager", "sdpa"])
 ]
 # An export takes seconds, so the others need --large.
-QUICK = {("whisper", "sdpa"), ("wav2vec2", "eager"), ("resnet", "eager")}
+QUICK = {("whisper", "sdpa"), ("wav2vec2", "eager")}
 
 
 @pytest.fixture(autouse=True)
