@@ -11,6 +11,7 @@ from support import manual
 # These need a download, or have answers that deserve a closer look.
 RUN_ELSEWHERE = {
     "CONTRIBUTING.md": "client/python/onnx_backend/test_nodes.py",
+    "README.md": "client/python/test_examples.py, and endpoint/test_openai.py there",
     "api.md": "server/app/test_process.py",
     "embedders.md": "client/python/models/encoders/test_published.py",
     "generation.md": "client/python/test_examples.py",

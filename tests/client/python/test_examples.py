@@ -7,6 +7,19 @@ import pytest
 from support import manual
 
 
+def test_the_readmes_kernel_call_runs(device, capsys):
+    code = manual.block("README.md", "import numpy")
+    exec(code.replace("kw.serve()", f"kw.serve(device={device!r})"), {})
+    assert {"cpu": "math", "cuda": "flash_attn"}[device] in capsys.readouterr().out
+
+
+def test_the_readmes_pytorch_module_runs(device, download, capsys):
+    download("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    code = manual.block("README.md", "import kernelwire")
+    exec(code.replace("kw.serve()", f"kw.serve(device={device!r})"), {})
+    assert capsys.readouterr().out.endswith("POSITIVE\n")
+
+
 def test_getting_started_runs(server, start_server, download, tmp_path, monkeypatch):
     download("distilbert/distilgpt2")
     monkeypatch.chdir(tmp_path)

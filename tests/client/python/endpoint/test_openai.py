@@ -129,9 +129,10 @@ def test_a_bad_request_is_refused(api, options, error, complaint):
         chat(api, **options)
 
 
-def test_the_manuals_example_runs(url, capsys, monkeypatch):
+@pytest.mark.parametrize(("page", "start"), [("openai.md", "import"), ("README.md", "from openai")])
+def test_the_manuals_example_runs(url, capsys, monkeypatch, page, start):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    [code] = manual.blocks("openai.md", "python")
+    code = manual.block(page, start)
     exec(code.replace("http://127.0.0.1:8000", url), {})
     assert "Paris" in capsys.readouterr().out
 
