@@ -11,8 +11,7 @@ import sys
 import openai
 
 from kernelwire._endpoint.gateway import Gateway, Port
-from kernelwire._endpoint.text_files import TOKEN_BYTES_FILE, token_bytes_file
-from support.scripted_model import byte_tokenizer, scripted, tokenizer_files
+from support.scripted_model import scripted, tokenizer_files
 
 SCRIPT = "one two thrée four ".encode()
 # More tokens than any test waits for.
@@ -24,7 +23,6 @@ def save_scripted(folder, script=SCRIPT, **files):
     """After a prompt of one token it writes the script, over and over."""
     graph, weights = scripted(script, 2 * ENDLESS)
     files |= tokenizer_files(chat_template="{{ messages[0].content }}")
-    files.setdefault(TOKEN_BYTES_FILE, token_bytes_file(byte_tokenizer()))
     graph.save_model(folder, weights, files)
     return folder
 

@@ -1,4 +1,4 @@
-"""Puts a Hugging Face model behind OpenAI's API. Needs `pip install kernelwire[serve]`."""
+"""Puts a Hugging Face language model behind OpenAI's API. Needs `pip install kernelwire[serve]`."""
 
 import argparse
 import importlib.util

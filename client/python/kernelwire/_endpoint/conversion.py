@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 import kernelwire as kw
-from kernelwire._endpoint.text_files import text_files
 from kernelwire._error import invalid
-from kernelwire.models import Checkpoint, Encoder, LanguageModel
+from kernelwire.models import Checkpoint, LanguageModel
 from kernelwire.models.quantization import Quantization
 
 
@@ -31,18 +30,19 @@ def is_saved_model(source: str) -> bool:
     return Path(source, "model.json").is_file()
 
 
+def refuse_embedder(source: str) -> kw.Error:
+    return invalid(
+        f"{source} is an encoder, and the gateway would embed a list of texts as one text; "
+        "serve it to kernelwire's own clients, with Encoder.save and kernelwire-server"
+    )
+
+
 def convert(source: str, folder: Path, options: Options) -> None:
-    """A checkpoint of sentence-transformers becomes an embedder, and any other a language model."""
     checkpoint = Checkpoint(source)
-    checkpoint.path("tokenizer.json")  # The gateway needs it.
     if checkpoint.has("modules.json"):
-        if options != Options(dtype=options.dtype):
-            raise invalid(f"{source} is an embedder, which has no cache and is not quantized")
-        Encoder(None, source, dtype=options.dtype).save(folder)
-        return
-    model = LanguageModel(None, source, **dataclasses.asdict(options))
-    files = model._conventions.files() | text_files(model._conventions)
-    model.graph.save(folder, files=files, generation=model.graph.generation)
+        raise refuse_embedder(source)
+    checkpoint.path("tokenizer.json")  # The gateway needs it.
+    LanguageModel(None, source, **dataclasses.asdict(options)).save(folder)
 
 
 def convert_once(source: str, cache: Path, options: Options) -> Path:

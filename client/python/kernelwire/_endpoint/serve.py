@@ -13,7 +13,7 @@ from typing import NoReturn
 import grpc
 
 import kernelwire as kw
-from kernelwire._endpoint.conversion import Options, convert_once, is_saved_model
+from kernelwire._endpoint.conversion import Options, convert_once, is_saved_model, refuse_embedder
 from kernelwire._endpoint.gateway import KEY_VARIABLE, Gateway, Port
 from kernelwire._error import invalid
 from kernelwire._local.server import Server
@@ -26,8 +26,10 @@ _GATEWAY_FLAGS = [
     "--worker-wedge-secs=3600",
     "--shutdown-grace-period-secs=3",
 ]
-_EMBEDDER_WARNING = (
-    "the gateway embeds a list of texts as one text, so send one text in each request"
+# They never reach the server, which therefore cannot refuse them.
+_DROPPED = (
+    "the gateway ignores logit_bias, a chat's min_tokens, and a completion's logprobs and best_of; "
+    "a completion's suffix is only appended to its text"
 )
 
 
@@ -56,8 +58,7 @@ def serve(
         aliases = [] if name == model or "=" in model else [f"--model-alias={model}={name}"]
         flags = [*_GATEWAY_FLAGS, *aliases, *gateway_flags]
         stack.enter_context(gateway := Gateway(reserved, [server.address], flags, key))
-        if (folder / SETTINGS_FILE).exists():
-            print(_EMBEDDER_WARNING, file=sys.stderr)
+        print(_DROPPED, file=sys.stderr)
         print(f"serving on {gateway.url}", flush=True)
         while True:
             for process in (server, gateway):
@@ -67,6 +68,8 @@ def serve(
 
 def _saved_model(model: str, options: Options, device: str, cache: Path) -> Path:
     if is_saved_model(model):
+        if Path(model, SETTINGS_FILE).exists():
+            raise refuse_embedder(model)
         if given := [name for name, value in vars(options).items() if value is not None]:
             raise invalid(f"{model} is converted already, so --{given[0]} cannot change it")
         if not Path(model, "tokenizer.json").is_file():
@@ -85,6 +88,6 @@ def _check_served(server: Server, folder: Path) -> str:
         try:
             channel.unary_unary("/vllm.grpc.engine.VllmEngine/HealthCheck")(b"")
         except grpc.RpcError:
-            problem = f"{folder} did not load as a language model or an embedder"
+            problem = f"{folder} did not load as a language model"
             raise invalid("\n".join([problem, *server.output()])) from None
     return Path(os.path.abspath(folder)).name  # noqa: PTH100 (As the server, it follows no link.)

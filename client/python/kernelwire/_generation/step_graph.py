@@ -10,6 +10,7 @@ from kernelwire._arguments import to_integer
 from kernelwire._error import invalid
 from kernelwire._execution.call import Values
 from kernelwire._execution.graph_io import IoTensor
+from kernelwire._generation.text_files import with_text_files
 from kernelwire._rpc.blocking import block
 from kernelwire._saving import saved_model
 from kernelwire._tensors import dtypes
@@ -185,10 +186,11 @@ class StepGraph(Graph):
         """Writes a language model for `kernelwire-server --model_dir`. It asks no server.
 
         `weights` has an array for each input of your own, by name. `files`, such as a tokenizer's,
-        are handed to callers.
+        are handed to callers. A tokenizer.json needs the `models` extra.
         """
         inputs = self.weight_inputs(weights)
         arrays = {io: dtypes.as_array(weights[name], io.dtype) for name, io in inputs.items()}
+        files = with_text_files(str(folder), files or {})
         block(saved_model.save(folder, self.proto, arrays, {}, files, self.generation))
 
     def weight_inputs(self, names: Iterable[str] | None = None) -> dict[str, IoTensor]:

@@ -9,6 +9,7 @@ import kernelwire as kw
 from kernelwire._error import invalid
 from kernelwire._generation.runner import GenerationRunner, bind_language_model
 from kernelwire._generation.step_graph import StepOptions
+from kernelwire._generation.text_files import with_text_files
 from kernelwire._rpc.blocking import block
 from kernelwire._saving.saved_model import Folder
 from kernelwire._tensors.dtypes import DTypeLike
@@ -109,7 +110,8 @@ class LanguageModel(kw.Generator):
 
     def save(self, folder: Folder) -> None:
         """Writes a saved model with its tokenizer, from the checkpoint and one weight at a time."""
-        self.graph.save(folder, files=self._conventions.files(), generation=self.graph.generation)
+        files = with_text_files(self.checkpoint.name, self._conventions.files())
+        self.graph.save(folder, files=files, generation=self.graph.generation)
 
     def release(self) -> None:
         """Frees the weights and the cache."""

@@ -1,9 +1,10 @@
-"""The bytes of a text's tokens are the text's own."""
+"""The files that a saved language model has for the gateway's sake."""
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from kernelwire._endpoint.text_files import token_bytes
+from kernelwire._generation.text_files import token_bytes
+from support.scripted_model import scripted, tokenizer_files
 
 TEXT = " a naïve\tcat\n\n says 猫 and 🐈, twice\x00"
 
@@ -36,3 +37,11 @@ def test_a_texts_tokens_spell_it_without_the_special_ones(make):
     table = token_bytes(tokenizer)
     ids = tokenizer.encode(f"{TEXT}<end><think>").ids
     assert b"".join(table[token] for token in ids) == f"{TEXT}<think>".encode()
+
+
+def test_a_model_whose_tokenizer_cannot_be_read_is_saved_with_a_warning(tmp_path):
+    graph, weights = scripted(b"a")
+    with pytest.warns(UserWarning, match="run on past a stop string.*auto_map"):
+        graph.save_model(tmp_path, weights, tokenizer_files(auto_map={"AutoTokenizer": "own"}))
+    assert (tmp_path / "tokenizer.json").exists()
+    assert not (tmp_path / "token_bytes.bin").exists()

@@ -1,14 +1,16 @@
-"""Files by which a server, which has no tokenizer, does what the gateway leaves undone."""
+"""Files by which a server, which has no tokenizer, does what the OpenAI gateway leaves undone."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from kernelwire.models.conventions import CheckpointConventions
+from kernelwire._error import Error
+from kernelwire._generation.conventions import Conventions
 
 # For finding stop strings. Its format is in server/rpc/services/stop_strings.h.
 TOKEN_BYTES_FILE = "token_bytes.bin"
@@ -21,17 +23,36 @@ _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 
 
-def text_files(conventions: CheckpointConventions) -> dict[str, bytes]:
-    files = {TOKEN_BYTES_FILE: token_bytes_file(conventions.tokenizer)}
-    first = conventions.encode("a")[:1]
-    is_added = first != conventions.tokenizer.encode("a", add_special_tokens=False).ids[:1]
+def with_text_files(model: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A language model's files, and those of the two that follow from them and are missing."""
+    if "tokenizer.json" not in files:
+        return dict(files)
+    from kernelwire.models.conventions import served_conventions
+
+    made = {}
+    try:
+        conventions = served_conventions(model, files)
+        framed = conventions.encode("a")
+        made[TOKEN_BYTES_FILE] = _token_bytes_file(conventions.tokenizer)
+        if framed and _is_bos(framed[0], conventions):
+            made[FIRST_TOKEN_FILE] = str(framed[0]).encode()
+    except Error as error:  # The model still takes token ids.
+        effect = "get no BOS" if made else "get no BOS, and run on past a stop string"
+        message = f"behind an OpenAI gateway, requests will {effect}: {error.message}"
+        warnings.warn(message, stacklevel=3)
+    return made | dict(files)
+
+
+def _is_bos(first: int, conventions: Conventions) -> bool:
+    """Whether the tokenizer has added that first token of "a", and every prompt should have it."""
+    if conventions.tokenizer.encode("a", add_special_tokens=False).ids[:1] == [first]:
+        return False
     # The server cannot tell a chat from a plain prompt, so the template must want it as well.
-    if is_added and conventions.has_chat_template:
-        is_added = conventions.encode_chat([{"role": "user", "content": "a"}], {})[:1] == first
-    return files | ({FIRST_TOKEN_FILE: str(first[0]).encode()} if is_added else {})
+    chat = [{"role": "user", "content": "a"}]
+    return not conventions.has_chat_template or conventions.encode_chat(chat, {})[:1] == [first]
 
 
-def token_bytes_file(tokenizer: Any) -> bytes:
+def _token_bytes_file(tokenizer: Any) -> bytes:
     tokens = token_bytes(tokenizer)
     offsets = np.cumsum([4 * (len(tokens) + 1), *map(len, tokens)]).astype("<u4")
     return offsets.tobytes() + b"".join(tokens)
