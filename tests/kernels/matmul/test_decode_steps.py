@@ -121,15 +121,20 @@ def test_a_decode_step_is_four_matmuls_and_attention_per_layer(
 
 
 @pytest.mark.parametrize(
-    ("quantize", "step"), [("int4", 1 / 7.5), ("fp8", 1 / 14), ("mxfp4", 1 / 2)]
+    ("quantize", "step"), [("int4", 1 / 8.5), ("fp8", 1 / 14), ("mxfp4", 1 / 2)]
 )
 def test_a_weight_moves_by_at_most_half_a_step_of_its_group(rng, quantize, step):
     # The step is the format's widest, as a share of the group's largest weight.
     matrix = normal(rng, np.float32, 40, 384) * 10.0 ** rng.integers(-6, 3, (40, 1))
     matrix[7] = 0
     groups = FORMATS[quantize].groups(384)
-    errors = np.abs(rounded(matrix, quantize) - matrix).reshape(40, groups, -1)
-    largest = np.abs(matrix).reshape(40, groups, -1).max(axis=-1, keepdims=True)
+    grouped = matrix.reshape(40, groups, -1)
+    extreme = np.take_along_axis(grouped, np.abs(grouped).argmax(axis=-1, keepdims=True), -1)
+    largest = np.abs(extreme)
+    if quantize == "int4":  # The extreme becomes -8, and on the other side the codes end at 7.
+        end = 7 * step * largest
+        grouped = np.where(grouped * extreme < 0, grouped.clip(-end, end), grouped)
+    errors = np.abs(rounded(matrix, quantize).reshape(grouped.shape) - grouped)
     assert (errors <= largest * (step / 2 + np.finfo(np.float32).eps)).all()
 
 

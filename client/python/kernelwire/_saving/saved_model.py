@@ -66,6 +66,8 @@ class LazyWeight:
     shape: Ints
     dtype: DType
     load: Callable[[], Array]
+    # If it has any: the same elements end to end, in pieces of whole bytes that load by themselves.
+    parts: Sequence[LazyWeight] = ()
 
 
 Weight: TypeAlias = Array | Resident | LazyWeight
@@ -91,6 +93,12 @@ class _Entry:
             "shape": flat if self.is_flat else list(self.value.shape),
             "data_offsets": [offset_bytes, offset_bytes + self.size_bytes],
         }
+
+    def pieces(self) -> list[_Entry]:
+        parts = self.value.parts if isinstance(self.value, LazyWeight) else ()
+        if not parts or not layout.is_contiguous(self.value.shape, self.strides):
+            return [self]
+        return [_Entry(self.name, p, layout.contiguous_strides(p.shape), True) for p in parts]
 
     async def read(self) -> memoryview:
         array = await download(self.value) if isinstance(self.value, Resident) else self.value
@@ -238,12 +246,16 @@ async def _write_safetensors(file: BinaryIO, entries: Sequence[_Entry]) -> dict[
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    return {entry.name: _write_entry(file, await entry.read()) for entry in entries}
+    return {entry.name: await _write_entry(file, entry) for entry in entries}
 
 
-def _write_entry(file: BinaryIO, data: memoryview) -> str:
-    file.write(data)
-    return hashlib.sha256(data).hexdigest()
+async def _write_entry(file: BinaryIO, entry: _Entry) -> str:
+    checksum = hashlib.sha256()
+    for piece in entry.pieces():
+        data = await piece.read()
+        file.write(data)
+        checksum.update(data)
+    return checksum.hexdigest()
 
 
 def _to_json(model: proto.SavedModel) -> bytes:

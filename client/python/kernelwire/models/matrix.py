@@ -9,16 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from kernelwire._saving.saved_model import LazyWeight
-from kernelwire._tensors.dtypes import Array, DType, as_dtype
+from kernelwire._tensors.dtypes import Array, DType, as_dtype, group_size
 
 _FP8_BLOCK = 128
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Joined(LazyWeight):
-    """Weights that lie end to end. Each can be loaded and sent by itself."""
-
-    parts: Sequence[LazyWeight]
 
 
 def join(parts: Sequence[LazyWeight], shape: Sequence[int] | None = None) -> LazyWeight:
@@ -27,7 +20,7 @@ def join(parts: Sequence[LazyWeight], shape: Sequence[int] | None = None) -> Laz
     if len(parts) == 1 and shape is None:
         return first
     shape = shape or (sum(part.shape[0] for part in parts), *first.shape[1:])
-    leaves = [leaf for p in parts for leaf in (p.parts if isinstance(p, Joined) else [p])]
+    leaves = [leaf for part in parts for leaf in part.parts or [part]]
 
     def load() -> Array:
         whole = np.empty(math.prod(shape), first.dtype)
@@ -35,7 +28,8 @@ def join(parts: Sequence[LazyWeight], shape: Sequence[int] | None = None) -> Laz
             whole[place] = leaf.load().reshape(-1)
         return whole.reshape(shape)
 
-    return Joined(tuple(shape), first.dtype, load, leaves)
+    fill_bytes = all(math.prod(leaf.shape) % group_size(first.dtype) == 0 for leaf in leaves)
+    return LazyWeight(tuple(shape), first.dtype, load, leaves if fill_bytes else ())
 
 
 def places(parts: Sequence[LazyWeight]) -> Iterator[tuple[slice, LazyWeight]]:
@@ -129,4 +123,4 @@ def _combine(
         return combine(parts) if parts[0] else None
 
     values = combine([matrix.values for matrix in matrices])
-    return Matrix(name, values, *map(combined, ("scales", "zero_points", "order")))
+    return Matrix(name, values, combined("scales"), combined("zero_points"), combined("order"))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tqdm
@@ -14,7 +13,7 @@ from kernelwire._execution.graph_io import IoTensor
 from kernelwire._rpc.blocking import block
 from kernelwire._saving import saved_model
 from kernelwire._saving.saved_model import BatchOptions, Folder, LazyWeight
-from kernelwire._tensors.dtypes import FLOAT64, Array, DTypeLike, as_dtype
+from kernelwire._tensors.dtypes import Array, DTypeLike, as_dtype
 from kernelwire.models.config import Config
 from kernelwire.models.formats.stored_layer import StoredLayer
 from kernelwire.models.matrix import Matrix, join
@@ -58,26 +57,15 @@ class Network(kw.Graph):
         self._weights = weights
         self._declared: dict[str, tuple[kw.Tensor, LazyWeight]] = {}
 
-    def weight(
-        self,
-        name: str,
-        shape: Sequence[int | None],
-        *,
-        dtype: DTypeLike = None,
-        change: Callable[[Array], Array] | None = None,
-    ) -> kw.Tensor:
-        """A weight of the checkpoint, which must have this shape. None stands for any size.
+    def weight(self, name: str, shape: Sequence[int | None], dtype: DTypeLike = None) -> kw.Tensor:
+        """A weight of the checkpoint, which must have this shape. None stands for any size."""
+        return self.declare(name, self.stored(name, shape, dtype))
 
-        `change` is applied as it loads, before it is rounded to `dtype`.
-        """
-        stored = self._stored(name, shape, dtype)
-        if change is None:
-            return self.declare(name, stored)
-
-        def load() -> Array:
-            return change(self.checkpoint.tensors.read(name, FLOAT64)).astype(stored.dtype)
-
-        return self.declare(name, LazyWeight(stored.shape, stored.dtype, load))
+    def stored(self, name: str, shape: Sequence[int | None], dtype: DTypeLike = None) -> LazyWeight:
+        """Like `weight`, for one that is to be changed or joined before it is declared."""
+        tensors, dtype = self.checkpoint.tensors, self.dtype if dtype is None else as_dtype(dtype)
+        found = tuple(tensors.claim(name, shape))
+        return LazyWeight(found, dtype, lambda: tensors.read(name, dtype))
 
     def table(self, name: str, values: Array) -> kw.Tensor:
         return self.declare(name, LazyWeight(values.shape, values.dtype, lambda: values))
@@ -108,8 +96,11 @@ class Network(kw.Graph):
         The fastest kernels read weights as [out, in]. Those that the checkpoint holds `transposed`
         are turned as they upload.
         """
-        options = {"has_bias": bias, "transposed": transposed, "may_quantize": may_quantize}
-        matrix = functools.partial(self.matrix, inputs=_width(x), **options)
+
+        def matrix(layer: str, size: int | None) -> Matrix:
+            layout = {"has_bias": bias, "transposed": transposed}
+            return self.matrix(layer, size, _width(x), may_quantize, **layout)
+
         sizes = outputs or [matrix(layers[0], None).outputs] * len(layers)
         matrices = list(map(matrix, layers, sizes))
         if self.can_join(matrices):
@@ -120,7 +111,7 @@ class Network(kw.Graph):
         if not bias:
             return y
         names = [f"{layer}.bias" for layer in layers]
-        biases = [self._stored(n, [size], dtype) for n, size in zip(names, sizes, strict=True)]
+        biases = [self.stored(n, [size], dtype) for n, size in zip(names, sizes, strict=True)]
         return y + self.declare("+".join(names), join(biases))
 
     def matrix(
@@ -187,9 +178,7 @@ class Network(kw.Graph):
         self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
         with self._progress("Saving", (w for _, w in self._declared.values())) as bar:
             weights = {
-                IoTensor(tensor.descriptor): LazyWeight(
-                    weight.shape, weight.dtype, functools.partial(_load, weight, bar)
-                )
+                IoTensor(tensor.descriptor): _counted(weight, bar)
                 for tensor, weight in self._declared.values()
             }
             block(saved_model.save(folder, self.proto, weights, batching, files, generation))
@@ -201,11 +190,6 @@ class Network(kw.Graph):
         total = total_bytes(weights)
         hidden = not (self.checkpoint.progress and total)
         return tqdm.tqdm(desc=activity, total=total, unit="B", unit_scale=True, disable=hidden)
-
-    def _stored(self, name: str, shape: Sequence[int | None], dtype: DTypeLike) -> LazyWeight:
-        tensors, dtype = self.checkpoint.tensors, self.dtype if dtype is None else as_dtype(dtype)
-        found = tuple(tensors.claim(name, shape))
-        return LazyWeight(found, dtype, lambda: tensors.read(name, dtype))
 
     def _multiply(self, x: kw.Tensor, matrix: Matrix, name: str, dtype: DTypeLike) -> kw.Tensor:
         if matrix.order:
@@ -222,7 +206,12 @@ def _width(x: kw.Tensor) -> int:
     return width
 
 
-def _load(weight: LazyWeight, bar: Any) -> Array:
-    array = weight.load()
-    bar.update(total_bytes([weight]))
-    return array
+def _counted(weight: LazyWeight, bar: Any) -> LazyWeight:
+    """Moves the bar as it is loaded."""
+
+    def load() -> Array:
+        array = weight.load()
+        bar.update(total_bytes([weight]))
+        return array
+
+    return LazyWeight(weight.shape, weight.dtype, load, [_counted(p, bar) for p in weight.parts])

@@ -26,7 +26,7 @@ class QuantizedFormat:
     dtype: DType
     fixed_scale_dtype: DType | None  # None is the type of the weights before quantization.
     group_size: int  # 0 is a whole row.
-    reach: float  # What a group's largest magnitude is scaled to, at most.
+    reach: float  # What a group's largest magnitude is scaled to. A negative one fixes the sign.
 
     def scale_dtype(self, unquantized: DType) -> DType:
         return unquantized if self.fixed_scale_dtype is None else self.fixed_scale_dtype
@@ -59,10 +59,12 @@ class QuantizedFormat:
     def scales(self, weights: Array) -> Array:
         """[outputs, groups]. None is 0."""
         dtype = self.scale_dtype(weights.dtype)
-        scales = np.abs(self._grouped(weights)).max(axis=-1) / self.reach
-        scales = np.maximum(
-            scales, np.finfo(np.float16 if dtype == np.float16 else np.float32).tiny
-        )
+        groups = self._grouped(weights)
+        highest, lowest = groups.max(axis=-1), groups.min(axis=-1)
+        tiny = np.finfo(np.float16 if dtype == np.float16 else np.float32).tiny
+        scales = np.maximum(np.maximum(highest, -lowest) / abs(self.reach), tiny)
+        if self.reach < 0:
+            scales = np.where(highest > -lowest, -scales, scales)
         if dtype == _E8M0:
             scales = np.exp2(np.ceil(np.log2(scales)))
         return np.asarray(scales.astype(dtype))
@@ -79,9 +81,10 @@ class QuantizedFormat:
         return weights.astype(np.float32).reshape(outputs, self.groups(inputs), -1)
 
 
+# Both 4-bit formats reach half a step past their largest magnitude, which leaves that weight no
+# further off than others. On SmolLM2, a search for each group's least squared error was no better.
 FORMATS: dict[Quantization, QuantizedFormat] = {
-    # A weight that is scaled to 7.5 and stored as 7 is no further off than any other.
-    "int4": QuantizedFormat(np.dtype(ml_dtypes.int4), None, 128, 7.5),
+    "int4": QuantizedFormat(np.dtype(ml_dtypes.int4), None, 128, -8.5),
     "fp8": QuantizedFormat(np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.float32), 0, 448),
-    "mxfp4": QuantizedFormat(np.dtype(ml_dtypes.float4_e2m1fn), _E8M0, 32, 6),
+    "mxfp4": QuantizedFormat(np.dtype(ml_dtypes.float4_e2m1fn), _E8M0, 32, 7),
 }

@@ -16,7 +16,7 @@ from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.errors import require
 from kernelwire.models.formats import reader_of
 from kernelwire.models.formats.stored_layer import Reader, StoredLayer
-from kernelwire.models.matrix import Joined, Matrix, places
+from kernelwire.models.matrix import Matrix, places
 from kernelwire.models.quantization import FORMATS, Quantization, QuantizedFormat
 
 # A larger weight that has parts, such as a layer's experts, goes up a part at a time.
@@ -99,7 +99,7 @@ class Weights:
 
     def upload(self, name: str, weight: LazyWeight, on_bytes: Callable[[int], object]) -> None:
         client = self.require_client()
-        if not isinstance(weight, Joined) or total_bytes([weight]) <= _MAX_JOINED_BYTES:
+        if not weight.parts or total_bytes([weight]) <= _MAX_JOINED_BYTES:
             self.resident[name] = client.upload(weight.load())
             on_bytes(total_bytes([weight]))
             return

@@ -111,7 +111,7 @@ class DeepSeekV3(Mixture):
         return both[:, : self._key_size], both[:, self._key_size :]
 
     def _norm_latent(self, x: kw.Tensor, name: str, size: int) -> kw.Tensor:
-        scale = self.norm_scale(name, size)
+        scale = self.graph.weight(f"{name}.weight", [size])
         return self.graph.rms_norm(x, scale, epsilon=_LATENT_EPSILON, name=name)
 
     def _scale(self) -> float:

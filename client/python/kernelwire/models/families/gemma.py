@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import kernelwire as kw
+from kernelwire._saving.saved_model import LazyWeight
 from kernelwire.models.config import Config
 from kernelwire.models.errors import require
 from kernelwire.models.layers.architecture import Sequences
@@ -47,8 +48,9 @@ class Gemma2(Transformer):
         h = self.mlp(self.norm(x, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
         return x + self.norm(h, f"{name}.post_feedforward_layernorm")
 
-    def norm_scale(self, name: str, size: int) -> kw.Tensor:
-        return self.graph.weight(f"{name}.weight", [size], change=lambda weight: 1 + weight)
+    def norm_scale(self, name: str, size: int) -> LazyWeight:
+        stored, dtype = self.graph.stored(f"{name}.weight", [size], "float64"), self.graph.dtype
+        return LazyWeight(stored.shape, dtype, lambda: (1 + stored.load()).astype(dtype))
 
     def attention_options(self, _name: str) -> dict[str, Any]:
         scale = self.config.number("query_pre_attn_scalar") ** -0.5

@@ -11,6 +11,7 @@ from kernelwire.models.config import Config
 from kernelwire.models.layers.architecture import Sequences
 from kernelwire.models.layers.experts import Mixture, Routes, expert_linear
 from kernelwire.models.layers.rope import ORIGINAL_CONTEXT
+from kernelwire.models.matrix import mapped
 from kernelwire.models.network import Network
 
 _LIMIT, _SWISH_BETA = 7.0, 1.702
@@ -27,6 +28,7 @@ class GptOss(Mixture):
         "rope_theta": 150000,
         "sliding_window": 128,
     }
+    EXPERTS_HAVE_BIASES = True
 
     def __init__(self, graph: Network, sequences: Sequences) -> None:
         super().__init__(graph, sequences)
@@ -61,8 +63,8 @@ class GptOss(Mixture):
         if not is_down:  # Gate and up are stored interleaved, and are read faster side by side.
             rows = rows.reshape(-1, 2).T.reshape(-1)
             matrices = [matrix.with_rows(rows) for matrix in matrices]
-        shape = [self.experts, len(rows)]
-        bias = self.graph.weight(f"{name}_bias", shape, change=lambda bias: bias[:, rows])
+        stored = self.graph.stored(f"{name}_bias", [self.experts, len(rows)])
+        bias = self.graph.declare(f"{name}_bias", mapped(stored, lambda bias: bias[:, rows]))
         return expert_linear(self.graph, x, experts, [[matrix] for matrix in matrices], bias)
 
     def gate(self, gate_up: kw.Tensor) -> kw.Tensor:

@@ -39,7 +39,7 @@ def gptq(settings: Config) -> Reader:
 
         def zero_points() -> Array:
             stored = unpack(layer.read("qzeros"), bits)[:, :outputs].T
-            return (stored + zero_offset) & (2**bits - 1)
+            return np.asarray((stored + zero_offset) & (2**bits - 1))
 
         # What goes without saying is checked as it loads, and then left out.
         implied: dict[str, tuple[Callable[[], Array], Array | int]] = {}

@@ -33,6 +33,7 @@ class Mixture(Transformer, abc.ABC):
     WIDTH_SETTING: ClassVar[str] = "intermediate_size"
     # The gate, up and down projections of an expert that is stored by itself.
     PROJECTIONS: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
+    EXPERTS_HAVE_BIASES: ClassVar[bool] = False
 
     def __init__(self, graph: Network, sequences: Sequences) -> None:
         super().__init__(graph, sequences)
@@ -50,9 +51,16 @@ class Mixture(Transformer, abc.ABC):
     def mixture(self, x: kw.Tensor, name: str) -> kw.Tensor:
         weights, experts = self.route(x, name)
         h = self.gate(self.project_experts(x[:, None], experts, f"{name}.experts", "gate_up_proj"))
-        h = self.project_experts(h, experts, f"{name}.experts", "down_proj")
-        weighted = self.graph.pointwise("mul", h, weights[..., None], dtype=self.graph.dtype)
-        return self.graph.reduce("sum", weighted, 1)
+
+        def down(h: kw.Tensor) -> kw.Tensor:
+            return self.project_experts(h, experts, f"{name}.experts", "down_proj")
+
+        def weigh(h: kw.Tensor) -> kw.Tensor:
+            return self.graph.pointwise("mul", h, weights[..., None], dtype=self.graph.dtype)
+
+        # Weighing first gives the same unless there is a bias, and fuses with the gate.
+        h = weigh(down(h)) if self.EXPERTS_HAVE_BIASES else down(weigh(h))
+        return self.graph.reduce("sum", h, 1)
 
     def route(self, x: kw.Tensor, name: str) -> Routes:
         return self.softmax_of_best(self.router_logits(x, f"{name}.gate"))
@@ -79,7 +87,7 @@ class Mixture(Transformer, abc.ABC):
             stacked = self.stacked(f"{name}.{projection}", is_down)
             return expert_linear(self.graph, x, experts, [[matrix] for matrix in stacked])
         parts = self.PROJECTIONS[2:] if is_down else self.PROJECTIONS[:2]
-        shape = (self.expert_width, self.width)[:: -1 if is_down else 1]
+        shape = (self.width, self.expert_width) if is_down else (self.expert_width, self.width)
         matrices = [
             [self.graph.matrix(f"{name}.{number}.{part}", *shape) for part in parts]
             for number in range(self.experts)

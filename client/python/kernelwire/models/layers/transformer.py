@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import kernelwire as kw
+from kernelwire._saving.saved_model import LazyWeight
 from kernelwire.models.config import Config
 from kernelwire.models.errors import require
 from kernelwire.models.layers.architecture import Architecture, Sequences
 from kernelwire.models.layers.rope import Rope, rope_settings
+from kernelwire.models.matrix import join
 from kernelwire.models.network import Network, activation_mode
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -88,25 +90,20 @@ class Transformer(Architecture):
         return self.norm(x, "norm")
 
     def norm(self, x: kw.Tensor, name: str) -> kw.Tensor:
-        scale = self.norm_scale(name, self.width)
+        scale = self.graph.declare(f"{name}.weight", self.norm_scale(name, self.width))
         return self.graph.rms_norm(x, scale, epsilon=self.epsilon, name=name)
 
-    def norm_scale(self, name: str, size: int) -> kw.Tensor:
-        return self.graph.weight(f"{name}.weight", [size])
+    def norm_scale(self, name: str, size: int) -> LazyWeight:
+        return self.graph.stored(f"{name}.weight", [size])
 
     def attention(self, x: kw.Tensor, name: str, index: int) -> kw.Tensor:
         k_begin, v_begin = self.heads, self.heads + self.kv_heads
         qkv = self.project_qkv(x, name).reshape(*[0] * (x.ndim - 1), -1, self.head_dim)
-        if self.NORMALIZES_HEADS:
-            q = self._norm_heads(qkv[..., :k_begin, :], f"{name}.q_norm")
-            k = self._norm_heads(qkv[..., k_begin:v_begin, :], f"{name}.k_norm")
-            q, k = self.rotate(q, index), self.rotate(k, index)
-        else:
-            qk = self.rotate(qkv[..., :v_begin, :], index)
-            q, k = qk[..., :k_begin, :], qk[..., k_begin:, :]
+        qk = qkv[..., :v_begin, :]
+        qk = self.rotate(self._norm_heads(qk, name) if self.NORMALIZES_HEADS else qk, index)
+        q, k, v = qk[..., :k_begin, :], qk[..., k_begin:, :], qkv[..., v_begin:, :]
         window = self._window if self._layer_types[index] == SLIDING else None
-        v, options = qkv[..., v_begin:, :], self.attention_options(name)
-        h = self.sequences.attend(q, k, v, window=window, **options)
+        h = self.sequences.attend(q, k, v, window=window, **self.attention_options(name))
         return self.graph.linear(h, f"{name}.o_proj", outputs=[self.width], bias=self.output_bias)
 
     def project_qkv(self, x: kw.Tensor, name: str) -> kw.Tensor:
@@ -140,6 +137,9 @@ class Transformer(Architecture):
         half = gate_up.shape[-1] // 2
         return self.graph.pointwise(self.activation, gate_up[..., :half]) * gate_up[..., half:]
 
-    def _norm_heads(self, x: kw.Tensor, name: str) -> kw.Tensor:
-        scale = self.norm_scale(name, self.head_dim)
-        return self.graph.rms_norm(x, scale, epsilon=self.epsilon, name=name)
+    def _norm_heads(self, qk: kw.Tensor, name: str) -> kw.Tensor:
+        """With a row of scales for each head, Q and K take one launch."""
+        q, k = (self.norm_scale(f"{name}.{each}_norm", self.head_dim) for each in "qk")
+        rows = [q] * self.heads + [k] * self.kv_heads
+        scale = self.graph.declare(f"{name}.qk_norm.weight", join(rows, (len(rows), self.head_dim)))
+        return self.graph.rms_norm(qk, scale, epsilon=self.epsilon, name=f"{name}.qk_norm")

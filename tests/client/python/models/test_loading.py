@@ -1,0 +1,119 @@
+"""What loading costs the client, and what is refused before it costs anything."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import tracemalloc
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from kernelwire.models import weights
+from support.checkpoints import PROMPTS, edit_json, load, read_tensors, refused, write_tensors
+
+# 32 experts in each of two layers, 6 MiB in all.
+MIXTRAL = {"num_local_experts": 32, "intermediate_size": 128}
+DOWN = "layers.0.mlp.experts.down_proj"
+
+
+@pytest.fixture(scope="module")
+def mixtral(decoders, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixtral")
+    decoders.save_random(folder, "mixtral", stacked=True, **MIXTRAL)
+    return folder
+
+
+@dataclasses.dataclass
+class Header:
+    dtype: str
+    shape: list
+    data_offsets: list
+
+
+@pytest.fixture
+def hub(monkeypatch, mixtral, tmp_path):
+    """Stands in for the hub, which has `source`. Downloads arrive in `snapshot`."""
+    hub = SimpleNamespace(source=shutil.copytree(mixtral, tmp_path / "source"))
+    hub.snapshot = tmp_path / "snapshot"
+    hub.snapshot.mkdir()
+
+    def download(_name, allow_patterns, **_):
+        for pattern in allow_patterns:
+            for path in hub.source.glob(pattern):
+                shutil.copy(path, hub.snapshot)
+        return hub.snapshot
+
+    def headers(_name, **_):
+        with (hub.source / "model.safetensors").open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        tensors = {key: Header(**entry) for key, entry in header.items() if "shape" in entry}
+        files = {"model.safetensors": SimpleNamespace(tensors=tensors)}
+        return SimpleNamespace(files_metadata=files)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", headers)
+    return hub
+
+
+@pytest.mark.parametrize("flag", ["max_resident_bytes", "max_tenant_resident_bytes"])
+def test_a_model_that_does_not_fit_is_refused_before_its_download(start_server, hub, flag):
+    with (
+        start_server(f"--{flag}={5 << 20}").connect() as client,
+        client.allocate([1 << 20], "int8"),
+    ):
+        with refused("RESOURCE_EXHAUSTED", f"take 6.1. MiB.*room for 4.00 MiB of its --{flag}"):
+            load(client, "someone/model")
+        assert not (hub.snapshot / "model.safetensors").exists()
+        # It is the size on the server that counts.
+        model = load(client, "someone/model", quantize="fp8", cache_tokens=64)
+        assert model.logits(PROMPTS).shape == (3, 96)
+
+
+def test_a_local_model_that_does_not_fit_is_refused_before_any_upload(start_server, mixtral):
+    with start_server(f"--max_resident_bytes={5 << 20}").connect() as client:
+        with refused("RESOURCE_EXHAUSTED", "take 6.1. MiB.*room for 5.00 MiB") as failure:
+            load(client, mixtral)
+        assert failure.value.reason == "OUT_OF_MEMORY"
+        assert client.server_info().memory.resident_tensors == 0
+
+
+@pytest.mark.parametrize("cause", ["hidden_act", "v_head.weight"])
+def test_an_unknown_setting_or_tensor_is_refused_before_the_download(client, hub, cause):
+    write_tensors(hub.source, read_tensors(hub.source) | {"v_head.weight": np.ones(4)})
+    if cause == "hidden_act":
+        edit_json(hub.source / "config.json", hidden_act="relu2")
+    with refused("UNIMPLEMENTED", cause):
+        load(client, "someone/model")
+    assert not (hub.snapshot / "model.safetensors").exists()
+
+
+@contextlib.contextmanager
+def holding_less_than_a_layers_experts(folder):
+    tracemalloc.start()
+    try:
+        yield
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < read_tensors(folder)[f"model.{DOWN}"].nbytes
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_layers_experts_go_up_one_at_a_time(client, mixtral, monkeypatch, quantize):
+    expected = load(client, mixtral, quantize=quantize).logits(PROMPTS[:1])
+    monkeypatch.setattr(weights, "_MAX_JOINED_BYTES", 1 << 16)
+    with holding_less_than_a_layers_experts(mixtral):
+        model = load(client, mixtral, quantize=quantize)
+    np.testing.assert_array_equal(model.logits(PROMPTS[:1]), expected)
+
+
+def test_a_layers_experts_are_saved_one_at_a_time(mixtral, tmp_path):
+    model = load(None, mixtral)
+    with holding_less_than_a_layers_experts(mixtral):
+        model.save(tmp_path / "saved")
+    saved = safetensors.numpy.load_file(tmp_path / "saved/weights.safetensors")
+    np.testing.assert_array_equal(saved[DOWN], read_tensors(mixtral)[f"model.{DOWN}"])
