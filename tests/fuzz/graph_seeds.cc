@@ -69,6 +69,8 @@ Cases LinearCases() {
        "[n,256]; int4[256,48] strides: [1, 256]; [2,48]; int4[2,48]"},
       {"matmul {a: 1 b: 2 a_scale: 3 b_scale: 3 c: 90}",
        "fp8_e4m3[48,96]; fp8_e4m3[96,80] strides: [1, 96]; float32[1]"},
+      {"matmul {a: 1 b: 2 a_scale: 3 b_scale: 4 c: 90}",
+       "fp8_e4m3[n,256]; fp8_e4m3[256,128] strides: [1, 256]; float32[n,2]; float32[2,1]"},
       {"matmul {a: 1 b: 2 c: 50} | pointwise {mode: ADD inputs: [50, 3] output: 51} |"
        "pointwise {mode: SWISH inputs: 51 output: 90}",
        "[16800,8]; [8,8] strides: [1, 8]; [8]"},

@@ -94,6 +94,20 @@ cublasLtEpilogue_t EpilogueOf(const BlasProblem& problem) {
   }
 }
 
+int32_t ScaleModeOf(BlasScaling scaling) {
+  switch (scaling) {
+    case BlasScaling::kLines:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    case BlasScaling::kRuns:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    case BlasScaling::kSquares:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    case BlasScaling::kTensor:
+      break;
+  }
+  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+}
+
 }  // namespace
 
 absl::StatusOr<cudaDataType_t> BlasTypeOf(DataType type) {
@@ -164,7 +178,8 @@ struct BlasLt::Api {
     return status;
   }
 
-  absl::Status Describe(const BlasProblem& problem, cublasLtMatmulDescOpaque_t& operation) const {
+  absl::Status Describe(const BlasProblem& problem, BlasScalings scalings,
+                        cublasLtMatmulDescOpaque_t& operation) const {
     const auto [compute_type, scale_type] = ComputeAndScaleTypes(problem);
     absl::Status status =
         Check(init_operation(&operation, sizeof(operation), compute_type, scale_type));
@@ -177,6 +192,10 @@ struct BlasLt::Api {
     if (problem.bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias);
     if (problem.a.scale != nullptr) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem.a.scale);
     if (problem.b.scale != nullptr) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem.b.scale);
+    if (scalings.a != BlasScaling::kTensor) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, ScaleModeOf(scalings.a));
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, ScaleModeOf(scalings.b));
+    }
     return status;
   }
 
@@ -265,11 +284,16 @@ absl::Status BlasLt::Multiply(const BlasProblem& problem, std::span<std::byte> w
   return LaunchInParts(problem.c.column_major ? problem : Transposed(problem), workspace, stream);
 }
 
+absl::Status BlasLt::Multiply(const BlasProblem& problem, BlasScalings scalings,
+                              std::span<std::byte> workspace, cudaStream_t stream) const {
+  return Launch(Transposed(problem), {.a = scalings.b, .b = scalings.a}, workspace, stream);
+}
+
 // From here on c is column-major, the only layout that cuBLASLt's epilogues work on. A problem that
 // it refuses as a whole, such as a batch of int8 before 13.2, it may accept in parts.
 absl::Status BlasLt::LaunchInParts(const BlasProblem& problem, std::span<std::byte> workspace,
                                    cudaStream_t stream) const {
-  absl::Status whole = Launch(problem, workspace, stream);
+  absl::Status whole = Launch(problem, {}, workspace, stream);
   const auto halves = absl::IsUnimplemented(whole) ? Halves(problem) : std::nullopt;
   if (!halves) return whole;
   for (const BlasProblem& half : *halves)
@@ -277,8 +301,8 @@ absl::Status BlasLt::LaunchInParts(const BlasProblem& problem, std::span<std::by
   return absl::OkStatus();
 }
 
-absl::Status BlasLt::Launch(const BlasProblem& problem, std::span<std::byte> workspace,
-                            cudaStream_t stream) const {
+absl::Status BlasLt::Launch(const BlasProblem& problem, BlasScalings scalings,
+                            std::span<std::byte> workspace, cudaStream_t stream) const {
   if (problem.batch > kMaxBatchPerLaunch) return api_->Check(CUBLAS_STATUS_NOT_SUPPORTED);
   if (const auto erratum = errata_.Against(problem)) return absl::UnimplementedError(*erratum);
 
@@ -289,7 +313,7 @@ absl::Status BlasLt::Launch(const BlasProblem& problem, std::span<std::byte> wor
   ABSL_RETURN_IF_ERROR(api_->Describe(problem.a, problem.m, problem.k, problem.batch, a));
   ABSL_RETURN_IF_ERROR(api_->Describe(problem.b, problem.k, problem.n, problem.batch, b));
   ABSL_RETURN_IF_ERROR(api_->Describe(problem.c, problem.m, problem.n, problem.batch, c));
-  ABSL_RETURN_IF_ERROR(api_->Describe(problem, operation));
+  ABSL_RETURN_IF_ERROR(api_->Describe(problem, scalings, operation));
 
   for (const Search& search : kSearches) {
     cublasLtMatmulPreferenceOpaque_t preference{};

@@ -4,6 +4,7 @@
 #include <library_types.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -18,6 +19,20 @@ namespace kernelwire::cuda {
 
 // cuBLASLt's name for `type`. InvalidArgument if it has none.
 absl::StatusOr<cudaDataType_t> BlasTypeOf(DataType type);
+
+// What an FP8 input's float32 scales cover, and how they lie. A line is a row of a or a column of
+// b.
+enum class BlasScaling : uint8_t {
+  kTensor,
+  kLines,    // [lines]. Either both inputs have this, or neither.
+  kRuns,     // 128 elements of a line: [k / 128, lines].
+  kSquares,  // 128 elements of 128 lines: [lines / 128, k / 128 rounded up to a multiple of 4].
+};
+
+struct BlasScalings {
+  BlasScaling a = BlasScaling::kTensor;
+  BlasScaling b = BlasScaling::kTensor;
+};
 
 // cuBLASLt, opened at run time so that the server starts on machines without it. Thread-safe.
 class BlasLt {
@@ -43,6 +58,9 @@ class BlasLt {
   // its parts.
   absl::Status Multiply(const BlasProblem& problem, std::span<std::byte> workspace,
                         cudaStream_t stream) const;
+  // Likewise for one FP8 product with a row-major c, and scales that vary. It needs sm_90.
+  absl::Status Multiply(const BlasProblem& problem, BlasScalings scalings,
+                        std::span<std::byte> workspace, cudaStream_t stream) const;
 
  private:
   struct Api;
@@ -52,8 +70,8 @@ class BlasLt {
   absl::Status WarmUp() const;
   absl::Status LaunchInParts(const BlasProblem& problem, std::span<std::byte> workspace,
                              cudaStream_t stream) const;
-  absl::Status Launch(const BlasProblem& problem, std::span<std::byte> workspace,
-                      cudaStream_t stream) const;
+  absl::Status Launch(const BlasProblem& problem, BlasScalings scalings,
+                      std::span<std::byte> workspace, cudaStream_t stream) const;
 
   std::unique_ptr<const Api> api_;
   BlasErrata errata_;

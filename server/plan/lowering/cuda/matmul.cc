@@ -6,6 +6,7 @@
 #include "server/plan/lowering/common/matmul_operands.h"
 #include "server/plan/lowering/cuda/cublaslt/layout.h"
 #include "server/plan/lowering/cuda/cublaslt/matmul.h"
+#include "server/plan/lowering/cuda/cublaslt/scaled_fp8.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 #include "server/plan/lowering/cuda/lowerings.h"
 
@@ -50,8 +51,9 @@ absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
   return absl::OkStatus();
 }
 
-constexpr std::array<Lowering, 3> kLowerings = {{
+constexpr std::array<Lowering, 4> kLowerings = {{
     {v1::Node::kMatmul, "packed_matmul", SupportsQuantized, Lower<LaunchQuantizedMatmul>},
+    {v1::Node::kMatmul, "scaled_fp8_matmul", SupportsScaledFp8, LowerScaledFp8},
     {v1::Node::kMatmul, "cublaslt", SupportsBlasLt, LowerToBlas},
     {v1::Node::kMatmul, "plain_matmul", SupportsMatmul, Lower<LaunchPlainMatmul>},
 }};
