@@ -159,6 +159,16 @@ std::vector<v1::Graph> LayerSeeds() {
       graph.set_intermediate_data_type(v1::DATA_TYPE_BFLOAT16);
     }
   }
+  // Its scales need float32 as the default type.
+  const OpCase dynamic_quantization = {
+      "pointwise {mode: ABS inputs: 1 output: 50} |"
+      "reduce {mode: MAX x: 50 y: 51 axes: 1 keep_dims: true} |"
+      "pointwise {mode: DIV inputs: [51, 2] output: 52} |"
+      "pointwise {mode: MAX inputs: [52, 3] output: 91} |"
+      "quantize {x: 1 scale: 91 y: 90 block_size: 64}",
+      "bfloat16[n,64]; float32[1] value {float32: 448}; float32[1] value {float32: 1e-9}; "
+      "= data_type: FP8_E4M3"};
+  graphs.push_back(dynamic_quantization.ToProto());
   return graphs;
 }
 

@@ -27,7 +27,8 @@ Lowerings LoweringTable(DeviceKind kind) {
             cpu::ElementwiseLowerings(), cpu::RowwiseLowerings(), cpu::TopKLowerings(),
             cpu::CumsumLowerings(), cpu::IndexingLowerings(), CopyLowerings()}));
   static const absl::NoDestructor kCuda(
-      Join({cuda::HopperLinearLowerings(), cuda::HopperSampleLowerings(), cuda::MatmulLowerings(),
+      Join({cuda::HopperLinearLowerings(), cuda::HopperSampleLowerings(),
+            cuda::HopperQuantizeLowerings(), cuda::MatmulLowerings(),
             cuda::GroupedMatmulLowerings(), cuda::AttentionLowerings(),
             cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::TopKLowerings(),
             cuda::CumsumLowerings(), cuda::IndexingLowerings(), CopyLowerings()}));

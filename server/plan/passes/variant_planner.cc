@@ -16,6 +16,7 @@
 #include "graph/ir/operands.h"
 #include "graph/validate/fault.h"
 #include "server/plan/ir/strides.h"
+#include "server/plan/passes/fuse_dynamic_quantization.h"
 #include "server/plan/passes/passes.h"
 #include "server/plan/passes/workspace.h"
 
@@ -255,8 +256,9 @@ absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
                                            const Target& target) {
   VariantPlanner planner(program, target);
   if (program.fuses_into_matmuls) {
-    FuseIntoMatmuls([&](const Operation& operation) { return planner.SupportsFused(operation); },
-                    program);
+    const auto supports = [&](const Operation& fused) { return planner.SupportsFused(fused); };
+    FuseDynamicQuantization(supports, program);
+    FuseIntoMatmuls(supports, program);
     ConcatenateInPlace(program);
   }
   for (const Instruction& instruction : program.instructions) {

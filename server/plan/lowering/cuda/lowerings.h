@@ -9,6 +9,7 @@ namespace kernelwire::cuda {
 // Matmuls with their prologue and epilogue, and norms of few rows.
 Lowerings HopperLinearLowerings();
 Lowerings HopperSampleLowerings();
+Lowerings HopperQuantizeLowerings();
 Lowerings MatmulLowerings();
 Lowerings GroupedMatmulLowerings();
 Lowerings AttentionLowerings();
