@@ -13,6 +13,7 @@
 #include "server/plan/ir/program.h"
 #include "server/plan/lowering/lowering_table.h"
 #include "server/plan/passes/passes.h"
+#include "server/plan/passes/rewrites/rewrites.h"
 #include "server/plan/passes/variant_planner.h"
 
 namespace kernelwire {
@@ -60,8 +61,10 @@ absl::StatusOr<std::shared_ptr<const Plan>> Plan::Compile(const Graph& graph,
                                                           const PlanOptions& options) {
   auto program = std::make_unique<Program>(graph);
   DropUnused(*program);
+  const Rewrites found = options.fuse ? FindRewrites(graph, *program) : Rewrites();
   ABSL_RETURN_IF_ERROR(AssignLayouts(graph, *program));
   if (options.fuse) {
+    EmitRewrites(found, *program);
     FuseEpilogues(*program);
     FuseChains(graph.symbol_maxima(), *program);
     program->fuses_into_matmuls = true;

@@ -27,7 +27,10 @@ void Instruction::Absorb(Instruction& other) {
   }
   reads.insert(reads.end(), other.reads.begin(), other.reads.end());
   std::vector<NodeId>& sources = operation.sources;
-  sources.insert(sources.end(), other.operation.sources.begin(), other.operation.sources.end());
+  for (const NodeId source : other.operation.sources) {
+    // A rewrite may have made several instructions of one node.
+    if (std::ranges::count(sources, source) == 0) sources.push_back(source);
+  }
   notes.insert(notes.end(), other.notes.begin(), other.notes.end());
   other.kind = Kind::kFused;
 }

@@ -63,6 +63,12 @@ ValueId ValueTable::AddView(ValueId base, Dims dims, Dims strides, const Dim& of
   return id;
 }
 
+ValueId ValueTable::AddConstant(DataType type, uint64_t code) {
+  const ValueId id = AddTemporary(type, {Dim(1)});
+  entries_[id].value.constant_code = code;
+  return id;
+}
+
 void ValueTable::Alias(ValueId id, ValueId base, Dims strides, const Dim& offset) {
   Entry& entry = entries_[id];
   entry.value.strides = std::move(strides);

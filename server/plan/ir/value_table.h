@@ -33,6 +33,8 @@ class ValueTable {
   // Empty strides mean contiguous.
   ValueId AddTemporary(DataType type, Dims dims, Dims strides = {});
   ValueId AddView(ValueId base, Dims dims, Dims strides, const Dim& offset = 0);
+  // Unlike the graph's constants it is not in memory, so only a pointwise node can read it.
+  ValueId AddConstant(DataType type, uint64_t code);
 
   // Makes `id` a view of the storage of `base`, starting `offset` elements into `base`.
   void Alias(ValueId id, ValueId base, Dims strides, const Dim& offset);

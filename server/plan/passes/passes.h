@@ -1,7 +1,8 @@
 #pragma once
 
 // The passes over a program, in the order in which they run. The last two run once for each
-// variant, and only they may depend on sizes or on the device.
+// variant, and only they may depend on sizes or on the device. Those of rewrites/rewrites.h run
+// just before and after AssignLayouts.
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
