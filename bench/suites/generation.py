@@ -30,7 +30,12 @@ from suites import llama
 MODELS: dict[str, dict[str, Any]] = {
     "bfloat16": {"cache_tokens": 160_000},
     "int4": {"cache_tokens": 80_000, "quantize": "int4"},
-    "fp8": {"cache_tokens": 570_000, "quantize": "fp8", "cache_dtype": "fp8_e4m3"},
+    "fp8": {
+        "cache_tokens": 570_000,
+        "quantize": "fp8",
+        "cache_dtype": "fp8_e4m3",
+        "fp8_activations": True,
+    },
 }
 TOP_P = {"temperature": 1, "top_p": 0.9}
 DECODED_TOKENS = 256
