@@ -50,8 +50,8 @@ def test_a_tiny_random_model_matches_pytorch(client, name, attention):
     with compiled(client, architecture, model) as remote:
         for batch, length in [(1, 1), (3, 9), (2, 20)]:
             assert_matches(remote, model, architecture.arguments(model, batch, length)[0])
-        if attention == "sdpa":
-            assert not any("softmax" in kernel for kernel in remote.explain().kernels)
+        # So every attention layer runs as our attention op.
+        assert not any("softmax" in kernel for kernel in remote.explain().kernels)
 
 
 @pytest.mark.large
