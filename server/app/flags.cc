@@ -65,7 +65,7 @@ ABSL_FLAG(std::string, model_dir, "", "a folder of saved models to serve, or one
 ABSL_FLAG(std::vector<std::string>, model_admins, {},
           "tenants that may load and unload the models in --model_dir; * is every caller");
 ABSL_FLAG(std::string, gateway_model, "",
-          "the model that an OpenAI gateway gets; empty is the only language model or embedder");
+          "the model that an OpenAI gateway gets; empty is the only language model");
 ABSL_FLAG(int64_t, cache_reserve_percent, kernelwire::ModelLoader::Options().cache_reserve_percent,
           "of the memory for resident tensors, what saved models' KV caches leave to other uses");
 ABSL_FLAG(bool, speculation, true, "let generation check tokens that it guesses from the text");

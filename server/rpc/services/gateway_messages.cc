@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
-#include <initializer_list>
 #include <limits>
 #include <span>
 #include <string_view>
 #include <system_error>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
@@ -80,15 +78,7 @@ void AddFirstToken(const Model& model, std::span<const uint32_t> prompt,
   if (prompt.empty() || std::cmp_not_equal(prompt[0], token)) call.add_prompt(token);
 }
 
-// As the Python client's Embedder saves one.
-bool IsEmbedder(const Model& model) {
-  return model.outputs().size() == 1 && model.output_index().contains("embeddings") &&
-         model.input_index().contains("tokens") && model.input_index().contains("lengths");
-}
-
 }  // namespace
-
-bool SuitsGateway(const Model& model) { return model.generator() != nullptr || IsEmbedder(model); }
 
 gateway::GetModelInfoResponse InfoOf(const Model& model, const std::string& model_dir) {
   std::error_code ignored;
@@ -99,7 +89,6 @@ gateway::GetModelInfoResponse InfoOf(const Model& model, const std::string& mode
   response.set_served_model_name(model.name());
   response.set_model_path(folder.string());
   response.set_tokenizer_path(folder.string());
-  if (model.generator() == nullptr) return response;
 
   const v1::GenerationInfo& info = model.generator()->info();
   response.set_is_generation(true);
@@ -114,9 +103,6 @@ gateway::GetModelInfoResponse InfoOf(const Model& model, const std::string& mode
 
 absl::StatusOr<v1::GenerateRequest> ToCall(const Model& model,
                                            const gateway::GenerateRequest& request) {
-  if (model.generator() == nullptr) {
-    return RefuseSetting("model", absl::StrCat(Quoted(model.name()), " is no language model"));
-  }
   const gateway::SamplingParams& settings = request.sampling_params();
   ABSL_RETURN_IF_ERROR(CheckAllKnown(request, "the request"));
   ABSL_RETURN_IF_ERROR(CheckAllKnown(request.tokenized(), "tokenized"));
@@ -134,37 +120,6 @@ absl::StatusOr<v1::GenerateRequest> ToCall(const Model& model,
   if (settings.has_max_tokens()) call.set_max_new_tokens(settings.max_tokens());
   if (settings.has_logprobs()) call.set_logprobs(settings.logprobs());
   *call.mutable_sampling() = ToSampling(settings);
-  return call;
-}
-
-absl::StatusOr<v1::ExecuteRequest> ToCall(const Model& model,
-                                          const gateway::EmbedRequest& request) {
-  if (!IsEmbedder(model)) {
-    return RefuseSetting("model", absl::StrCat(Quoted(model.name()), " is no embedder"));
-  }
-  ABSL_RETURN_IF_ERROR(CheckAllKnown(request, "the request"));
-  ABSL_RETURN_IF_ERROR(CheckAllKnown(request.tokenized(), "tokenized"));
-  const auto& ids = request.tokenized().input_ids();
-  if (ids.empty()) return RefuseSetting("tokenized", "has no tokens");
-
-  v1::ExecuteRequest call;
-  call.set_model(model.name());
-  const auto bind = [&](std::string_view name, std::initializer_list<int64_t> dims,
-                        const auto& values) {
-    if (!model.input_index().contains(name)) return;
-    v1::Binding& binding = *call.add_bindings();
-    binding.set_name(name);
-    v1::TensorData& data = *binding.mutable_data();
-    data.mutable_dims()->Assign(dims.begin(), dims.end());
-    static_assert(sizeof values[0] == sizeof(int32_t));
-    data.set_raw(std::string_view(reinterpret_cast<const char*>(values.data()),
-                                  values.size() * sizeof(int32_t)));
-  };
-  bind("tokens", {1, ids.size()}, ids);
-  bind("lengths", {1}, std::vector<int32_t>{ids.size()});
-  bind("token_types", {1, ids.size()}, std::vector<int32_t>(ids.size()));
-  bind("prompt_lengths", {1}, std::vector<int32_t>{0});
-  call.set_outputs_as_numbers(true);
   return call;
 }
 

@@ -1,10 +1,10 @@
 #include "server/rpc/services/gateway_service.h"
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "graph/validate/fault.h"
 #include "server/rpc/services/gateway_messages.h"
 #include "server/rpc/services/gateway_state.h"
 #include "server/rpc/transport/unary_rpc.h"
@@ -75,26 +75,13 @@ absl::StatusOr<gateway::GetLoadsResponse> GetLoads(const Context& context,
   return response;
 }
 
-void Embed(const std::shared_ptr<GatewayState>& state, const Route& route, const Caller& caller,
-           grpc::ByteBuffer& bytes, Done<grpc::ByteBuffer> reply) {
-  gateway::EmbedRequest request;
-  if (absl::Status parsed = Parse(bytes, request); !parsed.ok()) return reply(parsed);
-  const auto model = state->FindModel(route.engine.models());
-  if (!model.ok()) return reply(model.status());
-  absl::StatusOr<v1::ExecuteRequest> call = ToCall(**model, request);
-  if (!call.ok()) return reply(call.status());
-
-  auto answer = [tokens = request.tokenized().input_ids_size(), reply = std::move(reply)](
-                    const absl::StatusOr<v1::ExecuteResponse>& result) mutable {
-    if (!result.ok()) return reply(result.status());
-    const auto& numbers = result->outputs(0).data().numbers();
-    gateway::EmbedResponse response;
-    response.mutable_embedding()->Assign(numbers.begin(), numbers.end());
-    response.set_embedding_dim(numbers.size());
-    response.set_prompt_tokens(tokens);
-    reply(Serialize(response));
-  };
-  route.engine.Execute(caller, *std::move(call), std::move(answer));
+// The gateway joins a list of texts into one, which the server cannot tell from a single text. It
+// would take UNIMPLEMENTED for a fault of the server's.
+absl::StatusOr<gateway::EmbedResponse> Embed(const Context& /*context*/,
+                                             const gateway::EmbedRequest& /*request*/) {
+  return Refuse(Reason::kInvalidValue, "",
+                "the server gives no embeddings through the gateway, which would embed a list of "
+                "texts as one text; call a saved embedder with kernelwire's own client");
 }
 
 }  // namespace
@@ -106,7 +93,7 @@ ServiceDefinition GatewayService(std::string model_name) {
       {
           {"Generate", [state](const Route& route) { return NewGatewayGenerateRpc(route, state); }},
           {"Abort", Immediate(state, Abort)},
-          {"Embed", UnaryCallFactory(std::bind_front(Embed, state))},
+          {"Embed", Immediate(state, Embed)},
           {"HealthCheck", Immediate(state, HealthCheck)},
           {"GetModelInfo", Immediate(state, GetModelInfo)},
           {"GetServerInfo", Immediate(state, GetServerInfo)},

@@ -5,7 +5,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/validate/fault.h"
-#include "server/rpc/services/gateway_messages.h"
 
 namespace kernelwire {
 namespace {
@@ -13,13 +12,13 @@ namespace {
 absl::StatusOr<std::string> OnlyCandidate(const ModelRepository& models) {
   std::vector<std::string> names;
   for (const auto& [name, model] : models.all()) {
-    if (SuitsGateway(*model)) names.push_back(name);
+    if (model->generator() != nullptr) names.push_back(name);
   }
   if (names.size() == 1) return names[0];
-  return Refuse(Reason::kModelNotLoaded, "",
-                absl::StrCat("the server has ", names.size(),
-                             " language models and embedders; the gateway needs one, or "
-                             "--gateway_model to name it"));
+  return Refuse(
+      Reason::kModelNotLoaded, "",
+      absl::StrCat("the server has ", names.size(),
+                   " language models; the gateway needs one, or --gateway_model to name it"));
 }
 
 }  // namespace
@@ -31,9 +30,9 @@ absl::StatusOr<std::shared_ptr<const Model>> GatewayState::FindModel(
     ABSL_ASSIGN_OR_RETURN(model_name_, OnlyCandidate(models));
   }
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Model> model, models.Find(model_name_));
-  if (SuitsGateway(*model)) return model;
+  if (model->generator() != nullptr) return model;
   return Refuse(Reason::kModelNotLoaded, "",
-                absl::StrCat(Quoted(model_name_), " is neither a language model nor an embedder"));
+                absl::StrCat(Quoted(model_name_), " is no language model"));
 }
 
 GatewayState::Requests::iterator GatewayState::Add(Key key, std::stop_source stop) {

@@ -20,7 +20,7 @@ class GatewayState {
   using Key = std::pair<std::string, std::string>;  // A tenant and a request's id.
   using Requests = std::multimap<Key, std::stop_source>;
 
-  // Without a name, the model is the only one that suits the gateway when it first asks. That
+  // Without a name, the model is the only language model when the gateway first asks. That
   // choice stays, since the gateway keeps the model's tokenizer.
   explicit GatewayState(std::string model_name) : model_name_(std::move(model_name)) {}
 

@@ -15,14 +15,19 @@ class GenerateRpc final : public TokenStreamRpc {
   void Begin() override {
     ReadRequest([this](grpc::ByteBuffer& bytes) {
       v1::GenerateRequest request;
-      const absl::Status parsed = Parse(bytes, request);
-      parsed.ok() ? Stream(caller(), std::move(request)) : Finish(parsed);
+      if (const absl::Status parsed = Parse(bytes, request); !parsed.ok()) return Finish(parsed);
+      if (request.buffer_output()) BufferOutput();
+      route().engine.Generate(
+          caller(), std::move(request),
+          [this](v1::GenerateResponse message) { Queue(std::move(message)); },
+          [this, self = shared_from_this()](absl::Status status) { End(std::move(status)); });
     });
   }
 
   absl::StatusOr<grpc::ByteBuffer> Encode(const v1::GenerateResponse& message) override {
     return Serialize(message);
   }
+  void Succeed() override { Finish(absl::OkStatus()); }
 };
 
 }  // namespace

@@ -10,24 +10,15 @@ constexpr int64_t kMaxMergedBytes = int64_t{256} << 10;
 
 }  // namespace
 
-void TokenStreamRpc::Stream(const Caller& caller, v1::GenerateRequest request) {
-  {
-    const absl::MutexLock lock(mutex_);
-    buffers_ = request.buffer_output();
-  }
-  auto end = [this, self = shared_from_this()](absl::Status status) {
-    absl::ReleasableMutexLock lock(mutex_);
-    end_ = std::move(status);
-    Advance(lock);
-  };
-  route().engine.Generate(
-      caller, std::move(request),
-      [this](v1::GenerateResponse message) { Queue(std::move(message)); }, std::move(end));
+void TokenStreamRpc::BufferOutput() {
+  const absl::MutexLock lock(mutex_);
+  buffers_ = true;
 }
 
 void TokenStreamRpc::Queue(v1::GenerateResponse message) {
   const auto bytes = static_cast<int64_t>(message.ByteSizeLong());
   absl::ReleasableMutexLock lock(mutex_);
+  if (end_) return;
   if (unsent_.empty() || unsent_.back().bytes + bytes > kMaxMergedBytes) {
     unsent_.push_back({std::move(message), bytes});
   } else {
@@ -38,6 +29,12 @@ void TokenStreamRpc::Queue(v1::GenerateResponse message) {
   Advance(lock);
 }
 
+void TokenStreamRpc::End(absl::Status status) {
+  absl::ReleasableMutexLock lock(mutex_);
+  if (!end_) end_ = std::move(status);
+  Advance(lock);
+}
+
 // After a cancel, writes fail at once, so the stream runs down by the usual path.
 void TokenStreamRpc::Advance(absl::ReleasableMutexLock& lock) {
   if (is_writing_ || (!end_ && (unsent_.empty() || buffers_))) return;
@@ -45,7 +42,7 @@ void TokenStreamRpc::Advance(absl::ReleasableMutexLock& lock) {
   if (unsent_.empty()) {
     const absl::Status end = *end_;
     lock.Release();
-    return Finish(end);
+    return end.ok() ? Succeed() : Finish(end);
   }
   const Unsent next = std::move(unsent_.front());
   unsent_.pop_front();

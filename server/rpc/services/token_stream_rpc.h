@@ -18,11 +18,15 @@ class TokenStreamRpc : public Rpc {
   using Rpc::Rpc;
 
  protected:
-  // Ends the RPC when the generation has ended and all of it is written.
-  void Stream(const Caller& caller, v1::GenerateRequest request);
+  // Writes nothing before End.
+  void BufferOutput();
+  void Queue(v1::GenerateResponse message);
+  // Ends the RPC once the queue is written. After the first End, this and Queue do nothing.
+  void End(absl::Status status);
 
-  // In order, and one at a time.
+  // These two run in order, and one at a time. The second ends an RPC whose End was OK.
   virtual absl::StatusOr<grpc::ByteBuffer> Encode(const v1::GenerateResponse& message) = 0;
+  virtual void Succeed() = 0;
 
  private:
   struct Unsent {
@@ -31,7 +35,6 @@ class TokenStreamRpc : public Rpc {
     Quota::Share held;
   };
 
-  void Queue(v1::GenerateResponse message);
   // Writes or finishes, unless a write is under way. That makes system calls, so it unlocks first.
   void Advance(absl::ReleasableMutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

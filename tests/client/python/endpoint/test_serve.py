@@ -42,6 +42,8 @@ def test_it_serves_on_loopback_to_those_with_the_key_until_ctrl_c(serve, model):
         assert [each.id for each in client.models.list()] == ["scripted"]
         reply = client.chat.completions.create(model="scripted", messages=HELLO, max_tokens=3)
         assert reply.choices[0].message.content == "one"
+        with pytest.raises(openai.BadRequestError, match="gives no embeddings"):
+            client.embeddings.create(model="scripted", input=["a", "b"])
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="x").chat.completions.create(
                 model="scripted", messages=HELLO
@@ -56,6 +58,17 @@ def test_it_serves_on_loopback_to_those_with_the_key_until_ctrl_c(serve, model):
     command.process.send_signal(signal.SIGINT)
     assert command.process.wait() == 0
     assert have_ended(children)
+
+
+def test_it_names_the_settings_that_the_gateway_drops(serve, model):
+    """Once the gateway passes them on, the warning and the manual's line can go."""
+    command = serve(model)
+    with openai_client(command.url) as client:
+        reply = client.completions.create(
+            model="scripted", prompt="?", max_tokens=3, logit_bias={"120": 100}, logprobs=1
+        )
+    assert (reply.choices[0].text, reply.choices[0].logprobs) == ("one", None)
+    assert "ignores logit_bias" in command.log()
 
 
 def test_the_gateway_takes_a_certificate(serve, model, certificates):

@@ -169,6 +169,18 @@ def test_a_stop_string_ends_the_generation(served, alice, stops, output, matched
     assert metric(served, "generated_tokens_total") - before < 1000
 
 
+def test_a_stop_string_cuts_a_step_of_several_tokens_and_its_logprobs(alice):
+    """The prompt repeats the script, so that speculation's guesses are right."""
+    settings = {"temperature": 0, "max_tokens": 99, "logprobs": 1}
+    prompt = {"input_ids": [0, *SCRIPT * 2]}
+    for stop in ("ne", "e t", "tw", "wo"):
+        replies = alice("Generate", tokenized=prompt, sampling_params=settings | {"stop": [stop]})
+        *chunks, last = replies
+        expected = list(b"".join(SCRIPT.partition(stop.encode())[:2]))
+        assert last.complete.output_ids == last.complete.output_logprobs.token_ids == expected
+        assert [t for each in chunks for t in each.chunk.output_logprobs.token_ids] == expected
+
+
 @pytest.mark.parametrize("table", [b"", b"\xff" * 2000, struct.pack("<300I", *range(9000, 0, -30))])
 def test_a_broken_table_of_tokens_matches_nothing(connect, tmp_path, table):
     save_scripted(tmp_path, **{"token_bytes.bin": table})
@@ -209,8 +221,8 @@ def test_a_caller_needs_its_token(served):
         served.stranger.complete()
 
 
-def test_a_language_model_gives_no_embeddings(alice):
-    with refused("INVALID_ARGUMENT", "is no embedder"):
+def test_embeddings_are_refused(alice):
+    with refused("INVALID_ARGUMENT", "gives no embeddings"):
         alice("Embed", tokenized={"input_ids": [1]})
 
 
