@@ -17,6 +17,9 @@
 namespace kernelwire {
 namespace {
 
+// Every step sends them to the device, and all its requests wait for that.
+constexpr int kMaxBiases = 4096;
+
 template <typename Value>
 absl::Status Require(bool holds, std::string_view field, Value value, std::string_view expected) {
   if (holds) return absl::OkStatus();
@@ -55,6 +58,11 @@ absl::Status CheckSampling(const v1::Sampling& s, int64_t vocabulary) {
                         s.presence_penalty(), "a finite number"));
   status.Update(Require(std::isfinite(s.frequency_penalty()), "sampling.frequency_penalty",
                         s.frequency_penalty(), "a finite number"));
+  if (s.logit_bias_size() > kMaxBiases) {
+    return Refuse(Reason::kInvalidValue, "sampling.logit_bias",
+                  absl::StrCat("sampling.logit_bias has ", s.logit_bias_size(),
+                               " tokens; expected at most ", kMaxBiases));
+  }
   for (const auto& [token, bias] : s.logit_bias()) {
     ABSL_RETURN_IF_ERROR(CheckToken(token, vocabulary, "sampling.logit_bias", token));
     status.Update(Require(bias < std::numeric_limits<float>::infinity(), "sampling.logit_bias",

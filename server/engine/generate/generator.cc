@@ -61,12 +61,16 @@ void Generator::Generate(const Caller& caller, v1::GenerateRequest message,
 }
 
 void Generator::Post(TaskQueue::Task event) {
-  if (!mailbox_.Put(std::move(event))) return;
+  if (mailbox_.Put(std::move(event))) ReadMailbox();
+}
+
+// Each round queues for a worker anew. A model whose steps take the host longer than the device
+// always has events, and would keep its worker from the other models and from large copies.
+void Generator::ReadMailbox() {
   context_.workers.Post([this, self = shared_from_this()] {
-    for (Mailbox::Messages events; !(events = mailbox_.Take()).empty();) {
-      for (TaskQueue::Task& each : events) each();
-      Advance();
-    }
+    for (TaskQueue::Task& event : mailbox_.Take()) event();
+    Advance();
+    if (!mailbox_.TryToLeave()) ReadMailbox();
   });
 }
 

@@ -67,6 +67,7 @@ class Generator : public std::enable_shared_from_this<Generator> {
   };
 
   void Post(TaskQueue::Task event);
+  void ReadMailbox();
   // Does all that the events so far allow.
   void Advance();
 

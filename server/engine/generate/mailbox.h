@@ -14,7 +14,7 @@ class Mailbox {
  public:
   using Messages = std::vector<TaskQueue::Task>;
 
-  // Returns whether nobody is reading. The caller must then have someone Take until it is empty.
+  // Returns whether nobody is reading. The caller must then have someone read until they can leave.
   bool Put(TaskQueue::Task message) {
     const absl::MutexLock lock(mutex_);
     messages_.push_back(std::move(message));
@@ -23,8 +23,14 @@ class Mailbox {
 
   Messages Take() {
     const absl::MutexLock lock(mutex_);
-    has_reader_ = !messages_.empty();
     return std::exchange(messages_, {});
+  }
+
+  // Fails if more has come since Take.
+  bool TryToLeave() {
+    const absl::MutexLock lock(mutex_);
+    has_reader_ = !messages_.empty();
+    return !has_reader_;
   }
 
  private:

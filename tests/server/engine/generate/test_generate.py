@@ -75,6 +75,7 @@ def test_without_a_length_it_goes_on_until_the_cache_is_full(serving, peer):
         ({"sampling": {"temperature": -1}}, "temperature is -1"),
         ({"sampling": {"repetition_penalty": 0}}, "repetition_penalty is 0"),
         ({"sampling": {"logit_bias": {16: 1}}}, "logit_bias[16]"),
+        ({"sampling": {"logit_bias": dict.fromkeys(range(4097), 1)}}, "expected at most 4096"),
         ({"sampling": {"logit_bias": {1: math.inf}}}, "logit_bias is inf"),
         *(
             ({"sampling": {name: math.nan}}, f"{name} is nan")
