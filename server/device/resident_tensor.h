@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -17,8 +18,12 @@ struct ResidentTensor {
   std::vector<int64_t> dims;
   int64_t elements = 0;
   Buffer buffer;
+  mutable int64_t writes = 0;  // Use the two methods below, which are thread-safe.
 
   int64_t size_bytes() const { return BytesOf(type, elements); }
+  // It goes up when a call or a transfer that may have written to the tensor ends.
+  int64_t version() const { return std::atomic_ref(writes).load(); }
+  void CountWrite() const { ++std::atomic_ref(writes); }
 };
 
 }  // namespace kernelwire

@@ -174,6 +174,19 @@ std::vector<std::string> Bindings::resident_ids() const {
   return ids;
 }
 
+int64_t Bindings::version() const {
+  int64_t sum = 0;
+  for (const View& view : views_) sum += view.resident->version();
+  return sum;
+}
+
+void Bindings::CountWrites() const {
+  if (!footprint_.has_writes()) return;
+  for (const View& view : views_) {
+    if (view.is_written) view.resident->CountWrite();
+  }
+}
+
 absl::StatusOr<TensorId> Bindings::FindTensor(const v1::Binding& binding, int index) const {
   std::optional<TensorId> tensor;
   if (binding.has_name()) tensor = graph_->FindTensorByName(binding.name());

@@ -54,9 +54,12 @@ class Bindings {
   // By TensorId.
   std::span<void* const> addresses() const { return addresses_; }
 
-  // These two cover only what was added here, not what came from Extending.
+  // These cover only what was added here, not what came from Extending.
   const Footprint& footprint() const { return footprint_; }
   std::vector<std::string> resident_ids() const;
+  // The sum of the resident tensors' versions, which CountWrites raises for the written ones.
+  int64_t version() const;
+  void CountWrites() const;
 
  private:
   enum class Role : uint8_t { kInternal, kInput, kOutput, kBound };

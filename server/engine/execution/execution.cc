@@ -41,6 +41,11 @@ Execution::Execution(NamedPlan named, std::shared_ptr<const BoundPlan> bound,
       context_(context),
       bindings_(bound_ ? Bindings::Extending(bound_->fixed()) : Bindings(graph())) {}
 
+Execution::~Execution() {
+  bindings_.CountWrites();
+  if (bound_) bound_->fixed().CountWrites();
+}
+
 absl::Status Execution::Bind(Bindings::FindResident find, int64_t max_message_bytes) {
   ABSL_RETURN_IF_ERROR(SetSizes(request_.dim_sizes(), bindings_.sizes()));
   std::vector<BindingSite> inline_sites;

@@ -52,6 +52,7 @@ class Execution final : public Job {
   // `bound` may be null.
   Execution(NamedPlan named, std::shared_ptr<const BoundPlan> bound, v1::ExecuteRequest request,
             const Context& context);
+  ~Execution() override;
 
   // Checks the request's bindings and settles the sizes.
   absl::Status Bind(Bindings::FindResident find, int64_t max_message_bytes);

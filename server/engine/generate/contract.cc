@@ -1,7 +1,6 @@
 #include "server/engine/generate/contract.h"
 
 #include <algorithm>
-#include <bit>
 #include <tuple>
 #include <utility>
 
@@ -302,9 +301,10 @@ int64_t Contract::page_bytes() const {
   return static_cast<int64_t>(std::min(bytes, 0x1p62));
 }
 
-// Few widths, so that steps repeat and replay as CUDA graphs.
+// Few widths, so that steps share variants and replay as CUDA graphs.
 int64_t Contract::TableWidth(int64_t pages) const {
-  const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(pages)));
+  int64_t rounded = 1;
+  while (rounded < pages) rounded *= 4;
   return has_fixed_table_width ? max_table_width : std::min(rounded, max_table_width);
 }
 

@@ -54,6 +54,7 @@ void Generator::Generate(const Caller& caller, v1::GenerateRequest message,
   absl::StatusOr<std::shared_ptr<GenerateCall>> request =
       GenerateCall::Create(caller, std::move(message), info_);
   if (!request.ok()) return done(request.status());
+  (*request)->weights_version = weights_->fixed().version();
   (*request)->emit = std::move(emit);
   (*request)->done = std::move(done);
   (*request)->ticket = std::move(ticket);

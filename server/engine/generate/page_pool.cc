@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "absl/strings/str_cat.h"
+
 namespace kernelwire {
 namespace {
 
@@ -16,7 +18,9 @@ PrefixHash Hash(std::string_view bytes) {
 }  // namespace
 
 // The first byte keeps a tenant's name from passing for a hash and tokens.
-PrefixHash EmptyPrefixHash(std::string_view tenant) { return Hash("t" + std::string(tenant)); }
+PrefixHash EmptyPrefixHash(std::string_view tenant, int64_t weights_version) {
+  return Hash(absl::StrCat("t", weights_version, " ", tenant));
+}
 
 PrefixHash ExtendPrefixHash(const PrefixHash& parent, std::span<const TokenId> page) {
   std::string bytes = "p";

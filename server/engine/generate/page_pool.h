@@ -15,11 +15,11 @@ namespace kernelwire {
 using TokenId = int32_t;
 using PageId = int32_t;
 
-// Stands for a tenant and the tokens of a sequence up to the end of a page. It is a SHA-256, so
-// nobody can craft a prompt that is given another prompt's pages.
+// Stands for a tenant, the weights and the tokens of a sequence up to the end of a page. It is a
+// SHA-256, so nobody can craft a prompt that is given another prompt's pages.
 using PrefixHash = std::array<unsigned char, 32>;
 
-PrefixHash EmptyPrefixHash(std::string_view tenant);
+PrefixHash EmptyPrefixHash(std::string_view tenant, int64_t weights_version);
 PrefixHash ExtendPrefixHash(const PrefixHash& parent, std::span<const TokenId> page);
 
 // Hands out the pages of a KV cache, numbered from 0, and is their prefix cache: a full page that

@@ -24,6 +24,7 @@ struct TokenSequence {
 
   // Set by whoever adds it.
   std::string tenant;
+  int64_t weights_version = 0;  // It shares pages only with sequences that agree in these two.
   std::vector<TokenId> tokens;  // The prompt, which the scheduler extends.
   int64_t final_length = 0;
   absl::flat_hash_set<TokenId> stop_tokens;

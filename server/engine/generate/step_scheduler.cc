@@ -271,10 +271,10 @@ void StepScheduler::Publish(TokenSequence& sequence, int64_t computed_tokens) {
 const PrefixHash& StepScheduler::HashOfPage(TokenSequence& sequence, int64_t index) const {
   std::vector<PrefixHash>& hashes = sequence.hashes;
   while (std::ssize(hashes) <= index) {
-    hashes.push_back(
-        ExtendPrefixHash(hashes.empty() ? EmptyPrefixHash(sequence.tenant) : hashes.back(),
-                         std::span(sequence.tokens)
-                             .subspan(hashes.size() * options_.page_size, options_.page_size)));
+    hashes.push_back(ExtendPrefixHash(
+        hashes.empty() ? EmptyPrefixHash(sequence.tenant, sequence.weights_version) : hashes.back(),
+        std::span(sequence.tokens)
+            .subspan(hashes.size() * options_.page_size, options_.page_size)));
   }
   return hashes[index];
 }

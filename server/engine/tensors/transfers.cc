@@ -17,6 +17,9 @@ class Transfer : public Job {
         size_bytes_(size_bytes) {
     footprint_.Add({data_, data_ + size_bytes}, is_written);
   }
+  ~Transfer() override {
+    if (footprint_.has_writes()) tensor_->CountWrite();
+  }
 
  protected:
   std::byte* data() const { return data_; }

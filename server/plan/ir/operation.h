@@ -31,6 +31,7 @@ struct Operation {
 
   // For a pointwise node: the earlier pointwise nodes fused into it, in order. Their outputs have
   // no storage and no other reader. All have the same compute type as `node`.
+  // For a dynamic quantize: the pointwise nodes that compute its scales.
   std::vector<v1::Node> chain;
 };
 

@@ -151,6 +151,25 @@ def test_cancels_and_deadlines_give_every_page_back(serving, peer, rng):
     assert tokens_of(start(caller, [0] * 50, 5)) == count(0, 5)
 
 
+@pytest.mark.parametrize("writer", ["upload", "call", "bound plan"])
+def test_a_prefix_is_computed_again_once_a_weight_has_been_written(client, writer):
+    g, weights = counter(cache_tokens=64)
+    rows = client.upload(weights["rows"])
+    double = kw.Graph("float32")
+    double.output("y", 2 * double.input_like("x", weights["rows"]))
+    plan = client.compile(double)
+    bound = plan.bind(y=rows)
+    with client.bind_language_model(g, weights | {"rows": rows}) as model:
+        assert [model.complete([3] * 9, 1).cached_tokens for _ in range(2)] == [0, 8]
+        if writer == "upload":
+            rows.write(2 * weights["rows"])
+        elif writer == "call":
+            plan(x=weights["rows"], y=rows)
+        else:
+            bound(x=weights["rows"])
+        assert [model.complete([3] * 9, 1).cached_tokens for _ in range(2)] == [0, 8]
+
+
 def test_tenants_share_no_prefix(start_server, models, tokens, peer):
     server = start_server(f"--model_dir={models}", *tokens.flags)
     alice, bob = (peer(server, tokens.metadata(name)) for name in ("alice", "bob"))
