@@ -30,7 +30,7 @@ const void* TableOf(ScaleCopy& copy) {
 }
 
 int64_t BlocksAlongK(const ScaledFp8Product& product) {
-  return product.scalings.a == BlasScaling::kLines ? 1 : product.problem.k / kScaleBlock;
+  return product.scalings.a == BlasScaling::kLines ? 1 : product.problem.k / kFp8ScaleBlock;
 }
 
 ScaleCopy CopyOfBScale(const ScaledFp8Product& product) {
@@ -42,7 +42,7 @@ ScaleCopy CopyOfBScale(const ScaledFp8Product& product) {
             .leading = n,
             .target = product.b_table};
   }
-  return {.source = Stretched(product.b_scale, blocks, CeilDiv(n, kScaleBlock)).Transposed(),
+  return {.source = Stretched(product.b_scale, blocks, CeilDiv(n, kFp8ScaleBlock)).Transposed(),
           .count = blocks,
           .leading = RoundUp(blocks, kSquaresMultiple),
           .target = product.b_table};

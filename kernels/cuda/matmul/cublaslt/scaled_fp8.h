@@ -15,7 +15,7 @@
 namespace kernelwire::cuda {
 
 // What a block scale covers along k, and along n if it is square.
-inline constexpr int64_t kScaleBlock = 128;
+inline constexpr int64_t kFp8ScaleBlock = 128;
 // A line of a table of squares is padded to a multiple of this many scales.
 inline constexpr int64_t kSquaresMultiple = 4;
 // With block scales, cuBLASLt takes only rows in multiples of this. Its manual says 4, but NVIDIA's

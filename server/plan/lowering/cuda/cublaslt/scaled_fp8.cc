@@ -43,7 +43,7 @@ Dim CountAlong(int axis, std::optional<ValueId> scale, const VariantBuilder& bui
 
 // Whether `count` scales share `size` elements in whole blocks. One scale always does.
 bool CoversBlocks(const Dim& count, const Dim& size) {
-  return count == 1 || size.DividedBy(count * kScaleBlock).has_value();
+  return count == 1 || size.DividedBy(count * kFp8ScaleBlock).has_value();
 }
 
 Dims AsMatrix(const Value& value) { return {RowCount(value), value.dim(-1)}; }
@@ -67,7 +67,7 @@ absl::StatusOr<BlasScalings> ScalingsOf(const MatmulOperands& matmul,
     return BlasScalings{.a = BlasScaling::kLines, .b = BlasScaling::kLines};
   }
   if (!CoversBlocks(a_blocks, b.dim(-2)) || !CoversBlocks(b_blocks, b.dim(-2))) {
-    return Decline("it takes blocks of a multiple of ", kScaleBlock, " along k");
+    return Decline("it takes blocks of a multiple of ", kFp8ScaleBlock, " along k");
   }
   const bool is_square = CoversBlocks(CountAlong(-1, matmul.b.scale, builder), b.dim(-1));
   return BlasScalings{.a = BlasScaling::kRuns,
@@ -182,7 +182,7 @@ void ReserveScratch(ScaledFp8Step& step, VariantBuilder& builder) {
   const Value& a = builder.value(step.a.id);
   const Value& c = builder.value(step.c.id);
   const bool has_blocks = step.scalings.a != BlasScaling::kLines;
-  const int64_t blocks = has_blocks ? builder.Largest(a.dim(-1)) / kScaleBlock : 1;
+  const int64_t blocks = has_blocks ? builder.Largest(a.dim(-1)) / kFp8ScaleBlock : 1;
   const int64_t rows = RoundUp(builder.Largest(RowCount(a)), kBlockRowsMultiple);
   step.a_table = builder.Temporary(kFloat32, {blocks, rows});
   // It has room for either layout.
