@@ -36,7 +36,7 @@ def _logits(rows: int) -> dict[str, torch.Tensor]:
 
 
 def sampling(report: Report) -> None:
-    for rows in (1, 8, 64):
+    for rows in (1, 8, 64, 256):
         sets = rotation(partial(_logits, rows))
         work = Work(size_bytes=sets[0]["logits"].nbytes)
         for settings in SETTINGS:

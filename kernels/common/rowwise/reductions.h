@@ -4,7 +4,9 @@
 // elements per row gets one result for each of that many parts, so that a few long rows can occupy
 // a whole device; a second run of the op then finishes the job.
 
+#include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -103,10 +105,46 @@ KW_HOST_DEVICE auto BestOf(const ThreadGroup& group, const StridedSpan& row, Con
       [](Best u, Best v) { return Best::Better(u, v); });
 }
 
-template <typename Number, typename ThreadGroup>
-KW_HOST_DEVICE Candidate<Number> FirstLargest(const ThreadGroup& group, const StridedSpan& row) {
-  return BestOf<Number>(group, row,
-                        [](Number v, int64_t index) { return Candidate<Number>{v, index}; });
+// Elements past the end read as Bottom().
+template <typename Number>
+KW_HOST_DEVICE Fragment<Number> LoadPadded(const StridedSpan& row, int64_t begin) {
+  Fragment<Number> fragment = row.LoadFragment<Number>(begin);
+  if (const int count = row.CountFrom(begin); count < kFragmentSize) {
+    ForEachIndex([&](int i) { fragment[i] = i < count ? fragment[i] : Bottom<Number>(); });
+  }
+  return fragment;
+}
+
+// NaN if any is.
+template <typename Number, size_t kCount>
+KW_HOST_DEVICE Number LargestOf(const std::array<Number, kCount>& values) {
+  Number largest = values[0];
+  ForEachIndex<kCount - 1>([&](int i) { largest = Max(largest, values[i + 1]); });
+  return largest;
+}
+
+// Where `largest`, which is LargestOf(values), first occurs.
+template <typename Number, size_t kCount>
+KW_HOST_DEVICE int PlaceOf(Number largest, const std::array<Number, kCount>& values) {
+  int place = 0;
+  ForEachIndex<kCount>([&](int from_end) {
+    const int i = static_cast<int>(kCount) - 1 - from_end;
+    if (values[i] == largest || std::isnan(values[i])) place = i;
+  });
+  return place;
+}
+
+// Each member finds its best fragment, and only then the place in it. load(begin) gives a fragment,
+// padded with Bottom().
+template <typename Number, typename ThreadGroup, typename Load>
+KW_HOST_DEVICE Candidate<Number> FirstLargest(const ThreadGroup& group, int64_t length, Load load) {
+  using Best = Candidate<Number>;
+  Best best = Best::None();
+  ForEachFragment(group, length, [&](int64_t begin) {
+    best = Best::Better(best, {LargestOf(load(begin)), begin});
+  });
+  if (best.index < length) best.index += PlaceOf(best.value, load(best.index));
+  return group.Reduce(best, [](Best u, Best v) { return Best::Better(u, v); });
 }
 
 // An empty row, or part, gives 0.
@@ -125,7 +163,8 @@ struct ArgmaxRows {
                 return Candidate<Number>{part.in.Load<Number>(finalist), finalist};
               }).index;
     } else if (part.in.length > 0) {
-      index = part.begin + FirstLargest<Number>(group, part.in).index;
+      const auto load = [&](int64_t begin) { return LoadPadded<Number>(part.in, begin); };
+      index = part.begin + FirstLargest<Number>(group, part.in.length, load).index;
     }
     if (group.rank() == 0) part.out.Store(0, index);
   }

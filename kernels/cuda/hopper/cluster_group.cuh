@@ -6,6 +6,24 @@
 
 namespace kernelwire::cuda::hopper {
 
+// The blocks of this thread's cluster.
+struct Cluster {
+  __device__ static int count() { return static_cast<int>(cute::cluster_shape().x); }
+
+  // Unlike CuTe's, the compiler may move no load or store across it.
+  __device__ static void Sync() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+
+  // Another block's instance of a __shared__ variable.
+  template <typename T>
+  __device__ static const T* Peer(const T* own, int block) {
+    const T* of_peer;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(of_peer) : "l"(own), "r"(block));
+    return of_peer;
+  }
+};
+
 // A ThreadGroup that spans a cluster, whose blocks are whole warps and a power of two in number.
 class ClusterGroup {
  public:
@@ -18,25 +36,16 @@ class ClusterGroup {
     value = block_.Reduce(value, merge);
     __shared__ T of_block;
     if (block_.rank() == 0) of_block = value;
-    Sync();
-    const T* of_peer;
-    asm("mapa.u64 %0, %1, %2;"
-        : "=l"(of_peer)
-        : "l"(&of_block), "r"(block_.rank() & (blocks_ - 1)));
-    value = *of_peer;
-    Sync();  // The block may now overwrite it, or exit.
+    Cluster::Sync();
+    value = *Cluster::Peer(&of_block, block_.rank() & (blocks_ - 1));
+    Cluster::Sync();  // The block may now overwrite it, or exit.
     return block_.ReduceLanes(value, merge, blocks_);
   }
 
  private:
-  // Unlike CuTe's, the compiler may move no load or store across it.
-  __device__ static void Sync() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  }
-
   ThreadGroup block_;
   int block_rank_ = static_cast<int>(cute::block_rank_in_cluster());
-  int blocks_ = static_cast<int>(cute::cluster_shape().x);
+  int blocks_ = Cluster::count();
 };
 
 }  // namespace kernelwire::cuda::hopper

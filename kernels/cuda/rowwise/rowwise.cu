@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <type_traits>
 #include <variant>
 
 #include "kernels/cuda/grid.h"
@@ -47,11 +46,11 @@ cudaError_t Launch(const Op& op, cudaStream_t stream) {
   if constexpr (kTakesIntegers<Op>) {
     if (op.number == DataType::kInt64) return LaunchAs<int64_t>(op, stream);
   }
-  if constexpr (!std::is_same_v<Op, SampleRows>) {
-    if (op.number == DataType::kFloat64) return LaunchAs<double>(op, stream);
-  }
+  if (op.number == DataType::kFloat64) return LaunchAs<double>(op, stream);
   return LaunchAs<float>(op, stream);
 }
+
+cudaError_t Launch(const SampleRows& op, cudaStream_t stream) { return LaunchSample(op, stream); }
 
 }  // namespace
 

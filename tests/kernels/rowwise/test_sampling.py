@@ -6,7 +6,7 @@ import pytest
 
 import kernelwire as kw
 from reference.rowwise import token_probabilities
-from support.one_call import BFLOAT16, call
+from support.one_call import BFLOAT16, E4M3, call
 
 SETTINGS = {
     "temperature": np.float32,
@@ -112,6 +112,35 @@ def test_few_long_rows_draw_what_they_draw_among_many(client, rng, settings):
 def test_among_equals_the_first_are_kept(client, settings):
     row = np.float32([0.0, -0.0] * 5)
     assert set(draw(client, row, 200, temperature=1, **settings)) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
+@pytest.mark.parametrize("center", [-3, 0, 40])
+@pytest.mark.parametrize("rows", [3, 70])
+def test_the_cut_off_is_exact_in_a_long_row(client, rng, dtype, center, rows):
+    # A row's race has the same winner until a cut-off drops it. So the winner's own place in the
+    # order is the least top_k that draws it, and likewise for top_p.
+    row = (center + rng.standard_normal(30_011) / 2).astype(dtype)
+    order = np.argsort(-row.astype(np.float64), kind="stable")
+    free = draw(client, row, rows, temperature=1, seed=5)
+    places = np.argsort(order)[free]
+    assert places.all()
+    shares = token_probabilities(row)[order]
+    midpoints = np.cumsum(shares) - shares / 2
+    for name, reaching in {"top_k": np.arange(row.size) + 1, "top_p": midpoints}.items():
+        kept = draw(client, row, rows, temperature=1, seed=5, **{name: reaching[places]})
+        assert kept.tolist() == free.tolist(), name
+        cut = draw(client, row, rows, temperature=1, seed=5, **{name: reaching[places - 1]})
+        assert (np.argsort(order)[cut] < places).all(), name
+
+
+def test_a_draw_does_not_depend_on_the_layout_or_type_of_equal_logits(client, rng):
+    logits = rng.integers(-6, 6, (5, 300)).astype(np.float32)
+    settings = {"temperature": 2, "top_k": 40, "top_p": 0.9, "seed": 1}
+    expected = sample(client, logits, **settings).tolist()
+    others = [logits.astype(dtype) for dtype in (np.float16, BFLOAT16, E4M3, np.float64)]
+    for other in [*others, client.upload(logits.T.copy()).view((5, 300), (1, 5), 0)]:
+        assert sample(client, other, **settings).tolist() == expected
 
 
 def test_a_min_p_of_1_keeps_all_the_likeliest(client):

@@ -2,15 +2,17 @@
 
 #include "kernels/cuda/hopper/cluster_group.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
+#include "kernels/cuda/rowwise/histogram.cuh"
 #include "kernels/cuda/rowwise/hopper/sample.h"
 
 namespace kernelwire::cuda::hopper {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 1024;
 
 __global__ void __launch_bounds__(kThreads) ClusterSample(const __grid_constant__ SampleRows op) {
-  op.Run<float>(ClusterGroup(), blockIdx.y);
+  __shared__ SharedHistogram<Cluster> histogram;
+  op.Run(ClusterGroup(), histogram, blockIdx.y);
 }
 
 // The largest clusters of which an H100 holds one for every row at once.

@@ -136,11 +136,15 @@ class RowwiseLowering {
   }
 
   absl::Status Sample(const v1::Sample& sample) {
-    const ValueId input = Id(sample.logits());
+    ValueId input = Id(sample.logits());
     if (!sample.has_temperature() && !sample.has_top_k() && !sample.has_top_p() &&
         !sample.has_min_p()) {
       builder_.Note("without a temperature it is an argmax");
       return Argmax(input, Id(sample.tokens()), -1);
+    }
+    const DataType type = IsHalf(TypeOf(input)) ? TypeOf(input) : DataType::kFloat32;
+    if (type != TypeOf(input) || builder_.value(input).stride(-1) != 1) {
+      ABSL_ASSIGN_OR_RETURN(input, builder_.Contiguous(input, type, "logits"));
     }
     RowLayout rows(input, Axes().set(AxisOf(input, -1)), builder_);
     ABSL_ASSIGN_OR_RETURN(const OptionalId logits, rows.Input(input, "logits"));
