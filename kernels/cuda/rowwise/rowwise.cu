@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <variant>
 
 #include "kernels/cuda/grid.h"
@@ -43,6 +44,7 @@ cudaError_t LaunchAs(const Op& op, cudaStream_t stream) {
 
 template <typename Op>
 cudaError_t Launch(const Op& op, cudaStream_t stream) {
+  if (const std::optional<cudaError_t> launched = LaunchFloatRows(op, stream)) return *launched;
   if constexpr (kTakesIntegers<Op>) {
     if (op.number == DataType::kInt64) return LaunchAs<int64_t>(op, stream);
   }

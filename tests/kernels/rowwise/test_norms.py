@@ -12,6 +12,8 @@ from support.one_call import BFLOAT16, E2M1, WIDE_FLOATS, assert_same_bits, call
 
 # From part of a warp to more than a block, with rows that are aligned and rows that are not.
 SHAPES = [(3, 1), (5, 7), (2, 3, 256), (3, 769), (2, 4096), (2, 9001), (1100, 264), (66_000, 2)]
+# On a GPU: rows of heads that give a thread several vectors, and a row too long for registers.
+SHAPES += [(260, 32, 128), (2, 16_392)]
 
 
 def normal(rng, shape, dtype):
@@ -107,12 +109,23 @@ def test_one_plan_normalizes_any_sizes(client, rng):
 
 @pytest.mark.parametrize("dtype", WIDE_FLOATS)
 @pytest.mark.parametrize(
-    ("shape", "axis"), [*((s, -1) for s in SHAPES), ((70, 3, 9), 0), ((2, 300, 5), 1)], ids=str
+    ("shape", "axis"),
+    [*((s, -1) for s in SHAPES), ((70, 3, 9), 0), ((2, 300, 5), 1), ((600, 40), 0)],
+    ids=str,
 )
 def test_softmax(client, rng, dtype, shape, axis):
     x = normal(rng, shape, dtype)
     result = call(client, lambda g, x: g.softmax(x, axis=axis), x, dtype=dtype)
     assert_accurate(result.y, reference.softmax(x, axis), sum_length=shape[axis] + 8, label=result)
+
+
+@pytest.mark.parametrize("length", [600, 20_000])
+def test_softmax_of_rows_that_are_mostly_masked(client, length):
+    x = np.full((3, length), -np.inf, np.float32)
+    expected = np.zeros_like(x)
+    for row, kept in enumerate([[0, 1], [length // 2, length - 1]]):
+        x[row, kept], expected[row, kept] = -1e4, 0.5
+    np.testing.assert_array_equal(call(client, lambda g, x: g.softmax(x), x).y, expected)
 
 
 def test_softmax_of_extreme_rows(client):

@@ -104,7 +104,7 @@ class RowwiseLowering {
                           .number = number};
       });
     };
-    if (const OptionalId parts = PartResults(rows, number)) {
+    if (const OptionalId parts = PartResults(rows, *x, number)) {
       emit(parts, 1);
       x = parts;
     }
@@ -129,7 +129,7 @@ class RowwiseLowering {
                           .number = number};
       });
     };
-    const OptionalId finalists = PartResults(rows, DataType::kInt64);
+    const OptionalId finalists = PartResults(rows, *x, DataType::kInt64);
     if (finalists) emit(std::nullopt, finalists);
     emit(finalists, rows.RowOutput(output, "indices"));
     return rows.Finish();
@@ -191,13 +191,17 @@ class RowwiseLowering {
     return wide || ExceedsFloat32(compute_) ? DataType::kFloat64 : DataType::kFloat32;
   }
 
-  // Workspace for partial results, when few rows are each split to occupy the device.
-  OptionalId PartResults(RowLayout& rows, DataType type) {
-    constexpr int64_t kMinPartLength = 4096;
-    constexpr int64_t kEnoughTasks = 512;
-    const int64_t parts =
-        std::min(builder_.Largest(rows.length()) / kMinPartLength,
-                 kEnoughTasks / std::max<int64_t>(builder_.Largest(rows.rows()), 1));
+  // Workspace for partial results, when few rows are each split to occupy the device. A task takes
+  // a part of one contiguous row, or of several strided ones that lie side by side.
+  OptionalId PartResults(RowLayout& rows, ValueId x, DataType type) {
+    constexpr int64_t kMinTaskElements = 8192;
+    constexpr int64_t kEnoughTasks = 1024;
+    constexpr int64_t kMaxRowsAcross = 64;
+    const int64_t row_count = std::max<int64_t>(builder_.Largest(rows.rows()), 1);
+    const int64_t across =
+        builder_.value(x).stride(-1) == 1 ? 1 : std::min(row_count, kMaxRowsAcross);
+    const int64_t parts = std::min(builder_.Largest(rows.length()) / (kMinTaskElements / across),
+                                   kEnoughTasks / CeilDiv(row_count, across));
     if (parts < 4) return std::nullopt;
     builder_.Note(absl::StrCat("each row is split into ", parts, " parts"));
     return rows.Temporary(type, parts);
