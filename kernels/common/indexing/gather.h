@@ -5,6 +5,7 @@
 
 #include "kernels/common/data_fault.h"
 #include "kernels/common/elementwise/element_space.h"
+#include "kernels/common/indexing/extent.h"
 #include "kernels/common/sub_byte.h"
 #include "kernels/common/word.h"
 
@@ -30,6 +31,7 @@ class Gather {
         lowest_index_(params.wraps_negative ? -axis_size_ : 0),
         faults_(params.faults) {
     if (!IsSubByte(params.data.type)) word_ = Word::WidestIn(space_, max_word_bytes, axis_stride_);
+    for (int axis = 0; axis < space_.rank; ++axis) extents_[axis] = Extent(space_.dims[axis]);
   }
 
   int64_t items() const {
@@ -41,13 +43,12 @@ class Gather {
     const ElementSpace::Operand& output = space_.output;
     if (IsSubByte(output.type)) {
       return WriteGroup(output.data, output.type, space_.volume, item, [&](int64_t element) {
-        const int64_t from = Source(element);
+        const int64_t from = Locate(element).from;
         StoreCode(output.data, output.type, element,
                   from < 0 ? 0 : LoadCode(data.data, data.type, from));
       });
     }
-    const int64_t from = Source(item * word_.elements);
-    const int64_t to = space_.Offset(output, item * word_.elements);
+    const auto [from, to] = Locate(item * word_.elements);
     if (from >= 0) return word_.Copy(data.data, from, output.data, to);
     for (int i = 0; i < word_.elements; ++i) StoreCode(output.data, output.type, to + i, 0);
   }
@@ -71,16 +72,30 @@ class Gather {
     return {params.output, std::array{data, indices}};
   }
 
-  // Where the data holds an element of the output, or -1 if its index is bad.
-  KW_HOST_DEVICE int64_t Source(int64_t element) const {
+  struct Offsets {
+    int64_t from = 0;  // In the data, or -1 if the index is bad.
+    int64_t to = 0;    // In the output.
+  };
+
+  KW_HOST_DEVICE Offsets Locate(int64_t element) const {
     const ElementSpace::Operand& indices = space_.inputs[1];
-    const int64_t index = LoadIndex(indices.data, indices.type, space_.Offset(indices, element));
-    const int64_t base = space_.Offset(space_.inputs[0], element);
-    if (!faults_.Check(IndexKind::kIndex, index, lowest_index_, axis_size_ - 1)) return -1;
-    return base + (index < 0 ? index + axis_size_ : index) * axis_stride_;
+    Offsets offsets;
+    int64_t index_offset = 0;
+    for (int axis = 0; axis < space_.rank; ++axis) {
+      const int64_t coordinate = extents_[axis].Take(element);
+      offsets.from += coordinate * space_.inputs[0].strides[axis];
+      offsets.to += coordinate * space_.output.strides[axis];
+      index_offset += coordinate * indices.strides[axis];
+    }
+    const int64_t index = LoadIndex(indices.data, indices.type, index_offset);
+    if (!faults_.Check(IndexKind::kIndex, index, lowest_index_, axis_size_ - 1))
+      return {.from = -1, .to = offsets.to};
+    offsets.from += (index < 0 ? index + axis_size_ : index) * axis_stride_;
+    return offsets;
   }
 
   ElementSpace space_;
+  std::array<Extent, kMaxRank> extents_;  // Of space_.dims.
   Word word_;
   int64_t axis_size_;
   int64_t axis_stride_;

@@ -5,6 +5,7 @@
 #include "kernels/common/broadcast_ref.h"
 #include "kernels/common/data_fault.h"
 #include "kernels/common/fragment.h"
+#include "kernels/common/indexing/extent.h"
 
 namespace kernelwire {
 
@@ -12,12 +13,16 @@ namespace kernelwire {
 // them. The pairs of a token whose position is bad are written as if both tables held zeros.
 template <typename Real>
 struct Rope {
-  int64_t items() const { return batch * seq * heads * ItemsPerHead(); }
+  int64_t items() const { return batch * seq.size() * heads.size() * items_per_head.size(); }
+
+  static Extent ItemsPerHead(int64_t head_dim, int64_t pairs) {
+    return Extent(CeilDiv(pairs, kFragmentSize) + CeilDiv(head_dim - 2 * pairs, kFragmentSize));
+  }
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t fragment = TakeCoordinate(item, ItemsPerHead());
-    const int64_t head = TakeCoordinate(item, heads);
-    const int64_t token = TakeCoordinate(item, seq);
+    const int64_t fragment = items_per_head.Take(item);
+    const int64_t head = heads.Take(item);
+    const int64_t token = seq.Take(item);
     const auto span_of = [&, sequence = item](const BroadcastRef<4>& tensor, int64_t begin,
                                               int64_t end) {
       return tensor.SpanAt({sequence, token, head, begin}, end);
@@ -69,9 +74,6 @@ struct Rope {
   }
 
   KW_HOST_DEVICE int64_t RotatedFragments() const { return CeilDiv(pairs, kFragmentSize); }
-  KW_HOST_DEVICE int64_t ItemsPerHead() const {
-    return RotatedFragments() + CeilDiv(head_dim - 2 * pairs, kFragmentSize);
-  }
 
   BroadcastRef<4> x;  // [batch, seq, heads, head_dim].
   BroadcastRef<4> y;
@@ -79,8 +81,9 @@ struct Rope {
   BroadcastRef<3> sin;
   BroadcastRef<2> positions;  // Optional. [batch, seq].
   int64_t batch = 0;
-  int64_t seq = 0;
-  int64_t heads = 0;
+  Extent seq;
+  Extent heads;
+  Extent items_per_head;
   int64_t head_dim = 0;
   int64_t pairs = 0;
   int64_t table_rows = 0;
