@@ -22,35 +22,48 @@ from support.one_call import (
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 SHAPE = (3, 70, 13)
+VECTOR_SHAPE = (3, 70, 40)  # A GPU has kernels of its own for rows of whole vectors.
 INTEGER_TYPES = [np.int8, np.uint8, INT4]
 QUANTIZED_TYPES = [*INTEGER_TYPES, E4M3, E5M2, E2M3, E3M2, E2M1]
-# The scale's shape, the axis and the block size.
+# The shape of x, the scale's shape, the axis and the block size.
 LAYOUTS = [
-    ((1,), -1, 0),
-    ((3,), 0, 0),
-    ((70,), 1, 0),
-    ((13,), -1, 0),
-    ((2, 70, 13), 0, 2),
-    ((3, 3, 13), 1, 32),
-    ((3, 70, 3), 2, 5),
-    ((3, 70, 1), 2, 16),
+    (SHAPE, (1,), -1, 0),
+    (SHAPE, (3,), 0, 0),
+    (SHAPE, (70,), 1, 0),
+    (SHAPE, (13,), -1, 0),
+    (SHAPE, (2, 70, 13), 0, 2),
+    (SHAPE, (3, 3, 13), 1, 32),
+    (SHAPE, (3, 70, 3), 2, 5),
+    (SHAPE, (3, 70, 1), 2, 16),
+    (VECTOR_SHAPE, (1,), -1, 0),
+    (VECTOR_SHAPE, (70,), 1, 0),
+    (VECTOR_SHAPE, (40,), -1, 0),
+    (VECTOR_SHAPE, (3, 3, 40), 1, 32),
+    (VECTOR_SHAPE, (3, 70, 3), 2, 16),
+    (VECTOR_SHAPE, (3, 70, 8), 2, 5),
 ]
 
 
 def cases(rng, dtype):
     """Each layout with a scale, a zero point and a wide type. The types take turns."""
     scale_types = [*WIDE_FLOATS[:3], E8M0, E4M3]
-    for turn, (shape, axis, block_size) in enumerate(LAYOUTS, rng.integers(15)):
+    for turn, (x_shape, shape, axis, block_size) in enumerate(LAYOUTS, rng.integers(15)):
         scale = rng.uniform(0.03, 2, shape).astype(scale_types[turn % 5])
         has_zero_point = dtype in INTEGER_TYPES and turn % 4 != 0
         zero_point = random_codes(rng, shape, dtype) if has_zero_point else None
-        yield scale, zero_point, WIDE_FLOATS[turn % 3], {"axis": axis, "block_size": block_size}
+        yield (
+            x_shape,
+            scale,
+            zero_point,
+            WIDE_FLOATS[turn % 3],
+            {"axis": axis, "block_size": block_size},
+        )
 
 
 @pytest.mark.parametrize("dtype", QUANTIZED_TYPES)
 def test_quantize(client, rng, dtype):
-    for scale, zero_point, wide, layout in cases(rng, dtype):
-        x = (rng.standard_normal(SHAPE) * rng.choice([0.1, 3, 300, 1e4], SHAPE)).astype(wide)
+    for shape, scale, zero_point, wide, layout in cases(rng, dtype):
+        x = (rng.standard_normal(shape) * rng.choice([0.1, 3, 300, 1e4], shape)).astype(wide)
         x.flat[:3] = [np.inf, -np.inf, -0.0]
         result = call(
             client,
@@ -65,8 +78,8 @@ def test_quantize(client, rng, dtype):
 
 @pytest.mark.parametrize("dtype", QUANTIZED_TYPES)
 def test_dequantize(client, rng, dtype):
-    for scale, zero_point, wide, layout in cases(rng, dtype):
-        x = random_codes(rng, SHAPE, dtype)
+    for shape, scale, zero_point, wide, layout in cases(rng, dtype):
+        x = random_codes(rng, shape, dtype)
         result = call(
             client,
             lambda g, *xs, t=wide, at=layout: g.dequantize(*xs, dtype=t, **at),

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/elementwise/pointwise.h"
+#include "kernels/cuda/elementwise/quantize.h"
 #include "server/plan/lowering/common/item_lowering.h"
 #include "server/plan/lowering/common/pointwise_chain.h"
 #include "server/plan/lowering/cuda/item_runner.h"
@@ -47,14 +48,23 @@ absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder)
   return absl::OkStatus();
 }
 
+struct QuantizationRunner {
+  static absl::Status Run(const Quantization<double>& work, const StepContext& context) {
+    return ItemRunner::Run(work, context);
+  }
+  static absl::Status Run(const Quantization<float>& work, const StepContext& context) {
+    return LaunchStatus(LaunchQuantization(work, context.launch_context().cuda_stream));
+  }
+};
+
 constexpr std::array kLowerings = {
     Lowering{v1::Node::kPointwise, "copy", SupportsCopy, LowerCopy},
     Lowering{v1::Node::kPointwise, "vector_pointwise", SupportsVectorPointwise,
              LowerPointwise<LaunchVectorPointwise>},
     Lowering{v1::Node::kPointwise, "pointwise", SupportsOutputLayout,
              LowerPointwise<LaunchPointwise>},
-    Lowering{v1::Node::kQuantize, "quantize", nullptr, LowerQuantization<ItemRunner>},
-    Lowering{v1::Node::kDequantize, "dequantize", nullptr, LowerQuantization<ItemRunner>},
+    Lowering{v1::Node::kQuantize, "quantize", nullptr, LowerQuantization<QuantizationRunner>},
+    Lowering{v1::Node::kDequantize, "dequantize", nullptr, LowerQuantization<QuantizationRunner>},
     Lowering{v1::Node::kIota, "iota", SupportsOutputLayout, LowerIota<ItemRunner>},
 };
 
