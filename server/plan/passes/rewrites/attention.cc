@@ -156,6 +156,12 @@ v1::Node Emit(const Attention& attention, Emitter& emitter) {
   return node;
 }
 
+// softmax(x × w1) × w2 suits the matmul kernels, which read weights in place and fuse more.
+bool IsTwoLinearLayers(const Pattern& pattern, const Scores& scores) {
+  const Value& weights = pattern[pattern.Producer(scores.product).matmul().b()];
+  return weights.rank() == 2 && scores.scale.constant == 1 && scores.scale.factors.empty();
+}
+
 std::optional<Attention> Read(const Pattern& pattern, ValueId result) {
   const DataType type = pattern[result].type;
   auto destination = Destination(pattern, result);
@@ -169,7 +175,7 @@ std::optional<Attention> Read(const Pattern& pattern, ValueId result) {
   if (!logits || pattern[values].type != type) return std::nullopt;
   std::optional<Scores> scores = ReadScores(pattern, *logits, type);
   const std::optional<Layout> v = pattern.LayoutOf(values);
-  if (!scores || !v) return std::nullopt;
+  if (!scores || !v || IsTwoLinearLayers(pattern, *scores)) return std::nullopt;
   // If v has the larger batch, SplitHeads refuses it.
   return Attention{*std::move(scores), OverBatch(*v, pattern[product]), std::move(o)};
 }

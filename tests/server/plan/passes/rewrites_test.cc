@@ -151,6 +151,12 @@ TEST_F(AttentionRewriteTest, LeavesKeysThatWouldBeCopiedForEachSequence) {
   EXPECT_THAT(Recognized(), IsEmpty());
 }
 
+TEST_F(AttentionRewriteTest, LeavesASoftmaxBetweenTwoLinearLayers) {
+  const int64_t logits = sketch_.Matmul(sketch_.Input({4, 64}), sketch_.Input({64, 64}));
+  sketch_.Output(sketch_.Matmul(Softmax(logits), sketch_.Input({64, 64})));
+  EXPECT_THAT(Recognized(), IsEmpty());
+}
+
 TEST_F(AttentionRewriteTest, ReadsACacheOnlyAsTheGraphDoes) {
   const int64_t cache = sketch_.Input({2, 128, 4, 64});
   const int64_t scores = Scores(Heads(), Transpose(cache, "0, 2, 1, 3"));
