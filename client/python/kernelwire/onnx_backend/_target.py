@@ -13,7 +13,9 @@ from kernelwire.builder import Graph, Tensor
 from kernelwire.onnx_backend._quotients import Quotients
 from kernelwire.onnx_backend._refusal import require, supported
 
-_BY_VALUE_TYPES = frozenset(map(dtypes.as_dtype, ["float32", "float64", "int32", "int64", "bool"]))
+_BY_VALUE_TYPES = frozenset(
+    map(dtypes.as_dtype, ["float16", "bfloat16", "float32", "float64", "int32", "int64", "bool"])
+)
 
 
 class Target:
