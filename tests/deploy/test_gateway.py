@@ -5,7 +5,6 @@ import contextlib
 import os
 import threading
 
-import openai
 import pytest
 
 from deploy.deployment import (
@@ -19,7 +18,8 @@ from deploy.deployment import (
 )
 from support.checkout import needs_checkout
 from support.credentials import Tokens
-from support.gateway import ENDLESS, METRICS, SCRIPT, metric, running_gateway, save_scripted
+from support.gateway import ENDLESS, SCRIPT, openai, running_gateway, save_scripted
+from support.metrics import MONITORED, metric
 from support.wire import wait_until
 
 pytestmark = [needs_checkout, pytest.mark.cpu]
@@ -31,7 +31,7 @@ class Replica:
     def __init__(self, launcher, folder, flags):
         self._launcher, self._folder = launcher, folder
         self._ports = {"server": free_port(), "relay": free_port()}
-        self._flags = [*flags, METRICS, f"--listen=127.0.0.1:{self._ports['server']}"]
+        self._flags = [*flags, MONITORED, f"--listen=127.0.0.1:{self._ports['server']}"]
         self.address = f"127.0.0.1:{self._ports['relay']}"
         self.start()
 

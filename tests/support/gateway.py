@@ -2,21 +2,22 @@
 
 import contextlib
 import functools
-import http.client
 import os
-import re
 import subprocess
 import sys
 
-import openai
+import pytest
 
 from kernelwire._endpoint.gateway import Gateway, Port
 from support.scripted_model import scripted, tokenizer_files
 
+# A GPU host may lack the gateway and its clients.
+openai = pytest.importorskip("openai")
+pytest.importorskip("smg")
+
 SCRIPT = "one two thrée four ".encode()
 # More tokens than any test waits for.
 ENDLESS = 1 << 17
-METRICS = "--metrics_listen=127.0.0.1:0"
 
 
 def save_scripted(folder, script=SCRIPT, **files):
@@ -25,16 +26,6 @@ def save_scripted(folder, script=SCRIPT, **files):
     files |= tokenizer_files(chat_template="{{ messages[0].content }}")
     graph.save_model(folder, weights, files)
     return folder
-
-
-def scrape(server):
-    with contextlib.closing(http.client.HTTPConnection(server.metrics_address())) as connection:
-        connection.request("GET", "/metrics")
-        return connection.getresponse().read().decode()
-
-
-def metric(server, name):
-    return float(re.search(rf"^kernelwire_{name} (\S+)$", scrape(server), re.MULTILINE)[1])
 
 
 def openai_client(url, key="none"):

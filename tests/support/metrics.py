@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 
 import pytest
 
@@ -13,6 +14,12 @@ def get(address, path, verb="GET"):
         connection.request(verb, path)
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+def metric(server, name):
+    """One without labels."""
+    _, page = get(server.metrics_address(), "/metrics")
+    return float(re.search(rf"^kernelwire_{name} (\S+)$", page, re.MULTILINE)[1])
 
 
 class Scrape:

@@ -178,7 +178,10 @@ ModelStep StepScheduler::ChooseRows() {
     AddProposalRows(sequence, spare_rows, step);
     spare_rows -= std::ssize(step.rows) - rows;
   }
-  AddPromptRows(options_.max_tokens - std::ssize(step.rows), step);
+  // Whoever is reading a stream waits for the whole step, so beside decodes it is shorter.
+  const int64_t decodes = std::ssize(step.rows);
+  const int64_t shorter = std::clamp(2 * decodes, options_.max_tokens / 2, options_.max_tokens);
+  AddPromptRows(decodes > 0 ? shorter - decodes : options_.max_tokens, step);
   return step;
 }
 

@@ -225,6 +225,7 @@ void Scheduler::Retire(Handle entry, absl::Status status) {
     if (entry->ran) {
       if (!entry->caller.GivenUp().ok()) ready_.PenalizeWaste(entry->grant);
       const Clock::time_point now = Clock::now();
+      last_end_ = now;
       AddToMean(now - entry->submitted, mean_latency_);
       AddToMean(now - entry->dispatched, MeanRunTime(*entry));
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -49,6 +50,8 @@ class Scheduler {
   int64_t queued() const;
   // From submission to the end, averaged over recent jobs.
   Seconds latency() const;
+  // When a job that had run last ended. It takes no lock.
+  Clock::time_point last_end() const { return last_end_; }
 
  private:
   struct Entry;
@@ -97,6 +100,7 @@ class Scheduler {
   StreamPool& pool_;
   TaskQueue& workers_;
   const DeviceKind device_;
+  std::atomic<Clock::time_point> last_end_{};
 
   mutable absl::Mutex mutex_;
   Entries entries_ ABSL_GUARDED_BY(mutex_);  // Every unfinished job, in order of submission.

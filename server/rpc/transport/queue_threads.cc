@@ -1,5 +1,6 @@
 #include "server/rpc/transport/queue_threads.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -70,6 +71,8 @@ void QueueThreads::ServeAndPoll(bool is_first) {
   Clock::duration busy{0};
   while (true) {
     engine_.executor().Poll();
+    // A job that ends counts too: a generation may run step after step and send nothing.
+    last_event = std::max(last_event, engine_.executor().scheduler().last_end());
     const std::optional<gpr_timespec> sleep_until =
         is_first ? SleepDeadline(now - last_event) : std::nullopt;
     const Turn turn = Take(sleep_until.value_or(gpr_inf_past(GPR_CLOCK_MONOTONIC)));

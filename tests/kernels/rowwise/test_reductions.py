@@ -37,7 +37,9 @@ def test_reduce_floats(client, rng, mode, dtype):
     for turn, (shape, axes) in enumerate(CASES):
         x = (1 + rng.standard_normal(shape) / 100).astype(dtype)
         keep_dims = turn % 2 == 1
-        expected = np.atleast_1d(getattr(np, mode)(x.astype(np.float64), axes, keepdims=keep_dims))
+        # In float64 itself, a long product would be as far from exact as the kernel's.
+        exact = getattr(np, mode)(x.astype(np.longdouble), axes, keepdims=keep_dims)
+        expected = np.atleast_1d(exact).astype(np.float64)
         result = reduce(client, mode, x, axes, keep_dims)
         assert_accurate(result.y, expected, sum_length=x.size // expected.size, label=(shape, axes))
 

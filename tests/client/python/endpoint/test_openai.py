@@ -4,11 +4,10 @@ import json
 import shutil
 import subprocess
 
-import openai
 import pytest
 
 from support import manual
-from support.gateway import ServeCommand, openai_client
+from support.gateway import ServeCommand, openai, openai_client
 
 pytestmark = pytest.mark.cpu
 

@@ -7,10 +7,9 @@ import ssl
 import urllib.parse
 from pathlib import Path
 
-import openai
 import pytest
 
-from support.gateway import openai_client, save_scripted
+from support.gateway import openai, openai_client, save_scripted
 from support.servers import _children as children_of
 from support.wire import wait_until
 

@@ -1,9 +1,6 @@
 """Whatever the server's scheduler does with a request, it gets the tokens of transformers."""
 
-import contextlib
-import http.client
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +9,7 @@ import pytest
 from kernelwire.models import LanguageModel, Sampling
 from reference.accuracy import assert_accurate
 from support.checkpoints import PROMPTS, load, refused, save_words
+from support.metrics import metric
 
 COUNT = 24
 # The last two repeat themselves, which invites speculation.
@@ -29,13 +27,6 @@ def folder(reference, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(reference, folder):
     return reference.greedy(folder, ALL_PROMPTS, COUNT)
-
-
-def metric(server, name):
-    with contextlib.closing(http.client.HTTPConnection(server.metrics_address())) as connection:
-        connection.request("GET", "/metrics")
-        page = connection.getresponse().read().decode()
-    return float(re.search(rf"^kernelwire_{name} (\S+)$", page, re.MULTILINE)[1])
 
 
 @pytest.fixture

@@ -146,12 +146,12 @@ std::vector<int64_t> Counts(const ModelStep* step) {
 constexpr StepScheduler::Options kRoomy = {
     .pages = 100, .page_size = 4, .max_batch = 4, .max_tokens = 16};
 
-TEST(StepSchedulerTest, RunningSequencesComeBeforeChunksOfPrompts) {
+TEST(StepSchedulerTest, RunningSequencesComeFirstAndGetShorterSteps) {
   Rig rig(kRoomy);
   rig.Add("a", Tokens(3, 1), 10);
   EXPECT_THAT(Counts(rig.Launch()), ElementsAre(3));
-  rig.Add("a", Tokens(20, 2), 10);
-  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(1, 15));
+  rig.Add("a", Tokens(12, 2), 10);
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(1, 7));
   EXPECT_EQ(rig.Launch(), nullptr) << "a third step in flight";
   rig.Land();
   EXPECT_THAT(Counts(rig.Launch()), ElementsAre(1, 5));

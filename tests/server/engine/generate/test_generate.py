@@ -1,5 +1,6 @@
 """Generate on the wire: what the server refuses, and what one request may do to another."""
 
+import functools
 import math
 import signal
 
@@ -20,7 +21,7 @@ from support.counting_model import (
     start,
     tokens_of,
 )
-from support.metrics import MONITORED, Scrape
+from support.metrics import MONITORED, metric
 from support.wire import wait_until
 
 
@@ -85,11 +86,11 @@ def test_without_a_length_it_goes_on_until_the_cache_is_full(serving, peer):
     ],
 )
 def test_a_bad_request_is_refused_before_any_step(serving, peer, fields, complaint):
-    steps = Scrape(serving)("generation_steps_total")
+    steps = metric(serving, "generation_steps_total")
     tokens, error = failure_of(start(peer(serving), **{"prompt": [1], "tokens": 1, **fields}))
     assert (tokens, error.code()) == ([], grpc.StatusCode.INVALID_ARGUMENT)
     assert complaint in error.details()
-    assert Scrape(serving)("generation_steps_total") == steps
+    assert metric(serving, "generation_steps_total") == steps
 
 
 def test_a_sequence_whose_logits_become_nan_harms_no_other(serving, peer):
@@ -131,7 +132,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(serving, peer):
     stalled = start(peer(serving, options=small_window), [0], 2000, logprobs=VOCABULARY)
     first = next(stalled)
     assert tokens_of(start(peer(serving), [5], 50)) == count(5, 50)
-    wait_until(lambda: Scrape(serving)("running_requests") == 0)
+    wait_until(lambda: metric(serving, "running_requests") == 0)
     replies = [first, *stalled]
     assert tokens_of(replies) == count(0, 2000)
     assert sum(len(reply.logprobs) for reply in replies) == 2000
@@ -147,7 +148,7 @@ def test_cancels_and_deadlines_give_every_page_back(serving, peer, rng):
         call.cancel()
     gauges = "running_requests", "waiting_requests", "kv_cache_used_tokens"
     wait_until(lambda: all(call.done() for call in calls[40:]))
-    wait_until(lambda: not any(map(Scrape(serving), gauges)))
+    wait_until(lambda: not any(metric(serving, gauge) for gauge in gauges))
     assert tokens_of(start(caller, [0] * 50, 5)) == count(0, 5)
 
 
@@ -183,7 +184,7 @@ def test_the_metrics_tell_what_the_scheduler_did(start_server, models, peer, spe
     server = start_server(f"--model_dir={models}", MONITORED, f"--speculation={speculation}")
     for _ in range(2):
         assert tokens_of(start(peer(server), count(0, 21), 100)) == count(1, 100)
-    metrics = Scrape(server)
+    metrics = functools.partial(metric, server)
     assert metrics("kv_cache_tokens") == 2 * CONTEXT + 32
     totals = [metrics(f"{kind}_tokens_total") for kind in ("prompt", "cached", "generated")]
     assert totals == [42, 20, 200]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kernelwire import proto
+from support.counting_model import counter
 from support.wire import FLOAT32, floats, inline, subtract
 
 ONES = np.ones((2, 4), np.float32)
@@ -52,7 +53,7 @@ def resident(name, tensor_id):
     return {"name": name, "resident": {"tensor_id": tensor_id}}
 
 
-def attempts(own_lease, lease, tensor, bound, graph_id):
+def attempts(own_lease, lease, tensor, bound, graph_id, generator):
     """Every field of every method that takes an id."""
     a, b = inline("a", ONES), inline("b", ONES)
     shape = {"data_type": FLOAT32, "dims": ONES.shape}
@@ -71,6 +72,7 @@ def attempts(own_lease, lease, tensor, bound, graph_id):
             "Bind",
             {"lease_id": own_lease, "graph": subtract("c"), "bindings": [resident("c", tensor)]},
         ),
+        ("Generate", {"bound_plan_id": generator, "prompt": [1], "max_new_tokens": 1}),
         ("Upload", {"create": {"lease_id": lease, **shape}, "chunk": ONES.tobytes()}),
         ("Upload", {"region": {"tensor_id": tensor}, "chunk": ONES.tobytes()}),
         ("Download", {"tensor_id": tensor}),
@@ -80,6 +82,17 @@ def attempts(own_lease, lease, tensor, bound, graph_id):
         ("RenewLease", {"lease_id": lease}),
         ("CloseLease", {"lease_id": lease}),
     ]
+
+
+def bind_language_model(tenant, lease):
+    g, weights = counter(cache_tokens=8)
+    bindings = []
+    for name, weight in weights.items():
+        create = {"lease_id": lease, "data_type": FLOAT32, "dims": weight.shape}
+        uploaded = tenant.Upload(create=create, chunk=weight.tobytes())
+        bindings.append(resident(name, uploaded.tensor.tensor_id))
+    fields = {"graph": g.proto, "generation": g.generation, "bindings": bindings}
+    return tenant.Bind(lease_id=lease, **fields).bound_plan_id
 
 
 def failure(tenant, method, fields):
@@ -98,18 +111,19 @@ def test_anothers_ids_are_as_good_as_unknown_ones(tenants):
     graph_id = alice.Compile(graph=subtract()).graph_id
     fixed = [resident("a", tensor)]
     bound = alice.Bind(lease_id=lease, graph_id=graph_id, bindings=fixed).bound_plan_id
+    generator = bind_language_model(alice, lease)
 
     bobs_lease = bob.OpenLease().lease_id
-    stolen = attempts(bobs_lease, lease, tensor, bound, graph_id)
-    unknown = attempts(bobs_lease, *["0" * 32] * 4)
+    stolen = attempts(bobs_lease, lease, tensor, bound, graph_id, generator)
+    unknown = attempts(bobs_lease, *["0" * 32] * 5)
     for attempt, guess in zip(stolen, unknown, strict=True):
         code, message = failure(bob, *attempt)
         assert code == grpc.StatusCode.NOT_FOUND.value[0], attempt
         assert (code, message) == failure(bob, *guess)
-    without_ids = {"Compile", "OpenLease", "GetServerInfo"}
+    without_ids = {"Compile", "OpenLease", "GetServerInfo", "GetModel", "LoadModel", "UnloadModel"}
     assert {name for name, _ in stolen} | without_ids == set(proto.KernelService.methods_by_name)
 
     # Nothing of Alice's has changed, and each attempt was one that its owner can make.
     assert (floats(alice.Execute(bound_plan_id=bound, bindings=[inline("b", ONES)])) == 6).all()
-    for attempt in attempts(lease, lease, tensor, bound, graph_id):
+    for attempt in attempts(lease, lease, tensor, bound, graph_id, generator):
         assert failure(alice, *attempt) == (0, ""), attempt

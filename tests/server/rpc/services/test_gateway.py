@@ -7,14 +7,16 @@ import subprocess
 import grpc
 import pytest
 from google.protobuf import descriptor_pb2
-from smg_grpc_proto.generated import vllm_engine_pb2 as pb
-from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from support.checkout import ROOT, needs_checkout
 from support.credentials import Tokens
-from support.gateway import ENDLESS, METRICS, SCRIPT, metric, save_scripted
+from support.gateway import ENDLESS, SCRIPT, save_scripted
+from support.metrics import MONITORED, metric
 from support.scripted_model import END
 from support.wire import wait_until
+
+pb = pytest.importorskip("smg_grpc_proto.generated.vllm_engine_pb2")
+VllmEngineStub = pytest.importorskip("smg_grpc_proto.generated.vllm_engine_pb2_grpc").VllmEngineStub
 
 pytestmark = pytest.mark.cpu
 
@@ -45,7 +47,7 @@ def served(launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     save_scripted(folder / "m")
     tokens = Tokens(tmp_path_factory.mktemp("tokens"))
-    server = launcher.start(f"--model_dir={folder}", METRICS, *tokens.flags)
+    server = launcher.start(f"--model_dir={folder}", MONITORED, *tokens.flags)
     with grpc.insecure_channel(server.address) as channel:
         server.callers = {name: Caller(channel, tokens.metadata(name)) for name in ("alice", "bob")}
         server.stranger = Caller(channel)
