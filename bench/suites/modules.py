@@ -53,7 +53,8 @@ def _device_microseconds(remote: kernelwire.torch.CompiledModule, inputs: Inputs
     plan = remote._model._bound
     assert plan is not None
     runs = (plan.run(inputs, return_timings=True).timings for _ in range(CALLS))
-    return statistics.median([t.device_ns / 1e3 for t in runs if t is not None][WARM_UP_CALLS:])
+    times = [float(timings.device_ns) / 1e3 for timings in runs if timings is not None]
+    return statistics.median(times[WARM_UP_CALLS:])
 
 
 def _case(
