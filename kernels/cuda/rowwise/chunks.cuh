@@ -142,10 +142,12 @@ class Chunk {
       if constexpr (kWidth == 1) {
         *to = bits;
       } else {
+#ifdef __CUDA_ARCH__  // Clang, which lints this file, has no __stwb.
         ForEachIndex<sizeof(Bits) / sizeof(uint4)>([&](int i) {
           const uint32_t* words = &bits.words[4 * i];
           __stwb(reinterpret_cast<uint4*>(to) + i, uint4{words[0], words[1], words[2], words[3]});
         });
+#endif
       }
     }
 

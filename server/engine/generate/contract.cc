@@ -185,7 +185,7 @@ class Checker {
   }
 
   absl::Status CheckStep(const StepShape& shape) const {
-    const absl::Status status = Solve(shape);
+    absl::Status status = Solve(shape);
     if (status.ok()) return status;
     return Broken("", absl::StrFormat("allows a step of %d tokens in %d sequences of %d pages, %d "
                                       "of them decodes, and the graph does not: %s",

@@ -92,7 +92,7 @@ absl::Status LoadFromModelDir(const fs::path& directory, std::string_view name, 
   // The name is only ever compared, so it cannot lead out of the directory.
   for (const fs::path& folder : ListModelFolders(directory).value_or(std::vector<fs::path>())) {
     if (folder.filename().string() != name) continue;
-    const absl::Status loaded = Load(folder, Open(folder), {}, loader, models);
+    absl::Status loaded = Load(folder, Open(folder), {}, loader, models);
     if (loaded.ok()) return loaded;
     return Refuse(Reason::kModelNotLoaded, "model",
                   absl::StrCat("the model ", Quoted(name), " did not load: ", loaded.message()));
