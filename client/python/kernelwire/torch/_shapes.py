@@ -8,8 +8,6 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch.utils._sympy.functions import Min
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from kernelwire._error import invalid
 from kernelwire.torch._signature import Input, Signature
@@ -73,6 +71,10 @@ class DynamicShapes:
 
     def _beyond_maxima(self, facts: list[Any]) -> list[Any]:
         """Drops the facts that the maxima ensure."""
+        # These are private to PyTorch, and attention alone must not depend on them.
+        from torch.utils._sympy.functions import Min
+        from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
         # `table[:length]` leaves length == Min(512, length), which is only another maximum.
         for fact in facts:
             for least in fact.args if isinstance(fact, sympy.Eq) else ():
