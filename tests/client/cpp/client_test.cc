@@ -370,6 +370,10 @@ TEST_F(ClientTest, AnAllocationThatTimedOutIsReleased) {
   EXPECT_EQ(Memory().leases(), 1);
 }
 
+// LeakSanitizer asks this. A forked child cannot free what its parent's threads held.
+bool is_forked_child = false;
+extern "C" int __lsan_is_turned_off() { return is_forked_child ? 1 : 0; }
+
 TEST_F(ClientTest, AForkedChildGetsErrorsAndLeavesItsParentAlone) {
   std::optional<Client> client = Connect();
   std::optional<ResidentTensor> w = client->Upload(Weights()).value();
@@ -378,6 +382,7 @@ TEST_F(ClientTest, AForkedChildGetsErrorsAndLeavesItsParentAlone) {
 
   const pid_t child = fork();
   if (child == 0) {
+    is_forked_child = true;
     int unclear = 0;
     for (const absl::Status& status :
          {Client::Connect(address_).status(), client->Upload(Weights()).status(),

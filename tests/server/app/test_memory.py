@@ -79,7 +79,10 @@ def test_saved_weights_leave_the_room_for_scratch_alone(client, start_server, tm
     g, weight = kw.Graph(), np.zeros(8 * MIB, np.float32)
     g.output("y", g.input_like("w", weight)[:1] + g.input("x", [1], np.float32))
     client.compile(g).save(tmp_path / "model", {"w": weight})
-    served = start_server(f"--max_memory_bytes={128 * MIB}", f"--model_dir={tmp_path}/model")
+    pooled = "--exact_allocations=false"  # Or the call would hold its tensors twice.
+    served = start_server(
+        f"--max_memory_bytes={128 * MIB}", f"--model_dir={tmp_path}/model", pooled
+    )
     other = served.connect()
     tensors = fill(other, 2 * MIB)
     assert len(tensors) == (0.95 * 128 - 32) // 2
