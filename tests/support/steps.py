@@ -43,3 +43,18 @@ class Steps:
         decodes = len(list(itertools.takewhile(lambda count: count == 1, counts)))
         inputs = {name: array.astype(np.int32) for name, array in inputs.items()}
         return self._plan.run(inputs | self._fixed, dim_sizes={"decodes": decodes})["logits"]
+
+
+def run_mixed_steps(client, graph, long_prompt, short_prompt):
+    """Runs chunks, both kinds and decodes. Gives each row's logits, and the tokens behind it."""
+    steps, read, logits, prompts = Steps(client, graph, graph.upload()), [[], [], []], [], []
+    for step in (
+        {0: long_prompt[:9], 1: short_prompt},
+        {1: [7], 0: long_prompt[9:], 2: [8]},
+        {2: [9], 0: [10], 1: [11]},
+    ):
+        logits.append(steps.run(step))
+        for sequence, tokens in step.items():
+            read[sequence] = read[sequence] + tokens
+            prompts.append(read[sequence])
+    return np.concatenate(logits), prompts

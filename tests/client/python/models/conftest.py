@@ -8,7 +8,7 @@ from kernelwire.models.families import family_of
 from kernelwire.models.weights import Weights
 from reference.accuracy import assert_accurate
 from support.checkpoints import PROMPTS, load
-from support.steps import Steps
+from support.steps import run_mixed_steps
 
 
 @pytest.fixture(scope="session")
@@ -41,18 +41,9 @@ def assert_steps_alike(client, decoders):
     def check(folder, original=None):
         weights = Weights.of(client, Checkpoint(folder, progress=False), "bfloat16")
         graph = family_of(weights.checkpoint.config, False)(weights, {"page_size": 8})
-        steps, read, logits, prompts = Steps(client, graph, graph.upload()), [[], [], []], [], []
-        for step in (
-            {0: PROMPTS[0][:9], 1: PROMPTS[2]},
-            {1: [7], 0: PROMPTS[0][9:], 2: [8]},
-            {2: [9], 0: [10], 1: [11]},
-        ):
-            logits.append(steps.run(step))
-            for sequence, tokens in step.items():
-                read[sequence] = read[sequence] + tokens
-                prompts.append(read[sequence])
+        logits, prompts = run_mixed_steps(client, graph, PROMPTS[0], PROMPTS[2])
         weights.release()
         expected = decoders.next_logits(original or folder, prompts, "bfloat16")
-        assert_accurate(np.concatenate(logits), *expected)
+        assert_accurate(logits, *expected)
 
     return check

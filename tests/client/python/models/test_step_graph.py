@@ -3,7 +3,6 @@
 import json
 import subprocess
 
-import numpy as np
 import pytest
 
 import kernelwire as kw
@@ -13,7 +12,7 @@ from kernelwire.models.weights import Weights
 from reference.accuracy import assert_accurate
 from support.checkpoints import PROMPTS
 from support.linear_layers import NORM, SKINNY, SWAP_AB
-from support.steps import Steps
+from support.steps import run_mixed_steps
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -34,17 +33,8 @@ def test_decodes_and_chunks_in_any_mix_give_the_logits_of_transformers(
     reference.save_random(tmp_path, family)
     weights = Weights.of(client, Checkpoint(tmp_path, progress=False), "float32")
     graph = family_of(weights.checkpoint.config)(weights, {"page_size": 4})
-    steps, read, logits, prompts = Steps(client, graph, graph.upload()), [[], [], []], [], []
-    for step in (
-        {0: PROMPTS[0][:9], 1: [5, 6]},
-        {1: [7], 0: PROMPTS[0][9:], 2: [8]},
-        {2: [9], 0: [10], 1: [11]},
-    ):
-        logits.append(steps.run(step))
-        for sequence, tokens in step.items():
-            read[sequence] = read[sequence] + tokens
-            prompts.append(read[sequence])
-    assert_accurate(np.concatenate(logits), *reference.next_logits(tmp_path, prompts, "float32"))
+    logits, prompts = run_mixed_steps(client, graph, PROMPTS[0], [5, 6])
+    assert_accurate(logits, *reference.next_logits(tmp_path, prompts, "float32"))
 
 
 class AnyTensors:
