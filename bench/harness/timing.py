@@ -17,6 +17,8 @@ OURS = "kernelwire"
 # Inputs rotate through more bytes than the L2 cache holds.
 ROTATION_BYTES = 200e6
 REPLAYS, WARM_UP_REPLAYS = 13, 2
+# After a case the GPU rests, so that the next one starts at full clocks.
+REST_PER_WORK, LONGEST_REST_S = 4, 0.2
 
 
 def rand(*shape: int) -> torch.Tensor:
@@ -48,7 +50,7 @@ def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors])
     _evict_l2()
     if isinstance(function, CompiledGraph):
         function.poison_output()  # So that a check sees what the replays wrote.
-    time.sleep(0.2)  # Lets the clocks recover from the previous case.
+    torch.cuda.synchronize()
     times = []
     for _ in range(REPLAYS):
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -57,6 +59,7 @@ def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors])
         stop.record()
         stop.synchronize()
         times.append(float(start.elapsed_time(stop)) * 1e3 / len(calls))
+    time.sleep(min(LONGEST_REST_S, REST_PER_WORK * sum(times) * len(calls) / 1e6))
     return statistics.median(times[WARM_UP_REPLAYS:])
 
 
