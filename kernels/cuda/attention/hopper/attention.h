@@ -9,7 +9,6 @@
 #include <cstdint>
 
 #include "kernels/common/attention/params.h"
-#include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/hopper/launch.h"
 
 namespace kernelwire::cuda::hopper {
@@ -28,15 +27,7 @@ cudaError_t LaunchPrefill(const AttentionParams& params, const Launch& launch);
 constexpr int64_t TransposedKeys(int64_t keys) { return RoundUp(std::max<int64_t>(keys, 1), 128); }
 cudaError_t LaunchFp8Prefill(const AttentionParams& params, void* transposed, const Launch& launch);
 
-// For few queries: the rows of all the query heads that share a KV head fill a few tiles.
-//
-// Takes q and o of one 16-bit type, and k and v of that type or, up to kMaxFp8CacheHeadDim, of one
-// OCP FP8 type, none of them ragged, without dropout. It runs `check` itself, so that a step is
-// one launch, and does not read params.sequences. `scratch` holds DecodeScratchFloats floats.
+// The decode kernel (decode/launch.h) has the rows of a KV head in tiles of this many.
 inline constexpr int kDecodeTileRows = 64;
-inline constexpr int kMaxFp8CacheHeadDim = 128;
-int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors);
-cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,
-                         const Launch& launch);
 
 }  // namespace kernelwire::cuda::hopper

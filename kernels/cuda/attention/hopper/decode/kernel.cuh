@@ -8,10 +8,10 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/attention/hopper/decode/consumer.cuh"
+#include "kernels/cuda/attention/hopper/decode/launch.h"
 #include "kernels/cuda/attention/hopper/decode/row_gatherer.cuh"
 #include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 #include "kernels/cuda/attention/hopper/decode/widen.cuh"

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/decode/kernel.cuh"
+#include "kernels/cuda/attention/hopper/decode/launch.h"
 
 namespace kernelwire::cuda::hopper {
 
