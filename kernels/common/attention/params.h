@@ -51,12 +51,18 @@ struct AttentionParams {
   AttentionTensor lse;      // Float32. Its last dimension is unused.
   AttentionTensor mask;     // The last dimension is the key.
   AttentionTensor softmax;  // Likewise.
+  // The mask's own sizes. It covers every sequence, but maybe not q_rows and max_kv_len.
+  int32_t mask_rows = 0;
+  int32_t mask_keys = 0;
 
   // One for each batch index, if any of their fields comes from a tensor. Otherwise null, and every
   // sequence is `uniform`.
   const Sequence* sequences = nullptr;
   Sequence uniform;
   bool ragged_q = false;
+  // Hopper's prefill kernel writes no row of a sequence whose q_len is less, not even the zeros
+  // past q_len. Another kernel takes those sequences.
+  int32_t least_queries = 0;
 
   // Contiguous [batch, max_pages]. The entries that a sequence's kv_len reaches are valid.
   const int32_t* page_table = nullptr;
