@@ -68,7 +68,6 @@ class Schedule {
     tile.batch += head / params.q_heads;
     tile.head = head % params.q_heads;
     tile.sequence = params.sequence(tile.batch);
-    if (tile.sequence.q_len < params.least_queries) return tile;
     tile.first_row = in_section / section_heads * kTileRows - LeadingRows(rows);
     tile.scale = ScoreRules<>(params, tile.sequence, tile.batch, tile.head).scale();
     CoverKeys(params, tile);
