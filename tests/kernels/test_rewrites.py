@@ -160,6 +160,18 @@ def test_attention(check, name, dtype):
     assert check(formula, dtype, *shapes) == ["attention"]
 
 
+@pytest.mark.parametrize("dtype", TYPES[:2])
+def test_a_factor_on_the_queries_joins_the_scale_of_the_attention_op(check, dtype):
+    def formula(g, q, k, v):
+        q, k, v = (x.reshape(B, -1, H, D) for x in (q * 0.3, k, v))
+        return g.attention(q, k, v).reshape(B, Q, H * D)
+
+    def reference(g, q, k, v):
+        return attend(g, q * 0.3, k, v)
+
+    assert check(formula, dtype, *QKV, reference=reference) == ["scaled queries"]
+
+
 def test_attention_holds_at_every_size(client, rng):
     g = kw.Graph()
     batch, length = g.dim("batch", 4), g.dim("length", 100)

@@ -14,8 +14,9 @@ namespace {
 
 using rewrites::Rewrite;
 
-constexpr std::array kMatchers = {rewrites::MatchAttention, rewrites::MatchNorm,
-                                  rewrites::MatchGelu, rewrites::MatchSwish, rewrites::MatchRope};
+constexpr std::array kMatchers = {rewrites::MatchAttention, rewrites::MatchScaledQueries,
+                                  rewrites::MatchNorm,      rewrites::MatchGelu,
+                                  rewrites::MatchSwish,     rewrites::MatchRope};
 
 class RewritePass {
  public:

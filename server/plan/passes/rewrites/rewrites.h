@@ -28,6 +28,7 @@ struct Rewrite {
 };
 
 std::optional<Rewrite> MatchAttention(const Pattern& pattern, ValueId result);
+std::optional<Rewrite> MatchScaledQueries(const Pattern& pattern, ValueId result);
 std::optional<Rewrite> MatchNorm(const Pattern& pattern, ValueId result);
 std::optional<Rewrite> MatchGelu(const Pattern& pattern, ValueId result);
 std::optional<Rewrite> MatchSwish(const Pattern& pattern, ValueId result);
