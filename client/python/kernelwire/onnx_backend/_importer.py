@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from kernelwire._error import Error, Fault, invalid
 from kernelwire._tensors.dim import Shape
 from kernelwire.onnx_backend import _ops, _table  # noqa: F401 (_ops fills the table)
 from kernelwire.onnx_backend._inputs import SymbolicDims, fed_inputs
+from kernelwire.onnx_backend._projections import JoinedProjections
 from kernelwire.onnx_backend._refusal import RefusalError, dtype_of, require, supported
 from kernelwire.onnx_backend._sizes import UnequalSizesError
 from kernelwire.onnx_backend._source import Source
@@ -106,26 +108,32 @@ class Importer:
             self._values[weight.name] = None
             with self._blaming(f"{path}.initializer", f'initializer "{weight.name}"'):
                 self._values[weight.name] = Value.from_proto(self.target, weight)
-        for index, node in _live_nodes(graph):
+        live = _live_nodes(graph)
+        reads = Counter(name for node in live.values() for name in _names_read(node))
+        reads.update(each.name for each in graph.output)
+        joined = JoinedProjections(list(live.values()), reads, self._values)
+        for index, node in live.items():
             field = f"{path}.node[{index}]"
             label = node.name or next(filter(None, node.output))
             self._values.update(dict.fromkeys(node.output))
             with self._blaming(field, f'{field} "{label}" ({node.op_type})'):
-                results = self._convert_tying_dims(node, field, label)
+                results = self._convert_tying_dims(node, field, label, joined)
                 self._values.update(zip(node.output, results, strict=False))
 
     def _convert_tying_dims(
-        self, node: onnx.NodeProto, field: str, label: str
+        self, node: onnx.NodeProto, field: str, label: str, joined: JoinedProjections
     ) -> Sequence[Value | None]:
         while True:
             try:
-                return self._convert_node(node, field, label)
+                return self._convert_node(node, field, label, joined)
             except UnequalSizesError as error:  # noqa: PERF203 (Each try follows a tie.)
                 if not self._dims.tie(*error.sizes):
                     raise
                 self.has_tied_dims = True
 
-    def _convert_node(self, node: onnx.NodeProto, field: str, label: str) -> Sequence[Value | None]:
+    def _convert_node(
+        self, node: onnx.NodeProto, field: str, label: str, joined: JoinedProjections
+    ) -> Sequence[Value | None]:
         converter, attributes = _table.look_up(node, self._opset)
         inputs = {name: self._value(name) for name in node.input if name}
         if None in inputs.values():
@@ -137,7 +145,7 @@ class Importer:
         context = _table.Node(
             self.target, node.op_type, self._opset, node.output, lambda g: self._inline(g, field)
         )
-        result = converter(context, *operands, **attributes)
+        result = joined.result(node, operands) or converter(context, *operands, **attributes)
         results = [result] if isinstance(result, Value) else result
         require(not any(node.output[len(results) :]), f"it gives only {len(results)} outputs")
         for added in nodes[first_added:]:
@@ -162,15 +170,15 @@ class Importer:
             self.faults.append(Fault("ONNX_UNSUPPORTED", field, f"{subject}: {reason}"))
 
 
-def _live_nodes(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:
-    """The nodes that the outputs depend on, with their indices."""
+def _live_nodes(graph: onnx.GraphProto) -> dict[int, onnx.NodeProto]:
+    """The nodes that the outputs depend on, by their indices."""
     needed = {each.name for each in graph.output}
     live = []
     for index, node in reversed(list(enumerate(graph.node))):
         if not needed.isdisjoint(filter(None, node.output)):
             needed.update(_names_read(node))
             live.append((index, node))
-    return live[::-1]
+    return dict(reversed(live))
 
 
 def _names_read(node: onnx.NodeProto) -> Iterator[str]:

@@ -12,6 +12,7 @@ from kernelwire._client.client import Client
 from kernelwire._client.plan import BoundPlan, Plan
 from kernelwire._error import invalid
 from kernelwire._execution.explanation import Explanation
+from kernelwire._saving.saved_model import LazyWeight
 from kernelwire._tensors import dtypes
 from kernelwire._tensors.dim import Dim, evaluate, solve
 from kernelwire._tensors.dtypes import Array
@@ -37,9 +38,13 @@ class PreparedModel(BackendRep):
         # None if every output was folded.
         self.plan: Plan | None = None
         self._bound: BoundPlan | None = None
+        self._joined: dict[int, ResidentTensor] = {}
         if any(output.data is None for output in self._outputs):
             self.plan = client.compile(model.target.graph)
-            self._bound = self.plan.bind(model.target.weights)
+            for uid, weight in model.target.weights.items():
+                if isinstance(weight, LazyWeight):
+                    self._joined[uid] = client.upload(weight.load())
+            self._bound = self.plan.bind(model.target.weights | self._joined)
 
     def run(self, inputs: Any, *, timeout: float | None = None) -> tuple[Any, ...]:  # type: ignore[override]
         """Takes the inputs by name or in order. The result can be indexed either way too."""
@@ -69,6 +74,8 @@ class PreparedModel(BackendRep):
     def release(self) -> None:
         if self._bound is not None:
             self._bound.release()
+        for weight in self._joined.values():
+            weight.release()
         if self._own_client is not None:
             self._own_client.close()
 

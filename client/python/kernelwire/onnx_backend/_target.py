@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from kernelwire._saving.saved_model import LazyWeight
 from kernelwire._tensors import dim, dtypes
 from kernelwire._tensors.dim import Dim, Size
 from kernelwire._tensors.dtypes import INT64, Array, DType
@@ -22,7 +24,7 @@ class Target:
     def __init__(self, allow_tf32: bool, rounds_sizes: bool) -> None:
         self.graph = Graph(allow_tf32=allow_tf32)
         # By uid: the inputs to bind once, and the run-time scalars that hold a size.
-        self.weights: dict[int, Array] = {}
+        self.weights: dict[int, Array | LazyWeight] = {}
         self.size_scalars: dict[Dim, Tensor] = {}
         # What must not be negative in a call, for the folded shapes to be right.
         self.assumptions: set[Dim] = set()
@@ -59,6 +61,13 @@ class Target:
             self._transposed.add(stored.uid)
             return stored.T
         return self._weight(data, dtype)
+
+    def joined_weight(self, matrices: Sequence[Array]) -> Tensor:
+        """Their rows in one tensor. The client holds that copy only while it uploads or saves it."""
+        shape, dtype = (sum(map(len, matrices)), matrices[0].shape[1]), matrices[0].dtype
+        tensor = self.graph.input("", shape, dtype)
+        self.weights[tensor.uid] = LazyWeight(shape, dtype, lambda: np.concatenate(matrices))
+        return tensor
 
     def prefer_columns(self, b: Tensor) -> None:
         """Stores a matmul's weight contiguous along K, which is how the fast kernels read it."""
