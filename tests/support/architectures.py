@@ -120,6 +120,15 @@ ARCHITECTURES = {
         [tokens],
     ),
     "xlm-roberta": Architecture("XLMRobertaModel", TEXT, "FacebookAI/xlm-roberta-base", [tokens]),
+    "gpt2": Architecture(
+        "GPT2LMHeadModel",
+        {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": VOCABULARY, "use_cache": False},
+        "distilbert/distilgpt2",
+        [tokens],
+    ),
+    "llama": Architecture(
+        "LlamaForCausalLM", {**TEXT, "num_key_value_heads": 1, "use_cache": False}, None, [tokens]
+    ),
     "clip": Architecture(
         "CLIPModel",
         {"text_config": {**TEXT, "eos_token_id": 7}, "vision_config": VISION, "projection_dim": 8},

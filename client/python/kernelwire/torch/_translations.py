@@ -8,7 +8,8 @@ from typing import Any
 import onnx_ir
 import torch
 from onnxscript import opset23 as op
-from onnxscript.function_libs.torch_lib.ops.core import aten_index_put
+from onnxscript.function_libs.torch_lib.ops.common import merge_dims
+from onnxscript.function_libs.torch_lib.ops.core import aten_index_put, aten_split
 from torch.utils import _pytree as pytree
 
 
@@ -23,7 +24,28 @@ def _index_put(x: Any, indices: Any, values: Any, accumulate: bool = False) -> A
     return op.Where(mask, op.Squeeze(values), x)
 
 
-TRANSLATIONS = {torch.ops.aten.index_put.default: _index_put}
+def _split_with_sizes(x: Any, sizes: Any, dim: int = 0) -> Any:
+    """As slices. The exporter's result is a sequence, which a graph cannot hold."""
+    parts, end = [], op.Constant(value_ints=[0])
+    for size in sizes:
+        begin, end = end, op.Add(end, merge_dims([size]))
+        parts.append(op.Slice(x, begin, end, op.Constant(value_ints=[dim])))
+    return parts
+
+
+def _split(x: Any, size: Any, dim: int = 0) -> Any:
+    length = x.shape[dim]
+    if not isinstance(length, int) or not isinstance(size, int):
+        return aten_split(x, size, dim)
+    sizes = [min(size, length - begin) for begin in range(0, length, size)]
+    return _split_with_sizes(x, sizes, dim)
+
+
+TRANSLATIONS = {
+    torch.ops.aten.index_put.default: _index_put,
+    torch.ops.aten.split.Tensor: _split,
+    torch.ops.aten.split_with_sizes.default: _split_with_sizes,
+}
 
 
 def stand_in(missing: Any) -> Callable[..., Any]:

@@ -171,6 +171,16 @@ def test_interpolation_with_aligned_corners_is_pytorchs(client):
     assert_close(torch.tensor(y), module(x))
 
 
+def test_splits_are_pytorchs(client):
+    def splits(_, x):
+        return (*x.split(3, -1), *x.split([1, x.shape[0] - 1]), *x.chunk(2, 1), *x.split(9, 1))
+
+    module, shapes = Function(splits).eval(), [({0: "rows"},)]
+    with kernelwire.torch.compile(module, torch.randn(4, 8), None, shapes, client=client) as remote:
+        x = torch.randn(6, 8)
+        assert_close(remote(x), module(x))
+
+
 def test_torch_compile_follows_sizes_weights_and_modules(start_server):
     first, second = Scorer().eval(), Scorer().eval()
     with start_server().connect() as client:
