@@ -2,7 +2,9 @@
 
 import copy
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -10,10 +12,11 @@ import kernelwire as kw
 import kernelwire.torch
 from harness.loopback import serve
 from harness.timing import OURS, Report, microseconds, wall_microseconds
+from kernelwire.models import Encoder
 from reference.accuracy import assert_accurate
 
 BATCHES = 1, 32
-CALLS, WARM_UP_CALLS = 25, 5
+CALLS, WARM_UP_CALLS = 15, 4
 TOKENS = 128
 CHECKED_ROWS = 2
 
@@ -66,16 +69,49 @@ def _case(
         ours = _device_microseconds(remote, inputs)
         kernels = remote.explain().kernels
         report.row(case, OURS, ours, f"{len(kernels)} launches", " ".join(sorted(set(kernels))))
-        calls = [wall_microseconds(lambda: remote(**inputs)) for _ in range(WARM_UP_CALLS)]
-        report.row(case, f"{OURS} (at the client)", statistics.median(calls))
+        report.row(case, f"{OURS} (at the client)", _client_microseconds(partial(remote, **inputs)))
         actual = remote(**inputs)[0][:CHECKED_ROWS]
     exact, baseline = (_first_rows(model, inputs, t) for t in (torch.float64, torch.float16))
     assert_accurate(actual.numpy(), exact.numpy(), baseline.numpy(), label=case)
     report.compare("modules' GPU time against torch.compile", theirs, ours)
 
 
+class _MeanPooled(torch.nn.Module):
+    def __init__(self, encoder: torch.nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        hidden: torch.Tensor = self.encoder(input_ids)[0]
+        return hidden.mean(1)
+
+
+def _client_microseconds(call: Callable[[], object]) -> float:
+    return statistics.median([wall_microseconds(call) for _ in range(CALLS)][WARM_UP_CALLS:])
+
+
+def _imported_against_built(report: Report, client: kw.Client) -> None:
+    """MiniLM's embeddings, from its module and from `kernelwire.models`."""
+    import transformers
+
+    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    model = transformers.BertModel(config).half().eval()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        built = Encoder(client, folder, dtype="float16", normalize=False, progress=False)
+        for batch in BATCHES:
+            case, ids = f"minilm b{batch}", torch.randint(30_000, (batch, TOKENS))
+            built_us = _client_microseconds(partial(built.embed, list(ids.int().numpy())))
+            with kernelwire.torch.compile(_MeanPooled(model).eval(), ids, client=client) as remote:
+                imported_us = _client_microseconds(partial(remote, ids))
+            report.row(case, "kernelwire.models (at the client)", built_us)
+            report.row(case, "kernelwire.torch (at the client)", imported_us)
+            report.compare("the imported MiniLM against ours", built_us, imported_us)
+
+
 def modules(report: Report) -> None:
     with serve() as server:
+        _imported_against_built(report, server.client)
         for name, model, make_inputs in _models():
             for batch in BATCHES:
                 _case(
