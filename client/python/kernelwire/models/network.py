@@ -150,8 +150,8 @@ class Network(kw.Graph):
     def check(self) -> None:
         """Refuses a checkpoint with tensors left over, or one that the server has no room for."""
         self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
-        if self._weights.client:
-            self._weights.require_room(self._lazy_weights())
+        if client := self._weights.client:
+            self._weights.require_room(self._lazy_weights(), client.server_info())
 
     def compile(self) -> kw.Plan:
         """Comes before `upload`, so that a refused model costs no upload."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 import grpc
 
 import kernelwire as kw
+from kernelwire import proto
 from kernelwire._error import invalid, refusal
 from kernelwire._saving.saved_model import LazyWeight
 from kernelwire._tensors.dtypes import DType, DTypeLike, as_dtype, size_bytes
@@ -81,9 +82,10 @@ class Weights:
     def missing(self, weights: Mapping[str, LazyWeight]) -> dict[str, LazyWeight]:
         return {name: weight for name, weight in weights.items() if name not in self.resident}
 
-    def require_room(self, weights: Mapping[str, LazyWeight]) -> None:
+    def require_room(
+        self, weights: Mapping[str, LazyWeight], info: proto.GetServerInfoResponse
+    ) -> None:
         """Refuses weights that exceed what the server's limits have left for this caller."""
-        info = self.require_client().server_info()
         held = {
             "max_resident_bytes": info.memory.resident_bytes,
             "max_tenant_resident_bytes": info.memory.tenant_resident_bytes,

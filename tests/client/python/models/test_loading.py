@@ -1,5 +1,6 @@
 """What loading costs the client, and what is refused before it costs anything."""
 
+import asyncio
 import contextlib
 import dataclasses
 import json
@@ -12,7 +13,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from kernelwire.models import weights
+from kernelwire import aio
+from kernelwire.models import AsyncEncoder, Encoder, weights
 from support.checkpoints import PROMPTS, edit_json, load, read_tensors, refused, write_tensors
 
 # 32 experts in each of two layers, 6 MiB in all.
@@ -71,6 +73,27 @@ def test_a_model_that_does_not_fit_is_refused_before_its_download(start_server, 
         # It is the size on the server that counts.
         model = load(client, "someone/model", quantize="fp8", cache_tokens=64)
         assert model.logits(PROMPTS).shape == (3, 96)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "modernbert", "qwen3"])
+def test_an_embedder_that_does_not_fit_is_refused_before_its_download(
+    start_server, hub, model_type
+):
+    from reference import encoders
+
+    hub.source = hub.source.with_name(model_type)
+    encoders.save_random(hub.source, model_type, **encoders.FAMILIES[model_type])
+
+    async def load_with_asyncio(address):
+        async with aio.Client(address) as client:
+            await AsyncEncoder.load(client, "someone/model")
+
+    server = start_server("--max_resident_bytes=20000")
+    with server.connect() as client, refused("RESOURCE_EXHAUSTED", "room for 0.02 MiB"):
+        Encoder(client, "someone/model")
+    with refused("RESOURCE_EXHAUSTED", "room for 0.02 MiB"):
+        asyncio.run(load_with_asyncio(server.address))
+    assert not (hub.snapshot / "model.safetensors").exists()
 
 
 def test_a_local_model_that_does_not_fit_is_refused_before_any_upload(start_server, mixtral):

@@ -33,11 +33,11 @@ class AsyncUploaded(Handle):
 
     @classmethod
     async def _upload(cls, client: aio.Client, recipe: Recipe) -> Self:
-        dtype = recipe.dtype
-        if dtype is None and (await client.server_info()).device.kind == "cpu":
+        dtype, server = recipe.dtype, await client.server_info()
+        if dtype is None and server.device.kind == "cpu":
             dtype = "float32"
         weights = Weights.of(None, recipe.checkpoint, dtype)
-        graph = await asyncio.to_thread(recipe.graph, weights)
+        graph = await asyncio.to_thread(recipe.checked_graph, weights, server)
         lazy_weights = graph.lazy_weights()
         plan = await client.compile(graph)
         async with contextlib.AsyncExitStack() as held:

@@ -90,7 +90,7 @@ class Uploaded(Handle):
         self.checkpoint, self.dtype = recipe.checkpoint, self._weights.dtype
         self._bound: list[kw.BoundPlan] = []
         if client is not None:
-            self._batches = self._bind(recipe.graph(self._weights))
+            self._batches = self._bind(recipe.checked_graph(self._weights, client.server_info()))
 
     @functools.cached_property
     def _batches(self) -> BatchRunner:  # type: ignore[override]

@@ -8,6 +8,7 @@ import warnings
 from typing import TYPE_CHECKING, ClassVar, TypedDict
 
 import kernelwire as kw
+from kernelwire import proto
 from kernelwire._arguments import to_integer
 from kernelwire._error import invalid
 from kernelwire._saving.saved_model import Folder
@@ -81,6 +82,13 @@ class Recipe(abc.ABC):
     def graph(self, weights: Weights, layout: type[Layout] = Ragged) -> Backbone:
         graph = self._family(weights, layout, self._limits)
         graph.output(self.OUTPUT, self._result(graph), "float32")
+        return graph
+
+    def checked_graph(self, weights: Weights, server: proto.GetServerInfoResponse) -> Backbone:
+        """A model on the hub is first built from its headers, so a refusal costs no download."""
+        for checkpoint in filter(None, [self.checkpoint.preview(), self.checkpoint]):
+            graph = self.graph(dataclasses.replace(weights, checkpoint=checkpoint))
+            weights.require_room(graph.lazy_weights(), server)
         return graph
 
     def hidden_states_graph(self, weights: Weights) -> Backbone:

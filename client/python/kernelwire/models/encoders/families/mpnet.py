@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 
 import kernelwire as kw
+from kernelwire._saving.saved_model import LazyWeight
 from kernelwire._tensors.dtypes import Array
 from kernelwire.models.config import Config
 from kernelwire.models.encoders.families.roberta import Roberta
@@ -34,9 +35,12 @@ class MpNet(Roberta):
     def attention_bias(self) -> kw.Tensor:
         buckets, heads = 2 * _BUCKETS_EACH_WAY, self.config.integer(self.NAMES.heads)
         self.config.require_default("relative_attention_num_buckets", buckets)
-        self.checkpoint.tensors.claim(_BIAS, [buckets, heads])
-        by_bucket = self.checkpoint.read(_BIAS).astype(self.dtype).T
-        return self.table(_BIAS, by_bucket.take(_buckets(self.limits.max_length), axis=1))
+        by_bucket, length = self.stored(_BIAS, [buckets, heads]), self.limits.max_length
+
+        def load() -> Array:
+            return by_bucket.load().T.take(_buckets(length), axis=1)
+
+        return self.declare(_BIAS, LazyWeight((heads, length, length), self.dtype, load))
 
 
 def _buckets(length: int) -> Array:
