@@ -63,7 +63,7 @@ class Target:
         return self._weight(data, dtype)
 
     def joined_weight(self, matrices: Sequence[Array]) -> Tensor:
-        """Their rows in one tensor. The client holds that copy only while it uploads or saves it."""
+        """Their rows in one tensor. That copy lasts only while it is uploaded or saved."""
         shape, dtype = (sum(map(len, matrices)), matrices[0].shape[1]), matrices[0].dtype
         tensor = self.graph.input("", shape, dtype)
         self.weights[tensor.uid] = LazyWeight(shape, dtype, lambda: np.concatenate(matrices))

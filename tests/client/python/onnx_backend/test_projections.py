@@ -26,7 +26,10 @@ CASES = {
     "a weight that two nodes read": ("p = MatMul(x, a) n = MatMul(x, b) q = Gemm(x, b, n)", 3),
     "columns that would misalign a view": ("p = MatMul(x, odd) q = MatMul(x, b)", 2),
     "another input": ("y = Neg(x) p = MatMul(x, a) q = MatMul(y, b)", 2),
-    "a layer in between": ("p = MatMul(x, a) n = MatMul(p, t) m = MatMul(x, square) q = Add(m, n)", 3),
+    "a layer in between": (
+        "p = MatMul(x, a) n = MatMul(p, t) m = MatMul(x, square) q = Add(m, n)",
+        3,
+    ),
 }
 
 
