@@ -20,6 +20,7 @@ from harness import loopback
 from harness.timing import Report
 from suites import (
     attention,
+    attention_sweep,
     batching,
     dense,
     encoders,
@@ -41,6 +42,7 @@ SUITES = {
     "options": attention.options,
     "uneven": attention.uneven,
     "portable": attention.portable,
+    "sweep": attention_sweep.sweep,
     "gemm": dense.gemm,
     "quantized": quantized.quantized,
     "fp8": fp8.fp8,
@@ -73,7 +75,11 @@ def main() -> None:
     parser.add_argument("--server-flags", default="", help="more flags for each server")
     parser.add_argument("--client-flags", default="", help="more flags for the C++ client")
     parser.add_argument("--models", type=Path, help="a folder that keeps 32 GB of random models")
+    parser.add_argument(
+        "--sweep-cases", type=int, default=attention_sweep.CASES, help="how many the sweep takes"
+    )
     args = parser.parse_args()
+    attention_sweep.CASES = args.sweep_cases
     loopback.SERVER_FLAGS += shlex.split(args.server_flags)
     loopback.CLIENT_FLAGS += shlex.split(args.client_flags)
     suites = args.suites or list(SUITES)

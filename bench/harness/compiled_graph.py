@@ -12,8 +12,8 @@ import torch
 import kernelwire as kw
 
 Tensors = Mapping[str, torch.Tensor]
-# Given a graph and its inputs by name, returns the output.
-Formula = Callable[..., kw.Tensor]
+# Given a graph and its inputs by name, returns the output, or a tuple that starts with it.
+Formula = Callable[..., kw.Tensor | tuple[kw.Tensor, ...]]
 
 
 def _load() -> ctypes.CDLL:
@@ -54,6 +54,8 @@ class CompiledGraph:
     `byte_types` names the types that inputs of bytes hold, one or two elements to a byte.
     """
 
+    _handle: int | None = None
+
     def __init__(
         self,
         formula: Formula,
@@ -61,24 +63,30 @@ class CompiledGraph:
         disabled_kernels: str = "",
         byte_types: Mapping[str, str] | None = None,
     ) -> None:
-        self._handle = _LIBRARY.BenchNew()
         graph = kw.Graph("bfloat16")
         inputs = {}
         for name, tensor in example.items():
             dtype = (byte_types or {}).get(name, dtype_name(tensor.dtype))
             length = tensor.shape[-1] * (2 if dtype in ("int4", "fp4_e2m1") else 1)
             inputs[name] = graph.input(name, [*tensor.shape[:-1], length], dtype)
-        output = graph.output("output", formula(graph, **inputs))
-        message = graph.proto.SerializeToString()
+        results = formula(graph, **inputs)
+        outputs = {}
+        for index, result in enumerate(results if isinstance(results, tuple) else [results]):
+            output = graph.output(f"output{index}", result)
+            dtype = getattr(torch, output.dtype.name)
+            outputs[f"output{index}"] = torch.empty(output.shape, dtype=dtype, device="cuda")
+        self._compile(graph.proto.SerializeToString(), outputs, disabled_kernels)
+
+    def _compile(self, message: bytes, outputs: Tensors, disabled_kernels: str = "") -> None:
+        self._handle = _LIBRARY.BenchNew()
         _check(
             _LIBRARY.BenchCompile(self._handle, message, len(message), disabled_kernels.encode())
         )
         self.kernels: str = _LIBRARY.BenchKernels(self._handle).decode()
         size = _LIBRARY.BenchScratchBytes(self._handle)
         self._scratch = torch.zeros(size, dtype=torch.uint8, device="cuda")
-        self.output = torch.empty(
-            output.shape, dtype=getattr(torch, output.dtype.name), device="cuda"
-        )
+        self.outputs = outputs
+        self.output = next(iter(outputs.values()))
         self.poison_output()
 
     def poison_output(self) -> None:
@@ -86,7 +94,7 @@ class CompiledGraph:
         self.output.fill_(torch.nan if self.output.is_floating_point() else -1)
 
     def __call__(self, **inputs: torch.Tensor) -> torch.Tensor:
-        for name, tensor in {**inputs, "output": self.output}.items():
+        for name, tensor in {**inputs, **self.outputs}.items():
             _check(_LIBRARY.BenchBind(self._handle, name.encode(), tensor.data_ptr()))
         stream = torch.cuda.current_stream().cuda_stream
         _check(_LIBRARY.BenchEnqueue(self._handle, stream, self._scratch.data_ptr()))
