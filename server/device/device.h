@@ -27,7 +27,7 @@ class CapturedGraph {
  public:
   virtual ~CapturedGraph() = default;
 
-  // Call it from a Work that issues nothing else, on the stream that captured the graph.
+  // Call it from a Work that launches nothing else, on the stream that captured the graph.
   virtual absl::Status Replay() const = 0;
 };
 
@@ -69,9 +69,16 @@ class Stream {
   // From the end of Fetch to the start of Deliver, once that work has finished.
   virtual std::chrono::nanoseconds device_time() const { return delivering_ - fetched_; }
 
+  // Whether its work can wait on the device for another stream's. Such a stream runs Work in Start.
+  virtual bool can_follow() const { return false; }
+  // These two are for use by Work. What is issued after Follow takes effect after all that `leader`
+  // had issued when it last called Lead.
+  virtual absl::Status Lead() { return absl::OkStatus(); }
+  virtual absl::Status Follow(const Stream& /*leader*/) { return absl::OkStatus(); }
+
   virtual bool can_capture() const { return false; }
   // Captures what `work` issues instead of running it; nothing runs even if the capture fails.
-  // Call it from a Work that has issued nothing yet. It may wait for the device.
+  // Call it from a Work that has launched nothing yet. It may wait for the device.
   virtual absl::StatusOr<std::unique_ptr<CapturedGraph>> Capture(Work work);
 
  private:

@@ -34,6 +34,10 @@ class CudaStream final : public Stream {
     ABSL_RETURN_IF_ERROR(
         CudaStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
     stream_.reset(stream);
+    cudaEvent_t event = nullptr;
+    ABSL_RETURN_IF_ERROR(
+        CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event"));
+    lead_.reset(event);
 
     void* memory = nullptr;
     ABSL_RETURN_IF_ERROR(CudaStatus(cudaMalloc(&memory, kBlasWorkspaceBytes + kCounterBytes),
@@ -116,6 +120,15 @@ class CudaStream final : public Stream {
     return std::chrono::nanoseconds(completion_->delivering_ns - completion_->fetched_ns);
   }
 
+  bool can_follow() const override { return true; }
+  absl::Status Lead() override {
+    return CudaStatus(cudaEventRecord(lead_.get(), stream_.get()), "recording an event");
+  }
+  absl::Status Follow(const Stream& leader) override {
+    cudaEvent_t event = static_cast<const CudaStream&>(leader).lead_.get();
+    return CudaStatus(cudaStreamWaitEvent(stream_.get(), event), "waiting for an event");
+  }
+
   bool can_capture() const override { return true; }
 
   absl::StatusOr<std::unique_ptr<CapturedGraph>> Capture(Work work) override {
@@ -176,6 +189,7 @@ class CudaStream final : public Stream {
   const int ordinal_;
   const cuda::BlasLt& blas_;
   CudaHandle<CUstream_st, cudaStreamDestroy> stream_;
+  CudaHandle<CUevent_st, cudaEventDestroy> lead_;
   CudaHandle<std::byte, cudaFree> memory_;  // cuBLASLt's workspace, then the counters.
   CudaHandle<cuda::Completion, cudaFreeHost> completion_;
 

@@ -1,14 +1,11 @@
 #include "server/engine/execution/execution.h"
 
-#include <openssl/rand.h>
-
 #include <algorithm>
 #include <cstring>
 #include <iterator>
 #include <string>
 #include <utility>
 
-#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -18,6 +15,7 @@
 #include "graph/validate/fault.h"
 #include "kernels/common/data_fault.h"
 #include "server/engine/admission/limits.h"
+#include "server/engine/execution/random_seed.h"
 #include "server/engine/plans/plan_store.h"
 #include "server/plan/data_fault.h"
 
@@ -150,6 +148,7 @@ Job::Demands Execution::demands() const {
       .stage_bytes = status_offset_bytes_,
       .collect_bytes = reply_bytes_,
       .footprints = {&bindings_.footprint()},
+      .is_pipelined = context_.is_pipelined,
   };
   if (bound_) demands.footprints.push_back(&bound_->fixed().footprint());
   if (context_.separate_buffers) {
@@ -177,8 +176,7 @@ absl::Status Execution::Stage(std::byte* staging) {
   for (const Staged& input : inputs_) {
     std::byte* to = staging + input.offset_bytes;
     if (input.binding == kUnbound && IsFreshSeed(graph(), input.tensor)) {
-      // A graph can output its seed, which must tell nothing about another tenant's.
-      CHECK_EQ(RAND_bytes(reinterpret_cast<unsigned char*>(to), sizeof(int64_t)), 1);
+      StoreCode(to, DataType::kInt64, 0, RandomSeed());
     } else if (input.binding == kUnbound) {
       StoreCode(to, Info(input).type, 0, Info(input).value_code.value_or(0));
     } else {
@@ -288,10 +286,11 @@ absl::Status Execution::Collect(const std::byte* staging) {
 
 void Execution::ReportTimes() {
   using std::chrono::nanoseconds;
-  const nanoseconds queue = began_ - context_.admitted;
+  nanoseconds queue = began_ - context_.admitted;
   const nanoseconds on_slot = Clock::now() - began_;
   const nanoseconds device = std::clamp(stream_->device_time(), nanoseconds(0), on_slot);
-  const nanoseconds copy = on_slot - device;
+  nanoseconds copy = on_slot - device;
+  if (context_.is_pipelined) queue += std::exchange(copy, {});  // It queues on the device.
   context_.times.queue.Record(queue);
   context_.times.copy.Record(copy);
   context_.times.device.Record(device);

@@ -47,6 +47,7 @@ class Execution final : public Job {
     CallTimes& times;
     Clock::time_point admitted;
     bool separate_buffers = false;
+    bool is_pipelined = false;
   };
 
   // `bound` may be null.

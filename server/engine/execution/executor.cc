@@ -1,8 +1,10 @@
 #include "server/engine/execution/executor.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "graph/validate/fault.h"
@@ -60,7 +62,8 @@ absl::Status Executor::Bind(Call& call, Bindings::FindResident find) {
       Execution::Context{.response = *call.response,
                          .times = call_times_,
                          .admitted = call.admitted,
-                         .separate_buffers = pool_->memory().is_exact()});
+                         .separate_buffers = pool_->memory().is_exact(),
+                         .is_pipelined = call.is_pipelined});
   ABSL_RETURN_IF_ERROR(call.execution->Bind(find, limits_.max_message_bytes));
   call.cost = call.execution->named().plan->cost(call.execution->sizes());
   ABSL_RETURN_IF_ERROR(CheckCost(call.cost, limits_));
@@ -70,7 +73,11 @@ absl::Status Executor::Bind(Call& call, Bindings::FindResident find) {
 void Executor::Prepare(std::unique_ptr<Call> call, Enqueue enqueue) {
   Execution& execution = *call->execution;
   const auto& [graph, plan] = execution.named();
-  std::shared_ptr<const Variant> variant = plan->FindVariant(execution.sizes());
+  absl::InlinedVector<int64_t, 8> sizes(execution.sizes().begin(), execution.sizes().end());
+  for (size_t i = 0; i < call->least_planned_sizes.size(); ++i) {
+    if (sizes[i] > 0) sizes[i] = std::max(sizes[i], call->least_planned_sizes[i]);
+  }
+  std::shared_ptr<const Variant> variant = plan->FindVariant(sizes);
   if (variant == nullptr && !call->is_on_compile_thread && !IsTiny(*graph)) {
     const std::string& tenant = call->caller.tenant;
     call->is_on_compile_thread = true;
@@ -81,7 +88,7 @@ void Executor::Prepare(std::unique_ptr<Call> call, Enqueue enqueue) {
     return compile_threads_.Post(tenant, CompileTime(*graph), std::move(resume));
   }
   if (variant == nullptr) {
-    auto planned = plan->GetOrPlanVariant(*graph, execution.sizes());
+    auto planned = plan->GetOrPlanVariant(*graph, sizes);
     if (!planned.ok()) return call->Fail(planned.status());
     variant = *std::move(planned);
   }

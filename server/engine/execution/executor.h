@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "server/engine/admission/admission.h"
@@ -28,7 +29,11 @@ struct Call {
   std::shared_ptr<Admission::Ticket> ticket;  // Null for work that the server starts itself.
   Ordered ordered = [](int64_t /*reply_bytes*/) {};
   bool is_on_compile_thread = false;
-  Compiled plan;  // Until the execution takes it.
+  Compiled plan;              // Until the execution takes it.
+  bool is_pipelined = false;  // See Job::Demands.
+  // Optional, by named dimension. The call takes the plan's variant for sizes of at least these,
+  // though 0 stays 0.
+  std::vector<int64_t> least_planned_sizes;
 
   // Set by Executor::Bind.
   std::unique_ptr<v1::ExecuteResponse> response;

@@ -56,6 +56,7 @@ class Checker {
     contract_.max_tokens = generation_.max_tokens();
     contract_.cache_tokens = generation_.cache_tokens();
     contract_.decode_dim_name = generation_.decode_dim_name();
+    contract_.symbols = maxima().size();
     ABSL_RETURN_IF_ERROR(CheckInputs());
     ABSL_RETURN_IF_ERROR(CheckPools());
     ABSL_RETURN_IF_ERROR(CheckLogits());
@@ -173,6 +174,7 @@ class Checker {
     const int64_t needed = (generation_.max_length() - 1) / contract_.page_size + 1;
     const int64_t allowed = kMaxTableEntries / contract_.max_batch;
     contract_.has_fixed_table_width = width.constant().has_value();
+    contract_.table_width_symbol = width.symbol();
     if (widest < needed || (contract_.has_fixed_table_width && widest > allowed)) {
       return Broken("page_table", "has room for ", widest, " pages a sequence; max_length needs ",
                     needed, ", and a fixed size may be at most ", allowed);

@@ -72,6 +72,8 @@ struct Contract {
   int64_t max_pool_pages = 0;
   int64_t max_table_width = 0;
   bool has_fixed_table_width = false;
+  std::optional<SymbolId> table_width_symbol;
+  size_t symbols = 0;  // The graph's named dimensions.
 
   int64_t max_batch = 0;
   int64_t max_tokens = 0;

@@ -1,18 +1,16 @@
 #include "server/engine/generate/generate_call.h"
 
-#include <openssl/rand.h>
-
 #include <cmath>
 #include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "graph/validate/fault.h"
+#include "server/engine/execution/random_seed.h"
 
 namespace kernelwire {
 namespace {
@@ -92,10 +90,7 @@ absl::StatusOr<int64_t> FinalLength(const v1::GenerateRequest& message,
 void FillDefaults(v1::Sampling& sampling) {
   if (!sampling.has_top_p()) sampling.set_top_p(1);
   if (!sampling.has_repetition_penalty()) sampling.set_repetition_penalty(1);
-  if (sampling.has_seed()) return;
-  int64_t seed = 0;
-  CHECK_EQ(RAND_bytes(reinterpret_cast<unsigned char*>(&seed), sizeof seed), 1);
-  sampling.set_seed(seed);
+  if (!sampling.has_seed()) sampling.set_seed(RandomSeed());
 }
 
 }  // namespace

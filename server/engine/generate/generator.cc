@@ -1,7 +1,7 @@
 #include "server/engine/generate/generator.h"
 
 #include <algorithm>
-#include <bit>
+#include <atomic>
 #include <string_view>
 
 #include "absl/log/check.h"
@@ -49,6 +49,34 @@ Generator::~Generator() {
   context_.metrics.Replace(reported_, remaining);
 }
 
+void Generator::WarmUp(absl::AnyInvocable<void()> done) {
+  const DeviceKind device = context_.executor.device().kind;
+  std::vector<std::unique_ptr<Call>> calls;
+  // A CPU has no kernels to load, and the larger steps would be slow.
+  for (const ModelStep& step : device == DeviceKind::kCpu ? std::vector<ModelStep>()
+                                                          : WarmUpSteps(contract_, spare_page_)) {
+    const StepSizes sizes = StepSizes::Of(step, contract_, device);
+    calls.push_back(NewForwardCall(step, sizes));
+    SamplerCall sample = SamplerCallFor(step, sizes.rows, contract_.vocabulary);
+    if (absl::StatusOr<Compiled> sampler = Sampler(sample.features); sampler.ok()) {
+      calls.push_back(NewCall(*std::move(sampler), std::move(sample.request)));
+    }
+  }
+  if (calls.empty()) return done();
+
+  struct Countdown {
+    std::atomic<size_t> calls;
+    absl::AnyInvocable<void()> done;
+  };
+  const auto countdown = std::make_shared<Countdown>(calls.size(), std::move(done));
+  for (std::unique_ptr<Call>& call : calls) {
+    call->done = [countdown](const absl::StatusOr<v1::ExecuteResponse>& /*reply*/) {
+      if (--countdown->calls == 0) std::exchange(countdown->done, nullptr)();
+    };
+    Submit(std::move(call));
+  }
+}
+
 void Generator::Generate(const Caller& caller, v1::GenerateRequest message,
                          std::shared_ptr<Admission::Ticket> ticket, Emit emit, StatusDone done) {
   absl::StatusOr<std::shared_ptr<GenerateCall>> request =
@@ -77,8 +105,9 @@ void Generator::ReadMailbox() {
 
 void Generator::Advance() {
   while (!is_launching_ && !flights_.empty() && flights_.front().unanswered_calls == 0) {
-    Land(std::move(flights_.front()));
+    Flight landed = std::move(flights_.front());
     flights_.pop_front();
+    Land(std::move(landed));
   }
   if (!is_launching_) {
     if (ModelStep step = scheduler_.Plan(); !step.rows.empty()) Launch(std::move(step));
@@ -117,9 +146,9 @@ void Generator::StopAbandonedSteps() {
 }
 
 void Generator::Launch(ModelStep step) {
-  const int64_t rows = PaddedRows(step);
-  v1::ExecuteRequest forward = ForwardCall(contract_, step, rows, spare_page_);
-  SamplerCall sample = SamplerCallFor(step, rows, contract_.vocabulary);
+  const StepSizes sizes = StepSizes::Of(step, contract_, context_.executor.device().kind);
+  std::unique_ptr<Call> forward = NewForwardCall(step, sizes);
+  SamplerCall sample = SamplerCallFor(step, sizes.rows, contract_.vocabulary);
   Flight& flight = flights_.emplace_back(Flight{std::move(step), std::move(sample.shown_rows)});
   ++steps_;
 
@@ -131,18 +160,15 @@ void Generator::Launch(ModelStep step) {
   }
   // Calls run in the order in which they get their place, which may take planning.
   is_launching_ = true;
-  Execute(context_.plans.Reuse(weights_), std::move(forward), flight,
-          [this, &flight, plan = *std::move(sampler), call = std::move(sample.request)]() mutable {
-            Execute(std::move(plan), std::move(call), flight, [this] { is_launching_ = false; });
-          });
+  Execute(
+      std::move(forward), flight,
+      [this, &flight, draw = NewCall(*std::move(sampler), std::move(sample.request))]() mutable {
+        Execute(std::move(draw), flight, [this] { is_launching_ = false; });
+      });
 }
 
-void Generator::Execute(Compiled plan, v1::ExecuteRequest request, Flight& flight,
-                        TaskQueue::Task then) {
-  auto call = std::make_unique<Call>();
-  call->caller = {.tenant = tenant_, .cancelled = flight.stop.get_token()};
-  call->request = std::move(request);
-  call->plan = std::move(plan);
+void Generator::Execute(std::unique_ptr<Call> call, Flight& flight, TaskQueue::Task then) {
+  call->caller.cancelled = flight.stop.get_token();
   call->ordered = [self = shared_from_this(), then = std::move(then)](int64_t) mutable {
     self->Post(std::move(then));
   };
@@ -153,12 +179,33 @@ void Generator::Execute(Compiled plan, v1::ExecuteRequest request, Flight& fligh
       if (reply.ok() && !reply->outputs().empty()) flight.reply = *std::move(reply);
     });
   };
+  Submit(std::move(call));
+}
+
+void Generator::Submit(std::unique_ptr<Call> call) {
   const auto find = [this](std::string_view id, std::string_view /*field*/) {
     size_t index = 0;
     CHECK(absl::SimpleAtoi(id, &index));
     return cache_[index];
   };
   context_.executor.Execute(std::move(call), find);
+}
+
+std::unique_ptr<Call> Generator::NewCall(Compiled plan, v1::ExecuteRequest request) const {
+  auto call = std::make_unique<Call>();
+  call->caller.tenant = tenant_;
+  call->request = std::move(request);
+  call->plan = std::move(plan);
+  call->is_pipelined = true;
+  return call;
+}
+
+std::unique_ptr<Call> Generator::NewForwardCall(const ModelStep& step,
+                                                const StepSizes& sizes) const {
+  std::unique_ptr<Call> call = NewCall(context_.plans.Reuse(weights_),
+                                       ForwardCall(contract_, step, sizes.rows, spare_page_));
+  call->least_planned_sizes = sizes.least_planned;
+  return call;
 }
 
 absl::StatusOr<Compiled> Generator::Sampler(const SamplerFeatures& features) {
@@ -169,18 +216,10 @@ absl::StatusOr<Compiled> Generator::Sampler(const SamplerFeatures& features) {
   return samplers_[features] = std::move(compiled);
 }
 
-// Decode steps come in few sizes, so that they replay as CUDA graphs. A step with a prompt in it is
-// long enough to hide its launches.
-int64_t Generator::PaddedRows(const ModelStep& step) const {
-  const int64_t rows = std::ssize(step.rows);
-  if (context_.executor.device().kind == DeviceKind::kCpu || step.rows.back().count > 1)
-    return rows;
-  const auto power = static_cast<int64_t>(std::bit_ceil(step.rows.size()));
-  return std::min({power, RoundUp(rows, rows > 64 ? 16 : 8), contract_.max_batch});
-}
-
 void Generator::Land(Flight flight) {
   const ModelStep& step = flight.step;
+  if (flight.is_void) return scheduler_.Undo(step);
+  if (Retry(flight)) return;
   if (!flight.status.ok()) {
     for (const Row& row : step.rows) Fail(row.sequence, flight.status);
   }
@@ -208,6 +247,19 @@ void Generator::Land(Flight flight) {
     }
   }
   StopAbandonedSteps();
+}
+
+bool Generator::Retry(const Flight& flight) {
+  const std::vector<Fault> faults = FaultsOf(flight.status);
+  const std::vector<Row>& rows = flight.step.rows;
+  if (faults.empty() || faults.front().reason != Reason::kIndexOutOfRange ||
+      rows.front().sequence == rows.back().sequence) {
+    return false;
+  }
+  scheduler_.Undo(flight.step);
+  scheduler_.Suspect(flight.step);
+  for (Flight& later : flights_) later.is_void = true;
+  return true;
 }
 
 void Generator::Deliver(News news) {

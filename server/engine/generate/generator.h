@@ -17,13 +17,14 @@
 #include "server/engine/generate/mailbox.h"
 #include "server/engine/generate/step_calls.h"
 #include "server/engine/generate/step_scheduler.h"
+#include "server/engine/generate/step_sizes.h"
 #include "server/engine/plans/plan_store.h"
 
 namespace kernelwire {
 
 // Runs one language model: a loop that asks the StepScheduler for steps, gives them to the
-// executor, and streams out their tokens. While step n runs, step n + 1 is built and queued behind
-// it, and the tokens of step n - 1 go out.
+// executor, and streams out their tokens. While step n runs, step n + 1 is built and launched
+// behind it, and the tokens of step n - 1 go out.
 //
 // Thread-safe, and never blocks. Events are posted to a mailbox, and one worker at a time handles
 // them, so the rest needs no lock. It keeps itself alive while it has requests.
@@ -46,6 +47,10 @@ class Generator : public std::enable_shared_from_this<Generator> {
 
   const v1::GenerationInfo& info() const { return info_; }
 
+  // Runs a step of each size, so that no request waits for planning or for kernels to load. Call it
+  // before the first request. A step that fails here is left to fail the requests that need it.
+  void WarmUp(absl::AnyInvocable<void()> done);
+
   void Generate(const Caller& caller, v1::GenerateRequest message,
                 std::shared_ptr<Admission::Ticket> ticket, Emit emit, StatusDone done);
 
@@ -56,6 +61,7 @@ class Generator : public std::enable_shared_from_this<Generator> {
     std::vector<int32_t> shown_rows;
     std::stop_source stop;
     int unanswered_calls = 2;
+    bool is_void = false;  // It builds on a step that has been taken back.
     absl::Status status;
     v1::ExecuteResponse reply;  // The sampler's.
   };
@@ -77,11 +83,15 @@ class Generator : public std::enable_shared_from_this<Generator> {
 
   void Launch(ModelStep step);
   // Posts that the call is ordered and, later, its answer. `then` runs once it is ordered.
-  void Execute(Compiled plan, v1::ExecuteRequest request, Flight& flight, TaskQueue::Task then);
+  void Execute(std::unique_ptr<Call> call, Flight& flight, TaskQueue::Task then);
+  void Submit(std::unique_ptr<Call> call);
+  std::unique_ptr<Call> NewCall(Compiled plan, v1::ExecuteRequest request) const;
+  std::unique_ptr<Call> NewForwardCall(const ModelStep& step, const StepSizes& sizes) const;
   absl::StatusOr<Compiled> Sampler(const SamplerFeatures& features);
-  int64_t PaddedRows(const ModelStep& step) const;
 
   void Land(Flight flight);
+  // Whether it has taken the step back, to find out whose data is at fault.
+  bool Retry(const Flight& flight);
   void Deliver(News news);
   void UpdateMetrics();
 

@@ -14,7 +14,8 @@
 namespace kernelwire {
 namespace {
 
-// One Bind, from its checks through the allocation of each tensor of the cache to its answer.
+// One Bind, from its checks through the allocation of each tensor of the cache and the warm-up to
+// its answer.
 class PendingBind : public std::enable_shared_from_this<PendingBind> {
  public:
   PendingBind(const Generator::Context& context, TensorStore& tensors, Caller caller,
@@ -50,11 +51,19 @@ class PendingBind : public std::enable_shared_from_this<PendingBind> {
 
   void Continue(const absl::Status& status) {
     if (status.ok() && cache_.size() < layout_.size()) return AllocateNext();
+    if (status.ok() && generator_ == nullptr) {
+      generator_ =
+          std::make_shared<Generator>(context_, caller_.tenant, contract_, weights_, cache_);
+      return std::shared_ptr(generator_)->WarmUp([self = shared_from_this()] {
+        self->Continue(absl::OkStatus());
+      });
+    }
     absl::StatusOr<v1::BindResponse> response = status.ok() ? Publish() : status;
     for (const auto& tensor : std::exchange(cache_, {})) {
       if (!response.ok()) tensors_.leases().Discard(tensor->id);
     }
     weights_ = nullptr;
+    generator_ = nullptr;
     done_(std::move(response));
   }
 
@@ -81,8 +90,7 @@ class PendingBind : public std::enable_shared_from_this<PendingBind> {
 
   absl::StatusOr<v1::BindResponse> Publish() {
     ABSL_RETURN_IF_ERROR(caller_.GivenUp());
-    LeaseTable::LanguageModel model = {
-        std::make_shared<Generator>(context_, caller_.tenant, contract_, weights_, cache_)};
+    LeaseTable::LanguageModel model = {generator_};
     for (const auto& tensor : cache_) model.cache_ids.push_back(tensor->id);
     v1::BindResponse response;
     *response.mutable_generation() = model.generator->info();
@@ -102,6 +110,7 @@ class PendingBind : public std::enable_shared_from_this<PendingBind> {
   Contract contract_;
   std::vector<ResidentTensor> layout_;
   Generator::Tensors cache_;  // As much of the layout as has been allocated.
+  std::shared_ptr<Generator> generator_;
 };
 
 }  // namespace

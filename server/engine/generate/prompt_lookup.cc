@@ -17,7 +17,7 @@ std::vector<TokenId> PromptLookup::Propose(std::span<const TokenId> text) const 
       next = end;
     }
   }
-  if (match < needed_match_) return {};
+  if (match < kMinMatch - std::min<int64_t>(credit_, 0)) return {};
 
   std::vector<TokenId> proposal(std::min(match, kMaxProposal));
   const int64_t period = size - next;  // A match that runs into the end of the text is a cycle.
@@ -26,7 +26,8 @@ std::vector<TokenId> PromptLookup::Propose(std::span<const TokenId> text) const 
 }
 
 void PromptLookup::Learn(bool was_right) {
-  needed_match_ = std::clamp(needed_match_ + (was_right ? -2 : 1), kMinMatch, kMaxMatch);
+  credit_ =
+      std::clamp(credit_ + (was_right ? kStepCost : 0) - 1, kMinMatch - kMaxMatch, kMaxCredit);
 }
 
 }  // namespace kernelwire

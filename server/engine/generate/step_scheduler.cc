@@ -35,9 +35,11 @@ void StepScheduler::Remove(TokenSequence& sequence) {
 }
 
 ModelStep StepScheduler::Plan() {
-  if (steps_in_flight_ == kMaxStepsInFlight || MustAwaitTokens()) return {};
+  if (steps_in_flight_ >= (suspects_.empty() ? kMaxStepsInFlight : 1) || MustAwaitTokens())
+    return {};
   if (GiveDecodesTheirPages()) Admit();
   ModelStep step = ChooseRows();
+  if (!suspects_.empty()) KeepHalfOfSuspects(step);
   if (step.rows.empty()) return step;
 
   ++steps_in_flight_;
@@ -178,11 +180,23 @@ ModelStep StepScheduler::ChooseRows() {
     AddProposalRows(sequence, spare_rows, step);
     spare_rows -= std::ssize(step.rows) - rows;
   }
-  // Whoever is reading a stream waits for the whole step, so beside decodes it is shorter.
+  // Whoever is reading a stream waits for the whole step, so beside decodes it is shorter. Long
+  // steps are more efficient, though, which counts for more once a queue has built up.
   const int64_t decodes = std::ssize(step.rows);
-  const int64_t shorter = std::clamp(2 * decodes, options_.max_tokens / 2, options_.max_tokens);
-  AddPromptRows(decodes > 0 ? shorter - decodes : options_.max_tokens, step);
+  const int64_t shorter = std::clamp(4 * decodes, options_.max_tokens / 2, options_.max_tokens);
+  AddPromptRows((stats().waiting >= decodes ? options_.max_tokens : shorter) - decodes, step);
   return step;
+}
+
+void StepScheduler::KeepHalfOfSuspects(ModelStep& step) {
+  std::vector<int64_t> present;
+  for (const Row& row : step.rows) {
+    const int64_t arrival = row.sequence->arrival;
+    if (!row.proposed && suspects_.contains(arrival)) present.push_back(arrival);
+  }
+  if (present.empty()) return suspects_.clear();
+  const absl::flat_hash_set<int64_t> kept(present.begin(), present.end() - std::ssize(present) / 2);
+  std::erase_if(step.rows, [&](const Row& row) { return !kept.contains(row.sequence->arrival); });
 }
 
 void StepScheduler::AddProposalRows(const std::shared_ptr<TokenSequence>& sequence, int64_t count,
@@ -227,13 +241,14 @@ std::vector<int32_t> StepScheduler::Complete(const ModelStep& step,
     const Row& row = step.rows[index];
     TokenSequence& sequence = *row.sequence;
     --sequence.rows_in_flight;
+    suspects_.erase(sequence.arrival);
     if (sequence.has_ended()) continue;
 
     if (row.proposed) {
       // After a wrong guess the sequence stops growing, and so falls short of the later ones.
-      if (row.end() != sequence.length()) continue;
-      const bool is_right = sequence.tokens.back() == *row.proposed;
-      if (!step.rows[index - 1].proposed) sequence.lookup.Learn(is_right);
+      const bool is_right =
+          row.end() == sequence.length() && sequence.tokens.back() == *row.proposed;
+      sequence.lookup.Learn(is_right);
       if (!is_right) continue;
       ++totals_.accepted_tokens;
       if (sequence.state == State::kRunning) sequence.scheduled_tokens = row.end();
@@ -254,6 +269,22 @@ std::vector<int32_t> StepScheduler::Complete(const ModelStep& step,
     }
   }
   return extended;
+}
+
+void StepScheduler::Undo(const ModelStep& step) {
+  --steps_in_flight_;
+  for (const Row& row : step.rows) {
+    TokenSequence& sequence = *row.sequence;
+    --sequence.rows_in_flight;
+    sequence.scheduled_tokens = std::min(sequence.scheduled_tokens, row.begin);
+    sequence.pending_row.reset();
+    sequence.proposal.clear();
+  }
+}
+
+void StepScheduler::Suspect(const ModelStep& step) {
+  suspects_.clear();
+  for (const Row& row : step.rows) suspects_.insert(row.sequence->arrival);
 }
 
 void StepScheduler::Append(TokenSequence& sequence, TokenId token) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "server/engine/generate/page_pool.h"
 #include "server/engine/generate/sequence.h"
 
@@ -59,6 +60,13 @@ class StepScheduler {
   // both.
   std::vector<int32_t> Complete(const ModelStep& step, std::span<const TokenId> drawn);
 
+  // In place of Complete: what the step was to read is still to be read. A step in flight after it
+  // must be taken back too.
+  void Undo(const ModelStep& step);
+  // The data of one of the step's sequences has made it fail. The next steps each take half of the
+  // suspects and nothing else, until that sequence is in a step by itself.
+  void Suspect(const ModelStep& step);
+
   Stats stats() const;
 
  private:
@@ -73,6 +81,8 @@ class StepScheduler {
   bool GiveDecodesTheirPages();
   void Admit();
   ModelStep ChooseRows();
+
+  void KeepHalfOfSuspects(ModelStep& step);
 
   bool MustAwaitTokens() const;
   Tenant* NextToAdmit();
@@ -100,6 +110,7 @@ class StepScheduler {
   PagePool pool_;
   std::map<std::string, Tenant> tenants_;  // Those with sequences.
   Sequences running_;
+  absl::flat_hash_set<int64_t> suspects_;  // By arrival.
   int64_t arrivals_ = 0;
   int steps_in_flight_ = 0;
   Stats totals_;

@@ -94,6 +94,10 @@ absl::StatusOr<std::string> ModelLoader::AddGenerator(Model& model,
   model.set_generator(std::make_shared<Generator>(context_, absl::StrCat("model ", model.name()),
                                                   std::move(contract), model.bound(),
                                                   std::move(cache)));
+  ABSL_RETURN_IF_ERROR(Await(executor_, [&](StatusDone done) {
+    model.generator()->WarmUp(
+        [this, done = std::move(done)]() mutable { done(executor_.health()); });
+  }));
   const v1::GenerationInfo& info = model.generator()->info();
   return absl::StrCat("with a KV cache of ", info.cache_tokens(),
                       " tokens, for sequences of up to ", info.max_length());

@@ -20,6 +20,9 @@ class Job {
     int64_t collect_bytes = 0;
     // The resident memory that it uses, which the job keeps alive.
     absl::InlinedVector<const Footprint*, 2> footprints;
+    // Whether it may be launched while the pipelined jobs that it depends on still run, and wait
+    // for them on the device. That leaves no gap, but it holds a slot and cannot be withdrawn.
+    bool is_pipelined = false;
   };
 
   virtual ~Job() = default;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <iterator>
+#include <ranges>
 #include <string>
 #include <utility>
 
@@ -141,8 +143,10 @@ Seconds Scheduler::latency() const {
 // A job waits for one other at a time, and looks further ahead when that one retires. So it is
 // compared with each earlier job at most once, and a chain of n writers has n edges, not n^2.
 void Scheduler::Order(Handle entry, Handle position) {
+  const bool may_follow = entry->demands.is_pipelined && leaders_ < max_leaders_;
   while (writers_ > 0 && position != entries_.begin()) {
-    if ((--position)->ConflictsWith(*entry)) return position->waiters.push_back(entry);
+    if ((--position)->leads && may_follow) continue;
+    if (position->ConflictsWith(*entry)) return position->waiters.push_back(entry);
   }
   ready_.Push(entry->caller.tenant, entry->estimate, entry);
 }
@@ -193,9 +197,37 @@ void Scheduler::Launch(Handle entry) {
   if (status.ok()) status = MayRun(*entry);
   if (!status.ok()) return Retire(entry, std::move(status));
   entry->ran = true;
-  entry->slot->stream->set_stop_token(entry->stop.get_token());
-  entry->slot->stream->Start([entry] { return entry->job->Enqueue(*entry->slot); },
-                             [this, entry](absl::Status ran) { Finish(entry, std::move(ran)); });
+  Stream& stream = *entry->slot->stream;
+  const bool is_pipelined = entry->demands.is_pipelined && stream.can_follow();
+  stream.set_stop_token(entry->stop.get_token());
+  stream.Start(
+      [this, entry, is_pipelined] {
+        return is_pipelined ? EnqueueInPipeline(entry) : entry->job->Enqueue(*entry->slot);
+      },
+      [this, entry](absl::Status ran) { Finish(entry, std::move(ran)); });
+  if (is_pipelined) Dispatch();
+}
+
+absl::Status Scheduler::EnqueueInPipeline(Handle entry) {
+  Stream& stream = *entry->slot->stream;
+  std::vector<const Stream*> leaders;
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const Entry& earlier : std::ranges::subrange(entries_.begin(), entry)) {
+      if (earlier.leads && earlier.ConflictsWith(*entry)) {
+        leaders.push_back(earlier.slot->stream.get());
+      }
+    }
+  }
+  for (const Stream* leader : leaders) ABSL_RETURN_IF_ERROR(stream.Follow(*leader));
+  ABSL_RETURN_IF_ERROR(entry->job->Enqueue(*entry->slot));
+  ABSL_RETURN_IF_ERROR(stream.Lead());
+
+  const absl::MutexLock lock(mutex_);
+  entry->leads = true;
+  ++leaders_;
+  for (const Handle waiter : std::exchange(entry->waiters, {})) Order(waiter, std::next(entry));
+  return absl::OkStatus();
 }
 
 void Scheduler::Finish(Handle entry, absl::Status status) {
@@ -229,6 +261,7 @@ void Scheduler::Retire(Handle entry, absl::Status status) {
       AddToMean(now - entry->submitted, mean_latency_);
       AddToMean(now - entry->dispatched, MeanRunTime(*entry));
     }
+    leaders_ -= entry->leads ? 1 : 0;
     for (const Handle waiter : entry->waiters) Order(waiter, entry);
     writers_ -= entry->writes ? 1 : 0;
     retired.splice(retired.end(), entries_, entry);

@@ -29,7 +29,11 @@ class Scheduler {
 
   // `workers` take the large copies and the long runs of launches.
   Scheduler(StreamPool& pool, TaskQueue& workers, DeviceKind device, const Limits& limits)
-      : pool_(pool), workers_(workers), device_(device), ready_(pool.stats().slots, limits) {}
+      : pool_(pool),
+        workers_(workers),
+        device_(device),
+        max_leaders_(pool.stats().slots / 2),
+        ready_(pool.stats().slots, limits) {}
 
   // By the time `done` runs, the job is destroyed and its slot is free, unless the device is lost.
   void Submit(const Caller& caller, std::unique_ptr<Job> job, const Cost& cost, StatusDone done);
@@ -78,9 +82,11 @@ class Scheduler {
     Clock::time_point dispatched;
     std::stop_source stop;
     bool ran = false;
+    bool leads = false;  // It is pipelined and all launched, so that others can follow it.
   };
 
-  // Makes `entry` wait for the last conflicting job ahead of `position`, or else ready.
+  // Makes `entry` wait for the last conflicting job ahead of `position` that it cannot follow, or
+  // else ready.
   void Order(Handle entry, Handle position) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Dispatch();
   // Of recent jobs like this one.
@@ -92,6 +98,7 @@ class Scheduler {
   // The life of a job that has a slot.
   void Begin(Handle entry);
   void Launch(Handle entry);
+  absl::Status EnqueueInPipeline(Handle entry);
   void Finish(Handle entry, absl::Status status);
   void Retire(Handle entry, absl::Status status);
 
@@ -100,12 +107,14 @@ class Scheduler {
   StreamPool& pool_;
   TaskQueue& workers_;
   const DeviceKind device_;
+  const int64_t max_leaders_;  // Jobs that only wait must leave slots for other callers.
   std::atomic<Clock::time_point> last_end_{};
 
   mutable absl::Mutex mutex_;
   Entries entries_ ABSL_GUARDED_BY(mutex_);  // Every unfinished job, in order of submission.
   FairQueue<Handle> ready_ ABSL_GUARDED_BY(mutex_);
   int64_t writers_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t leaders_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t queued_ ABSL_GUARDED_BY(mutex_) = 0;
   bool dispatching_ ABSL_GUARDED_BY(mutex_) = false;
   Seconds mean_latency_ ABSL_GUARDED_BY(mutex_){};

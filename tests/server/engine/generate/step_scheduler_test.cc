@@ -88,6 +88,12 @@ class Rig {
     return alive;
   }
 
+  // As after a fault in the data of one of the oldest step's sequences.
+  void Retry() {
+    scheduler.Suspect(flights_.front().first);
+    for (const auto& [step, drawn] : std::exchange(flights_, {})) scheduler.Undo(step);
+  }
+
   void RunToTheEnd() {
     while (Launch() != nullptr || in_flight() > 0) {
       Launch();
@@ -157,6 +163,29 @@ TEST(StepSchedulerTest, RunningSequencesComeFirstAndGetShorterSteps) {
   EXPECT_THAT(Counts(rig.Launch()), ElementsAre(1, 5));
 }
 
+TEST(StepSchedulerTest, StepsTakeTheWholeBudgetOnceAQueueHasBuiltUp) {
+  Rig rig(kRoomy);
+  rig.Add("a", Tokens(3, 1), 10);
+  rig.Launch();
+  for (int i = 0; i < 2; ++i) rig.Add("a", Tokens(20, i), 10);
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(1, 15));
+}
+
+TEST(StepSchedulerTest, SuspectsRunInHalvesUntilOneIsAlone) {
+  Rig rig(kRoomy);
+  for (int i = 1; i <= 4; ++i) rig.Add("a", Tokens(i + 1, i), 10);
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(2, 3, 4, 5));
+  rig.Retry();
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(2, 3));
+  EXPECT_EQ(rig.Launch(), nullptr) << "the next step depends on how this one ends";
+  rig.Land();
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(4));
+  rig.Land(/*fails=*/true);
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(5));
+  rig.Land();
+  EXPECT_THAT(Counts(rig.Launch()), ElementsAre(1, 1, 1));
+}
+
 TEST(StepSchedulerTest, ALongPromptDoesNotHoldUpAnotherTenant) {
   Rig rig(kRoomy);
   rig.Add("a", Tokens(200, 1), 1);
@@ -211,6 +240,16 @@ TEST(PromptLookupTest, ProposesWhatFollowedTheLongestRepeat) {
   EXPECT_THAT(lookup.Propose(Tokens{1, 2, 3, 1, 2}), ElementsAre());
 }
 
+TEST(PromptLookupTest, NeedsALongerRepeatUntilItsGuessesHavePaidForThemselves) {
+  PromptLookup lookup;
+  const Tokens short_repeat = {1, 2, 3, 4, 5, 1, 2, 3};
+  for (int i = 0; i < 3; ++i) lookup.Learn(/*was_right=*/false);
+  EXPECT_THAT(lookup.Propose(short_repeat), ElementsAre());
+  EXPECT_EQ(lookup.Propose(Tokens{1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 4, 5, 6}).size(), 6);
+  lookup.Learn(/*was_right=*/true);
+  EXPECT_THAT(lookup.Propose(short_repeat), ElementsAre(4, 5, 1));
+}
+
 // Random arrivals, cancels and failures, in caches from barely large enough to ample.
 class Simulation {
  public:
@@ -227,6 +266,10 @@ class Simulation {
         break;
       }
       if (rig_.in_flight() == 0 || Between(0, 2) == 0) continue;
+      if (Between(0, 50) == 0) {
+        rig_.Retry();
+        continue;
+      }
       for (TokenSequence* ended : rig_.Land(Between(0, 200) == 0, Between(0, 200) == 0))
         End(*ended);
     }

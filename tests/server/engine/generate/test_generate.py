@@ -3,8 +3,10 @@
 import functools
 import math
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
 import kernelwire as kw
@@ -12,6 +14,7 @@ from kernelwire import proto
 from support.counting_model import (
     CONTEXT,
     DOOMED,
+    PAGE,
     POISON,
     VOCABULARY,
     count,
@@ -102,6 +105,28 @@ def test_a_sequence_whose_logits_become_nan_harms_no_other(serving, peer):
         tokens, error = failure_of(doomed)
         assert (tokens, error.code()) == ([POISON], grpc.StatusCode.FAILED_PRECONDITION)
         assert "NaN" in error.details()
+
+
+def test_a_sequence_that_makes_a_step_fail_harms_no_other(client):
+    g = kw.StepGraph(max_length=64, page_size=PAGE, max_batch=8)
+    weights = {
+        "rows": np.ones((POISON, 1, 8), np.float32),  # It has none for POISON.
+        "logits_of": counter()[1]["logits_of"],
+    }
+    rows, logits = (g.input_like(name, weight)[g.tokens] for name, weight in weights.items())
+    g.output_logits(g.last(logits * g.attend(rows, rows, rows)[:, :1]))
+    model = client.bind_language_model(g, weights)
+
+    def outcome(first):
+        try:
+            return model.generate([[first]], 60)[0]
+        except kw.Error as error:
+            return error.reason
+
+    firsts = [0, 1, DOOMED, 2, 3, POISON, 4, 5]
+    with ThreadPoolExecutor(len(firsts)) as pool:
+        outcomes = list(pool.map(outcome, firsts))
+    assert outcomes == [count(x, 60) if x < DOOMED else "INDEX_OUT_OF_RANGE" for x in firsts]
 
 
 def test_banning_every_token_is_an_error(serving, peer):
