@@ -186,10 +186,15 @@ void AddPrompts(CLI::App& app, Arguments& to) {
              "--generate", choose,
              "Generate from the language model that --model names, with random prompts")
           ->option_text(" ")
-          ->needs("--model")
           ->excludes("--scenario", "--size", "--input", "--scalar", "--convert", "--resident",
                      "--range", "--variants", "--expect", "--streams", "--check_percent",
                      "--tolerance");
+  Add(app, "--vocabulary N", Between(to.load.vocabulary, 1, INT32_MAX),
+      "The prompts' tokens are below N; by default, the size of the model's vocabulary");
+  Add(app, "--bound_plan_id ID", Text(to.load.bound_plan_id),
+      "A language model that a client has made under its lease, instead of --model")
+      ->needs("--vocabulary")
+      ->excludes("--model");
   Add(app, "--prompt_tokens N", Between(to.load.prompt_tokens, 1, kMostTokens),
       "The length of each prompt; 128 by default");
   Add(app, "--shared_tokens N", Between(to.load.shared_tokens, 0, kMostTokens),
@@ -348,8 +353,11 @@ absl::Status Parse(CLI::App& app, const std::vector<std::string>& words, Argumen
       if (word != "--") return Unexpected(*part, word);
     }
   }
+  if (to.load.generate && to.model.empty() && to.load.bound_plan_id.empty()) {
+    return Invalid("--generate requires --model or --bound_plan_id");
+  }
   const bool needs_graph = command.get_option_no_throw("GRAPH") != nullptr && to.model.empty() &&
-                           to.load.scenario.empty();
+                           to.load.scenario.empty() && !to.load.generate;
   if (needs_graph && to.graph_path.empty()) {
     return Invalid(command.get_name(), " needs a GRAPH file");
   }

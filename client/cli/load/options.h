@@ -19,6 +19,8 @@ struct Options {
   int variants = 8;
   int64_t seed = 0;
   bool generate = false;
+  std::string bound_plan_id;
+  int vocabulary = 0;
   int prompt_tokens = 128;
   int shared_tokens = 0;
   int new_tokens = 128;

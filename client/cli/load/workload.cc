@@ -242,17 +242,23 @@ absl::StatusOr<Workload> Prepare(const WorkloadSpec& spec, const Options& option
 
 absl::StatusOr<Workload> PreparePrompts(const Arguments& arguments, const client::Client& client) {
   const Options& options = arguments.load;
-  Workload workload{.name = absl::StrCat(arguments.model, " in=", options.prompt_tokens,
-                                         " out=", options.new_tokens)};
+  Workload workload{.name = absl::StrCat(arguments.model, options.bound_plan_id, " in=",
+                                         options.prompt_tokens, " out=", options.new_tokens)};
   if (options.shared_tokens > 0) absl::StrAppend(&workload.name, " shared=", options.shared_tokens);
   absl::FPrintF(stderr, "kernelwire: preparing %s\n", workload.name);
 
+  v1::GenerateRequest common = arguments.generation;
+  if (!options.bound_plan_id.empty()) {
+    common.set_bound_plan_id(options.bound_plan_id);
+    workload.prompts.emplace(std::move(common), options.vocabulary, options);
+    return workload;
+  }
   ABSL_ASSIGN_OR_RETURN(const client::LanguageModel model,
                         client.GetLanguageModel(arguments.model));
-  v1::GenerateRequest common = arguments.generation;
   common.set_model(arguments.model);
-  const Prompts& prompts =
-      workload.prompts.emplace(std::move(common), model.info().vocabulary(), options);
+  const int64_t vocabulary =
+      options.vocabulary > 0 ? options.vocabulary : model.info().vocabulary();
+  const Prompts& prompts = workload.prompts.emplace(std::move(common), vocabulary, options);
   const auto cancel = [](const v1::GenerateResponse& /*first*/) { return false; };
   ABSL_RETURN_IF_ERROR(model.Generate(prompts.NewRequest(options.seed + 1), cancel).status());
   return workload;

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import kernelwire as kw
 from support.scripted_model import END, scripted
 
 SCRIPT = [10, 11, 12, 13, 14, END, 16, 17]
@@ -148,6 +149,17 @@ def test_only_a_seed_repeats_the_prompts_of_a_run(load):
     steps = [load(options + seed)[0][0] for seed in ("", "", "--seed=1", "--seed=1")]
     assert [step["cached_tokens"] > 0 for step in steps] == [False, False, False, True]
     assert steps[0]["between_tokens_ms"] is None
+
+
+def test_load_calls_a_model_that_another_program_has_bound(kernelwire, address):
+    with kw.Client(address) as client:
+        model = client.bind_language_model(*scripted(SCRIPT))
+        words = [f"--bound_plan_id={model.bound_plan_id}", f"--vocabulary={model.vocabulary}"]
+        words += ["--prompt_tokens=4", "--new_tokens=2", "--warmup=0s", "--duration=100ms"]
+        words += ["--concurrency=2"]
+        kernelwire("load", "--generate", f"--server={address}", *words, "--report=r.json")
+    (step,) = json.loads(Path("r.json").read_text())["steps"]
+    assert step["calls"] == step["ok"] > 0
 
 
 def test_load_refuses_lengths_that_cannot_fit_before_it_starts(kernelwire, address):

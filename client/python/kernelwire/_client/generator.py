@@ -47,6 +47,11 @@ class BaseGenerator:
         return int(self._runner.info.cache_tokens)
 
     @property
+    def bound_plan_id(self) -> str | None:
+        """By which other programs can call a model made at run time. A saved one has none."""
+        return self._runner.plan.get("bound_plan_id")
+
+    @property
     def end_tokens(self) -> list[int]:
         """The ids at which the model stops by default."""
         return list(self._runner.info.stop_tokens)
