@@ -124,6 +124,14 @@ Cases DecoderCases() {
        "cache_append {cache: 5 values: 52 positions: 6 output: 53} |"
        "attention {q: 52 k: 53 v: 53 o: 90 kv_lens: 7}",
        "[3,4,64]; [64,128] strides: [1, 64]; [40,16]; int32[3,4]; [3,24,2,64]; int32[3]; int32[3]"},
+      // What fuses without a matmul.
+      {"rms_norm {x: 1 scale: 2 y: 50} | rope {x: 50 cos: 3 sin: 3 positions: 4 y: 90} |"
+       "cache_append {cache: 5 values: 90 positions: 6 output: 51} |"
+       "cache_append {cache: 7 values: 1 positions: 6 output: 52}",
+       "[b,2,2,64]; [64]; float32[40,16]; int32[b,2]; [b,24,2,64]; int32[b]; fp8_e4m3[b,24,2,64]"},
+      {"rms_norm {x: 1 scale: 2 y: 50} | pointwise {mode: ADD inputs: [50, 3] output: 90} |"
+       "rms_norm {x: 90 scale: 2 y: 91}",
+       "[b,512]; [512]; [b,512]"},
       {"cache_append {cache: 1 values: 2 positions: 3 lengths: 4 scale: 5 output: 50} |"
        "attention {q: 2 k: 50 v: 50 o: 90 kv_lens: 4 k_scale: 5 v_scale: 5}",
        "fp8_e4m3[b,24,2,64]; [b,3,2,64]; int64[b]; int32[b]; float32[2]"},

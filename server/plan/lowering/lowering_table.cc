@@ -28,7 +28,7 @@ Lowerings LoweringTable(DeviceKind kind) {
             cpu::CumsumLowerings(), cpu::IndexingLowerings(), CopyLowerings()}));
   static const absl::NoDestructor kCuda(
       Join({cuda::HopperLinearLowerings(), cuda::HopperSampleLowerings(),
-            cuda::HopperQuantizeLowerings(), cuda::MatmulLowerings(),
+            cuda::HopperFusedRowLowerings(), cuda::HopperRopeLowerings(), cuda::MatmulLowerings(),
             cuda::GroupedMatmulLowerings(), cuda::AttentionLowerings(),
             cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::TopKLowerings(),
             cuda::CumsumLowerings(), cuda::IndexingLowerings(), CopyLowerings()}));

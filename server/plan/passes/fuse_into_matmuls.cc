@@ -15,9 +15,6 @@
 namespace kernelwire {
 namespace {
 
-// The last two dimensions of RoPE's and a cache append's operands are the heads of one row.
-constexpr int kHeadAxes = 2;
-
 ValueId Id(int64_t operand) { return static_cast<ValueId>(operand); }
 
 std::string Describe(const GatedSum& sum) {
@@ -55,7 +52,7 @@ class MatmulFusionPass {
     if (!matmul || values_.tensor(x)) return;
 
     Operation operation = instructions_[*matmul].operation;
-    const auto first = FirstColumn(x, kHeadAxes, Id(operation.node.matmul().c()), 1);
+    const auto first = FirstColumn(values_, x, kHeadAxes, Id(operation.node.matmul().c()), 1);
     if (!first || operation.fusion.rotation) return;
     operation.fusion.rotation = {
         .node = offered.sources.front(), .rope = rope, .first_column = *first};
@@ -74,9 +71,10 @@ class MatmulFusionPass {
 
     Operation operation = instructions_[*matmul].operation;
     MatmulFusion::Append fused = {.node = offered.sources.front(), .append = append};
-    std::optional<int64_t> first = FirstColumn(rows, kHeadAxes, Id(operation.node.matmul().c()), 1);
+    std::optional<int64_t> first =
+        FirstColumn(values_, rows, kHeadAxes, Id(operation.node.matmul().c()), 1);
     if (const auto& rotation = operation.fusion.rotation; rotation && !first) {
-      first = FirstColumn(rows, kHeadAxes, Id(rotation->rope.y()), kHeadAxes);
+      first = FirstColumn(values_, rows, kHeadAxes, Id(rotation->rope.y()), kHeadAxes);
       fused.first_column = rotation->first_column;
       fused.rotated = true;
     }
@@ -101,7 +99,7 @@ class MatmulFusionPass {
     const ValueId y = offered.writes.front();
     const std::optional<MatmulFusion::Norm> norm = AsRowNorm(offered.operation.node, values_[x]);
     if (!norm || values_[x].type != values_[y].type || values_[a].dim(-1) != values_[y].dim(-1) ||
-        FirstColumn(a, 1, y, 1) != 0) {
+        FirstColumn(values_, a, 1, y, 1) != 0) {
       return;
     }
     std::optional<Dims> strides = ReshapedStrides(values_[x], values_[a].dims);
@@ -169,7 +167,7 @@ class MatmulFusionPass {
     }
     const Operation& matmul = instructions_[*position].operation;
     const ValueId product = Id(matmul.node.matmul().c());
-    const std::optional<int64_t> first = FirstColumn(id, 1, product, 1);
+    const std::optional<int64_t> first = FirstColumn(values_, id, 1, product, 1);
     if (!first || !matmul.fusion.empty()) return std::nullopt;
 
     WeightValues weights = WeightsOf(matmul);
@@ -193,24 +191,6 @@ class MatmulFusionPass {
     dims.back() = count;
     operand = values_.AddView(operand, std::move(dims), value.strides, offset);
     return true;
-  }
-
-  // The column at which `part` begins, if it is a view of a range of the columns of `whole` and of
-  // all its rows, in order. A row spans the last `part_axes` or `whole_axes` dimensions.
-  std::optional<int64_t> FirstColumn(ValueId part, int part_axes, ValueId whole,
-                                     int whole_axes) const {
-    const Value& some = values_[part];
-    const Value& all = values_[whole];
-    const std::optional<Dim> stride = RowStride(some, part_axes);
-    if (values_.storage(part) != values_.storage(whole) || !stride ||
-        stride != RowStride(all, whole_axes) ||
-        RowCount(some, part_axes) != RowCount(all, whole_axes)) {
-      return std::nullopt;
-    }
-    const std::optional<int64_t> first = (values_.offset(part) - values_.offset(whole)).constant();
-    const std::optional<int64_t> spare =
-        (RowLength(all, whole_axes) - RowLength(some, part_axes)).constant();
-    return first && spare && *first <= *spare ? first : std::nullopt;
   }
 
   std::optional<int> MatmulWriting(ValueId id) const {

@@ -9,6 +9,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
+#include "server/plan/ir/strides.h"
 
 namespace kernelwire {
 namespace {
@@ -16,41 +17,48 @@ namespace {
 // An instruction moves past at most this many others, which keeps the pass linear.
 constexpr int kMaxDistance = 128;
 
-// The instruction for a matmul with a fused prologue or epilogue. It reads only what its kernel
-// fetches from memory.
-Instruction InstructionFor(Operation operation) {
-  Instruction fused;
-  const auto reads = [&](std::initializer_list<std::optional<int64_t>> ids) {
-    for (const std::optional<int64_t> id : ids) {
-      if (id) fused.reads.push_back(static_cast<ValueId>(*id));
-    }
-  };
-  const auto writes = [&](int64_t id) { fused.writes.push_back(static_cast<ValueId>(id)); };
-
-  const MatmulFusion& fusion = operation.fusion;
-  const WeightValues weights = WeightsOf(operation);
-  reads({operation.node.matmul().a(), fusion.residual});
-  reads({weights.b, weights.scale, weights.zero_point, weights.bias});
-  writes(operation.node.matmul().c());
-  if (const auto& up = fusion.up) reads({up->b, up->scale, up->zero_point, up->bias});
-  if (const auto& norm = fusion.norm) reads({norm->scale, norm->bias});
-  if (fusion.rotation) {
-    const v1::Rope& rope = fusion.rotation->rope;
-    reads({rope.cos(), rope.sin(), Optional(rope.has_positions(), rope.positions())});
-    writes(rope.y());
+void AddReads(std::initializer_list<std::optional<int64_t>> ids, Instruction& fused) {
+  for (const std::optional<int64_t> id : ids) {
+    if (id) fused.reads.push_back(static_cast<ValueId>(*id));
   }
-  for (const MatmulFusion::Append& each : fusion.appends) {
-    const v1::CacheAppend& append = each.append;
-    reads({append.positions(), Optional(append.has_page_table(), append.page_table()),
-           Optional(append.has_lengths(), append.lengths()),
-           Optional(append.has_scale(), append.scale())});
-    writes(append.output());
-  }
-  fused.operation = std::move(operation);
-  return fused;
 }
 
 }  // namespace
+
+std::optional<int64_t> FirstColumn(const ValueTable& values, ValueId part, int part_axes,
+                                   ValueId whole, int whole_axes) {
+  const Value& some = values[part];
+  const Value& all = values[whole];
+  const std::optional<Dim> stride = RowStride(some, part_axes);
+  if (values.storage(part) != values.storage(whole) || !stride ||
+      stride != RowStride(all, whole_axes) ||
+      RowCount(some, part_axes) != RowCount(all, whole_axes)) {
+    return std::nullopt;
+  }
+  const std::optional<int64_t> first = (values.offset(part) - values.offset(whole)).constant();
+  const std::optional<int64_t> spare =
+      (RowLength(all, whole_axes) - RowLength(some, part_axes)).constant();
+  return first && spare && *first <= *spare ? first : std::nullopt;
+}
+
+void AddOperands(const MatmulFusion& fusion, Instruction& fused) {
+  AddReads({fusion.residual}, fused);
+  if (const auto& up = fusion.up) AddReads({up->b, up->scale, up->zero_point, up->bias}, fused);
+  if (const auto& norm = fusion.norm) AddReads({norm->scale, norm->bias}, fused);
+  if (fusion.rotation) {
+    const v1::Rope& rope = fusion.rotation->rope;
+    AddReads({rope.cos(), rope.sin(), Optional(rope.has_positions(), rope.positions())}, fused);
+    fused.writes.push_back(static_cast<ValueId>(rope.y()));
+  }
+  for (const MatmulFusion::Append& each : fusion.appends) {
+    const v1::CacheAppend& append = each.append;
+    AddReads({append.positions(), Optional(append.has_page_table(), append.page_table()),
+              Optional(append.has_lengths(), append.lengths()),
+              Optional(append.has_scale(), append.scale())},
+             fused);
+    fused.writes.push_back(static_cast<ValueId>(append.output()));
+  }
+}
 
 Fuser::Fuser(SupportsFusion supports, Program& program)
     : supports_(supports),
@@ -64,13 +72,27 @@ Fuser::Fuser(SupportsFusion supports, Program& program)
 }
 
 bool Fuser::Fuse(std::span<const int> members, Operation operation, std::string_view what) {
+  // It reads only what its kernel fetches from memory.
+  const v1::Matmul& matmul = operation.node.matmul();
+  const WeightValues weights = WeightsOf(operation);
+  Instruction fused = {.writes = {static_cast<ValueId>(matmul.c())}};
+  AddReads({matmul.a(), weights.b, weights.scale, weights.zero_point, weights.bias}, fused);
+  AddOperands(operation.fusion, fused);
+  fused.operation = std::move(operation);
+  for (const int member : members) {
+    const Instruction& old = instructions_[member];
+    if (old.Runs(v1::Node::kMatmul)) absl::c_copy(old.notes, std::back_inserter(fused.notes));
+  }
+  return Replace(members, std::move(fused), what);
+}
+
+bool Fuser::Replace(std::span<const int> members, Instruction fused, std::string_view what) {
   const auto computes_alike = [&](int member) {
     return instructions_[member].operation.node.compute_data_type() ==
-           operation.node.compute_data_type();
+           fused.operation.node.compute_data_type();
   };
   if (!absl::c_all_of(members, computes_alike)) return false;
 
-  Instruction fused = InstructionFor(std::move(operation));
   if (RacesWithItself(fused) || LosesAResult(members, fused)) return false;
   const auto place = absl::c_find_if(members, [&](int at) { return CanGatherAt(at, members); });
   if (place == members.end()) return false;
@@ -79,9 +101,7 @@ bool Fuser::Fuse(std::span<const int> members, Operation operation, std::string_
   std::vector<NodeId>& sources = fused.operation.sources;
   sources.clear();
   for (const int member : members) {
-    const Instruction& old = instructions_[member];
-    absl::c_copy(old.operation.sources, std::back_inserter(sources));
-    if (old.Runs(v1::Node::kMatmul)) absl::c_copy(old.notes, std::back_inserter(fused.notes));
+    absl::c_copy(instructions_[member].operation.sources, std::back_inserter(sources));
     Remove(member);
   }
   fused.notes.push_back(absl::StrCat("fused: ", what));
@@ -144,13 +164,13 @@ bool Fuser::CanGatherAt(int place, std::span<const int> members) const {
   return true;
 }
 
-bool Fuser::IsSupported(const Operation& operation, Instruction& matmul,
+bool Fuser::IsSupported(const Operation& operation, Instruction& host,
                         std::string_view what) const {
   const absl::Status support = supports_(operation);
   if (support.ok()) return true;
-  // A refusal that also applies to the unfused matmul is noted later, when its kernel is chosen.
-  if (!support.message().empty() && support.message() != supports_(matmul.operation).message()) {
-    matmul.notes.push_back(absl::StrCat("not fused: ", what, ", since ", support.message()));
+  // A refusal that also applies to the unfused operation is noted later, when its kernel is chosen.
+  if (!support.message().empty() && support.message() != supports_(host.operation).message()) {
+    host.notes.push_back(absl::StrCat("not fused: ", what, ", since ", support.message()));
   }
   return false;
 }

@@ -16,6 +16,7 @@
 #include "graph/ir/operands.h"
 #include "graph/validate/fault.h"
 #include "server/plan/ir/strides.h"
+#include "server/plan/passes/fuse_between_matmuls.h"
 #include "server/plan/passes/fuse_dynamic_quantization.h"
 #include "server/plan/passes/passes.h"
 #include "server/plan/passes/workspace.h"
@@ -259,6 +260,8 @@ absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
     const auto supports = [&](const Operation& fused) { return planner.SupportsFused(fused); };
     FuseDynamicQuantization(supports, program);
     FuseIntoMatmuls(supports, program);
+    FuseRopeAndAppends(supports, program);
+    FuseResidualsAndNorms(supports, program);
     ConcatenateInPlace(program);
   }
   for (const Instruction& instruction : program.instructions) {

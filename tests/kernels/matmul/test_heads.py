@@ -119,9 +119,9 @@ def test_one_launch_takes_it_all(layers, rng, changes):
     layers.check_fusion(qkv, qkv.kernels(), **qkv.inputs(rng))
 
 
-def test_more_rows_run_the_same_graph_node_by_node(layers, rng):
+def test_more_rows_leave_the_matmul_by_itself(layers, rng):
     qkv = Qkv(batch=17)
-    kernels = ["rms_norm", TILED, "rope", "copy", "cache_append", "cache_append"]
+    kernels = ["rms_norm", TILED, "rope_append", "copy"]
     layers.check_fusion(qkv, kernels, **qkv.inputs(rng))
 
 

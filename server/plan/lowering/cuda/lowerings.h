@@ -9,7 +9,9 @@ namespace kernelwire::cuda {
 // Matmuls with their prologue and epilogue, and norms of few rows.
 Lowerings HopperLinearLowerings();
 Lowerings HopperSampleLowerings();
-Lowerings HopperQuantizeLowerings();
+// What the passes fuse between matmuls.
+Lowerings HopperFusedRowLowerings();
+Lowerings HopperRopeLowerings();
 Lowerings MatmulLowerings();
 Lowerings GroupedMatmulLowerings();
 Lowerings AttentionLowerings();

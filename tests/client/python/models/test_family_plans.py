@@ -40,9 +40,9 @@ STEPS = [
     {"decodes": 32, "chunks": 2, "chunk_tokens": 1024},
 ]
 FAST = {
-    *("flash_attn/hopper", "flash_attn/hopper/decode", "cache_append", "rope"),
+    *("flash_attn/hopper", "flash_attn/hopper/decode", "cache_append", "rope", "rope_append"),
     *("skinny_matmul", "swap_ab_matmul", "tiled_matmul", "cublaslt", "grouped_matmul"),
-    *("row_norm", "vector_pointwise", "view"),
+    *("row_norm", "residual_norm", "vector_pointwise", "view"),
     # These see only heads, a router's scores, the experts' results or indices.
     *("rms_norm", "top_k", "softmax", "reduce", "gather", "concatenate", "iota", "pointwise"),
 }

@@ -149,12 +149,11 @@ TEST_F(MatmulFusionTest, QuantizedWeightsLeaveTheSkinnyKernelSoonerIfTheyAreWide
   EXPECT_THAT(PlanAt(4096).kernels, ElementsAre(kSwapAb, kSwapAb));
 }
 
-TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGate) {
+TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGateIntoAMatmul) {
   sketch_.Output(LlamaLayer(x_));
   EXPECT_THAT(PlanAt(4096).kernels,
-              ElementsAre("row_norm", "cublaslt", "rope", "cache_append", "cache_append",
-                          "flash_attn/hopper/decode", "cublaslt", kPointwise, "row_norm", kTiled,
-                          "cublaslt", kPointwise));
+              ElementsAre("row_norm", "cublaslt", "rope_append", "flash_attn/hopper/decode",
+                          "cublaslt", "residual_norm", kTiled, "cublaslt", kPointwise));
 }
 
 TEST_F(MatmulFusionTest, WithoutAKernelNothingIsFused) {

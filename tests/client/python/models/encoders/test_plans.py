@@ -14,6 +14,7 @@ from kernelwire.models.weights import Weights
 FAST = {
     *("flash_attn/hopper", "flash_attn/hopper/decode", "row_norm", "rope", "vector_pointwise"),
     *("skinny_matmul", "swap_ab_matmul", "tiled_matmul", "cublaslt", "view"),
+    *("rope_append", "residual_norm"),
 }
 # As narrow as row_norm takes.
 WIDE = {"hidden_size": 256, "intermediate_size": 512}

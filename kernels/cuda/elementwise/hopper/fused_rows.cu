@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/elementwise/hopper/dynamic_quantize.h"
+#include "kernels/cuda/elementwise/hopper/fused_rows.h"
 #include "kernels/cuda/hopper/launch.cuh"
 #include "kernels/cuda/matmul/hopper/activate.cuh"
 #include "kernels/cuda/matmul/hopper/row_norm.cuh"
@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kVectorsPerThread = 4;
-static_assert(kMaxThreads * kVectorsPerThread * kVectorElements == kMaxQuantizedRowLength);
+static_assert(kMaxThreads * kVectorsPerThread * kVectorElements == kMaxFusedRowLength);
 static_assert(kVectorElements == kLeastQuantizedBlock);
 
 // A thread's part of a row. Vectors past the row's end are zeros.
@@ -23,14 +23,16 @@ using RowPart = uint4[kVectorsPerThread];
 
 CUTE_DEVICE int IndexOf(int vector) { return static_cast<int>(vector * blockDim.x + threadIdx.x); }
 
-CUTE_DEVICE bool IsInRow(const DynamicQuantization& args, int vector) {
+CUTE_DEVICE bool IsInRow(const FusedRows& args, int vector) {
   return IndexOf(vector) * kVectorElements < args.length;
 }
 
-CUTE_DEVICE void Load(const DynamicQuantization& args, const void* data, int64_t stride,
-                      RowPart& part) {
-  const auto* row =
-      reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(data) + blockIdx.x * stride);
+CUTE_DEVICE uint4* RowOf(const FusedRows::Rows& rows) {
+  return reinterpret_cast<uint4*>(static_cast<uint16_t*>(rows.data) + blockIdx.x * rows.stride);
+}
+
+CUTE_DEVICE void Load(const FusedRows& args, const FusedRows::Rows& from, RowPart& part) {
+  const uint4* row = RowOf(from);
 #pragma unroll
   for (int v = 0; v < kVectorsPerThread; ++v) {
     part[v] = make_uint4(0, 0, 0, 0);
@@ -38,10 +40,26 @@ CUTE_DEVICE void Load(const DynamicQuantization& args, const void* data, int64_t
   }
 }
 
+CUTE_DEVICE void Store(const FusedRows& args, const FusedRows::Rows& to, const RowPart& part) {
+  uint4* row = RowOf(to);
+#pragma unroll
+  for (int v = 0; v < kVectorsPerThread; ++v) {
+    if (IsInRow(args, v)) row[IndexOf(v)] = part[v];
+  }
+}
+
+// One block does it, since more would queue for the same lines.
+CUTE_DEVICE void PrefetchScale(const FusedRows& args, const FusedRows::RmsNorm& norm) {
+  if (blockIdx.x != 0 || norm.scale.data == nullptr) return;
+  for (int v = 0; IsInRow(args, v); ++v) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(RowOf(norm.scale) + IndexOf(v)));
+  }
+}
+
 // Replaces each vector in the row by change(vector) * factors, or without them by change(vector).
 template <DataType kType, typename Change>
-CUTE_DEVICE void Multiply(const DynamicQuantization& args, RowPart& part, Change change,
-                          bool has_factors, const RowPart& factors) {
+CUTE_DEVICE void Multiply(const FusedRows& args, RowPart& part, Change change, bool has_factors,
+                          const RowPart& factors) {
 #pragma unroll
   for (int v = 0; v < kVectorsPerThread; ++v) {
     if (!IsInRow(args, v)) continue;
@@ -57,9 +75,9 @@ CUTE_DEVICE void Multiply(const DynamicQuantization& args, RowPart& part, Change
 }
 
 template <DataType kType>
-CUTE_DEVICE void Normalize(const DynamicQuantization& args, RowPart& part) {
+CUTE_DEVICE void Normalize(const FusedRows& args, const FusedRows::RmsNorm& norm, RowPart& part) {
   RowPart scale = {};
-  if (args.norm_scale != nullptr) Load(args, args.norm_scale, 0, scale);
+  if (norm.scale.data != nullptr) Load(args, norm.scale, scale);
   float sum = 0;
 #pragma unroll
   for (const uint4& codes : part) {
@@ -68,19 +86,35 @@ CUTE_DEVICE void Normalize(const DynamicQuantization& args, RowPart& part) {
     for (const float element : vector.elements) sum += element * element;
   }
   sum = ThreadGroup().Reduce(sum, [](float a, float b) { return a + b; });
-  const float factor = Rsqrt(Quotient(sum, static_cast<float>(args.length)) + args.epsilon);
+  const float factor = Rsqrt(Quotient(sum, static_cast<float>(args.length)) + norm.epsilon);
   const auto normalize = [factor](float (&elements)[kVectorElements]) {
 #pragma unroll
     for (float& element : elements) element *= factor;
   };
-  Multiply<kType>(args, part, normalize, args.norm_scale != nullptr, scale);
+  Multiply<kType>(args, part, normalize, norm.scale.data != nullptr, scale);
 }
 
 template <DataType kType>
-CUTE_DEVICE void Gate(const DynamicQuantization& args, const FastActivation& activation,
-                      RowPart& part) {
+CUTE_DEVICE void AddResidual(const FusedRows& args, RowPart& part) {
+  RowPart residual;
+  Load(args, args.residual, residual);
+  if (args.first_norm.present) Normalize<kType>(args, args.first_norm, part);
+#pragma unroll
+  for (int v = 0; v < kVectorsPerThread; ++v) {
+    if (!IsInRow(args, v)) continue;
+    FloatVector<kType> sum(part[v]);
+    const FloatVector<kType> other(residual[v]);
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) sum.elements[i] += other.elements[i];
+    part[v] = sum.Round();
+  }
+  Store(args, args.sum, part);
+}
+
+template <DataType kType>
+CUTE_DEVICE void Gate(const FusedRows& args, const FastActivation& activation, RowPart& part) {
   RowPart up;
-  Load(args, args.up, args.up_stride, up);
+  Load(args, args.up, up);
   const auto activate = [&](float (&elements)[kVectorElements]) { activation.ApplyTo(elements); };
   Multiply<kType>(args, part, activate, true, up);
 }
@@ -115,20 +149,8 @@ CUTE_DEVICE uint2 Quantize(uint4 codes, float scale) {
   return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
-// It admits no kernel early: nothing promises that cuBLASLt waits before it reads the scales.
 template <DataType kType>
-__global__ void __launch_bounds__(kMaxThreads)
-    QuantizeRows(const __grid_constant__ DynamicQuantization args,
-                 const FastActivation activation) {
-  AwaitEarlierKernels();
-  RowPart part;
-  Load(args, args.x, args.x_stride, part);
-  if (args.up != nullptr) {
-    Gate<kType>(args, activation, part);
-  } else if (args.normalizes) {
-    Normalize<kType>(args, part);
-  }
-
+CUTE_DEVICE void StoreQuantized(const FusedRows& args, const RowPart& part) {
   const ThreadGroup group;
   const auto larger = [](uint32_t a, uint32_t b) { return max(a, b); };
   const auto scale_for = [&](uint32_t magnitude) {
@@ -157,13 +179,37 @@ __global__ void __launch_bounds__(kMaxThreads)
         args.scales[index >> (__ffs(lanes) - 1)] = scale;
       }
     }
-    if (IsInRow(args, v)) static_cast<uint2*>(args.y)[index] = Quantize<kType>(part[v], scale);
+    if (IsInRow(args, v)) static_cast<uint2*>(args.y.data)[index] = Quantize<kType>(part[v], scale);
+  }
+}
+
+template <DataType kType>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    ProcessRows(const __grid_constant__ FusedRows args, const FastActivation activation) {
+  // Nothing promises that cuBLASLt waits before it reads the scales.
+  if (args.scales == nullptr) AdmitNextKernel();
+  PrefetchScale(args, args.first_norm);
+  PrefetchScale(args, args.norm);
+  AwaitEarlierKernels();
+
+  RowPart part;
+  Load(args, args.x, part);
+  if (args.residual.data != nullptr) AddResidual<kType>(args, part);
+  if (args.up.data != nullptr) {
+    Gate<kType>(args, activation, part);
+  } else if (args.norm.present) {
+    Normalize<kType>(args, args.norm, part);
+  }
+  if (args.scales != nullptr) {
+    StoreQuantized<kType>(args, part);
+  } else if (args.y.data != nullptr) {
+    Store(args, args.y, part);
   }
 }
 
 }  // namespace
 
-cudaError_t LaunchDynamicQuantization(const DynamicQuantization& args, const Launch& launch) {
+cudaError_t LaunchFusedRows(const FusedRows& args, const Launch& launch) {
   // Few rows leave multiprocessors idle, and finish soonest with a vector for each thread.
   const int per_thread = args.rows < launch.multiprocessors ? 1 : kVectorsPerThread;
   const auto wanted = static_cast<unsigned>(CeilDiv(args.length, per_thread * kVectorElements));
@@ -172,8 +218,8 @@ cudaError_t LaunchDynamicQuantization(const DynamicQuantization& args, const Lau
       .threads = std::clamp(static_cast<int>(std::bit_ceil(wanted)), kWarpSize, kMaxThreads)};
   const FastActivation activation(args.activation);
   return args.type == DataType::kFloat16
-             ? LaunchKernel<QuantizeRows<DataType::kFloat16>>(grid, launch, args, activation)
-             : LaunchKernel<QuantizeRows<DataType::kBFloat16>>(grid, launch, args, activation);
+             ? LaunchKernel<ProcessRows<DataType::kFloat16>>(grid, launch, args, activation)
+             : LaunchKernel<ProcessRows<DataType::kBFloat16>>(grid, launch, args, activation);
 }
 
 }  // namespace kernelwire::cuda::hopper
