@@ -8,7 +8,6 @@ geometric means. docs/performance.md describes the method.
 import argparse
 import shlex
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -27,12 +26,14 @@ from suites import (
     experts,
     fp8,
     generation,
+    language_models,
     modules,
     quantized,
     rows,
     sampling,
     service,
     sharing,
+    speculation,
 )
 
 SUITES = {
@@ -58,6 +59,8 @@ SUITES = {
     "generate": generation.generate,
     "scheduling": generation.scheduling,
     "saturated": generation.saturated,
+    "language_models": language_models.language_models,
+    "speculation": speculation.speculation,
     "rpc": service.rpc,
     "throughput": service.throughput,
     "batching": batching.batching,
@@ -66,7 +69,7 @@ SUITES = {
     "neighbours": sharing.neighbours,
     "graph_size": sharing.graph_size,
 }
-RUN_WITHOUT_GPU = {"neighbours", "graph_size"}
+RUN_WITHOUT_GPU = {"speculation", "neighbours", "graph_size"}
 
 
 def main() -> None:
@@ -74,7 +77,6 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--server-flags", default="", help="more flags for each server")
     parser.add_argument("--client-flags", default="", help="more flags for the C++ client")
-    parser.add_argument("--models", type=Path, help="a folder that keeps 32 GB of random models")
     parser.add_argument(
         "--sweep-cases", type=int, default=attention_sweep.CASES, help="how many the sweep takes"
     )
@@ -94,8 +96,7 @@ def main() -> None:
     versions = f"torch {torch.__version__} cudnn {torch.backends.cudnn.version()}"
     print("#", torch.cuda.get_device_name() if has_gpu else "CPU", versions)
     report = Report()
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        loopback.MODEL_DIR = args.models or Path(folder)
+    with torch.no_grad():
         for name in suites:
             SUITES[name](report)
     report.summarize()

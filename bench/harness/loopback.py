@@ -17,7 +17,6 @@ import kernelwire as kw
 # From the command line of run.py, for every server and for every run of the C++ client.
 SERVER_FLAGS: list[str] = []
 CLIENT_FLAGS: list[str] = []
-MODEL_DIR = Path()  # Where suites save their models.
 
 
 @dataclass(frozen=True)
