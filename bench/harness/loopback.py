@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,11 @@ class Server:
     metrics: str  # Their address.
     pid: int
     client: kw.Client
+
+    def metric(self, name: str) -> float:
+        with urllib.request.urlopen(f"http://{self.metrics}/metrics") as page:
+            text = page.read().decode()
+        return float(re.findall(rf"^kernelwire_{name} (.+)$", text, re.MULTILINE)[0])
 
 
 @dataclass(frozen=True)

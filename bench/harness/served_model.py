@@ -29,12 +29,11 @@ class ServedModel:
     def load(self, **options: object) -> dict[str, Any]:
         """What `kernelwire load --generate` measures."""
         with tempfile.NamedTemporaryFile(suffix=".json") as report:
-            options |= {
-                "server": self.server.address,
-                "bound_plan_id": self.model.bound_plan_id,
-                "vocabulary": self.model.vocabulary,
-                "report": report.name,
-            }
+            options |= {"server": self.server.address, "report": report.name}
+            if plan := self.model.bound_plan_id:
+                options |= {"bound_plan_id": plan, "vocabulary": self.model.vocabulary}
+            else:
+                options["model"] = self.name
             words = [f"--{option}={value}" for option, value in options.items()]
             command = ["kernelwire", "load", "--generate", *words]
             subprocess.run(command, check=True, capture_output=True)

@@ -8,9 +8,8 @@ from functools import partial
 
 import torch
 
-import kernelwire as kw
 import kernelwire.torch
-from harness.loopback import serve
+from harness.loopback import Server, serve
 from harness.timing import OURS, Report, microseconds, wall_microseconds
 from kernelwire.models import Encoder
 from reference.accuracy import assert_accurate
@@ -51,25 +50,27 @@ def _time_peer(model: torch.nn.Module, inputs: Inputs) -> float:
     return microseconds(compiled, [{name: x.cuda() for name, x in inputs.items()}] * 4)
 
 
-def _device_microseconds(remote: kernelwire.torch.CompiledModule, inputs: Inputs) -> float:
-    """By the server's own clock. Only the plan under the module reports it."""
-    plan = remote._model._bound
-    assert plan is not None
-    runs = (plan.run(inputs, return_timings=True).timings for _ in range(CALLS))
-    times = [float(timings.device_ns) / 1e3 for timings in runs if timings is not None]
-    return statistics.median(times[WARM_UP_CALLS:])
+def _time_ours(
+    report: Report, server: Server, case: str, name: str, call: Callable[[], object]
+) -> float:
+    """The GPU's time for a call, by the server's own clock."""
+    at_client, on_gpu = [], []
+    for _ in range(CALLS):
+        before = server.metric("device_seconds_sum")
+        at_client.append(wall_microseconds(call))
+        on_gpu.append((server.metric("device_seconds_sum") - before) * 1e6)
+    us, client_us = (statistics.median(times[WARM_UP_CALLS:]) for times in (on_gpu, at_client))
+    report.row(case, name, us, f"{client_us:.0f} us at the client")
+    return us
 
 
 def _case(
-    report: Report, client: kw.Client, case: str, model: torch.nn.Module, inputs: Inputs
+    report: Report, server: Server, case: str, model: torch.nn.Module, inputs: Inputs
 ) -> None:
     theirs = _time_peer(model, inputs)
     report.row(case, "torch.compile+graph", theirs)
-    with kernelwire.torch.compile(model, kwargs=inputs, client=client) as remote:
-        ours = _device_microseconds(remote, inputs)
-        kernels = remote.explain().kernels
-        report.row(case, OURS, ours, f"{len(kernels)} launches", " ".join(sorted(set(kernels))))
-        report.row(case, f"{OURS} (at the client)", _client_microseconds(partial(remote, **inputs)))
+    with kernelwire.torch.compile(model, kwargs=inputs, client=server.client) as remote:
+        ours = _time_ours(report, server, case, OURS, partial(remote, **inputs))
         actual = remote(**inputs)[0][:CHECKED_ROWS]
     exact, baseline = (_first_rows(model, inputs, t) for t in (torch.float64, torch.float16))
     assert_accurate(actual.numpy(), exact.numpy(), baseline.numpy(), label=case)
@@ -86,14 +87,11 @@ class _MeanPooled(torch.nn.Module):
         return hidden.mean(1)
 
 
-def _client_microseconds(call: Callable[[], object]) -> float:
-    return statistics.median([wall_microseconds(call) for _ in range(CALLS)][WARM_UP_CALLS:])
-
-
-def _imported_against_built(report: Report, client: kw.Client) -> None:
+def _imported_against_built(report: Report, server: Server) -> None:
     """MiniLM's embeddings, from its module and from `kernelwire.models`."""
     import transformers
 
+    client = server.client
     config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
     model = transformers.BertModel(config).half().eval()
     with tempfile.TemporaryDirectory() as folder:
@@ -101,23 +99,16 @@ def _imported_against_built(report: Report, client: kw.Client) -> None:
         built = Encoder(client, folder, dtype="float16", normalize=False, progress=False)
         for batch in BATCHES:
             case, ids = f"minilm b{batch}", torch.randint(30_000, (batch, TOKENS))
-            built_us = _client_microseconds(partial(built.embed, list(ids.int().numpy())))
+            embed = partial(built.embed, list(ids.int().numpy()))
+            built_us = _time_ours(report, server, case, "built", embed)
             with kernelwire.torch.compile(_MeanPooled(model).eval(), ids, client=client) as remote:
-                imported_us = _client_microseconds(partial(remote, ids))
-            report.row(case, "kernelwire.models (at the client)", built_us)
-            report.row(case, "kernelwire.torch (at the client)", imported_us)
+                imported_us = _time_ours(report, server, case, "imported", partial(remote, ids))
             report.compare("the imported MiniLM against ours", built_us, imported_us)
 
 
 def modules(report: Report) -> None:
     with serve() as server:
-        _imported_against_built(report, server.client)
+        _imported_against_built(report, server)
         for name, model, make_inputs in _models():
             for batch in BATCHES:
-                _case(
-                    report,
-                    server.client,
-                    f"{name} b{batch}",
-                    model.half().eval(),
-                    make_inputs(batch),
-                )
+                _case(report, server, f"{name} b{batch}", model.half().eval(), make_inputs(batch))
