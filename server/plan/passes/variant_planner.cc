@@ -18,6 +18,7 @@
 #include "server/plan/ir/strides.h"
 #include "server/plan/passes/fuse_between_matmuls.h"
 #include "server/plan/passes/fuse_dynamic_quantization.h"
+#include "server/plan/passes/fuse_experts.h"
 #include "server/plan/passes/passes.h"
 #include "server/plan/passes/workspace.h"
 
@@ -258,6 +259,7 @@ absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
   VariantPlanner planner(program, target);
   if (program.fuses_into_matmuls) {
     const auto supports = [&](const Operation& fused) { return planner.SupportsFused(fused); };
+    FuseExperts(supports, program);
     FuseDynamicQuantization(supports, program);
     FuseIntoMatmuls(supports, program);
     FuseRopeAndAppends(supports, program);
