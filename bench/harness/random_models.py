@@ -3,6 +3,7 @@
 The server fills the weights from a small random buffer, so a model of any size takes seconds.
 """
 
+import functools
 import json
 import math
 import tempfile
@@ -35,14 +36,13 @@ def step_graph(config: Mapping[str, Any], **options: Any) -> kw.StepGraph:
 def random_weights(client: kw.Client, graph: kw.StepGraph) -> dict[str, kw.ResidentTensor]:
     """For `client.bind_language_model`."""
     random = np.random.default_rng(0)
-    normal = random.standard_normal(_PIECE + _PLACES * _ALIGNMENT, np.float32)
     has_experts = any(node.HasField("grouped_matmul") for node in graph.proto.nodes)
     sources: dict[object, tuple[kw.ResidentTensor, kw.Plan]] = {}
     weights = {}
     for name, io in graph.weight_inputs().items():
         kind = io.dtype, *_distribution(name, io.dtype, has_experts)
         if kind not in sources:
-            sources[kind] = client.upload(_numbers(normal, *kind)), _copier(client, io.dtype)
+            sources[kind] = client.upload(_buffer(*kind)), _copier(client, io.dtype)
         buffer, copy = sources[kind]
         weight = weights[name] = client.allocate(io.descriptor.dims, io.dtype)
         for start in range(0, weight.size, _PIECE):
@@ -64,9 +64,9 @@ def _distribution(name: str, dtype: np.dtype[Any], has_experts: bool) -> tuple[f
     return 0, 8 if has_experts and "embed" in name else DEVIATION
 
 
-def _numbers(
-    normal: NDArray[np.float32], dtype: np.dtype[Any], mean: float, deviation: float
-) -> NDArray[Any]:
+@functools.cache
+def _buffer(dtype: np.dtype[Any], mean: float, deviation: float) -> NDArray[Any]:
+    normal = np.random.default_rng(0).standard_normal(_PIECE + _PLACES * _ALIGNMENT, np.float32)
     numbers = mean + deviation * np.clip(normal, -2, 2)
     return (numbers.round() if dtype == ml_dtypes.int4 else numbers).astype(dtype)
 

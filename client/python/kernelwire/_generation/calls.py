@@ -19,8 +19,8 @@ from kernelwire._rpc.retry import Idempotence
 from kernelwire._rpc.session import Session
 from kernelwire._rpc.transport import raise_if_set
 
-# Twice the default max_batch, so that the server has a request at hand whenever one ends.
-_MAX_OPEN_CALLS = 512
+# More than the default max_batch, so that the server has a request at hand whenever one ends.
+_MAX_OPEN_CALLS = 640
 # A signal that reaches another thread does not wake the main one, which has to look for it.
 _POLL_SECONDS = 0.2
 

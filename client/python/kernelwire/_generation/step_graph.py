@@ -21,7 +21,7 @@ from kernelwire.builder.core import shape_fields
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_DEFAULT_MAX_BATCH = 256
+_DEFAULT_MAX_BATCH = 512
 # More than any device holds. The server sets the pools' real size.
 _MAX_CACHE_TOKENS = 1 << 28
 _FP8_TYPES = ("fp8_e4m3", "fp8_e5m2")
@@ -82,7 +82,7 @@ class StepGraph(Graph):
         Args:
             dtype: As for `Graph`.
             max_length: The most tokens in a sequence that the model can read.
-            max_batch: The most sequences in a step. It defaults to 256, or a smaller `max_tokens`.
+            max_batch: The most sequences in a step. It defaults to 512, or a smaller `max_tokens`.
             max_tokens: The most tokens in a step. Longer prompts take several.
             page_size: The tokens in a page of the cache.
             cache_tokens: The size of the cache. By default the server goes by its free memory.

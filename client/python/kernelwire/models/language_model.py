@@ -35,7 +35,7 @@ class LanguageModel(kw.Generator):
         cache_dtype: Of the KV cache. It defaults to `dtype`; "fp8_e4m3" takes half of 16 bits.
         cache_tokens: The size of the KV cache. By default the server goes by its free memory.
         page_size: The tokens in a page of the cache.
-        max_batch: The most sequences in a step. It defaults to 256, or a smaller `max_tokens`.
+        max_batch: The most sequences in a step. It defaults to 512, or a smaller `max_tokens`.
         max_tokens: The most tokens in a step. Longer prompts take several.
         long_rope: For a checkpoint with long RoPE, takes its factors for long sequences at every
             length. Without it, sequences end at the original context.

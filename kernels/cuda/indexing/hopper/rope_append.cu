@@ -1,7 +1,7 @@
 // A block takes heads of one token, and adjacent lanes share a head. Each holds two vectors that
-// RoPE pairs up, at the same place in every head, so it reads its angles and its slots only once.
+// RoPE pairs up. Its angles and its slot are two loads away, which it starts before the previous
+// kernel has ended.
 
-#include <algorithm>
 #include <bit>
 
 #include "kernels/cuda/grid.h"
@@ -13,8 +13,6 @@ namespace kernelwire::cuda::hopper {
 namespace {
 
 constexpr int kThreads = 128;
-// With this many blocks for each multiprocessor, more would only repeat the look-ups.
-constexpr int kEnoughBlocks = 8;
 constexpr int64_t kNowhere = -1;
 static_assert(RopeAppend::kThreadElements == 2 * kVectorElements);
 
@@ -26,10 +24,10 @@ CUTE_DEVICE Element* At(const RopeAppend::Heads& heads, int64_t token, int head,
 
 // A thread's part of a head.
 struct Part {
-  CUTE_DEVICE Part(const RopeAppend& args, int lanes)
+  CUTE_DEVICE Part(const RopeAppend& args, int head, int lanes)
       : lanes(lanes), pair((static_cast<int>(threadIdx.x) & (lanes - 1)) * kVectorElements) {
-    exists = 2 * pair < args.head_dim;
-    rotates = pair < args.rotation.pairs;
+    exists = head < args.heads && 2 * pair < args.head_dim;
+    rotates = head < args.rotation.heads && pair < args.rotation.pairs;
     const bool is_split = rotates && !args.rotation.interleaved;
     columns[0] = is_split ? pair : 2 * pair;
     columns[1] = columns[0] + (is_split ? args.rotation.pairs : kVectorElements);
@@ -61,9 +59,8 @@ struct Part {
 // Those of a thread's pairs. A bad position leaves them zeros.
 template <DataType kType>
 struct Angles {
-  CUTE_DEVICE Angles(const RopeAppend::Rotation& rotation, const Part& part) {
+  CUTE_DEVICE Angles(const RopeAppend::Rotation& rotation, const Part& part, int position) {
     if (!part.rotates) return;
-    const int position = rotation.positions.data[blockIdx.x * rotation.positions.stride];
     if (!rotation.faults.Check(IndexKind::kPosition, position, 0, rotation.table_rows - 1)) return;
     const auto load = [&](const RopeAppend::Heads& table, float (&to)[kVectorElements]) {
       if (rotation.has_float32_tables) {
@@ -134,22 +131,42 @@ CUTE_DEVICE void Normalize(const RopeAppend& args, const Part& part, int head,
   }
 }
 
-// Where the block's token goes in the cache, in elements, or kNowhere after a bad index.
-CUTE_DEVICE int64_t FindSlot(const RopeAppend::Append& append) {
-  if (append.heads == 0) return kNowhere;
-  const unsigned sequence = blockIdx.x / append.sequence_tokens;
-  const int start = append.starts.data[sequence * append.starts.stride];
-  const int last_start = append.capacity - append.sequence_tokens;
-  if (!append.faults.Check(IndexKind::kPosition, start, 0, last_start)) return kNowhere;
-  unsigned slot = start + blockIdx.x % append.sequence_tokens;
-  int64_t outer = sequence;
-  if (const RopeAppend::Indices& table = append.page_table; table.data != nullptr) {
-    outer = table.data[sequence * table.stride + slot / append.page_size * append.page_stride];
-    slot %= append.page_size;
-    if (!append.faults.Check(IndexKind::kPage, outer, 0, append.pages - 1)) return kNowhere;
+// Where the block's token goes in a cache. Each stage only starts a load, and the next one uses it.
+class Slot {
+ public:
+  CUTE_DEVICE Slot(const RopeAppend::Append& append, bool is_wanted)
+      : append_(append), is_wanted_(is_wanted) {
+    if (!is_wanted_) return;
+    outer_ = blockIdx.x / append.sequence_tokens;
+    row_ = append.starts.data[outer_ * append.starts.stride];
   }
-  return outer * append.outer_stride + slot * append.cache.token_stride;
-}
+
+  CUTE_DEVICE void FindPage() {
+    is_wanted_ = is_wanted_ && append_.faults.Check(IndexKind::kPosition, row_, 0,
+                                                    append_.capacity - append_.sequence_tokens);
+    if (!is_wanted_) return;
+    row_ += static_cast<int>(blockIdx.x) - outer_ * append_.sequence_tokens;
+    const RopeAppend::Indices& table = append_.page_table;
+    if (table.data == nullptr) return;
+    const int page = row_ / append_.page_size;
+    row_ -= page * append_.page_size;
+    outer_ = table.data[outer_ * table.stride + page * append_.page_stride];
+  }
+
+  // In elements. It is kNowhere if it is not wanted, or after a bad index.
+  CUTE_DEVICE int64_t Offset() const {
+    if (!is_wanted_ || !append_.faults.Check(IndexKind::kPage, outer_, 0, append_.pages - 1)) {
+      return kNowhere;
+    }
+    return outer_ * append_.outer_stride + row_ * append_.cache.token_stride;
+  }
+
+ private:
+  const RopeAppend::Append& append_;
+  bool is_wanted_;
+  int outer_ = 0;  // The sequence, and then its page if it has pages.
+  int row_ = 0;
+};
 
 // It saturates.
 CUTE_DEVICE uint2 RoundToFp8(DataType type, const float (&elements)[kVectorElements]) {
@@ -190,43 +207,47 @@ CUTE_DEVICE void Append(const RopeAppend::Append& append, int64_t slot, const Pa
   }
 }
 
-CUTE_DEVICE bool Takes(const RopeAppend::Append& append, int head) {
-  return head >= append.first_head && head < append.first_head + append.heads;
-}
-
 template <DataType kType>
 __global__ void __launch_bounds__(kThreads)
     RotateAndAppend(const __grid_constant__ RopeAppend args, const int lanes) {
   AdmitNextKernel();
   if (!args.tables_are_constant) AwaitEarlierKernels();
   const RopeAppend::Rotation& rotation = args.rotation;
-  const Part part(args, lanes);
-  const Angles<kType> angles(rotation, part);
-  const int64_t slots[] = {FindSlot(args.appends[0]), FindSlot(args.appends[1])};
+  const int64_t token = blockIdx.x;
+  const int head = (blockIdx.y * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+  const Part part(args, head, lanes);
+  const auto takes = [&](const RopeAppend::Append& append) {
+    return part.exists && head >= append.first_head && head < append.first_head + append.heads;
+  };
+
+  const int position =
+      part.rotates ? rotation.positions.data[token * rotation.positions.stride] : 0;
+  Slot slots[] = {{args.appends[0], takes(args.appends[0])},
+                  {args.appends[1], takes(args.appends[1])}};
+  const Angles<kType> angles(rotation, part, position);
+  for (Slot& slot : slots) slot.FindPage();
   AwaitEarlierKernels();
 
-  const int64_t token = blockIdx.x;
-  const int lane_bits = __ffs(lanes) - 1;
-  for (int head = (blockIdx.y * kThreads + threadIdx.x) >> lane_bits; head < args.heads;
-       head += gridDim.y * kThreads >> lane_bits) {
-    uint4 codes[2] = {};
-    if (head < rotation.heads) {
-      if (part.exists) part.Load(rotation.x, token, head, codes);
-      FloatVector<kType> vectors[] = {FloatVector<kType>(codes[0]), FloatVector<kType>(codes[1])};
-      if (rotation.normalizes) Normalize(args, part, head, vectors);
-      if (part.rotates)
-        angles.Rotate(rotation.interleaved, vectors[0].elements, vectors[1].elements);
-      codes[0] = vectors[0].Round();
-      codes[1] = vectors[1].Round();
-      if (part.exists) part.Store(rotation.y, token, head, codes);
-    }
+  uint4 codes[2] = {};
+  const bool is_of_x = head < rotation.heads;
+  if (part.exists) {
+    const RopeAppend::Append& append = args.appends[takes(args.appends[1])];
+    part.Load(is_of_x ? rotation.x : append.values, token,
+              is_of_x ? head : head - append.first_head, codes);
+  }
+  if (is_of_x) {
+    FloatVector<kType> vectors[] = {FloatVector<kType>(codes[0]), FloatVector<kType>(codes[1])};
+    if (rotation.normalizes) Normalize(args, part, head, vectors);
+    if (part.rotates) angles.Rotate(rotation.interleaved, vectors[0].elements, vectors[1].elements);
+    codes[0] = vectors[0].Round();
+    codes[1] = vectors[1].Round();
+    if (part.exists) part.Store(rotation.y, token, head, codes);
+  }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const RopeAppend::Append& append = args.appends[i];
-      if (!part.exists || !Takes(append, head) || slots[i] == kNowhere) continue;
-      const int own_head = head - append.first_head;
-      if (append.values.data != nullptr) part.Load(append.values, token, own_head, codes);
-      Append<kType>(append, slots[i], part, own_head, codes);
+  for (int i = 0; i < 2; ++i) {
+    const RopeAppend::Append& append = args.appends[i];
+    if (const int64_t offset = slots[i].Offset(); offset != kNowhere) {
+      Append<kType>(append, offset, part, head - append.first_head, codes);
     }
   }
 }
@@ -236,9 +257,8 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t LaunchRopeAppend(const RopeAppend& args, const Launch& launch) {
   const auto lanes =
       static_cast<int>(std::bit_ceil<unsigned>(args.head_dim / RopeAppend::kThreadElements));
-  const int64_t wanted = CeilDiv(int64_t{kEnoughBlocks} * launch.multiprocessors, args.tokens);
-  const int64_t groups = std::min(wanted, CeilDiv(int64_t{args.heads} * lanes, kThreads));
-  const Grid grid{.blocks = dim3(static_cast<unsigned>(args.tokens), static_cast<unsigned>(groups)),
+  const Grid grid{.blocks = dim3(static_cast<unsigned>(args.tokens),
+                                 static_cast<unsigned>(CeilDiv(args.heads * lanes, kThreads))),
                   .threads = kThreads};
   return args.type == DataType::kFloat16
              ? LaunchKernel<RotateAndAppend<DataType::kFloat16>>(grid, launch, args, lanes)

@@ -21,7 +21,7 @@ namespace {
 using hopper::RopeAppend;
 
 constexpr int kHeadAxes = 2;
-constexpr int64_t kMaxHeads = 1 << 16;
+constexpr int64_t kMaxHeads = 1 << 14;  // Keeps the grid within its limits.
 
 // A value as rows of heads, or of indices, or nothing.
 struct Strided {
