@@ -141,7 +141,7 @@ WEIGHTS = [
     ("rows", "a_type"),
     [(1, BFLOAT16), (3, np.float32), (7, np.float16), (16, np.float32), (40, BFLOAT16)],
 )
-def test_quantized_weights(client, device, rng, b_type, scale_type, has_zero_point, rows, a_type):
+def test_quantized_weights(client, rng, b_type, scale_type, has_zero_point, rows, a_type):
     k, n = 1152, 24
     a, b = values(rng, (rows, k), a_type), values(rng, (k, n), b_type)
     for stored, scale_shape in zip(
@@ -151,9 +151,7 @@ def test_quantized_weights(client, device, rng, b_type, scale_type, has_zero_poi
         if has_zero_point:
             options["b_zero_point"] = values(rng, scale_shape, b_type)
         kernels = check(client, a, stored, a_type, **options)
-        if device == "cuda":
-            portable = "packed_matmul" if rows <= 4 else "cublaslt"
-            assert kernels in ([portable], ["skinny_matmul"], ["swap_ab_matmul"])
+        assert kernels != ["plain_matmul"]
 
 
 @pytest.mark.parametrize(

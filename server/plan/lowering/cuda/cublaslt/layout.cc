@@ -3,8 +3,6 @@
 #include <array>
 #include <vector>
 
-#include "kernels/common/fragment.h"
-
 namespace kernelwire::cuda {
 namespace {
 
@@ -60,19 +58,6 @@ std::optional<std::vector<Loop>> BatchLoops(const std::array<const Value*, 3>& o
 }
 
 }  // namespace
-
-bool IsInWholeFragments(const Value& value) {
-  const int contiguous = value.stride(-2) == 1 ? value.rank() - 2 : value.rank() - 1;
-  for (int axis = 0; axis < value.rank(); ++axis) {
-    if (axis == contiguous
-            ? value.stride(axis) != 1
-            : value.dim(axis) != 1 && !value.stride(axis).IsMultipleOf(kFragmentSize)) {
-      return false;
-    }
-  }
-  return value.alignment_bytes >= 8 && value.dim(-2).IsMultipleOf(kFragmentSize) &&
-         value.dim(-1).IsMultipleOf(kFragmentSize);
-}
 
 std::optional<MatrixLayout> MatrixLayoutOf(const Value& value, const VariantBuilder& builder) {
   for (const int along : {-1, -2}) {

@@ -15,9 +15,6 @@ struct MatrixLayout {
   Dim batch_stride;
 };
 
-// Whether its matrices are contiguous one way, and split into aligned fragments either way.
-bool IsInWholeFragments(const Value& value);
-
 // Of the last two dimensions. Row-major, where both ways would do.
 std::optional<MatrixLayout> MatrixLayoutOf(const Value& value, const VariantBuilder& builder);
 

@@ -85,42 +85,6 @@ ValueId Allocate(const Value& value, VariantBuilder& builder) {
   return builder.Temporary(value.type, value.dims, value.strides);
 }
 
-// The value that cuBLASLt reads for `input`, after the step that writes it if there is one.
-ValueId Stage(const BlasRecipe::Input& input, std::string_view name, BlasSequence& sequence,
-              VariantBuilder& builder) {
-  const ScaledValue& source = input.source;
-  if (!input.staged) return source.values;
-
-  const DataType type = input.staged->type;
-  if (source.scale || source.zero_point) {
-    sequence.notes.push_back(absl::StrCat(name, " is dequantized to ", type, " in the workspace"));
-  } else if (type != builder.value(source.values).type) {
-    sequence.notes.push_back(absl::StrCat(name, " is converted to ", type, " in the workspace"));
-  } else if (BitsOf(type) == 8) {
-    sequence.notes.push_back(
-        absl::StrCat(name, " is copied: cuBLASLt reads ", type,
-                     " along k, in multiples of 16 and with one batch stride"));
-  } else {
-    sequence.notes.push_back(
-        absl::StrCat(name,
-                     " is copied: cuBLASLt needs contiguous rows or columns and "
-                     "one batch stride"));
-  }
-  const ValueId target = Allocate(*input.staged, builder);
-  const Value& from = builder.value(source.values);
-  const Value& to = builder.value(target);
-  const bool only_widens =
-      BitsOf(from.type) <= 8 && BitsOf(type) > 8 && type != DataType::kFloat64 &&
-      Volume(to.dims) == from.dim(-2) * from.dim(-1) && IsInWholeFragments(from) &&
-      from.stride(to.stride(-1) == 1 ? -1 : -2) == 1;
-  const auto launch = only_widens ? LaunchDequantize : LaunchStage;
-  sequence.launches.emplace_back([launch, source, target](const StepContext& context) {
-    return LaunchStatus(launch({.source = source.Bind(context), .target = context[target]},
-                               context.launch_context().cuda_stream));
-  });
-  return target;
-}
-
 // What is done to the accumulators, in order.
 std::vector<std::string_view> FinishingStages(const BlasStep& step) {
   std::vector<std::string_view> stages;
@@ -132,51 +96,62 @@ std::vector<std::string_view> FinishingStages(const BlasStep& step) {
   return stages;
 }
 
-void Explain(const BlasStep& step, BlasSequence& sequence, const VariantBuilder& builder) {
-  if (step.tf32) sequence.notes.emplace_back("the inputs are rounded to TF32, as the graph allows");
+void Explain(const BlasStep& step, VariantBuilder& builder) {
+  if (step.tf32) builder.Note("the inputs are rounded to TF32, as the graph allows");
   const std::string stages = absl::StrJoin(FinishingStages(step), " + ");
   if (step.accumulators) {
-    sequence.notes.push_back(
-        absl::StrCat("a second pass reads ", builder.value(*step.accumulators).type,
-                     " accumulators", stages.empty() ? "" : ", applies ", stages, " and writes c"));
+    builder.Note(absl::StrCat("a second pass reads ", builder.value(*step.accumulators).type,
+                              " accumulators", stages.empty() ? "" : ", applies ", stages,
+                              " and writes c"));
   } else if (!stages.empty()) {
-    sequence.notes.push_back(absl::StrCat("cuBLASLt's epilogue applies ", stages));
+    builder.Note(absl::StrCat("cuBLASLt's epilogue applies ", stages));
   }
 }
 
 }  // namespace
+
+ValueId Stage(const BlasRecipe::Input& input, std::string_view name, VariantBuilder& builder) {
+  const ScaledValue& source = input.source;
+  if (!input.staged) return source.values;
+
+  const DataType type = input.staged->type;
+  if (source.scale || source.zero_point) {
+    builder.Note(absl::StrCat(name, " is dequantized to ", type, " in the workspace"));
+  } else if (type != builder.value(source.values).type) {
+    builder.Note(absl::StrCat(name, " is converted to ", type, " in the workspace"));
+  } else if (BitsOf(type) == 8) {
+    builder.Note(absl::StrCat(name, " is copied: cuBLASLt reads ", type,
+                              " along k, in multiples of 16 and with one batch stride"));
+  } else {
+    builder.Note(absl::StrCat(
+        name, " is copied: cuBLASLt needs contiguous rows or columns and one batch stride"));
+  }
+  const ValueId target = Allocate(*input.staged, builder);
+  builder.Emit([source, target](const StepContext& context) {
+    return LaunchStatus(LaunchStage({.source = source.Bind(context), .target = context[target]},
+                                    context.launch_context().cuda_stream));
+  });
+  return target;
+}
 
 absl::Status SupportsBlasLt(const Operation& operation, const VariantBuilder& builder) {
   ABSL_RETURN_IF_ERROR(SupportsBlas(operation, builder));
   return ChooseBlasRecipe(MatmulOperands(operation, builder), builder).status();
 }
 
-absl::Status BlasSequence::operator()(const StepContext& context) const {
-  for (const auto& launch : launches) ABSL_RETURN_IF_ERROR(launch(context));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<BlasSequence> PlanBlasSequence(const Operation& operation, VariantBuilder& builder) {
+absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder) {
   const MatmulOperands matmul(operation, builder);
   ABSL_ASSIGN_OR_RETURN(const BlasRecipe recipe, ChooseBlasRecipe(matmul, builder));
-  BlasSequence sequence;
   BlasStep step = {.matmul = matmul,
-                   .a = Stage(recipe.a, "a", sequence, builder),
-                   .b = Stage(recipe.b, "b", sequence, builder),
+                   .a = Stage(recipe.a, "a", builder),
+                   .b = Stage(recipe.b, "b", builder),
                    .a_scale = recipe.a.late_scale,
                    .b_scale = recipe.b.late_scale,
                    .layout = recipe.layout};
   if (recipe.accumulators) step.accumulators = Allocate(*recipe.accumulators, builder);
   step.tf32 = builder.allow_tf32() && builder.value(step.a).type == DataType::kFloat32;
-  Explain(step, sequence, builder);
-  sequence.launches.emplace_back(std::move(step));
-  return sequence;
-}
-
-absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder) {
-  ABSL_ASSIGN_OR_RETURN(BlasSequence sequence, PlanBlasSequence(operation, builder));
-  for (const std::string& note : sequence.notes) builder.Note(note);
-  builder.Emit(std::move(sequence));
+  Explain(step, builder);
+  builder.Emit(std::move(step));
   return absl::OkStatus();
 }
 

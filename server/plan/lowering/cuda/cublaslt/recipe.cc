@@ -105,7 +105,9 @@ class Chooser {
     if (matmul_.accumulator_type == kFloat64) return kFloat64;
     if (IsHalf(a_.type) && (b_.type == a_.type || IsNarrow(b_.type))) return a_.type;
     if (IsHalf(b_.type) && IsOcpFp8(a_.type) && IsPlain(a_input_)) return b_.type;
-    return FitsBFloat16(a_input_.source) && FitsBFloat16(b_input_.source) ? kBFloat16 : kFloat32;
+    if (FitsBFloat16(a_input_.source) && FitsBFloat16(b_input_.source)) return kBFloat16;
+    // Two quantized inputs stand for numbers of c's type, as quantized weights do for a's.
+    return IsNarrow(a_.type) && IsNarrow(b_.type) && IsHalf(c_.type) ? c_.type : kFloat32;
   }
 
   DataType NativeAccumulatorType() const {

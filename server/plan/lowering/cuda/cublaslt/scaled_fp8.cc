@@ -105,7 +105,7 @@ struct ScaledFp8Step {
     if (const absl::Status status = Multiply(context, args); !status.ok()) {
       LOG_EVERY_N_SEC(WARNING, 60) << "a slow kernel scales " << args.m() << " x " << args.k()
                                    << " x " << args.n() << " in FP8, since " << status.message();
-      return fallback(context);
+      return LaunchStatus(LaunchPlainMatmul(args, context.launch_context().cuda_stream));
     }
     if (c.id == matmul.c) return absl::OkStatus();
     return LaunchStatus(LaunchFinish({.accumulators = context[c.id], .output = args.output},
@@ -139,8 +139,6 @@ struct ScaledFp8Step {
   }
 
   MatmulOperands matmul;
-  // Planning cannot ask cuBLASLt, so the general path stands by for a product that it turns down.
-  BlasSequence fallback;
   BlasScalings scalings;
   Lines a;
   Lines b;
@@ -234,7 +232,6 @@ absl::Status SupportsScaledFp8(const Operation& operation, const VariantBuilder&
 absl::Status LowerScaledFp8(const Operation& operation, VariantBuilder& builder) {
   ScaledFp8Step step = {.matmul = MatmulOperands(operation, builder)};
   const MatmulOperands& matmul = step.matmul;
-  ABSL_ASSIGN_OR_RETURN(step.fallback, PlanBlasSequence(operation, builder));
   ABSL_ASSIGN_OR_RETURN(step.scalings, ScalingsOf(matmul, builder));
   builder.Note(absl::StrCat("cuBLASLt applies ", Describe(step.scalings), " scales"));
 

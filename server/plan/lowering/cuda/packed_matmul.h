@@ -1,0 +1,12 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "server/plan/lowering/lowering.h"
+
+namespace kernelwire::cuda {
+
+// Quantized weights that are read in place, where cuBLASLt would need them widened first.
+absl::Status SupportsPackedMatmul(const Operation& operation, const VariantBuilder& builder);
+absl::Status LowerPackedMatmul(const Operation& operation, VariantBuilder& builder);
+
+}  // namespace kernelwire::cuda
