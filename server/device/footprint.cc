@@ -1,6 +1,7 @@
 #include "server/device/footprint.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kernelwire {
 
@@ -19,6 +20,11 @@ void Footprint::Add(Range range, bool is_written) {
   if (range.empty()) return;
   Merge(touched_, range);
   if (is_written) Merge(written_, range);
+}
+
+void Footprint::Add(ResidentView view) {
+  Add(view.bytes(), view.is_written);
+  views_.push_back(std::move(view));
 }
 
 bool Footprint::ConflictsWith(Range range, bool is_written) const {

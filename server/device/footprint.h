@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "absl/container/btree_map.h"
+#include "server/device/resident_tensor.h"
 
 namespace kernelwire {
 
@@ -14,7 +16,10 @@ class Footprint {
 
   // Empty ranges are ignored.
   void Add(Range range, bool is_written);
+  // Adds its bytes, and holds on to its tensor.
+  void Add(ResidentView view);
 
+  std::span<const ResidentView> views() const { return views_; }
   bool has_writes() const { return !written_.empty(); }
   // Whether the two sides share a byte that at least one of them writes.
   bool ConflictsWith(Range range, bool is_written) const;
@@ -28,6 +33,7 @@ class Footprint {
 
   Ranges touched_;
   Ranges written_;
+  std::vector<ResidentView> views_;
 };
 
 }  // namespace kernelwire

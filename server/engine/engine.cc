@@ -107,6 +107,7 @@ void Engine::Dispatch(std::unique_ptr<Call> call, PinnedPlans* pins) {
   if (request.has_bound_plan_id()) {
     auto bound = tensors_.leases().FindBoundPlan(tenant, request.bound_plan_id());
     if (!bound.ok()) return call->Fail(bound.status());
+    if ((*bound)->SharesWeightsWith(request)) *bound = (*bound)->as_declared();
     call->plan = plans_.Reuse(*std::move(bound));
     return executor_.Execute(std::move(call), find);
   }

@@ -167,23 +167,36 @@ absl::StatusOr<BindingSite> Bindings::Add(const v1::Binding& binding, int index,
   return site;
 }
 
+Bindings Bindings::Repacked(std::span<const Repacking> repackings) const {
+  Bindings repacked = *this;
+  repacked.footprint_ = {};
+  for (size_t i = 0; i < viewers_.size(); ++i) {
+    ResidentView view = footprint_.views()[i];
+    if (const Repacking* found = FindRepacking(repackings, viewers_[i])) {
+      view.repacked = found->matrices;
+    }
+    repacked.footprint_.Add(std::move(view));
+  }
+  return repacked;
+}
+
 std::vector<std::string> Bindings::resident_ids() const {
   std::vector<std::string> ids;
-  ids.reserve(views_.size());
-  for (const View& view : views_) ids.push_back(view.resident->id);
+  ids.reserve(viewers_.size());
+  for (const ResidentView& view : footprint_.views()) ids.push_back(view.tensor->id);
   return ids;
 }
 
 int64_t Bindings::version() const {
   int64_t sum = 0;
-  for (const View& view : views_) sum += view.resident->version();
+  for (const ResidentView& view : footprint_.views()) sum += view.tensor->version();
   return sum;
 }
 
 void Bindings::CountWrites() const {
   if (!footprint_.has_writes()) return;
-  for (const View& view : views_) {
-    if (view.is_written) view.resident->CountWrite();
+  for (const ResidentView& view : footprint_.views()) {
+    if (view.is_written) view.tensor->CountWrite();
   }
 }
 
@@ -220,24 +233,26 @@ absl::Status Bindings::AddView(const BindingSite& site, const v1::TensorView& vi
   ABSL_ASSIGN_OR_RETURN(const std::span<std::byte> bytes,
                         Locate(site, *resident, view.offset(), reach, is_written));
 
-  View added{site.tensor, std::move(resident), bytes, is_written};
+  const int64_t offset_bytes = bytes.data() - resident->buffer.data();
+  ResidentView added{std::move(resident), offset_bytes, std::ssize(bytes), is_written};
   if (fixed_ != nullptr) ABSL_RETURN_IF_ERROR(fixed_->CheckOverlap(site, added));
   ABSL_RETURN_IF_ERROR(CheckOverlap(site, added));
   Place(site.tensor, bytes.data());
-  footprint_.Add(bytes, is_written);
-  views_.push_back(std::move(added));
+  footprint_.Add(std::move(added));
+  viewers_.push_back(site.tensor);
   return absl::OkStatus();
 }
 
-absl::Status Bindings::CheckOverlap(const BindingSite& site, const View& view) const {
-  if (!footprint_.ConflictsWith(view.bytes, view.is_written)) return absl::OkStatus();
-  const auto other = std::ranges::find_if(views_, [&view](const View& candidate) {
+absl::Status Bindings::CheckOverlap(const BindingSite& site, const ResidentView& view) const {
+  if (!footprint_.ConflictsWith(view.bytes(), view.is_written)) return absl::OkStatus();
+  const std::span<const ResidentView> views = footprint_.views();
+  const auto other = std::ranges::find_if(views, [&view](const ResidentView& candidate) {
     Footprint alone;
-    alone.Add(candidate.bytes, candidate.is_written);
-    return alone.ConflictsWith(view.bytes, view.is_written);
+    alone.Add(candidate);
+    return alone.ConflictsWith(view.bytes(), view.is_written);
   });
   return site.Refuse(Reason::kInvalidBinding, "resident",
-                     absl::StrCat("overlaps ", graph_->TensorLabel(other->tensor),
+                     absl::StrCat("overlaps ", graph_->TensorLabel(viewers_[other - views.begin()]),
                                   " in their resident tensor, and one of them is written"));
 }
 

@@ -15,6 +15,7 @@
 #include "kernelwire/v1/service.pb.h"
 #include "server/device/footprint.h"
 #include "server/device/resident_tensor.h"
+#include "server/plan/passes/repacking.h"
 
 namespace kernelwire {
 
@@ -49,6 +50,9 @@ class Bindings {
   absl::StatusOr<BindingSite> Add(const v1::Binding& binding, int index, FindResident find);
   void Place(TensorId tensor, void* address) { addresses_[tensor] = address; }
 
+  // The same bindings, for a plan that reads these tensors transposed. They are ordered by tensor.
+  Bindings Repacked(std::span<const Repacking> repackings) const;
+
   bool is_bound(TensorId tensor) const { return roles_[tensor] == Role::kBound; }
   SizeSolver& sizes() { return sizes_; }
   // By TensorId.
@@ -56,6 +60,7 @@ class Bindings {
 
   // These cover only what was added here, not what came from Extending.
   const Footprint& footprint() const { return footprint_; }
+  std::span<const TensorId> viewers() const { return viewers_; }
   std::vector<std::string> resident_ids() const;
   // The sum of the resident tensors' versions, which CountWrites raises for the written ones.
   int64_t version() const;
@@ -63,27 +68,21 @@ class Bindings {
 
  private:
   enum class Role : uint8_t { kInternal, kInput, kOutput, kBound };
-  struct View {
-    TensorId tensor = 0;
-    std::shared_ptr<const ResidentTensor> resident;
-    Footprint::Range bytes;
-    bool is_written = false;
-  };
 
   explicit Bindings(const Bindings* fixed);
 
   absl::StatusOr<TensorId> FindTensor(const v1::Binding& binding, int index) const;
   absl::Status AddView(const BindingSite& site, const v1::TensorView& view, bool is_written,
                        FindResident find);
-  absl::Status CheckOverlap(const BindingSite& site, const View& view) const;
+  absl::Status CheckOverlap(const BindingSite& site, const ResidentView& view) const;
 
   const Graph* graph_;
   const Bindings* fixed_ = nullptr;
   std::vector<Role> roles_;
   std::vector<void*> addresses_;
   SizeSolver sizes_;
-  std::vector<View> views_;
   Footprint footprint_;
+  std::vector<TensorId> viewers_;  // The graph's tensor for each of the footprint's views.
 };
 
 }  // namespace kernelwire

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/workers.h"
 #include "server/plan/ir/program.h"
@@ -27,6 +28,27 @@ int64_t EstimateBytes(const Program& program) {
              instruction.reads.size() * (sizeof(ValueId) + sizeof(int64_t));
   }
   return static_cast<int64_t>(bytes);
+}
+
+// The graph's program, in which these inputs have their repacked strides.
+std::unique_ptr<Program> ProgramOf(const Graph& graph, std::span<const Repacking> repacked) {
+  auto program = std::make_unique<Program>(graph);
+  if (repacked.empty()) return program;
+  std::vector<TensorInfo> tensors(graph.tensors().begin(), graph.tensors().end());
+  for (const Repacking& repacking : repacked) tensors[repacking.tensor].strides = repacking.strides;
+  program->values = ValueTable(tensors);
+  return program;
+}
+
+void NoteOnReaders(std::span<const Repacking> repackings, const char* note, Program& program) {
+  absl::flat_hash_set<NodeId> readers;
+  for (const Repacking& repacking : repackings) {
+    readers.insert(repacking.readers.begin(), repacking.readers.end());
+  }
+  for (Instruction& instruction : program.instructions) {
+    if (readers.contains(instruction.operation.sources.front()))
+      instruction.notes.emplace_back(note);
+  }
 }
 
 }  // namespace
@@ -59,32 +81,64 @@ absl::Status Variant::Enqueue(const Invocation& invocation) const {
 absl::StatusOr<std::shared_ptr<const Plan>> Plan::Compile(const Graph& graph,
                                                           const DeviceInfo& device,
                                                           const PlanOptions& options) {
-  auto program = std::make_unique<Program>(graph);
+  return Compile(graph, device, options, /*repacked=*/{});
+}
+
+absl::StatusOr<std::shared_ptr<const Plan>> Plan::Compile(const Graph& graph,
+                                                          const DeviceInfo& device,
+                                                          const PlanOptions& options,
+                                                          std::span<const Repacking> repacked) {
+  std::unique_ptr<Program> program = ProgramOf(graph, repacked);
   DropUnused(*program);
   const Rewrites found = options.fuse ? FindRewrites(graph, *program) : Rewrites();
   ABSL_RETURN_IF_ERROR(AssignLayouts(graph, *program));
+  if (options.fuse) EmitRewrites(found, *program);
+  std::vector<Repacking> repackings;
+  if (repacked.empty()) repackings = FindRepackings(graph, *program);
+  if (device.kind == DeviceKind::kCuda) {
+    NoteOnReaders(repackings, "once b is bound, it is repacked as [N, K] and planned anew",
+                  *program);
+  }
+  NoteOnReaders(repacked, "b is repacked as [N, K]", *program);
   if (options.fuse) {
-    EmitRewrites(found, *program);
     FuseEpilogues(*program);
     FuseChains(graph.symbol_maxima(), *program);
     program->fuses_into_matmuls = true;
   }
   std::shared_ptr<const Plan> plan(
-      new Plan(std::move(program), graph, device, options.disabled_kernels));
+      new Plan(std::move(program), std::move(repackings), graph, device, options));
   ABSL_RETURN_IF_ERROR(plan->GetOrPlanVariant(graph, graph.symbol_maxima()).status());
   return plan;
 }
 
-Plan::Plan(std::unique_ptr<const Program> program, const Graph& graph, DeviceInfo device,
-           std::vector<std::string> disabled_kernels)
+Plan::Plan(std::unique_ptr<const Program> program, std::vector<Repacking> repackings,
+           const Graph& graph, DeviceInfo device, PlanOptions options)
     : program_(std::move(program)),
+      repackings_(std::move(repackings)),
       maxima_(graph.symbol_maxima().begin(), graph.symbol_maxima().end()),
       cost_(graph),
       device_(std::move(device)),
-      disabled_kernels_(std::move(disabled_kernels)),
+      options_(std::move(options)),
       size_bytes_(EstimateBytes(*program_)) {}
 
 Plan::~Plan() = default;
+
+absl::StatusOr<std::shared_ptr<const Plan>> Plan::Repacked(
+    const Graph& graph, std::span<const Repacking> chosen) const {
+  std::vector<TensorId> tensors;
+  for (const Repacking& repacking : chosen) tensors.push_back(repacking.tensor);
+  {
+    const absl::MutexLock lock(mutex_);
+    std::shared_ptr<const Plan> known = tensors == repacked_tensors_ ? repacked_.lock() : nullptr;
+    if (known != nullptr) return known;
+  }
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<const Plan> plan,
+                        Compile(graph, device_, options_, chosen));
+  const absl::MutexLock lock(mutex_);
+  repacked_ = plan;
+  repacked_tensors_ = std::move(tensors);
+  return plan;
+}
 
 std::shared_ptr<const Variant> Plan::FindVariant(Sizes sizes) const {
   const Bucket bucket = BucketOf(sizes);
@@ -99,7 +153,7 @@ absl::StatusOr<std::shared_ptr<const Variant>> Plan::GetOrPlanVariant(const Grap
   const Bucket bucket = BucketOf(sizes);
   const Target target = {.device = device_,
                          .lowerings = LoweringTable(device_.kind),
-                         .disabled_kernels = disabled_kernels_,
+                         .disabled_kernels = options_.disabled_kernels,
                          .largest = bucket};
   ABSL_ASSIGN_OR_RETURN(Variant::Parts parts, PlanVariant(graph, *program_, target));
   return Keep(bucket, std::make_shared<const Variant>(std::move(parts)));

@@ -16,6 +16,7 @@
 #include "graph/ir/graph.h"
 #include "server/device/device_info.h"
 #include "server/plan/cost.h"
+#include "server/plan/passes/repacking.h"
 #include "server/plan/step.h"
 
 namespace kernelwire {
@@ -88,6 +89,12 @@ class Plan {
 
   ~Plan();
 
+  // The inputs that it would run faster on, were they transposed in memory.
+  std::span<const Repacking> repackings() const { return repackings_; }
+  // The plan that reads some of those transposed. Callers that ask for the same ones share it.
+  absl::StatusOr<std::shared_ptr<const Plan>> Repacked(const Graph& graph,
+                                                       std::span<const Repacking> chosen) const;
+
   // Sizes share a variant when they round up to the same powers of two; 0 stays 0.
   //
   // The variant for these sizes, if it is already planned. Never waits for planning.
@@ -103,8 +110,12 @@ class Plan {
   // The largest size of each named dimension that a variant serves.
   using Bucket = absl::InlinedVector<int64_t, 8>;
 
-  Plan(std::unique_ptr<const Program> program, const Graph& graph, DeviceInfo device,
-       std::vector<std::string> disabled_kernels);
+  static absl::StatusOr<std::shared_ptr<const Plan>> Compile(const Graph& graph,
+                                                             const DeviceInfo& device,
+                                                             const PlanOptions& options,
+                                                             std::span<const Repacking> repacked);
+  Plan(std::unique_ptr<const Program> program, std::vector<Repacking> repackings,
+       const Graph& graph, DeviceInfo device, PlanOptions options);
 
   Bucket BucketOf(Sizes sizes) const;
   // Returns the variant that is kept, which is another if someone else was faster.
@@ -112,13 +123,17 @@ class Plan {
                                       const std::shared_ptr<const Variant>& variant) const;
 
   const std::unique_ptr<const Program> program_;
+  const std::vector<Repacking> repackings_;
   const Bucket maxima_;
   const CostModel cost_;
   const DeviceInfo device_;
-  const std::vector<std::string> disabled_kernels_;
+  const PlanOptions options_;
 
   mutable absl::Mutex mutex_;
   mutable LruCache<Bucket, std::shared_ptr<const Variant>> variants_ ABSL_GUARDED_BY(mutex_);
+  // The latest result of Repacked, and for which tensors.
+  mutable std::weak_ptr<const Plan> repacked_ ABSL_GUARDED_BY(mutex_);
+  mutable std::vector<TensorId> repacked_tensors_ ABSL_GUARDED_BY(mutex_);
   mutable std::atomic<int64_t> size_bytes_;
 };
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "graph/validate/fault.h"
+#include "server/engine/scheduling/repack.h"
 
 namespace kernelwire {
 namespace {
@@ -47,7 +48,9 @@ absl::Status AsOutOfMemory(const absl::Status& status) {
 
 bool Scheduler::Entry::ConflictsWith(const Entry& other) const {
   // Tenants share no memory that is written, so one's backlog costs another's calls little here.
-  if ((!writes && !other.writes) || caller.tenant != other.caller.tenant) return false;
+  // The exception is a saved model's weights, when its first call has them repacked.
+  const bool may_share = caller.tenant == other.caller.tenant || repacks || other.repacks;
+  if ((!writes && !other.writes) || !may_share) return false;
   for (const Footprint* mine : demands.footprints) {
     for (const Footprint* theirs : other.demands.footprints) {
       if (mine->ConflictsWith(*theirs)) return true;
@@ -58,23 +61,43 @@ bool Scheduler::Entry::ConflictsWith(const Entry& other) const {
 
 void Scheduler::Submit(const Caller& caller, std::unique_ptr<Job> job, const Cost& cost,
                        StatusDone done) {
-  Job::Demands demands = job->demands();
-  const bool writes = std::ranges::any_of(demands.footprints, &Footprint::has_writes);
+  Entry entry = {.job = std::move(job), .caller = caller, .done = std::move(done)};
+  entry.demands = entry.job->demands();
   {
     const absl::MutexLock lock(mutex_);
-    const auto entry = entries_.insert(entries_.end(), {.job = std::move(job),
-                                                        .demands = std::move(demands),
-                                                        .caller = caller,
-                                                        .estimate = cost.TimeOn(device_),
-                                                        .longest = cost.LongestTimeOn(device_),
-                                                        .done = std::move(done),
-                                                        .writes = writes,
-                                                        .submitted = Clock::now()});
-    writers_ += writes ? 1 : 0;
-    ++queued_;
-    Order(entry, entry);
+    AddRepacksFor(entry);
+    Add(std::move(entry), cost);
   }
   Dispatch();
+}
+
+void Scheduler::AddRepacksFor(Entry& entry) {
+  std::vector<Repack> repacks;
+  for (const Footprint* footprint : entry.demands.footprints) ArrangeFor(*footprint, repacks);
+  if (repacks.empty()) return;
+  // What `done` owns keeps the engine from being idle, and so must outlast these jobs too.
+  const auto done = std::make_shared<StatusDone>(std::move(entry.done));
+  entry.done = [done](absl::Status status) { (*done)(std::move(status)); };
+  for (auto& [job, cost] : repacks) {
+    Job::Demands demands = job->demands();
+    Add({.job = std::move(job),
+         .demands = std::move(demands),
+         .caller = {.tenant = entry.caller.tenant},  // It never gives up.
+         .done = [done](const absl::Status& /*status*/) {},
+         .repacks = true},
+        cost);
+  }
+}
+
+void Scheduler::Add(Entry entry, const Cost& cost) {
+  entry.estimate = cost.TimeOn(device_);
+  entry.longest = cost.LongestTimeOn(device_);
+  entry.writes = std::ranges::any_of(entry.demands.footprints, &Footprint::has_writes);
+  entry.submitted = Clock::now();
+  writers_ += entry.writes ? 1 : 0;
+  ++queued_;
+  const auto added = entries_.insert(entries_.end(), std::move(entry));
+  Order(added, added);
 }
 
 void Scheduler::DropCancelled() {

@@ -73,6 +73,7 @@ class Scheduler {
     StatusDone done;
     bool is_answered = false;  // Ahead of its end, by AbandonJobs.
     bool writes = false;
+    bool repacks = false;
     std::vector<Handle> waiters;
     Clock::time_point submitted;
 
@@ -85,6 +86,9 @@ class Scheduler {
     bool leads = false;  // It is pipelined and all launched, so that others can follow it.
   };
 
+  // Adds the jobs that bring weights into the order in which `entry` reads them.
+  void AddRepacksFor(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Add(Entry entry, const Cost& cost) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Makes `entry` wait for the last conflicting job ahead of `position` that it cannot follow, or
   // else ready.
   void Order(Handle entry, Handle position) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

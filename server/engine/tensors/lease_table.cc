@@ -124,8 +124,10 @@ absl::StatusOr<std::string> LeaseTable::AddBoundPlan(std::string_view tenant,
   const std::vector<std::string> tensor_ids = plan->fixed().resident_ids();
   std::string id = RandomId("bound-");
   ABSL_ASSIGN_OR_RETURN(Quota::Share count, bound_plan_quota_.Take(tenant, 1));
-  ABSL_ASSIGN_OR_RETURN(Quota::Share host_bytes,
-                        bound_plan_byte_quota_.Take(tenant, EstimateBytes(plan->named())));
+  const int64_t size_bytes =
+      EstimateBytes(plan->named()) +
+      (plan->as_declared() ? plan->as_declared()->named().plan->size_bytes() : 0);
+  ABSL_ASSIGN_OR_RETURN(Quota::Share host_bytes, bound_plan_byte_quota_.Take(tenant, size_bytes));
 
   const absl::MutexLock lock(mutex_);
   ABSL_ASSIGN_OR_RETURN(Lease* const lease, FindLease(tenant, lease_id, "lease_id"));

@@ -15,7 +15,7 @@ class Transfer : public Job {
       : tensor_(std::move(tensor)),
         data_(tensor_->buffer.data() + offset_bytes),
         size_bytes_(size_bytes) {
-    footprint_.Add({data_, data_ + size_bytes}, is_written);
+    footprint_.Add(ResidentView{tensor_, offset_bytes, size_bytes, is_written});
   }
   ~Transfer() override {
     if (footprint_.has_writes()) tensor_->CountWrite();
