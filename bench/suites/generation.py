@@ -20,7 +20,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "bfloat16": {"cache_tokens": 160_000},
     "int4": {"cache_tokens": 80_000, "quantize": "int4"},
     "fp8": {
-        "cache_tokens": 570_000,
+        "cache_tokens": 800_000,
         "quantize": "fp8",
         "cache_dtype": "fp8_e4m3",
         "fp8_activations": True,
@@ -103,20 +103,26 @@ def time_beside_long_prompts(report: Report, served: ServedModel) -> None:
     report.row("32 running beside prompts of 8,000", "p99 between tokens", gaps["p99"] * 1e3)
 
 
-def time_saturated(
-    report: Report, served: ServedModel, callers: int, prompt: int, new: int, seconds: float
-) -> None:
-    """`seconds` is about what one call takes. The time is for each token of output."""
-    traffic = {"concurrency": callers, "warmup": f"{seconds}s", "duration": f"{2 * seconds}s"}
+def time_idle(report: Report, served: ServedModel) -> None:
+    traffic = {"concurrency": 256, "warmup": "0s", "duration": "3s"}
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(served.load, **TOP_P, **traffic, prompt_tokens=prompt, new_tokens=new)
-        time.sleep(1.2 * seconds)
+        running = pool.submit(served.load, **TOP_P, **traffic, prompt_tokens=128, new_tokens=128)
+        time.sleep(0.5)
         began, busy = time.perf_counter(), -served.metric("device_seconds_sum")
-        time.sleep(1.6 * seconds)
+        time.sleep(2.5)
         busy = (busy + served.metric("device_seconds_sum")) / (time.perf_counter() - began)
-    rate = running.result()["output_tokens_per_second"]
-    case = f"{served.name} {callers} callers of {prompt} + {new}"
-    report.row(case, OURS, 1e6 / rate, f"{rate:.0f} tokens/s", f"GPU idle {1 - busy:.1%}")
+    step_us = running.result()["between_tokens_ms"]["p50"] * 1e3
+    report.row("256 callers of 128 + 128", "a step", step_us, f"GPU idle {1 - busy:.1%}")
+
+
+def time_saturated(report: Report, served: ServedModel, calls: int, prompt: int, new: int) -> None:
+    """The calls all come at once, and the time until the last has ended counts for their output."""
+    traffic = {"concurrency": calls, "warmup": "0s", "duration": "0.5s"}
+    step = served.load(**TOP_P, **traffic, prompt_tokens=prompt, new_tokens=new)
+    assert step["ok"] == calls, "a call ended early enough to be followed by another"
+    rate = calls * new / step["latency_ms"]["max"] * 1e3
+    case = f"{served.name} {calls} calls of {prompt} + {new}"
+    report.row(case, OURS, 1e6 / rate, f"{rate:.0f} tokens/s")
 
 
 def scheduling(report: Report) -> None:
@@ -124,10 +130,10 @@ def scheduling(report: Report) -> None:
         time_callers(report, served)
         time_first_token(report, served)
         time_beside_long_prompts(report, served)
-        time_saturated(report, served, 256, 128, 128, seconds=2)
+        time_idle(report, served)
 
 
 def saturated(report: Report) -> None:
     with serving_llama("fp8") as served:
-        for prompt, new, seconds in [(128, 128, 2), (1000, 1000, 25), (2048, 128, 18)]:
-            time_saturated(report, served, 256, prompt, new, seconds)
+        for calls, prompt, new in [(2048, 128, 128), (384, 1000, 1000), (512, 2048, 128)]:
+            time_saturated(report, served, calls, prompt, new)
