@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 import kernelwire as kw
 from kernelwire.models import LanguageModel
+from kernelwire.models.decoder import Decoder
 
 DEVIATION = 0.02
 # A weight is made of pieces, each of which is copied from a random place in the buffer.
@@ -26,7 +27,7 @@ _PIECE, _PLACES, _ALIGNMENT = 1 << 24, 1 << 15, 64
 _MXFP4_GROUP = 32
 
 
-def step_graph(config: Mapping[str, Any], **options: Any) -> kw.StepGraph:
+def step_graph(config: Mapping[str, Any], **options: Any) -> Decoder:
     """`config` is a config.json, and the options are LanguageModel's."""
     with tempfile.TemporaryDirectory() as checkpoint:
         _write_empty_checkpoint(Path(checkpoint), config)
