@@ -35,6 +35,9 @@ Cases AttentionCases() {
       {"attention {q: 1 k: 2 v: 2 o: 90 mask: 3 q_offset: 4 alibi_slopes: 5 sinks: 5 softcap: 30 "
        "dropout: 0.1 training: true dropout_seed: 6 causal: true}",
        "[2,70,2,64]; [2,90,2,64]; bool[70,90]; int64[2]; float32[2]; int64[1]"},
+      {"slice {input: 2 output: 50 ranges {axis: 3 end: 256}} |"
+       "attention {q: 1 k: 2 v: 50 o: 90 page_table: 3 kv_lens: 4 causal: true}",
+       "[b,2,8,320]; [12,16,1,320]; int32[b,m]; int32[b]"},
       {"attention {q: 1 k: 2 v: 2 o: 50 lse: 51 kv_lens: 3} |"
        "attention {q: 1 k: 1 v: 1 o: 52 lse: 53} |"
        "merge_attention {partial_o: [50, 52] partial_lse: [51, 53] o: 90}",

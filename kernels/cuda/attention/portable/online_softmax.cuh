@@ -8,6 +8,7 @@
 #include "kernels/common/half_pair.h"
 #include "kernels/common/scalar_math.h"
 #include "kernels/cuda/attention/portable/query_tile.cuh"
+#include "kernels/cuda/attention/split_merge.cuh"
 #include "kernels/cuda/tensor_core.cuh"
 
 namespace kernelwire::cuda {
@@ -24,7 +25,7 @@ class OnlineSoftmax {
                                            const QueryTile<kQueryRows>& tile, int32_t first_row)
       : params_(params), tile_(tile), first_row_(first_row) {
     // A positive scale commutes with the maximum, so it can wait for the exponent's multiply.
-    const float scale = rules().scale();
+    const float scale = scale_of_scores();
     is_plain_ = !AltersScores(params) && scale > 0;
     to_log2_ = (is_plain_ ? scale : 1) * std::numbers::log2e_v<float>;
 #pragma unroll
@@ -69,13 +70,14 @@ class OnlineSoftmax {
   __device__ __forceinline__ void Drop(Scores& scores, int32_t first_key) {
     static_assert(Scores::kColumns <= 32);
     if (params_.dropout == 0) return;
-    const Dropout dropout(params_, tile_.batch, tile_.head);
     std::array<uint32_t, Scores::kRows> kept = {};
 #pragma unroll
     for (int r = 0; r < Scores::kRows; ++r) {
+      const QueryRow row = tile_.Row(OpaqueFirstRow() + Scores::Row(r));
+      const Dropout dropout(params_, tile_.batch, row.head);
 #pragma unroll 1
       for (int c = 0; c < Scores::kColumns; c += 2) {
-        kept[r] |= (dropout.KeptBits(Row(r), first_key + Scores::Column(c)) & 3) << c;
+        kept[r] |= (dropout.KeptBits(row.query, first_key + Scores::Column(c)) & 3) << c;
       }
     }
     scores.ForEach([&](float& score, int r, int c) {
@@ -103,6 +105,13 @@ class OnlineSoftmax {
     return probabilities;
   }
 
+  // The same for one of them, in float32.
+  __device__ __forceinline__ float TakeProbability(const Scores& scores, int r, int c) {
+    const float probability = Probability(scores.at[r][c], r);
+    sum_[r] += probability;
+    return probability;
+  }
+
   // The sum of each row's probabilities, over this warp's keys.
   __device__ __forceinline__ PerRow Sums() const {
     PerRow sums;
@@ -111,22 +120,17 @@ class OnlineSoftmax {
     return sums;
   }
 
-  // What normalizes each row of the output, given its sum over all keys. 0 for a row that saw none.
-  __device__ __forceinline__ PerRow Finish(const PerRow& sums, bool writes_lse) const {
-    const float scale = is_plain_ ? rules().scale() : 1;
-    const float v_scale = rules().v_scale();
-    PerRow factors;
+  // The lanes of a quad share the work of ending its rows. This is the one that falls to this lane.
+  __device__ __forceinline__ static int OwnRow() { return Lane() % Scores::kRows; }
+
+  __device__ __forceinline__ SoftmaxState OwnState(const PerRow& sums) const {
+    SoftmaxState state;
 #pragma unroll
     for (int r = 0; r < Scores::kRows; ++r) {
-      const auto [factor, lse] =
-          rules().Finish(max_[r] * scale, Row(r) < tile_.sequence.q_len ? sums[r] : 0);
-      factors[r] = factor * v_scale;
-      if (writes_lse && params_.lse.present() && Lane() % 4 == 0 &&
-          Row(r) < tile_.sequence.q_rows) {
-        static_cast<float*>(params_.lse.data)[tile_.RowOffset(params_.lse, Row(r))] = lse;
-      }
+      if (r == OwnRow()) state = {max_[r], sums[r]};
     }
-    return factors;
+    if (is_plain_) state.reference *= scale_of_scores();
+    return state;
   }
 
  private:
@@ -138,52 +142,91 @@ class OnlineSoftmax {
     return QuickExp2((score - (max_[r] == kHidden ? 0 : max_[r])) * to_log2_);
   }
 
-  __device__ __forceinline__ ScoreRules<> rules() const {
-    return {params_, tile_.sequence, tile_.batch, tile_.head};
+  __device__ __forceinline__ ScoreRules<> rules(int32_t head) const {
+    return {params_, tile_.sequence, tile_.batch, head};
   }
-  __device__ __forceinline__ int32_t Row(int r) const { return first_row_ + Scores::Row(r); }
+  // It is the same for all heads of a KV head.
+  __device__ __forceinline__ float scale_of_scores() const {
+    return rules(tile_.Row(0).head).scale();
+  }
+
+  // For rare paths, or the compiler would keep all that follows from it in registers between
+  // blocks.
+  __device__ __forceinline__ int32_t OpaqueFirstRow() const {
+    int32_t row = first_row_;
+    asm volatile("" : "+r"(row));
+    return row;
+  }
 
   // Whether a window or the length hides any of the block's scores.
   __device__ __forceinline__ bool CrossesEdge(int32_t first_key) const {
-    const int32_t last_row = first_row_ + 16 * kRowTiles - 1;
-    return first_key < VisibleKeys(params_, tile_.sequence, last_row).begin ||
-           first_key + 16 * kKeyTiles > VisibleKeys(params_, tile_.sequence, first_row_).end;
+    const auto visible = [&](int row) {
+      return VisibleKeys(params_, tile_.sequence, tile_.Row(first_row_ + row).query);
+    };
+    return first_key < visible(16 * kRowTiles - 1).begin ||
+           first_key + 16 * kKeyTiles > visible(0).end;
   }
 
   __device__ __forceinline__ void Hide(Scores& scores, int32_t first_key) const {
     // Counted from this lane's first column, each of its columns is a constant.
     const int32_t origin = first_key + Scores::Column(0);
+    const int32_t first_row = OpaqueFirstRow();
     scores.ForEach([&](float& score, int r, int c) {
-      const KeyRange keys = VisibleKeys(params_, tile_.sequence, Row(r));
+      const KeyRange keys =
+          VisibleKeys(params_, tile_.sequence, tile_.Row(first_row + Scores::Row(r)).query);
       const int column = 8 * (c / 2) + c % 2;
       if (column < keys.begin - origin || column >= keys.end - origin) score = kHidden;
     });
   }
 
-  // A rolled loop over a copy in local memory: unrolled, the rules would dwarf the main loop.
+  // Tests each feature once, so that the loads of a mask are in flight together. Many scores go
+  // through rolled loops, over a copy in local memory: unrolled, these would dwarf the main loop.
   __device__ __forceinline__ void Alter(Scores& scores, int32_t first_key) const {
-    const float scale = rules().scale();
+    constexpr int kUnrolled = Scores::kRows * Scores::kColumns <= 32 ? Scores::kColumns : 2;
+    const float scale = scale_of_scores();
     // In the order of mma's registers, or else the main loop would have to shuffle them.
     float copy[Scores::kColumns / 2][Scores::kRows][2];
     const auto staged = [&](int r, int c) -> float& { return copy[c / 2][r][c % 2]; };
-    scores.ForEach([&](float score, int r, int c) { staged(r, c) = score; });
-#pragma unroll 1
-    for (int c = 0; c < Scores::kColumns; ++c) {
-      const int32_t key = first_key + Scores::Column(c);
-      if (key >= tile_.sequence.kv_len) break;
+    scores.ForEach([&](float score, int r, int c) { staged(r, c) = score * scale; });
+    const int32_t first_row = OpaqueFirstRow();
+    const auto apply = [&](auto rule) {
+#pragma unroll kUnrolled
+      for (int c = 0; c < Scores::kColumns; ++c) {
+        const int32_t key = min(first_key + Scores::Column(c), tile_.sequence.kv_len - 1);
 #pragma unroll
-      for (int r = 0; r < Scores::kRows; ++r) {
-        const int32_t row = min(Row(r), tile_.sequence.q_len - 1);
-        staged(r, c) = rules().Apply(staged(r, c) * scale, row, key);
+        for (int r = 0; r < Scores::kRows; ++r) {
+          const QueryRow row = tile_.Row(first_row + Scores::Row(r));
+          staged(r, c) =
+              rule(rules(row.head), staged(r, c), min(row.query, tile_.sequence.q_len - 1), key);
+        }
       }
+    };
+    using Rules = const ScoreRules<>&;
+    if (params_.softcap != 0)
+      apply([](Rules rules, float score, int, int) { return rules.Cap(score); });
+    if (params_.alibi_slopes.present()) {
+      apply(
+          [](Rules rules, float score, int row, int key) { return rules.Alibi(score, row, key); });
     }
+    const auto mask = [](Rules rules, float score, int row, int key) {
+      return rules.Mask(score, row, key);
+    };
+    // NOLINTBEGIN(bugprone-branch-clone): in each branch the compiler knows the mask's type.
+    if (params_.mask.type == DataType::kBool) {
+      apply(mask);
+    } else if (params_.mask.type == DataType::kFloat32) {
+      apply(mask);
+    } else if (params_.mask.present()) {
+      apply(mask);
+    }
+    // NOLINTEND(bugprone-branch-clone)
     scores.ForEach([&](float& score, int r, int c) { score = staged(r, c); });
   }
 
   const AttentionParams& params_;
   const QueryTile<kQueryRows>& tile_;
-  int32_t first_row_;
-  bool is_plain_;  // Whether scores stay as q x k, unscaled.
+  int32_t first_row_;  // In the tile.
+  bool is_plain_;      // Whether scores stay as q x k, unscaled.
   float to_log2_;
   PerRow max_;
   PerRow sum_ = {};  // Of this lane's probabilities only.

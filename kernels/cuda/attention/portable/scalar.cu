@@ -1,4 +1,4 @@
-// Attention without tensor cores: mem_efficient in float32, and math. A block takes 64 query rows.
+// Attention without tensor cores: math, and mem_efficient for what its other kernels do not take.
 // Both products go through two 64 x 64 tiles in shared memory, and a thread sums 4 x 4 of each.
 
 #include "kernels/common/fragment.h"
@@ -93,10 +93,7 @@ class ScalarAttention {
  public:
   __device__ __forceinline__ ScalarAttention(const AttentionParams& params,
                                              const QueryTile<kTile>& tile, Operands<Real>& shared)
-      : params_(params),
-        tile_(tile),
-        rules_(params, tile.sequence, tile.batch, tile.head),
-        shared_(shared) {}
+      : params_(params), tile_(tile), shared_(shared) {}
 
   // Writes kOutputTiles of o from `first_column` on, and with the first of them lse.
   __device__ __forceinline__ void Attend(int32_t first_column) {
@@ -126,10 +123,10 @@ class ScalarAttention {
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const auto [factor, lse] =
-          rules_.Finish(max_[i], CombineOverRow(sum[i], [](Real a, Real b) { return a + b; }));
+          Rules(i).Finish(max_[i], CombineOverRow(sum[i], [](Real a, Real b) { return a + b; }));
       factor_[i] = factor;
       if (first_column == 0 && params_.lse.present() && Patch<Real>::Column(0) == 0 &&
-          Row(i) < tile_.sequence.q_rows) {
+          Row(i).query < tile_.sequence.q_rows) {
         static_cast<float*>(params_.lse.data)[tile_.RowOffset(params_.lse, Row(i))] =
             static_cast<float>(lse);
       }
@@ -148,10 +145,11 @@ class ScalarAttention {
       Drop(probabilities, first_key);
       probabilities.ForEach([&](Real probability, int i, int j) {
         const int32_t key = first_key + Patch<Real>::Column(j);
-        if (Row(i) >= tile_.sequence.q_len || key >= tile_.keys.end) return;
-        StoreAnyElement(softmax.data, softmax.type,
-                        softmax.Offset(tile_.batch, Row(i), tile_.head) + key * softmax.last_stride,
-                        probability * factor_[i], Overflow::kAsCast);
+        if (Row(i).query >= tile_.sequence.q_len || key >= tile_.keys.end) return;
+        StoreAnyElement(
+            softmax.data, softmax.type,
+            softmax.Offset(tile_.batch, Row(i).query, Row(i).head) + key * softmax.last_stride,
+            probability * factor_[i], Overflow::kAsCast);
       });
     }
   }
@@ -159,8 +157,9 @@ class ScalarAttention {
  private:
   static constexpr Real kHidden = ScoreRules<Real>::kHidden;
 
-  __device__ __forceinline__ int32_t Row(int i) const {
-    return tile_.first_row + Patch<Real>::Row(i);
+  __device__ __forceinline__ QueryRow Row(int i) const { return tile_.Row(Patch<Real>::Row(i)); }
+  __device__ __forceinline__ ScoreRules<Real> Rules(int i) const {
+    return {params_, tile_.sequence, tile_.batch, Row(i).head};
   }
 
   __device__ __forceinline__ auto KeyRows(const AttentionTensor& cache, int32_t first_key) const {
@@ -171,9 +170,9 @@ class ScalarAttention {
   }
 
   __device__ __forceinline__ Patch<Real> Scores(int32_t first_key) {
-    const auto query_rows = [&](int row) -> int64_t {
-      row += tile_.first_row;
-      return row < tile_.sequence.q_len ? tile_.RowOffset(params_.q, row) : -1;
+    const auto query_rows = [&](int tile_row) -> int64_t {
+      const QueryRow row = tile_.Row(tile_row);
+      return row.query < tile_.sequence.q_len ? tile_.RowOffset(params_.q, row) : -1;
     };
     Patch<Real> scores;
     for (int32_t column = 0; column < params_.head_dim; column += kTile) {
@@ -185,13 +184,13 @@ class ScalarAttention {
       __syncthreads();
       shared_.AddProductTo(scores, min(kTile, params_.head_dim - column));
     }
-    const Real scale = rules_.scale();
+    const Real scale = Rules(0).scale();
     scores.ForEach([&](Real& score, int i, int j) {
       const int32_t key = first_key + Patch<Real>::Column(j);
-      const bool visible = Row(i) < tile_.sequence.q_len &&
-                           VisibleKeys(params_, tile_.sequence, Row(i)).Contains(key);
+      const bool visible = Row(i).query < tile_.sequence.q_len &&
+                           VisibleKeys(params_, tile_.sequence, Row(i).query).Contains(key);
       score = visible ? score * scale : kHidden;
-      if (visible && AltersScores(params_)) score = Alter(rules_, score, Row(i), key);
+      if (visible && AltersScores(params_)) score = Alter(Rules(i), score, Row(i).query, key);
     });
     return scores;
   }
@@ -217,12 +216,12 @@ class ScalarAttention {
 
   __device__ __forceinline__ void Drop(Patch<Real>& probabilities, int32_t first_key) const {
     if (params_.dropout == 0) return;
-    const Dropout dropout(params_, tile_.batch, tile_.head);
     uint32_t kept = 0;
 #pragma unroll 1
     for (int bit = 0; bit < kPatch * kPatch; ++bit) {
       const int32_t key = first_key + Patch<Real>::Column(bit % kPatch);
-      kept |= uint32_t{dropout.Keeps(Row(bit / kPatch), key)} << bit;
+      const QueryRow row = Row(bit / kPatch);
+      kept |= uint32_t{Dropout(params_, tile_.batch, row.head).Keeps(row.query, key)} << bit;
     }
     probabilities.ForEach([&](Real& probability, int i, int j) {
       probability = kept >> (i * kPatch + j) & 1 ? probability : 0;
@@ -249,10 +248,10 @@ class ScalarAttention {
 
   __device__ __forceinline__ void WriteOutput(Patch<Real>& output, int32_t first_column) const {
     const AttentionTensor& o = params_.o;
-    const Real v_scale = rules_.v_scale();
+    const Real v_scale = Rules(0).v_scale();
     output.ForEach([&](Real element, int i, int j) {
       const int32_t column = first_column + Patch<Real>::Column(j);
-      if (Row(i) >= tile_.sequence.q_rows || column >= params_.v_head_dim) return;
+      if (Row(i).query >= tile_.sequence.q_rows || column >= params_.v_head_dim) return;
       StoreAnyElement(o.data, o.type, tile_.RowOffset(o, Row(i)) + column * o.last_stride,
                       factor_[i] == 0 ? 0 : element * factor_[i] * v_scale, Overflow::kAsCast);
     });
@@ -260,7 +259,6 @@ class ScalarAttention {
 
   const AttentionParams& params_;
   const QueryTile<kTile>& tile_;
-  ScoreRules<Real> rules_;
   Operands<Real>& shared_;
   // Of this thread's rows.
   Real max_[kPatch];
@@ -269,8 +267,9 @@ class ScalarAttention {
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    ScalarKernel(const __grid_constant__ AttentionParams params, int64_t first_tile) {
-  const QueryTile<kTile> tile(params, first_tile + blockIdx.x);
+    ScalarKernel(const __grid_constant__ TileArguments arguments) {
+  const AttentionParams& params = arguments.params;
+  const QueryTile<kTile> tile(arguments);
   if (tile.empty()) return;
   ScalarAttention<Real> attention(params, tile, *reinterpret_cast<Operands<Real>*>(SharedMemory()));
   for (int32_t column = 0; column < params.v_head_dim; column += kOutputTiles<Real> * kTile) {
@@ -283,7 +282,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename Real>
 cudaError_t LaunchScalarAttention(const AttentionParams& params, cudaStream_t stream) {
-  return LaunchTiles(ScalarKernel<Real>, kTile, kThreads, sizeof(Operands<Real>), params, stream);
+  return LaunchTiles({ScalarKernel<Real>, kTile, kThreads, sizeof(Operands<Real>)}, params,
+                     {.stream = stream});
 }
 
 template cudaError_t LaunchScalarAttention<float>(const AttentionParams&, cudaStream_t);

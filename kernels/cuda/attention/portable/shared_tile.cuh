@@ -7,9 +7,14 @@
 
 namespace kernelwire::cuda {
 
-inline constexpr int kPanelColumns = 64;
-inline constexpr int kChunkColumns = 8;  // 16 bytes: what one copy moves.
-inline constexpr int kChunksPerPanelRow = kPanelColumns / kChunkColumns;
+inline constexpr int kChunkBytes = 16;  // What one copy moves.
+inline constexpr int kChunksPerPanelRow = 8;
+// A step of K is two chunks, whatever the type.
+inline constexpr int kStepsPerPanel = kChunksPerPanelRow / 2;
+template <DataType kType>
+inline constexpr int kChunkColumns = kChunkBytes * 8 / BitsOf(kType);
+template <DataType kType>
+inline constexpr int kPanelColumns = kChunksPerPanelRow * kChunkColumns<kType>;
 
 // The block's dynamic shared memory.
 __device__ __forceinline__ std::byte* SharedMemory() {
@@ -17,12 +22,12 @@ __device__ __forceinline__ std::byte* SharedMemory() {
   return shared_memory;
 }
 
-// A 16-bit matrix in shared memory, stored as panels of kRows x 64 elements. Chunk p of row r lies
-// at position p ^ (r % 8) of its row, so that copies and ldmatrix both avoid bank conflicts.
+// A matrix in shared memory, stored as panels of kRows x 128 bytes. Chunk p of row r lies at
+// position p ^ (r % 8) of its row, so that copies and ldmatrix both avoid bank conflicts.
 template <int kRows>
 class SharedTile {
  public:
-  static constexpr int kRowBytes = 2 * kPanelColumns;
+  static constexpr int kRowBytes = kChunksPerPanelRow * kChunkBytes;
   static constexpr int kPanelBytes = kRows * kRowBytes;
 
   // `offset` is in bytes from the start of SharedMemory(), and a multiple of 128.
@@ -45,7 +50,16 @@ class SharedTile {
     return address_ + row * kRowBytes + (chunk ^ (row % 8)) * 16;
   }
 
-  // The 16 x 16 tile (row_tile, column_tile) as the left operand of a product.
+  __device__ __forceinline__ MmaFragment Chunk(int row, int chunk) const {
+    MmaFragment fragment;
+    uint32_t* w = fragment.words;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(Address(row, chunk)));
+    return fragment;
+  }
+
+  // The tile (row_tile, column_tile), of 16 rows and two chunks, as the left operand of a product.
   __device__ __forceinline__ MmaFragment Left(int row_tile, int column_tile) const {
     return LoadMatrices<false>(TileAddress(Lane() % 16, Lane() / 16, row_tile, column_tile));
   }
@@ -71,7 +85,7 @@ class SharedTile {
   }
 
  private:
-  // Of chunk 0 or 1 of a row of a 16 x 16 tile. With constant tiles, all that is left at run time
+  // Of chunk 0 or 1 of a row of a tile. With constant tiles, all that is left at run time
   // is one of four addresses per lane, plus an immediate.
   __device__ __forceinline__ uint32_t TileAddress(int row, int chunk, int row_tile,
                                                   int column_tile) const {
@@ -97,21 +111,5 @@ class SharedTile {
 
   uint32_t address_;
 };
-
-// Adds to `scores` what 16 columns contribute to queries x keys^T.
-template <DataType kType, int kQueryRows, int kKeys, int kRowTiles, int kKeyTiles>
-__device__ __forceinline__ void AddScores(SharedTile<kQueryRows> queries, SharedTile<kKeys> keys,
-                                          int column_tile,
-                                          Accumulator<kRowTiles, kKeyTiles>& scores) {
-  MmaFragment left[kRowTiles];
-#pragma unroll
-  for (int i = 0; i < kRowTiles; ++i) left[i] = queries.Left(i, column_tile);
-#pragma unroll
-  for (int j = 0; j < kKeyTiles; ++j) {
-    const MmaFragment right = keys.RightTransposed(j, column_tile);
-#pragma unroll
-    for (int i = 0; i < kRowTiles; ++i) MultiplyAdd<kType>(left[i], right, scores, i, j);
-  }
-}
 
 }  // namespace kernelwire::cuda

@@ -11,13 +11,15 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/portable/epilogue.cuh"
 #include "kernels/cuda/attention/portable/online_softmax.cuh"
+#include "kernels/cuda/attention/portable/products.cuh"
 #include "kernels/cuda/attention/portable/tile_loader.cuh"
 
 namespace kernelwire::cuda {
 namespace {
 
+constexpr int kHalfPanelColumns = kPanelColumns<DataType::kFloat16>;
 constexpr int kGroups = 2;
-constexpr int kGroupWarps = kPanelColumns / 16;
+constexpr int kGroupWarps = kHalfPanelColumns / 16;
 constexpr int kThreads = kGroups * kGroupWarps * kWarpSize;
 constexpr int kStages = 3;
 
@@ -32,7 +34,7 @@ struct WideTiling {
   static constexpr int kMaxValueHeadDim = kMaxWideHeadDim / kRowTiles;
 
   static constexpr int kSlicePanels = kPanelsPerSlice;
-  static constexpr int kSliceColumns = kSlicePanels * kPanelColumns;
+  static constexpr int kSliceColumns = kSlicePanels * kHalfPanelColumns;
   static constexpr int kSliceBytes = kSlicePanels * SharedTile<kKeys>::kPanelBytes;
   static_assert(kMaxHeadDim % kSliceColumns == 0);
 
@@ -55,9 +57,12 @@ class SliceRing {
  public:
   using Slice = SharedTile<Tiling::kKeys>;
 
-  __device__ __forceinline__ SliceRing(const AttentionParams& params,
+  __device__ __forceinline__ SliceRing(const TileArguments& arguments,
                                        const QueryTile<Tiling::kRows>& tile, int32_t first_key)
-      : params_(params), loader_(params, tile), key_(first_key), end_key_(tile.keys.end) {
+      : params_(arguments.params),
+        loader_(arguments, tile),
+        key_(first_key),
+        end_key_(tile.keys.end) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) Fill(stage);
   }
@@ -160,11 +165,12 @@ __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> probabilitie
 
 template <DataType kType, typename Tiling>
 __global__ void __launch_bounds__(kThreads)
-    WideKernel(const __grid_constant__ AttentionParams params, int64_t first_tile) {
+    WideKernel(const __grid_constant__ TileArguments arguments) {
   constexpr int kRows = Tiling::kRows;
   constexpr int kKeys = Tiling::kKeys;
-  const QueryTile<kRows> tile(params, first_tile + blockIdx.x);
-  if (tile.empty()) return;
+  const AttentionParams& params = arguments.params;
+  const QueryTile<kRows> tile(arguments);
+  if (EndIfIdle(arguments, tile)) return;
 
   const int member = Warp() % kGroupWarps;
   const int group_row = Warp() / kGroupWarps * Tiling::kRowTiles * 16;
@@ -175,16 +181,15 @@ __global__ void __launch_bounds__(kThreads)
   const auto probabilities = SharedTile<kRows>(Tiling::kProbabilitiesOffset).FromRow(group_row);
   float4* exchange =
       reinterpret_cast<float4*>(SharedMemory() + Tiling::kExchangeOffset) + group_row;
-  OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile,
-                                                                     tile.first_row + group_row);
-  Accumulator<Tiling::kRowTiles, Tiling::kMaxValueHeadDim / kPanelColumns> output;
+  OnlineSoftmax<kRows, Tiling::kRowTiles, Tiling::kKeyTiles> softmax(params, tile, group_row);
+  Accumulator<Tiling::kRowTiles, Tiling::kMaxValueHeadDim / kHalfPanelColumns> output;
 
   int32_t key = tile.keys.empty() ? tile.keys.end : tile.keys.begin / kKeys * kKeys;
   if (key < tile.keys.end) {
-    TileLoader<kType, kThreads, kRows>(params, tile)
+    TileLoader<kType, kThreads, kRows>(arguments, tile)
         .LoadQueries(queries, key_slices * Tiling::kSlicePanels);
   }
-  for (SliceRing<kType, Tiling> ring(params, tile, key); key < tile.keys.end; key += kKeys) {
+  for (SliceRing<kType, Tiling> ring(arguments, tile, key); key < tile.keys.end; key += kKeys) {
     Accumulator<Tiling::kRowTiles, Tiling::kKeyTiles> scores;
 #pragma unroll 1
     for (int slice = 0; slice < key_slices; ++slice) {
@@ -215,28 +220,27 @@ __global__ void __launch_bounds__(kThreads)
 
   const auto sums =
       CombineOverGroup(exchange, softmax.Sums(), [](float a, float b) { return a + b; });
-  const OutputPlace place{.first_row = tile.first_row + group_row,
-                          .first_column = member * 16,
-                          .tile_stride = kPanelColumns};
-  StoreOutput<kType>(params, tile, place, output, softmax.Finish(sums, member == 0));
+  const OutputPlace place{.first_column = member * 16, .tile_stride = kHalfPanelColumns};
+  const RowTarget target = EndRow(arguments, tile, group_row + output.Row(softmax.OwnRow()),
+                                  softmax.OwnState(sums), member == 0);
+  StoreOutput<kType>(output, TargetType(arguments), params.v_head_dim, place, target);
 }
 
 template <typename Tiling>
-cudaError_t Launch(const AttentionParams& params, cudaStream_t stream) {
-  const TileKernel kernel = params.q.type == DataType::kFloat16
-                                ? WideKernel<DataType::kFloat16, Tiling>
-                                : WideKernel<DataType::kBFloat16, Tiling>;
-  return LaunchTiles(kernel, Tiling::kRows, kThreads, Tiling::kSharedBytes, params, stream);
+TileKernel KernelOf(DataType type) {
+  return {type == DataType::kFloat16 ? WideKernel<DataType::kFloat16, Tiling>
+                                     : WideKernel<DataType::kBFloat16, Tiling>,
+          Tiling::kRows, kThreads, Tiling::kSharedBytes};
 }
 
 }  // namespace
 
-cudaError_t LaunchWideAttention(const AttentionParams& params, int64_t shared_memory_bytes,
-                                cudaStream_t stream) {
+cudaError_t LaunchWideAttention(const AttentionParams& params, const PortableLaunch& launch) {
   const bool fits = params.head_dim <= FastTiling::kMaxHeadDim &&
                     params.v_head_dim <= FastTiling::kMaxValueHeadDim &&
-                    FastTiling::kSharedBytes <= shared_memory_bytes;
-  return fits ? Launch<FastTiling>(params, stream) : Launch<CompactTiling>(params, stream);
+                    FastTiling::kSharedBytes <= launch.shared_memory_bytes;
+  const auto kernel_of = fits ? KernelOf<FastTiling> : KernelOf<CompactTiling>;
+  return LaunchTiles(kernel_of(params.q.type), params, launch);
 }
 
 }  // namespace kernelwire::cuda

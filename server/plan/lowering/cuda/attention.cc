@@ -2,13 +2,18 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
+#include <optional>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/attention/hopper/latent/latent.h"
+#include "server/plan/ir/strides.h"
 #include "server/plan/lowering/common/attention/merge.h"
 #include "server/plan/lowering/common/attention/operands.h"
 #include "server/plan/lowering/common/attention/problem.h"
 #include "server/plan/lowering/cuda/hopper/attention.h"
+#include "server/plan/lowering/cuda/hopper/attention_latent.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 #include "server/plan/lowering/cuda/lowerings.h"
 
@@ -50,6 +55,15 @@ absl::Status Flash(const Operation& operation, const VariantBuilder& builder) {
   return kKernelSupports(operation, builder);
 }
 
+// It is for heads that the other kernels of flash_attn find too wide.
+absl::Status LatentSupports(const Operation& operation, const VariantBuilder& builder) {
+  const AttentionProblem problem = AttentionProblem::Of(operation, builder);
+  if (problem.head_dim <= kMaxFlashHeadDim || problem.kv_heads != 1) return Decline();
+  ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_FLASH_ATTN));
+  ABSL_RETURN_IF_ERROR(CheckFused(problem, hopper::kLatentHeadDim));
+  return HopperLatentSupports(operation, builder);
+}
+
 absl::Status MemEfficientSupports(const Operation& operation, const VariantBuilder& builder) {
   ABSL_RETURN_IF_ERROR(CheckAllowed(operation, v1::ATTENTION_BACKEND_MEM_EFFICIENT));
   return CheckFused(AttentionProblem::Of(operation, builder), kMaxWideHeadDim);
@@ -59,18 +73,35 @@ absl::Status MathSupports(const Operation& operation, const VariantBuilder& /*bu
   return CheckAllowed(operation, v1::ATTENTION_BACKEND_MATH);
 }
 
-AttentionOperands::Needs TensorCoreNeeds(const AttentionProblem& problem) {
-  return {.row_alignment_bytes = kTensorCoreRowAlignmentBytes, .q_type = problem.HalfType()};
+// For a portable kernel that multiplies in `type`.
+absl::Status LowerOnTensorCores(const Operation& operation, DataType type,
+                                cudaError_t (*launch)(const AttentionParams&,
+                                                      const PortableLaunch&),
+                                VariantBuilder& builder) {
+  const AttentionProblem problem = AttentionProblem::Of(operation, builder);
+  const DeviceInfo& device = builder.device();
+  const int64_t rows = builder.Largest(RowCount(builder.value(operation.node.attention().o())));
+  const PortableLaunch fixed{.multiprocessors = device.processors,
+                             .shared_memory_bytes = device.shared_memory_bytes,
+                             .scratch_floats = SplitScratchFloats(
+                                 rows, problem.keys, problem.v_head_dim, device.processors)};
+  std::optional<ValueId> scratch;
+  if (fixed.scratch_floats > 0) {
+    scratch = builder.Temporary(DataType::kFloat32, {fixed.scratch_floats});
+  }
+  return LowerAttentionStep(
+      operation, {.row_alignment_bytes = kTensorCoreRowAlignmentBytes, .q_type = type}, builder,
+      [launch, fixed, scratch](const AttentionOperands& operands, const StepContext& context) {
+        PortableLaunch where = fixed;
+        where.stream = context.launch_context().cuda_stream;
+        where.scratch = static_cast<float*>(context[scratch].data);
+        return LaunchStatus(launch(operands.Resolve(context), where));
+      });
 }
 
 absl::Status LowerFlash(const Operation& operation, VariantBuilder& builder) {
-  const int multiprocessors = builder.device().processors;
-  return LowerAttention(
-      operation, TensorCoreNeeds(AttentionProblem::Of(operation, builder)), builder,
-      [multiprocessors](const AttentionParams& params, const LaunchContext& launch_context) {
-        return LaunchStatus(
-            LaunchFlashAttention(params, multiprocessors, launch_context.cuda_stream));
-      });
+  return LowerOnTensorCores(operation, AttentionProblem::Of(operation, builder).HalfType(),
+                            LaunchFlashAttention, builder);
 }
 
 absl::Status LowerScalar(const Operation& operation, VariantBuilder& builder) {
@@ -87,13 +118,16 @@ absl::Status LowerScalar(const Operation& operation, VariantBuilder& builder) {
 
 absl::Status LowerMemEfficient(const Operation& operation, VariantBuilder& builder) {
   const AttentionProblem problem = AttentionProblem::Of(operation, builder);
-  if (!CheckTensorCores(problem, builder.device()).ok()) return LowerScalar(operation, builder);
-  const int64_t shared_bytes = builder.device().shared_memory_bytes;
-  return LowerAttention(
-      operation, TensorCoreNeeds(problem), builder,
-      [shared_bytes](const AttentionParams& params, const LaunchContext& launch_context) {
-        return LaunchStatus(LaunchWideAttention(params, shared_bytes, launch_context.cuda_stream));
-      });
+  if (CheckTensorCores(problem, builder.device()).ok()) {
+    return LowerOnTensorCores(operation, problem.HalfType(), LaunchWideAttention, builder);
+  }
+  if (builder.device().compute_capability >= kTensorCoreComputeCapability &&
+      problem.k_type == DataType::kFloat32 && problem.v_type == DataType::kFloat32 &&
+      std::max(problem.head_dim, problem.v_head_dim) <= kMaxFlashHeadDim) {
+    builder.Note("computes each float32 product from three in TF32");
+    return LowerOnTensorCores(operation, DataType::kFloat32, LaunchFloat32Attention, builder);
+  }
+  return LowerScalar(operation, builder);
 }
 
 absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {
@@ -106,11 +140,12 @@ absl::Status LowerMerge(const Operation& operation, VariantBuilder& builder) {
 }  // namespace
 
 Lowerings AttentionLowerings() {
-  static constexpr std::array<Lowering, 7> kLowerings = {{
+  static constexpr std::array<Lowering, 8> kLowerings = {{
       {v1::Node::kAttention, "flash_attn/hopper/decode", Flash<HopperDecodeSupports>,
        LowerHopperDecode},
       {v1::Node::kAttention, "flash_attn/hopper", Flash<HopperPrefillSupports>, LowerHopperPrefill},
       {v1::Node::kAttention, "flash_attn/hopper/fp8", Flash<HopperFp8Supports>, LowerHopperFp8},
+      {v1::Node::kAttention, "flash_attn/hopper/latent", LatentSupports, LowerHopperLatent},
       {v1::Node::kAttention, "flash_attn/portable", Flash<PortableSupports>, LowerFlash},
       {v1::Node::kAttention, "mem_efficient", MemEfficientSupports, LowerMemEfficient},
       {v1::Node::kAttention, "math", MathSupports, LowerScalar},

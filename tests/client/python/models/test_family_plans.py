@@ -40,7 +40,8 @@ STEPS = [
     {"decodes": 32, "chunks": 2, "chunk_tokens": 1024},
 ]
 FAST = {
-    *("flash_attn/hopper", "flash_attn/hopper/decode", "cache_append", "rope", "rope_append"),
+    *("flash_attn/hopper", "flash_attn/hopper/decode", "flash_attn/hopper/latent"),
+    *("cache_append", "rope", "rope_append"),
     *("skinny_matmul", "swap_ab_matmul", "tiled_matmul", "cublaslt", "grouped_matmul"),
     *("row_norm", "residual_norm", "vector_pointwise", "view"),
     # These see only heads, a router's scores, the experts' results or indices.
@@ -126,17 +127,12 @@ def fallbacks(launches):
 @pytest.mark.parametrize(
     ("model", "format_name"),
     [
-        *((model, None) for model in PUBLISHED if model != "DeepSeek-V3"),
+        *((model, None) for model in PUBLISHED),
         *(("Qwen3-8B", "gptq"), ("Qwen3-8B", "fp8"), ("gpt-oss-20b", "mxfp4")),
     ],
 )
 def test_no_layer_takes_a_fallback_kernel(plan, model, format_name):
     assert list(map(fallbacks, plan(model, format_name))) == [set()] * len(STEPS)
-
-
-def test_deepseek_falls_back_only_for_its_latent_attention(plan):
-    """No Hopper kernel takes heads of 576. The copy puts the results in order."""
-    assert list(map(fallbacks, plan("DeepSeek-V3"))) == [{"mem_efficient", "copy"}] * len(STEPS)
 
 
 def test_fp8_blocks_are_dequantized_only_in_large_steps(plan):

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import kernelwire as kw
 from kernelwire._saving.saved_model import LazyWeight
+from kernelwire._tensors.dim import maximum_of
 from kernelwire._tensors.dtypes import Array
 from kernelwire.models.layers.architecture import Sequences
 from kernelwire.models.layers.experts import Mixture, Routes, take_along_rows
@@ -123,4 +124,8 @@ class DeepSeekV3(Mixture):
 
 def _by_head(x: kw.Tensor, matrices: kw.Tensor) -> kw.Tensor:
     """[tokens, heads, inputs] times [heads, inputs, outputs]."""
-    return (x.transpose(1, 0, 2) @ matrices).transpose(1, 0, 2)
+    product = x.transpose(1, 0, 2) @ matrices
+    # The matmul writes it token by token, so that putting it in that order takes no copy.
+    heads, _, outputs = map(maximum_of, matrices.shape)
+    product.descriptor.strides[:] = outputs, heads * outputs, 1
+    return product.transpose(1, 0, 2)
