@@ -1,6 +1,6 @@
 add_library(kernelwire_bench MODULE)
 kernelwire_fill_target(kernelwire_bench HEADERS messages SOURCES harness/compiled_graph.cc
-  DEPS kernelwire_plan)
+  DEPS kernelwire_engine)
 # It is loaded beside PyTorch, which has a CUDA runtime of its own.
 target_link_options(kernelwire_bench PRIVATE -Wl,--exclude-libs,ALL)
 

@@ -19,6 +19,12 @@ set(hopper ${portable})
 list(FILTER hopper INCLUDE REGEX "/hopper/")
 list(FILTER portable EXCLUDE REGEX "/hopper/")
 set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS "-arch=compute_80;-code=${KERNELWIRE_GPU_CODE}")
+# The small kernels get a second pass for sm_90, where they use dependent launch and clusters.
+list(FILTER portable INCLUDE REGEX "/(elementwise|indexing|rowwise)/")
+string(REPLACE "," ";" codes ${KERNELWIRE_GPU_CODE})
+list(TRANSFORM codes PREPEND "-gencode=arch=compute_80,code=")
+list(TRANSFORM codes REPLACE "compute_80,code=sm_90$" "compute_90,code=sm_90")
+set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS ${codes})
 set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
 # Spilling registers is an error, except where a few are parked from one sequence to the next.
 list(FILTER hopper EXCLUDE REGEX "/decode/general\\.cu$")

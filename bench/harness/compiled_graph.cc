@@ -13,9 +13,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "graph/ir/data_type.h"
 #include "graph/ir/graph.h"
 #include "kernels/cuda/matmul/cublaslt/blas_lt.h"
 #include "server/device/cuda/cuda_device.h"
+#include "server/engine/generate/sampler_graph.h"
 #include "server/plan/plan.h"
 
 namespace kernelwire {
@@ -113,6 +115,17 @@ const char* BenchBind(void* handle, const char* name, void* data) {
 const char* BenchEnqueue(void* handle, CUstream_st* stream, std::byte* scratch) {
   auto& graph = *static_cast<CompiledGraph*>(handle);
   return graph.Report(graph.Enqueue(stream, scratch));
+}
+
+// The graph that Generate samples with. The bytes last until the next call.
+const char* BenchSamplerGraph(int64_t rows, int64_t vocabulary, v1::DataType logits_type,
+                              bool adjusts, bool logprobs, bool top_logprobs, size_t* size) {
+  static std::string& bytes = *new std::string;
+  const SamplerFeatures features = {
+      .adjusts = adjusts, .logprobs = logprobs, .top_logprobs = top_logprobs};
+  bytes = SamplerGraph(rows, vocabulary, FromProto(logits_type), features).SerializeAsString();
+  *size = bytes.size();
+  return bytes.data();
 }
 
 }  // extern "C"

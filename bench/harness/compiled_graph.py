@@ -3,7 +3,7 @@
 import ctypes
 import shutil
 from collections.abc import Callable, Mapping
-from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ def _load() -> ctypes.CDLL:
         "BenchKernels": [c_char_p, c_void_p],
         "BenchBind": [c_char_p, c_void_p, c_char_p, c_void_p],
         "BenchEnqueue": [c_char_p, c_void_p, c_void_p, c_void_p],
+        "BenchSamplerGraph": [c_void_p, c_int64, c_int64, c_int, c_bool, c_bool, c_bool, c_void_p],
     }
     for name, (result, *arguments) in signatures.items():
         getattr(library, name).restype = result
@@ -46,6 +47,13 @@ def _check(error: bytes | None) -> None:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def sampler_graph(rows: int, vocabulary: int, logits_type: int, *features: bool) -> bytes:
+    """Generate's own, serialized. The features are adjustments, logprobs and top logprobs."""
+    size = c_size_t()
+    data = _LIBRARY.BenchSamplerGraph(rows, vocabulary, logits_type, *features, ctypes.byref(size))
+    return ctypes.string_at(data, size.value)
 
 
 class CompiledGraph:

@@ -1,25 +1,37 @@
-"""Sampling from Llama 3's vocabulary, against PyTorch with a sort."""
+"""Sampling from Llama 3's vocabulary, against PyTorch with a sort, and as Generate does it."""
 
 from functools import partial
 from typing import Any
 
 import torch
 
-from harness.compiled_graph import CompiledGraph
+import kernelwire as kw
+from harness.compiled_graph import CompiledGraph, Tensors, sampler_graph
 from harness.timing import OURS, Report, Work, rand, rotation
 
 VOCABULARY = 128_256
 SETTINGS: list[dict[str, Any]] = [{}, {"top_p": 0.9}, {"top_k": 50}, {"top_k": 50, "top_p": 0.9}]
+SETTINGS += [{"min_p": 0.05}]
+# Whether Generate's sampler adjusts logits, gives log-probabilities, and gives the top few.
+FEATURES = {
+    "a draw": (False, False, False),
+    "penalties and bias": (True, False, False),
+    "logprobs": (False, True, False),
+    "top logprobs": (False, True, True),
+    "all": (True, True, True),
+}
+ADJUSTED_PER_ROW, TOP_LOGPROBS = 256, 20
 
 
 def _formula(g: Any, logits: Any, **settings: Any) -> Any:
     return g.sample(logits, **settings)
 
 
-def _kept(logits: torch.Tensor, top_k: int = 0, top_p: float = 1) -> torch.Tensor:
+def _kept(logits: torch.Tensor, top_k: int = 0, top_p: float = 1, min_p: float = 0) -> torch.Tensor:
     """The probabilities, with 0 for the tokens that the settings drop."""
     if not top_k and top_p == 1:
-        return logits.float().softmax(-1)
+        kept = logits.float().softmax(-1)
+        return kept * (kept >= min_p * kept.amax(-1, keepdim=True)) if min_p else kept
     best, order = logits.float().sort(descending=True, stable=True)
     kept = best[:, : top_k or None].softmax(-1)
     kept = kept * (kept.cumsum(-1) - kept < top_p)
@@ -35,7 +47,7 @@ def _logits(rows: int) -> dict[str, torch.Tensor]:
     return {"logits": 3 * rand(rows, VOCABULARY)}
 
 
-def sampling(report: Report) -> None:
+def _time_op(report: Report) -> None:
     for rows in (1, 8, 64, 256):
         sets = rotation(partial(_logits, rows))
         work = Work(size_bytes=sets[0]["logits"].nbytes)
@@ -49,3 +61,89 @@ def sampling(report: Report) -> None:
             kept = _kept(**sets[-1], **settings)
             assert kept.gather(1, plan.output[:, None].long()).all(), f"{case}: a dropped token"
             report.compare("sampling against torch", theirs, ours)
+
+
+class _Sampler(CompiledGraph):
+    """The graph that each step of Generate ends with, at the sizes of `example`."""
+
+    def __init__(self, example: Tensors, features: tuple[bool, ...]) -> None:
+        rows = len(example["logits"])
+        typed = kw.Graph("bfloat16")
+        graph = type(typed.proto).FromString(
+            sampler_graph(rows, VOCABULARY, typed.proto.io_data_type, *features)
+        )
+        for tensor in graph.tensors:
+            if tensor.HasField("value"):
+                tensor.name = f"zero{tensor.uid}"
+            elif tensor.name in example:
+                tensor.dims[:] = example[tensor.name].shape
+                del tensor.dim_names[:]
+        names = [tensor.name for tensor in graph.tensors if tensor.name]
+        self.input_names = [name for name in names if name in example]
+        outputs = {
+            name: torch.zeros(rows * TOP_LOGPROBS, dtype=torch.int32, device="cuda")
+            for name in ["tokens", *names]
+            if name not in example
+        }
+        self._compile(graph.SerializeToString(), outputs)
+
+
+def _sampler_inputs(rows: int, **settings: float) -> Tensors:
+    """All but the logits. Each row has tokens with a bias, and with every penalty."""
+    numbers = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | settings
+    inputs = {name: torch.full([rows], x) for name, x in numbers.items()}
+    each = torch.arange(rows)
+    entry_rows = each.repeat_interleave(ADJUSTED_PER_ROW)
+    tokens = torch.randperm(VOCABULARY)[: len(entry_rows)]
+    inputs |= {
+        "top_k": inputs["top_k"].int(),
+        "seed": each,
+        "position": each,
+        "row_starts": each * VOCABULARY,
+        "entry_row": entry_rows[:, None].int(),
+        "entry_token": tokens.int(),
+        "entry_index": entry_rows * VOCABULARY + tokens,
+        "bias": torch.randn(len(tokens)),
+        "factor": torch.full([len(tokens)], 1.2),
+        "penalty": torch.rand(len(tokens)),
+    }
+    scores = torch.empty(rows, VOCABULARY, 1, 1, device="cuda")
+    return {name: tensor.cuda() for name, tensor in inputs.items()} | {"scores": scores}
+
+
+def _check_sampler(case: str, plan: _Sampler, inputs: Tensors, **settings: Any) -> None:
+    logits = inputs["logits"].float()
+    rows, scores = len(logits), logits.clone()
+    if "bias" in plan.input_names:
+        biased = scores.flatten()[inputs["entry_index"]] + inputs["bias"]
+        lowered = torch.where(biased < 0, biased * inputs["factor"], biased / inputs["factor"])
+        scores.flatten()[inputs["entry_index"]] = lowered - inputs["penalty"]
+    drawn = plan.output[:rows, None].long()
+    assert _kept(scores, **settings).gather(1, drawn).all(), f"{case}: a dropped token"
+    reals = {name: output.view(torch.float32) for name, output in plan.outputs.items()}
+    if "log_sum_exp" in reals:
+        logprobs = (reals["logit"] - reals["log_sum_exp"])[:rows, None]
+        torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, drawn))
+    if "top_logits" in reals:
+        top = reals["top_logits"].view(rows, -1)
+        assert torch.equal(top, logits.topk(top.shape[1]).values), f"{case}: the top logits"
+
+
+def _time_sampler(report: Report) -> None:
+    """All that a step of Generate runs after its logits."""
+    for rows in (1, 64, 256):
+        logits = rotation(partial(_logits, rows))
+        work = Work(size_bytes=logits[0]["logits"].nbytes)
+        for settings in ({"top_p": 0.9}, {"top_k": 50, "top_p": 0.9}):
+            inputs = _sampler_inputs(rows, **settings)
+            for label, features in FEATURES.items():
+                case = f"sampler m{rows} {settings} {label}"
+                plan = _Sampler({**inputs, **logits[0]}, features)
+                used = {name: inputs[name] for name in plan.input_names if name in inputs}
+                report.time(case, OURS, plan, [{**used, **each} for each in logits], work)
+                _check_sampler(case, plan, {**inputs, **logits[-1]}, **settings)
+
+
+def sampling(report: Report) -> None:
+    _time_op(report)
+    _time_sampler(report)

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/for_each.h"
 #include "kernels/cuda/grid.h"
+#include "kernels/cuda/overlapped_launch.cuh"
 
 namespace kernelwire::cuda {
 
@@ -14,6 +15,7 @@ inline constexpr int kForEachThreads = 128;
 template <typename Work>
 __global__ void __launch_bounds__(kForEachThreads)
     ForEachKernel(const __grid_constant__ Work work, int64_t items) {
+  FollowEarlierKernels();
   const int64_t step = int64_t{gridDim.x} * kForEachThreads;
   for (int64_t item = int64_t{blockIdx.x} * kForEachThreads + threadIdx.x; item < items;
        item += step) {
@@ -22,11 +24,11 @@ __global__ void __launch_bounds__(kForEachThreads)
 }
 
 template <typename Work>
-cudaError_t ForEach(const Work& work, cudaStream_t stream) {
+cudaError_t ForEach(const Work& work, LaunchSite site) {
   const int64_t items = work.items();
   if (items == 0) return cudaSuccess;
-  ForEachKernel<<<BlocksFor(items, kForEachThreads), kForEachThreads, 0, stream>>>(work, items);
-  return cudaGetLastError();
+  return LaunchOverlapped<ForEachKernel<Work>>({BlocksFor(items, kForEachThreads), kForEachThreads},
+                                               site, work, items);
 }
 
 }  // namespace kernelwire::cuda

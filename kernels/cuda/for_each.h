@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/cuda/launch_site.h"
+
 namespace kernelwire::cuda {
 
 // The most that a thread loads or stores at once.
@@ -10,6 +12,6 @@ inline constexpr int kMaxWordBytes = 16;
 // Calls work(item) for each item below work.items(), neighbouring items in neighbouring threads.
 // It is defined in for_each.cuh, and instantiated in the folder of the work's family.
 template <typename Work>
-cudaError_t ForEach(const Work& work, cudaStream_t stream);
+cudaError_t ForEach(const Work& work, LaunchSite site);
 
 }  // namespace kernelwire::cuda

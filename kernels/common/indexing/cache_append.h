@@ -5,6 +5,7 @@
 #include "kernels/common/broadcast_ref.h"
 #include "kernels/common/data_fault.h"
 #include "kernels/common/fragment.h"
+#include "kernels/common/indexing/extent.h"
 
 namespace kernelwire {
 
@@ -61,10 +62,10 @@ struct CacheAppend {
 
   KW_HOST_DEVICE void operator()(int64_t item) const {
     if (item >= Fragments()) return ragged.Check(item - Fragments(), faults);
-    const int64_t column = TakeCoordinate(item, CeilDiv(head_dim, kFragmentSize)) * kFragmentSize;
-    const int64_t head = TakeCoordinate(item, heads);
-    const int64_t row = TakeCoordinate(item, rows);
-    const FragmentLoad<Real> load(values.SpanAt({item, row, head, column}, head_dim));
+    const int64_t column = fragments_per_head.Take(item) * kFragmentSize;
+    const int64_t head = heads.Take(item);
+    const int64_t row = row_items.Take(item) * (runs_along_rows ? kFragmentSize : 1);
+    const FragmentLoad<Real> load(SpanOf(values, {item, row, head, column}, rows - row));
 
     const RowLocator::Place place =
         ragged.offsets.present() ? ragged.Find(row) : RowLocator::Place{item, row, rows};
@@ -89,12 +90,23 @@ struct CacheAppend {
     }
     // A cast to FP8 would store a NaN or an infinity, which spoils every later token.
     const bool saturates = scale.present() || IsOcpFp8(cache.type);
-    cache.SpanAt({outer, slot, head, column}, head_dim)
+    SpanOf(cache, {outer, slot, head, column}, length - place.row)
         .StoreFragment(0, fragment, saturates ? Overflow::kSaturate : Overflow::kAsCast);
   }
 
   KW_HOST_DEVICE int64_t Fragments() const {
-    return sequences * rows * heads * CeilDiv(head_dim, kFragmentSize);
+    return sequences * row_items.size() * heads.size() * fragments_per_head.size();
+  }
+
+  KW_HOST_DEVICE StridedSpan SpanOf(const BroadcastRef<4>& tensor,
+                                    const BroadcastRef<4>::Coordinates& at,
+                                    int64_t rows_left) const {
+    StridedSpan span = tensor.SpanAt(at, head_dim);
+    if (runs_along_rows) {
+      span.stride = tensor.strides[1];
+      span.length = rows_left;
+    }
+    return span;
   }
 
   BroadcastRef<4> cache;       // [batch or pages, capacity or page_size, heads, head_dim].
@@ -106,7 +118,11 @@ struct CacheAppend {
   RowLocator ragged;
   int64_t sequences = 0;
   int64_t rows = 0;
-  int64_t heads = 0;
+  // Whether a fragment is instead the only column of eight rows. They are dense, and not ragged.
+  bool runs_along_rows = false;
+  Extent row_items;
+  Extent heads;
+  Extent fragments_per_head;
   int64_t head_dim = 0;
   int64_t capacity = 0;  // The rows that one sequence can have in the cache.
   int64_t pages = 0;

@@ -31,6 +31,7 @@ class Gather {
         lowest_index_(params.wraps_negative ? -axis_size_ : 0),
         faults_(params.faults) {
     if (!IsSubByte(params.data.type)) word_ = Word::WidestIn(space_, max_word_bytes, axis_stride_);
+    word_.RepeatAlong(space_);
     for (int axis = 0; axis < space_.rank; ++axis) extents_[axis] = Extent(space_.dims[axis]);
   }
 
@@ -50,7 +51,10 @@ class Gather {
     }
     const auto [from, to] = Locate(item * word_.elements);
     if (from >= 0) return word_.Copy(data.data, from, output.data, to);
-    for (int i = 0; i < word_.elements; ++i) StoreCode(output.data, output.type, to + i, 0);
+    for (int repeat = 0; repeat < word_.repeats; ++repeat) {
+      const int64_t first = to + repeat * word_.distance * word_.elements;
+      for (int i = 0; i < word_.elements; ++i) StoreCode(output.data, output.type, first + i, 0);
+    }
   }
 
  private:

@@ -3,6 +3,7 @@
 // The ops that map each row to a row. See kernels/common/rowwise/rows.h. Their tensors agree in
 // every dimension, except that a statistic has one element per row.
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -59,6 +60,20 @@ struct NormRows {
 };
 
 struct SoftmaxRows {
+  // The last two are what their formulas in plain ops give, and so NaN where all are -infinity.
+  enum class Result : uint8_t {
+    kProbabilities,
+    kLogProbabilities,
+    kLogSumExp,  // One for each row.
+  };
+
+  // `total` is the sum of exp(element - largest).
+  template <typename Real>
+  KW_HOST_DEVICE static Real LogSumExp(Real largest, Real total) {
+    return std::isfinite(largest) ? largest + std::log(total)
+                                  : std::numeric_limits<Real>::quiet_NaN();
+  }
+
   int64_t tasks() const { return RowCount(x); }
   int64_t length() const { return x.dim(-1); }
 
@@ -75,15 +90,25 @@ struct SoftmaxRows {
     const Real factor = is_masked ? 0 : 1 / total;
 
     const StridedSpan out = RowOf(y, row);
+    if (result == Result::kLogSumExp) {
+      if (group.rank() == 0) out.Store(0, LogSumExp(largest, total));
+      return;
+    }
+    const Real log_total = std::log(total);
     ForEachFragment(group, in.length, [&](int64_t begin) {
       Fragment<Real> fragment = in.LoadFragment<Real>(begin);
-      for (Real& v : fragment) v = Exp(v - shift) * factor;
+      if (result == Result::kLogProbabilities) {
+        for (Real& v : fragment) v = v - largest - log_total;
+      } else {
+        for (Real& v : fragment) v = Exp(v - shift) * factor;
+      }
       out.StoreFragment(begin, fragment);
     });
   }
 
   TensorRef x;
   TensorRef y;
+  Result result = Result::kProbabilities;
   DataType number = DataType::kFloat32;  // Float32 or float64.
 };
 

@@ -79,10 +79,12 @@ struct ReduceRows {
 };
 
 // A candidate for argmax. NaN counts as the largest, and the first of equals wins.
-template <typename Number>
+template <typename Number, typename Index = int64_t>
 struct Candidate {
   // Loses to every element.
-  KW_HOST_DEVICE static Candidate None() { return {Bottom<Number>(), INT64_MAX}; }
+  KW_HOST_DEVICE static Candidate None() {
+    return {Bottom<Number>(), std::numeric_limits<Index>::max()};
+  }
 
   KW_HOST_DEVICE static Candidate Better(const Candidate& u, const Candidate& v) {
     const bool u_is_nan = std::isnan(u.value);
@@ -92,7 +94,7 @@ struct Candidate {
   }
 
   Number value;
-  int64_t index;
+  Index index;
 };
 
 // The best of contender(element, index), or None() for an empty row.

@@ -20,6 +20,8 @@ struct OneThread {
     return value;
   }
 
+  static uint64_t Largest(uint64_t value) { return value; }
+
   const Workers& workers;
 };
 
@@ -28,6 +30,9 @@ class Histogram {
  public:
   void Clear() { masses_.fill(0); }
   void Add(int bin, uint32_t mass) { masses_[bin] += mass; }
+  void Add(const Fragment<uint32_t>& bins, const Fragment<uint32_t>& masses) {
+    ForEachIndex([&](int i) { masses_[bins[i]] += masses[i]; });
+  }
 
   template <typename Goal>
   Quantile Find(Goal goal) const {

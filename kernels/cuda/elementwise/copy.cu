@@ -1,9 +1,13 @@
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <utility>
 
+#include "kernels/common/indexing/extent.h"
 #include "kernels/common/word.h"
 #include "kernels/cuda/elementwise/pointwise.h"
 #include "kernels/cuda/for_each.cuh"
+#include "kernels/cuda/rowwise/packed.cuh"
 
 namespace kernelwire::cuda {
 namespace {
@@ -11,61 +15,153 @@ namespace {
 constexpr int kTileSize = 64;
 constexpr int kTileThreads = 256;
 
-struct CopyWords {
-  int64_t items() const { return space.volume / word.elements; }
+// The elements of a copy in steps of a word or a tile, the innermost dimension first.
+struct Steps {
+  struct Axis {
+    Extent size;
+    int64_t from_stride = 0;
+    int64_t to_stride = 0;
+  };
+  struct Place {
+    int64_t from = 0;
+    int64_t to = 0;
+    std::array<int64_t, 2> corner = {};  // In the first two dimensions.
+  };
 
-  __device__ void operator()(int64_t item) const {
-    const int64_t element = item * word.elements;
-    word.Copy(space.inputs[0].data, space.Offset(space.inputs[0], element), space.output.data,
-              space.Offset(space.output, element));
+  // A step has `lengths` elements along the first two dimensions.
+  Steps(const ElementSpace& space, std::array<int, 2> lengths)
+      : from(space.inputs[0].data), to(space.output.data), rank(space.rank), lengths(lengths) {
+    for (int axis = 0; axis < rank; ++axis) {
+      const int length = axis < 2 ? lengths[axis] : 1;
+      axes[axis] = {Extent(CeilDiv(space.dims[axis], length)),
+                    space.inputs[0].strides[axis] * length, space.output.strides[axis] * length};
+      count *= axes[axis].size.size();
+    }
   }
 
-  ElementSpace space;
-  Word word;
+  __device__ Place Locate(int64_t step) const {
+    Place place;
+    const auto take = [&](int axis) {
+      const int64_t coordinate = axes[axis].size.Take(step);
+      place.from += coordinate * axes[axis].from_stride;
+      place.to += coordinate * axes[axis].to_stride;
+      return coordinate;
+    };
+    ForEachIndex<2>([&](int axis) { place.corner[axis] = take(axis) * lengths[axis]; });
+#pragma unroll 1
+    for (int axis = 2; axis < rank; ++axis) take(axis);
+    return place;
+  }
+
+  const void* from;
+  void* to;
+  int rank;
+  std::array<int, 2> lengths;
+  int64_t count = 1;
+  std::array<Axis, kMaxRank> axes;
 };
 
-// The output is contiguous along dimension 0 and the input along dimension 1. Each tile of the two
-// passes through shared memory, so that both sides are coalesced.
+struct CopyWords {
+  int64_t items() const { return steps.count; }
+
+  __device__ void operator()(int64_t item) const {
+    const Steps::Place place = steps.Locate(item);
+    word.Copy(steps.from, place.from, steps.to, place.to);
+  }
+
+  Word word;
+  Steps steps;
+};
+
+// In both transposes the output is contiguous along dimension 0, and the input along dimension 1.
+struct Transposed {
+  explicit Transposed(const ElementSpace& space)
+      : columns(space.dims[0]),
+        rows(space.dims[1]),
+        column_stride(space.inputs[0].strides[0]),
+        row_stride(space.output.strides[1]) {}
+
+  int64_t columns;
+  int64_t rows;
+  int64_t column_stride;  // Of the input.
+  int64_t row_stride;     // Of the output.
+};
+
+// For aligned operands. A thread loads a square of elements as vectors, and stores it as the
+// vectors across those. Eight neighbours read a cache line together, and every eighth write one.
+template <typename Code>
+struct TransposeSquares {
+  static constexpr int kSize = std::min<int>(kMaxWordBytes / sizeof(Code), 8);
+  static constexpr int kNeighbours = 8;
+  using Vector = Words<kSize * sizeof(Code)>;
+
+  static bool Suits(const ElementSpace& space) {
+    const ElementSpace::Operand& input = space.inputs[0];
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(input.data) | reinterpret_cast<uintptr_t>(space.output.data);
+    uint64_t counts = addresses / sizeof(Code) | space.dims[0] | space.dims[1] | input.strides[0] |
+                      space.output.strides[1];
+    for (int axis = 2; axis < space.rank; ++axis)
+      counts |= input.strides[axis] | space.output.strides[axis];
+    return counts % kSize == 0;
+  }
+
+  int64_t items() const { return steps.count * kNeighbours; }
+
+  __device__ void operator()(int64_t item) const {
+    const Steps::Place place = steps.Locate(static_cast<uint64_t>(item) / kNeighbours);
+    const int row = static_cast<int>(item & (kNeighbours - 1)) * kSize;
+    if (place.corner[1] + row >= shape.rows) return;
+    const Code* from = static_cast<const Code*>(steps.from) + place.from + row;
+    Code* to = static_cast<Code*>(steps.to) + place.to + row * shape.row_stride;
+    std::array<Vector, kSize> columns;
+    ForEachIndex<kSize>([&](int i) {
+      columns[i] = *reinterpret_cast<const Vector*>(from + i * shape.column_stride);
+    });
+    ForEachIndex<kSize>([&](int i) {
+      std::array<Code, kSize> codes;
+      ForEachIndex<kSize>(
+          [&](int j) { codes[j] = std::bit_cast<std::array<Code, kSize>>(columns[j])[i]; });
+      std::bit_cast<Vector>(codes).WriteTo(to + i * shape.row_stride);
+    });
+  }
+
+  Transposed shape;
+  Steps steps;
+};
+
+// For any others. Each tile passes through shared memory, so that both sides are coalesced.
 template <typename Code>
 __global__ void __launch_bounds__(kTileThreads)
-    TransposeKernel(const __grid_constant__ ElementSpace space, int64_t tiles) {
+    TransposeTiles(const __grid_constant__ Transposed shape, const __grid_constant__ Steps tiles) {
   // The padding puts a column's codes in different banks.
   __shared__ Code tile[kTileSize][kTileSize + (sizeof(Code) < 4 ? 4 / sizeof(Code) : 1)];
   constexpr int kLinesPerPass = kTileThreads / kTileSize;
-  const int along = threadIdx.x % kTileSize;
-  const int first_line = threadIdx.x / kTileSize;
-  const ElementSpace::Operand& input = space.inputs[0];
-  const ElementSpace::Operand& output = space.output;
-  const int64_t columns = space.dims[0];
-  const int64_t rows = space.dims[1];
-  const int64_t tiles_across = CeilDiv(columns, kTileSize);
-  const int64_t tiles_down = CeilDiv(rows, kTileSize);
+  constexpr int kPasses = kTileSize / kLinesPerPass;
+  const int along = static_cast<int>(threadIdx.x % kTileSize);
+  const int first_line = static_cast<int>(threadIdx.x / kTileSize);
+  const auto line_of = [&](int pass) { return first_line + pass * kLinesPerPass; };
+  FollowEarlierKernels();
 
-  for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
-    const int64_t column = index % tiles_across * kTileSize;
-    const int64_t row = index / tiles_across % tiles_down * kTileSize;
-    const int64_t corner = (index / tiles_across / tiles_down * rows + row) * columns + column;
-    const int width = static_cast<int>(min(columns - column, int64_t{kTileSize}));
-    const int height = static_cast<int>(min(rows - row, int64_t{kTileSize}));
-    const Code* from = static_cast<const Code*>(input.data) + space.Offset(input, corner);
-    Code* to = static_cast<Code*>(output.data) + space.Offset(output, corner);
+  for (int64_t index = blockIdx.x; index < tiles.count; index += gridDim.x) {
+    const Steps::Place place = tiles.Locate(index);
+    const int width = static_cast<int>(min(shape.columns - place.corner[0], int64_t{kTileSize}));
+    const int height = static_cast<int>(min(shape.rows - place.corner[1], int64_t{kTileSize}));
+    const Code* from = static_cast<const Code*>(tiles.from) + place.from +
+                       first_line * shape.column_stride + along;
+    Code* to = static_cast<Code*>(tiles.to) + place.to + first_line * shape.row_stride + along;
 
-    Code codes[kTileSize / kLinesPerPass];
-#pragma unroll
-    for (int pass = 0; pass < kTileSize / kLinesPerPass; ++pass) {
-      const int line = first_line + pass * kLinesPerPass;
-      codes[pass] = line < width && along < height ? from[line * input.strides[0] + along] : Code{};
-    }
-#pragma unroll
-    for (int pass = 0; pass < kTileSize / kLinesPerPass; ++pass) {
-      tile[first_line + pass * kLinesPerPass][along] = codes[pass];
-    }
+    std::array<Code, kPasses> codes;
+    ForEachIndex<kPasses>([&](int pass) {
+      codes[pass] = line_of(pass) < width && along < height ? *from : Code{};
+      from += kLinesPerPass * shape.column_stride;
+    });
+    ForEachIndex<kPasses>([&](int pass) { tile[line_of(pass)][along] = codes[pass]; });
     __syncthreads();
-#pragma unroll
-    for (int pass = 0; pass < kTileSize / kLinesPerPass; ++pass) {
-      const int line = first_line + pass * kLinesPerPass;
-      if (line < height && along < width) to[line * output.strides[1] + along] = tile[along][line];
-    }
+    ForEachIndex<kPasses>([&](int pass) {
+      if (line_of(pass) < height && along < width) *to = tile[along][line_of(pass)];
+      to += kLinesPerPass * shape.row_stride;
+    });
     __syncthreads();
   }
 }
@@ -87,30 +183,35 @@ bool ArrangeForTiles(ElementSpace& space) {
 }
 
 template <typename Code>
-cudaError_t Transpose(const ElementSpace& space, cudaStream_t stream) {
-  const int64_t planes = space.volume / (space.dims[0] * space.dims[1]);
-  const int64_t tiles =
-      planes * CeilDiv(space.dims[0], kTileSize) * CeilDiv(space.dims[1], kTileSize);
-  TransposeKernel<Code><<<BlocksFor(tiles, 1), kTileThreads, 0, stream>>>(space, tiles);
-  return cudaGetLastError();
+cudaError_t Transpose(const ElementSpace& space, LaunchSite site) {
+  using Squares = TransposeSquares<Code>;
+  if (Squares::Suits(space)) {
+    const Steps steps(space, {Squares::kSize, Squares::kSize * Squares::kNeighbours});
+    return ForEach(Squares{Transposed(space), steps}, site);
+  }
+  const Steps tiles(space, {kTileSize, kTileSize});
+  return LaunchOverlapped<TransposeTiles<Code>>({BlocksFor(tiles.count, 1), kTileThreads}, site,
+                                                Transposed(space), tiles);
 }
 
 }  // namespace
 
-cudaError_t LaunchCopy(ElementSpace space, cudaStream_t stream) {
+cudaError_t LaunchCopy(ElementSpace space, LaunchSite site) {
   if (space.volume == 0) return cudaSuccess;
   if (!ArrangeForTiles(space)) {
-    return ForEach(CopyWords{space, Word::WidestIn(space, kMaxWordBytes)}, stream);
+    Word word = Word::WidestIn(space, kMaxWordBytes);
+    word.RepeatAlong(space);
+    return ForEach(CopyWords{word, Steps(space, {word.elements, 1})}, site);
   }
   switch (BitsOf(space.output.type)) {
     case 8:
-      return Transpose<uint8_t>(space, stream);
+      return Transpose<uint8_t>(space, site);
     case 16:
-      return Transpose<uint16_t>(space, stream);
+      return Transpose<uint16_t>(space, site);
     case 32:
-      return Transpose<uint32_t>(space, stream);
+      return Transpose<uint32_t>(space, site);
     default:
-      return Transpose<uint64_t>(space, stream);
+      return Transpose<uint64_t>(space, site);
   }
 }
 

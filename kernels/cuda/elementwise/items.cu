@@ -4,8 +4,8 @@
 
 namespace kernelwire::cuda {
 
-template cudaError_t ForEach(const Iota& work, cudaStream_t stream);
-template cudaError_t ForEach(const Quantization<float>& work, cudaStream_t stream);
-template cudaError_t ForEach(const Quantization<double>& work, cudaStream_t stream);
+template cudaError_t ForEach(const Iota& work, LaunchSite site);
+template cudaError_t ForEach(const Quantization<float>& work, LaunchSite site);
+template cudaError_t ForEach(const Quantization<double>& work, LaunchSite site);
 
 }  // namespace kernelwire::cuda

@@ -67,8 +67,8 @@ struct InterpretElements {
 }  // namespace
 
 cudaError_t LaunchPointwise(const PointwiseProgram& program, const ElementSpace& space,
-                            cudaStream_t stream) {
-  return ForEach(InterpretElements{program, space}, stream);
+                            LaunchSite site) {
+  return ForEach(InterpretElements{program, space}, site);
 }
 
 }  // namespace kernelwire::cuda

@@ -4,13 +4,14 @@
 
 #include "kernels/common/elementwise/element_space.h"
 #include "kernels/common/elementwise/pointwise_program.h"
+#include "kernels/cuda/launch_site.h"
 
 namespace kernelwire::cuda {
 
 // Runs any program, an element at a time. An output of a type narrower than a byte must be
 // contiguous.
 cudaError_t LaunchPointwise(const PointwiseProgram& program, const ElementSpace& space,
-                            cudaStream_t stream);
+                            LaunchSite site);
 
 // The types that LaunchVectorPointwise reads and writes.
 constexpr bool IsVectorType(DataType type) {
@@ -20,9 +21,9 @@ constexpr bool IsVectorType(DataType type) {
 // Runs a program that computes in float32 on those types, at the speed of memory. A space of more
 // than four dimensions or 2^32 elements is passed on to LaunchPointwise.
 cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const ElementSpace& space,
-                                  cudaStream_t stream);
+                                  LaunchSite site);
 
 // Copies the bits of the one input, whose type is the output's and fills whole bytes.
-cudaError_t LaunchCopy(ElementSpace space, cudaStream_t stream);
+cudaError_t LaunchCopy(ElementSpace space, LaunchSite site);
 
 }  // namespace kernelwire::cuda

@@ -10,6 +10,7 @@
 #include "kernels/common/scalar_math.h"
 #include "kernels/cuda/elementwise/quantize.h"
 #include "kernels/cuda/for_each.h"
+#include "kernels/cuda/overlapped_launch.cuh"
 #include "kernels/cuda/rowwise/chunks.cuh"
 
 namespace kernelwire::cuda {
@@ -17,7 +18,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kFragments = 4;  // Of a thread.
-using Share = Chunk<kFragmentSize, kFragments * kFragmentSize>;
+using Share = Chunk<Access::kVector, kFragmentSize, kFragments>;
 
 // The codes of a fragment, as they lie in memory.
 template <DataType kType>
@@ -26,13 +27,32 @@ struct Codes {
   using Bits = std::conditional_t<kBits == 8, uint64_t, uint32_t>;
 
   __device__ static float At(Bits bits, int i) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (kType == DataType::kFp8E4M3) {
+      uint32_t halves;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+          : "=r"(halves)
+          : "h"(static_cast<uint16_t>(bits >> i / 2 * 16)));
+      std::array<float, 2> pair;
+      DecodePair<DataType::kFloat16>(halves, pair[0], pair[1]);
+      return pair[i % 2];
+    }
+#endif
     return Decode<float>(kType, bits >> i * kBits & ((1U << kBits) - 1));
   }
 
   // As Quantization::Quantize and a saturating store.
   __device__ static Bits Of(float quotient, float zero) {
     if constexpr (IsFloat(kType)) {
-      return EncodeSaturated(kType, zero == 0 ? quotient : quotient + zero);
+      const float number = zero == 0 ? quotient : quotient + zero;
+#if __CUDA_ARCH__ >= 900
+      if constexpr (kType == DataType::kFp8E4M3) {
+        uint16_t pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(number));
+        return pair;
+      }
+#endif
+      return EncodeSaturated(kType, number);
     } else {
       // The sum's last place is 1, so it rounds, and its low bits are the integer.
       constexpr float kRounder = 0x1.8p23F;
@@ -54,7 +74,8 @@ struct Params {
     return index * scale_strides[0] + along * scale_strides[1] + inner_index * scale_strides[2];
   }
 
-  StridedSpan wide;
+  Row wide;
+  int64_t volume;
   StridedSpan scales;
   void* codes;
   const void* zero_points;  // Optional. Of the codes' type.
@@ -65,26 +86,47 @@ struct Params {
   bool shares_scale;  // Whether a fragment has only one.
 };
 
+using SharedScales = std::array<float, kFragments>;
+
+// The scale of each of the thread's fragments, which start at index_of(fragment). Loading each
+// where it is used would wait for them in turn.
+template <typename IndexOf>
+__device__ SharedScales LoadSharedScales(const Params& params, IndexOf index_of) {
+  SharedScales scales;
+  const auto offset = [&](int fragment) {
+    return params.ScaleOffset(min(index_of(fragment), static_cast<uint32_t>(params.volume - 1)));
+  };
+  if (!IsFloatRowType(params.scales.type)) {
+    ForEachIndex<kFragments>([&](int i) { scales[i] = params.scales.Load<float>(offset(i)); });
+    return scales;
+  }
+  WithFloatRowType(params.scales.type, [&](auto type) {
+    using Element = Packed<decltype(type)::value, 1>;
+    ForEachIndex<kFragments>([&](int i) {
+      const auto* codes = static_cast<const typename Element::Code*>(params.scales.data);
+      Element::Unpack(codes[offset(i)], [&](int, float scale) { scales[i] = scale; });
+    });
+  });
+  return scales;
+}
+
 // Calls visit(i, scale, zero point) for each element of the fragment that starts at `index`.
 template <DataType kType, typename Visit>
-__device__ void WithScales(const Params& params, uint32_t index, Visit visit) {
+__device__ void WithScales(const Params& params, uint32_t index, float shared_scale, Visit visit) {
   using Bits = typename Codes<kType>::Bits;
-  const uint32_t offset = params.ScaleOffset(index);
-  Fragment<float> scales;
-  Fragment<float> zeros = {};
   if (params.shares_scale) {
     const float zero =
-        params.zero_points == nullptr ? 0 : LoadElement<float>(params.zero_points, kType, offset);
-    const float scale = LoadAnyElement<float>(params.scales.data, params.scales.type, offset);
-    ForEachIndex([&](int i) { scales[i] = scale, zeros[i] = zero; });
-  } else {
-    scales = params.scales.LoadFragment<float>(offset);
-    if (params.zero_points != nullptr) {
-      const Bits bits = static_cast<const Bits*>(params.zero_points)[offset / kFragmentSize];
-      ForEachIndex([&](int i) { zeros[i] = Codes<kType>::At(bits, i); });
-    }
+        params.zero_points == nullptr
+            ? 0
+            : LoadElement<float>(params.zero_points, kType, params.ScaleOffset(index));
+    return ForEachIndex([&](int i) { visit(i, shared_scale, zero); });
   }
-  ForEachIndex([&](int i) { visit(i, scales[i], zeros[i]); });
+  const uint32_t offset = params.ScaleOffset(index);
+  const Fragment<float> scales = params.scales.LoadFragment<float>(offset);
+  const Bits zeros = params.zero_points == nullptr
+                         ? 0
+                         : static_cast<const Bits*>(params.zero_points)[offset / kFragmentSize];
+  ForEachIndex([&](int i) { visit(i, scales[i], Codes<kType>::At(zeros, i)); });
 }
 
 // A block takes one chunk of the tensor, which is one long row to it.
@@ -92,21 +134,31 @@ template <DataType kType, bool kQuantizes>
 __global__ void __launch_bounds__(kThreads)
     QuantizationKernel(const __grid_constant__ Params params) {
   using Bits = typename Codes<kType>::Bits;
-  const Share chunk(int64_t{blockIdx.x} * Share::Length(), params.wide.length);
+  FollowEarlierKernels();
+  const uint32_t begin = blockIdx.x * Share::Length();
+  const Row wide = {.data = params.wide.data, .type = params.wide.type, .offset = begin};
+  const Share chunk(wide, 0,
+                    static_cast<int>(min(params.volume - begin, int64_t{Share::Length()})));
+  const auto index_of = [&](int fragment) -> uint32_t {
+    return begin + chunk.IndexOf(fragment * kFragmentSize);
+  };
+  const auto load_scales = [&] {
+    return params.shares_scale ? LoadSharedScales(params, index_of) : SharedScales{};
+  };
   const auto for_each_fragment = [&](auto body) {
     ForEachIndex<kFragments>([&](int fragment) {
-      const int first = fragment * kFragmentSize;
-      const auto index = static_cast<uint32_t>(chunk.IndexOf(first));
-      if (chunk.Has(first))
+      const uint32_t index = index_of(fragment);
+      if (chunk.Has(fragment * kFragmentSize))
         body(fragment, index, static_cast<Bits*>(params.codes)[index / kFragmentSize]);
     });
   };
 
   if constexpr (kQuantizes) {
-    const Share::Values values = chunk.Load(params.wide, 0);
+    const Share::Values values = chunk.Load(wide, 0);
+    const SharedScales scales = load_scales();
     for_each_fragment([&](int fragment, uint32_t index, Bits& stored) {
       Bits bits = 0;
-      WithScales<kType>(params, index, [&](int i, float scale, float zero) {
+      WithScales<kType>(params, index, scales[fragment], [&](int i, float scale, float zero) {
         const float quotient = values[fragment * kFragmentSize + i] / scale;
         bits |= Codes<kType>::Of(quotient, zero) << i * Codes<kType>::kBits;
       });
@@ -116,14 +168,15 @@ __global__ void __launch_bounds__(kThreads)
     std::array<Bits, kFragments> loaded = {};
     for_each_fragment(
         [&](int fragment, uint32_t, const Bits& stored) { loaded[fragment] = stored; });
+    const SharedScales scales = load_scales();
     Share::Values values = {};
     for_each_fragment([&](int fragment, uint32_t index, const Bits&) {
-      WithScales<kType>(params, index, [&](int i, float scale, float zero) {
+      WithScales<kType>(params, index, scales[fragment], [&](int i, float scale, float zero) {
         values[fragment * kFragmentSize + i] =
             (Codes<kType>::At(loaded[fragment], i) - zero) * scale;
       });
     });
-    chunk.Store(params.wide, values);
+    chunk.Store(wide, values);
   }
 }
 
@@ -148,7 +201,8 @@ std::optional<Params> ParamsFor(const Quantization<float>& work) {
                     work.volume <= Extent::kSmallIndices && (shares_scale || has_adjacent_scales);
   if (!fits) return std::nullopt;
   return Params{
-      .wide = {.data = wide.data, .type = wide.type, .length = work.volume},
+      .wide = {.data = wide.data, .type = wide.type},
+      .volume = work.volume,
       .scales = {.data = work.scale.data, .type = work.scale.type, .length = work.volume},
       .codes = codes.data,
       .zero_points = work.zero_point.data,
@@ -160,30 +214,31 @@ std::optional<Params> ParamsFor(const Quantization<float>& work) {
       .shares_scale = shares_scale};
 }
 
-using Kernel = void (*)(Params);
+using Launcher = cudaError_t (*)(const GridShape&, LaunchSite, const Params&);
 
 // Null for any other type.
 template <DataType... kTypes>
-Kernel KernelFor(const Quantization<float>& work) {
-  Kernel kernel = nullptr;
-  const auto consider = [&](DataType type, Kernel quantize, Kernel dequantize) {
+Launcher LauncherFor(const Quantization<float>& work) {
+  Launcher launcher = nullptr;
+  const auto consider = [&](DataType type, Launcher quantize, Launcher dequantize) {
     if ((work.quantizes ? work.y : work.x).type == type)
-      kernel = work.quantizes ? quantize : dequantize;
+      launcher = work.quantizes ? quantize : dequantize;
   };
-  (consider(kTypes, QuantizationKernel<kTypes, true>, QuantizationKernel<kTypes, false>), ...);
-  return kernel;
+  (consider(kTypes, LaunchOverlapped<QuantizationKernel<kTypes, true>, Params>,
+            LaunchOverlapped<QuantizationKernel<kTypes, false>, Params>),
+   ...);
+  return launcher;
 }
 
 }  // namespace
 
-cudaError_t LaunchQuantization(const Quantization<float>& work, cudaStream_t stream) {
+cudaError_t LaunchQuantization(const Quantization<float>& work, LaunchSite site) {
   using enum DataType;
-  const Kernel kernel = KernelFor<kInt8, kUint8, kInt4, kFp8E4M3, kFp8E5M2, kFp4E2M1>(work);
+  const Launcher launch = LauncherFor<kInt8, kUint8, kInt4, kFp8E4M3, kFp8E5M2, kFp4E2M1>(work);
   const std::optional<Params> params = ParamsFor(work);
-  if (kernel == nullptr || !params) return ForEach(work, stream);
+  if (launch == nullptr || !params) return ForEach(work, site);
   const auto blocks = static_cast<unsigned>(CeilDiv(work.items(), kThreads * kFragments));
-  kernel<<<blocks, dim3(1, kThreads), 0, stream>>>(*params);
-  return cudaGetLastError();
+  return launch({blocks, dim3(1, kThreads)}, site, *params);
 }
 
 }  // namespace kernelwire::cuda

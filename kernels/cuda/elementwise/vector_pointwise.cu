@@ -8,6 +8,7 @@
 #include "kernels/common/half_pair.h"
 #include "kernels/cuda/elementwise/pointwise.h"
 #include "kernels/cuda/elementwise/vector_program.h"
+#include "kernels/cuda/overlapped_launch.cuh"
 
 namespace kernelwire::cuda {
 namespace {
@@ -322,6 +323,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor
     return Slots{first, first + program.first_buffer + round % 2 * program.buffer_bytes};
   };
 
+  FollowEarlierKernels();
   // Each turn starts one round and finishes the one before.
   uint32_t index = blockIdx.x * blockDim.x * program.rounds + threadIdx.x;
 #pragma unroll 1
@@ -337,18 +339,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor
 }  // namespace
 
 cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const ElementSpace& space,
-                                  cudaStream_t stream) {
+                                  LaunchSite site) {
   if (space.volume == 0) return cudaSuccess;
   const std::optional<VectorProgram> vector = VectorProgram::Create(program, space);
-  if (!vector) return LaunchPointwise(program, space, stream);
+  if (!vector) return LaunchPointwise(program, space, site);
 
   constexpr int kMaxSlots = kMaxPointwiseInputs + PointwiseProgram::kMaxNodes;
   static_assert(kMaxSlots * VectorProgram::kWarpElements * sizeof(float) <= kMaxSharedBytes);
   const uint32_t warps = std::min<uint32_t>(kMaxWarps, kMaxSharedBytes / vector->warp_shared_bytes);
   const uint32_t blocks = CeilDiv(vector->positions, warps * kWarpSize * vector->rounds);
-  VectorPointwiseKernel<<<blocks, warps * kWarpSize, warps * vector->warp_shared_bytes, stream>>>(
-      *vector);
-  return cudaGetLastError();
+  return LaunchOverlapped<VectorPointwiseKernel>(
+      {blocks, warps * kWarpSize, size_t{warps} * vector->warp_shared_bytes}, site, *vector);
 }
 
 }  // namespace kernelwire::cuda

@@ -5,10 +5,10 @@
 
 namespace kernelwire::cuda {
 
-template cudaError_t ForEach(const Gather& work, cudaStream_t stream);
-template cudaError_t ForEach(const Rope<float>& work, cudaStream_t stream);
-template cudaError_t ForEach(const Rope<double>& work, cudaStream_t stream);
-template cudaError_t ForEach(const CacheAppend<float>& work, cudaStream_t stream);
-template cudaError_t ForEach(const CacheAppend<double>& work, cudaStream_t stream);
+template cudaError_t ForEach(const Gather& work, LaunchSite site);
+template cudaError_t ForEach(const Rope<float>& work, LaunchSite site);
+template cudaError_t ForEach(const Rope<double>& work, LaunchSite site);
+template cudaError_t ForEach(const CacheAppend<float>& work, LaunchSite site);
+template cudaError_t ForEach(const CacheAppend<double>& work, LaunchSite site);
 
 }  // namespace kernelwire::cuda

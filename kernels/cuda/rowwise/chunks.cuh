@@ -1,80 +1,81 @@
 #pragma once
 
-// How the kernels of float_rows.cu divide rows among threads. A group of threads takes a row a
-// chunk at a time, and each holds its share of the chunk in registers, as float32. All loads of a
-// chunk are in flight together, and the type is looked at once for all of them.
+// How kernels divide rows of float32, float16 or bfloat16 among threads. A RowGroup takes a row a
+// chunk at a time, and each member holds its share of the chunk in registers, as float32. All loads
+// of a chunk are in flight together, and the type is looked at once for all of them.
 
 #include <cuda_runtime.h>
 
 #include <array>
-#include <bit>
 #include <cstdint>
-#include <type_traits>
 
-#include "kernels/common/fragment.h"
-#include "kernels/cuda/grid.h"
+#include "kernels/cuda/rowwise/packed.cuh"
+#include "kernels/cuda/rowwise/row_group.cuh"
 
 namespace kernelwire::cuda {
 
-inline constexpr int kMaxRowThreads = 512;
-
-// The threads of a block that differ only in threadIdx.y share a row. Neighbouring threads take
-// neighbouring rows if those are what lies side by side in memory, and otherwise blockDim.x is 1.
-// A block is whole warps, and its sizes are powers of two.
-struct RowGroup {
-  __device__ static int rank() { return static_cast<int>(threadIdx.y); }
-  __device__ static int size() { return static_cast<int>(blockDim.y); }
-  __device__ static int64_t row() {
-    return (int64_t{blockIdx.x} * blockDim.z + threadIdx.z) * blockDim.x + threadIdx.x;
+// One operand's row.
+struct Row {
+  template <typename Code>
+  __device__ Code* At(int64_t index) const {
+    return static_cast<Code*>(data) + offset + index;
   }
 
-  // As ThreadGroup's, except that the whole block must call it.
-  template <typename T, typename Merge>
-  __device__ static T Reduce(T value, Merge merge) {
-    const unsigned span = blockDim.x * blockDim.y;
-#pragma unroll 1
-    for (unsigned distance = blockDim.x; distance < min(span, kWarpSize); distance *= 2) {
-      auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / sizeof(uint32_t)>>(value);
-      for (uint32_t& word : words) word = __shfl_xor_sync(~0U, word, distance);
-      value = merge(value, std::bit_cast<T>(words));
-    }
-    const unsigned step = max(blockDim.x, kWarpSize);
-    if (span <= step) return value;
-
-    __shared__ T by_thread[kMaxRowThreads];
-    T* of_span = by_thread + threadIdx.z * span;
-    const unsigned own = threadIdx.y * blockDim.x + threadIdx.x;
-    of_span[own] = value;
-    __syncthreads();
-    value = of_span[own & (step - 1)];
-#pragma unroll 4
-    for (unsigned i = (own & (step - 1)) + step; i < span; i += step)
-      value = merge(value, of_span[i]);
-    __syncthreads();  // The next reduction overwrites it.
-    return value;
-  }
+  void* data = nullptr;
+  DataType type = DataType::kUnset;
+  int64_t offset = 0;
+  int64_t stride = 1;
 };
 
-// One thread's share of a chunk: kCount elements, which it moves kWidth adjacent ones at a time.
-// That is 1 for any stride, or a fragment for rows that are contiguous, aligned, whole fragments.
-// Rows are float32, float16 or bfloat16.
-template <int kWidth, int kCount>
+// What one load or store moves.
+enum class Access : uint8_t {
+  kElement,  // Rows may have any stride.
+  kVector,   // Adjacent elements. Rows are contiguous, aligned and whole vectors.
+  // The same between the first and the last aligned address of a row that is only contiguous. The
+  // elements before and after go to the first members of the first chunk, one of each to a member.
+  kInnerVector,
+  kAcross,  // An element of each of several rows that lie side by side.
+};
+
+// One thread's share of a chunk: kMoves loads or stores of kWidth elements.
+template <Access kHow, int kWidth, int kMoves>
 class Chunk {
  public:
+  static constexpr Access kAccess = kHow;
+  // The thread's element i is in its row number i % kRows.
+  static constexpr int kRows = kAccess == Access::kAcross ? kWidth : 1;
+  // How much of a row one member takes.
+  static constexpr int kShare = kMoves * kWidth / kRows;
+  static constexpr int kEdges = kAccess == Access::kInnerVector ? 2 : 0;
+  static constexpr int kCount = kMoves * kWidth + kEdges;
   using Values = std::array<float, kCount>;
 
-  __device__ static int Length() { return RowGroup::size() * kCount; }
+  __device__ static int Length() { return RowGroup::size() * kShare; }
 
-  // The one that starts at element `begin` of rows that have `length` elements.
-  __device__ Chunk(int64_t begin, int64_t length)
-      : first_(begin + RowGroup::rank() * kWidth),
-        left_(static_cast<int>(max(min(length - first_, int64_t{INT32_MAX}), int64_t{0}))) {}
+  // The one that starts at element `begin` of rows that have `length` elements, and lie as `x`
+  // does.
+  __device__ Chunk(const Row& x, int begin, int length)
+      : first_(begin + RowGroup::rank() * kAlong), left_(length - first_) {
+    if constexpr (kEdges > 0) {
+      const auto base = reinterpret_cast<uintptr_t>(x.data) / (IsHalf(x.type) ? 2 : 4);
+      const int head = min(static_cast<int>(-(base + x.offset) % kWidth), length);
+      const int tail = (length - head) % kWidth;
+      first_ += head;
+      left_ -= head + tail;
+      const int rank = begin == 0 ? RowGroup::rank() : kWidth;
+      edges_ = {rank < head ? rank : kAbsent, rank < tail ? length - tail + rank : kAbsent};
+    }
+  }
 
-  __device__ bool Has(int i) const { return i / kWidth * Step() < left_; }
-  __device__ int64_t IndexOf(int i) const { return first_ + i / kWidth * Step() + i % kWidth; }
+  __device__ bool Has(int i) const {
+    return i < kInner ? i / kWidth * Step() < left_ : edges_[i - kInner] != kAbsent;
+  }
+  __device__ int IndexOf(int i) const {
+    return i < kInner ? first_ + i / kWidth * Step() + i % kAlong : edges_[i - kInner];
+  }
 
   // `padding` stands for the elements past the end. Every type must hold it exactly.
-  __device__ Values Load(const StridedSpan& row, float padding) const {
+  __device__ Values Load(const Row& row, float padding) const {
     Values values;
     Read(row, padding, [&](int i, float value) { values[i] = value; });
     return values;
@@ -82,119 +83,97 @@ class Chunk {
 
   // Calls visit(i, element) for each element.
   template <typename Visit>
-  __device__ void Read(const StridedSpan& row, float padding, Visit visit) const {
-    WithType(row.type, [&](auto type) {
-      using Format = Packed<decltype(type)::value>;
-      std::array<typename Format::Bits, kMoves> moves;
-      const typename Format::Bits padded = Format::Pack([&](int) { return padding; });
-      using Address = const typename Format::Bits*;
+  __device__ void Read(const Row& row, float padding, Visit visit) const {
+    WithFloatRowType(row.type, [&](auto type) {
+      using Move = Packed<decltype(type)::value, kWidth>;
+      using Edge = Packed<decltype(type)::value, 1>;
+      using Code = typename Move::Code;
+      const auto pad = [&](int) { return padding; };
+      std::array<typename Move::Bits, kMoves> moves;
+      std::array<Code, 2> edges;
       if (kWidth == 1 && Has(kCount - 1)) {  // Checks would cost more than the loads.
-        ForEachMove<Format>(row, [&](int move, Address from) { moves[move] = *from; });
+        ForEachMove<Code>(row, [&](int move, const Code* from) { moves[move] = Move::Read(from); });
       } else {
-        ForEachMove<Format>(row, [&](int move, Address from) {
+        const typename Move::Bits padded = Move::Pack(pad);
+        ForEachMove<Code>(row, [&](int move, const Code* from) {
           moves[move] = padded;
-          if (Has(move * kWidth)) moves[move] = *from;
+          if (Has(move * kWidth)) moves[move] = Move::Read(from);
         });
       }
+      ForEachEdge([&](int edge) {
+        edges[edge] = Has(kInner + edge) ? *row.At<Code>(edges_[edge]) : Edge::Pack(pad);
+      });
       ForEachIndex<kMoves>([&](int move) {
-        Format::Unpack(moves[move], [&](int i, float value) { visit(move * kWidth + i, value); });
+        Move::Unpack(moves[move], [&](int i, float value) { visit(move * kWidth + i, value); });
+      });
+      ForEachEdge([&](int edge) {
+        Edge::Unpack(edges[edge], [&](int, float value) { visit(kInner + edge, value); });
       });
     });
   }
 
-  __device__ void Store(const StridedSpan& row, const Values& values) const {
-    WithType(row.type, [&](auto type) {
-      using Format = Packed<decltype(type)::value>;
-      ForEachMove<Format>(row, [&](int move, typename Format::Bits* to) {
-        if (Has(move * kWidth))
-          Format::Write(to, Format::Pack([&](int i) { return values[move * kWidth + i]; }));
+  // The same for a contiguous row whose aligned addresses may be elsewhere than x's.
+  template <typename Visit>
+  __device__ void ReadUnaligned(const Row& row, Visit visit) const {
+    WithFloatRowType(row.type, [&](auto type) {
+      using Element = Packed<decltype(type)::value, 1>;
+      using Code = typename Element::Code;
+      ForEachIndex<kCount>([&](int i) {
+        const Code* vector = row.At<Code>(IndexOf(i < kInner ? i - i % kWidth : i));
+        const Code code = Has(i) ? vector[i < kInner ? i % kWidth : 0] : 0;
+        Element::Unpack(code, [&](int, float value) { visit(i, value); });
+      });
+    });
+  }
+
+  // Starts to bring the first move's elements into the L2 cache.
+  __device__ void Prefetch(const Row& row) const {
+    const int64_t bytes = (row.offset + first_ * Stride(row)) * (IsHalf(row.type) ? 2 : 4);
+    if (Has(0))
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(static_cast<char*>(row.data) + bytes));
+  }
+
+  __device__ void Store(const Row& row, const Values& values) const {
+    WithFloatRowType(row.type, [&](auto type) {
+      using Move = Packed<decltype(type)::value, kWidth>;
+      using Edge = Packed<decltype(type)::value, 1>;
+      using Code = typename Move::Code;
+      ForEachMove<Code>(row, [&](int move, Code* to) {
+        if (Has(move * kWidth)) Move::Write(to, [&](int i) { return values[move * kWidth + i]; });
+      });
+      ForEachEdge([&](int edge) {
+        if (!Has(kInner + edge)) return;
+        Edge::Write(row.At<Code>(edges_[edge]), [&](int) { return values[kInner + edge]; });
       });
     });
   }
 
  private:
-  static constexpr int kMoves = kCount / kWidth;
+  static constexpr int kInner = kMoves * kWidth;
+  static constexpr int kAlong = kWidth / kRows;  // A move's elements in one row.
+  static constexpr int kAbsent = INT32_MAX;
 
-  // kWidth elements as they lie in memory.
-  template <DataType kType>
-  struct Packed {
-    using Code = std::conditional_t<IsHalf(kType), uint16_t, uint32_t>;
-    using Bits = std::conditional_t<kWidth == 1, Code, fragment_internal::Vector<sizeof(Code)>>;
-
-    template <typename ValueAt>
-    __device__ static Bits Pack(ValueAt value) {
-      Bits bits;
-      if constexpr (kWidth == 1 && IsHalf(kType)) {
-        bits = static_cast<Code>(EncodePair<kType>(value(0), 0));
-      } else if constexpr (kWidth == 1) {
-        bits = __float_as_uint(value(0));
-      } else if constexpr (IsHalf(kType)) {
-        ForEachIndex<kWidth / 2>(
-            [&](int i) { bits.words[i] = EncodePair<kType>(value(2 * i), value(2 * i + 1)); });
-      } else {
-        ForEachIndex<kWidth>([&](int i) { bits.words[i] = __float_as_uint(value(i)); });
-      }
-      return bits;
-    }
-
-    // The compiler would split a plain assignment of a vector into words.
-    __device__ static void Write(Bits* to, const Bits& bits) {
-      if constexpr (kWidth == 1) {
-        *to = bits;
-      } else {
-#ifdef __CUDA_ARCH__  // Clang, which lints this file, has no __stwb.
-        ForEachIndex<sizeof(Bits) / sizeof(uint4)>([&](int i) {
-          const uint32_t* words = &bits.words[4 * i];
-          __stwb(reinterpret_cast<uint4*>(to) + i, uint4{words[0], words[1], words[2], words[3]});
-        });
-#endif
-      }
-    }
-
-    template <typename Visit>
-    __device__ static void Unpack(const Bits& bits, Visit visit) {
-      const auto unpack_word = [&](int word_index, uint32_t word) {
-        if constexpr (IsHalf(kType)) {
-          float low;
-          float high;
-          DecodePair<kType>(word, low, high);
-          visit(2 * word_index, low);
-          if constexpr (kWidth > 1) visit(2 * word_index + 1, high);
-        } else {
-          visit(word_index, __uint_as_float(word));
-        }
-      };
-      if constexpr (kWidth == 1) {
-        unpack_word(0, bits);
-      } else {
-        ForEachIndex<sizeof(Bits) / 4>([&](int i) { unpack_word(i, bits.words[i]); });
-      }
-    }
-  };
-
-  __device__ static int Step() { return RowGroup::size() * kWidth; }
-
-  template <typename Body>
-  __device__ static void WithType(DataType type, Body body) {
-    using enum DataType;
-    if (type == kBFloat16) return body(std::integral_constant<DataType, kBFloat16>());
-    if (type == kFloat16) return body(std::integral_constant<DataType, kFloat16>());
-    body(std::integral_constant<DataType, kFloat32>());
-  }
+  __device__ static int Step() { return RowGroup::size() * kAlong; }
+  __device__ static int64_t Stride(const Row& row) { return kAlong == 1 ? row.stride : 1; }
 
   // Calls body(move, its address), also for those past the end.
-  template <typename Format, typename Body>
-  __device__ void ForEachMove(const StridedSpan& row, Body body) const {
-    const int64_t stride = kWidth == 1 ? row.stride : 1;
-    auto* code = static_cast<typename Format::Code*>(row.data) + row.offset + first_ * stride;
+  template <typename Code, typename Body>
+  __device__ void ForEachMove(const Row& row, Body body) const {
+    Code* code = row.At<Code>(first_ * Stride(row));
     ForEachIndex<kMoves>([&](int move) {
-      body(move, reinterpret_cast<typename Format::Bits*>(code));
-      code += Step() * stride;
+      body(move, code);
+      code += Step() * Stride(row);
     });
   }
 
-  int64_t first_;
-  int left_;  // The row's elements from first_ on.
+  template <typename Body>
+  __device__ static void ForEachEdge(Body body) {
+    if constexpr (kEdges > 0) ForEachIndex<kEdges>(body);
+  }
+
+  int first_;
+  int left_;  // How many elements from first_ on the moves may take.
+  std::array<int, 2> edges_ = {kAbsent, kAbsent};
 };
 
 }  // namespace kernelwire::cuda

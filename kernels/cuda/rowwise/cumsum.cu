@@ -3,9 +3,9 @@
 
 namespace kernelwire::cuda {
 
-template cudaError_t ForEach(const SumSegments<double>& work, cudaStream_t stream);
-template cudaError_t ForEach(const SumSegments<int64_t>& work, cudaStream_t stream);
-template cudaError_t ForEach(const ScanSegments<double>& work, cudaStream_t stream);
-template cudaError_t ForEach(const ScanSegments<int64_t>& work, cudaStream_t stream);
+template cudaError_t ForEach(const SumSegments<double>& work, LaunchSite site);
+template cudaError_t ForEach(const SumSegments<int64_t>& work, LaunchSite site);
+template cudaError_t ForEach(const ScanSegments<double>& work, LaunchSite site);
+template cudaError_t ForEach(const ScanSegments<int64_t>& work, LaunchSite site);
 
 }  // namespace kernelwire::cuda

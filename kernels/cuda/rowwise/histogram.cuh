@@ -5,21 +5,20 @@
 #include <cstdint>
 
 #include "kernels/common/rowwise/shortlist.h"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace kernelwire::cuda {
 
 // The Histogram of shortlist.h, for a __shared__ variable of blocks that are whole warps. Each
 // block counts in its own memory, and adds up each section of 64 bins. Its first warp then searches
-// the sections of all Blocks together, and after that the bins of one section.
-//
-// Blocks has count(), Sync(), and Peer(pointer, block) for another block's variable.
-template <typename Blocks>
-class SharedHistogram {
+// the sections of the whole cluster together, and after that the bins of one section.
+class alignas(16) SharedHistogram {
  public:
   __device__ void Clear() {
-    for (unsigned bin = threadIdx.x; bin < kHistogramBins; bin += blockDim.x) {
-      low_words_[bin] = high_words_[bin] = 0;
+    for (unsigned bin = 4 * threadIdx.x; bin < kHistogramBins; bin += 4 * blockDim.x) {
+      *reinterpret_cast<uint4*>(&low_words_[bin]) =
+          *reinterpret_cast<uint4*>(&high_words_[bin]) = {};
     }
     __syncthreads();
   }
@@ -29,15 +28,35 @@ class SharedHistogram {
     if (atomicAdd(&low_words_[bin], mass) > ~mass) atomicAdd(&high_words_[bin], 1U);
   }
 
+  // Without a branch for each, the additions are in flight together.
+  __device__ void Add(const Fragment<uint32_t>& bins, const Fragment<uint32_t>& masses) {
+    Fragment<uint32_t> before;
+    ForEachIndex([&](int i) {  // Threads with nothing to add must not queue for one bin.
+      before[i] = atomicAdd(&low_words_[masses[i] != 0 ? bins[i] : Lane()], masses[i]);
+    });
+    bool carries = false;
+    ForEachIndex([&](int i) { carries |= before[i] > ~masses[i]; });
+    if (!carries) return;
+    ForEachIndex([&](int i) {
+      if (before[i] > ~masses[i]) atomicAdd(&high_words_[bins[i]], 1U);
+    });
+  }
+
   template <typename Goal>
   __device__ Quantile Find(Goal goal) {
     __syncthreads();
-    for (int section = Warp(); section < kSectionBins; section += blockDim.x / kWarpSize) {
-      const int bin = section * kSectionBins + Lane();
-      const uint64_t sum = RunningSum(MassOf(bin) + MassOf(bin + kWarpSize));
-      if (Lane() == kWarpSize - 1) sections_[section] = sum;
+    constexpr int kThreadBins = 8;
+    for (unsigned bin = kThreadBins * threadIdx.x; bin < kHistogramBins;
+         bin += kThreadBins * blockDim.x) {
+      uint64_t sum = 0;
+      ForEachIndex<kThreadBins>([&](int i) { sum += MassOf(bin + i); });
+#pragma unroll
+      for (int distance = 1; distance < kSectionBins / kThreadBins; distance *= 2) {
+        sum += __shfl_xor_sync(~0U, sum, distance);
+      }
+      if (bin % kSectionBins == 0) sections_[bin / kSectionBins] = sum;
     }
-    Blocks::Sync();
+    Cluster::Sync();
     if (Warp() == 0) {
       const Quantile section =
           Search([](const SharedHistogram& block, int i) { return block.sections_[i]; }, goal);
@@ -48,7 +67,7 @@ class SharedHistogram {
       found.bin += first;
       if (Lane() == 0) found_ = found;
     }
-    Blocks::Sync();  // Now nobody reads the bins, and a block may clear them or exit.
+    Cluster::Sync();  // Now nobody reads the bins, and a block may clear them or exit.
     return found_;
   }
 
@@ -75,9 +94,10 @@ class SharedHistogram {
   __device__ Quantile Search(Mass mass, Goal goal) const {
     uint64_t even = 0;
     uint64_t odd = 0;
-#pragma unroll 2
-    for (int block = 0; block < Blocks::count(); ++block) {
-      const SharedHistogram& peer = *Blocks::Peer(this, block);
+#pragma unroll
+    for (int block = 0; block < kMaxClusterBlocks; ++block) {
+      if (block >= Cluster::count()) continue;
+      const SharedHistogram& peer = *Cluster::Peer(this, block);
       even += mass(peer, 2 * Lane());
       odd += mass(peer, 2 * Lane() + 1);
     }
@@ -95,16 +115,6 @@ class SharedHistogram {
   uint32_t high_words_[kHistogramBins];
   uint64_t sections_[kSectionBins];
   Quantile found_;
-};
-
-struct OneBlock {
-  __device__ static int count() { return 1; }
-  __device__ static void Sync() { __syncthreads(); }
-
-  template <typename T>
-  __device__ static const T* Peer(const T* own, int /*block*/) {
-    return own;
-  }
 };
 
 }  // namespace kernelwire::cuda

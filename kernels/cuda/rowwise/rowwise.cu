@@ -5,7 +5,9 @@
 #include <variant>
 
 #include "kernels/cuda/grid.h"
+#include "kernels/cuda/overlapped_launch.cuh"
 #include "kernels/cuda/rowwise/rowwise.h"
+#include "kernels/cuda/rowwise/sample.h"
 #include "kernels/cuda/thread_group.cuh"
 
 namespace kernelwire::cuda {
@@ -17,6 +19,7 @@ constexpr unsigned kBlockSizeOfSmallGroups = 4 * kWarpSize;
 template <typename Number, typename Op>
 __global__ void __launch_bounds__(kMaxGroupSize)
     RowsKernel(const __grid_constant__ Op op, int64_t tasks) {
+  FollowEarlierKernels();
   const int64_t step = int64_t{gridDim.x} * blockDim.y;
   for (int64_t task = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; task < tasks; task += step) {
     op.template Run<Number>(ThreadGroup(), task);
@@ -34,30 +37,32 @@ unsigned GroupSize(int64_t tasks, int64_t length) {
 }
 
 template <typename Number, typename Op>
-cudaError_t LaunchAs(const Op& op, cudaStream_t stream) {
+cudaError_t LaunchAs(const Op& op, LaunchSite site) {
   const int64_t tasks = op.tasks();
   const unsigned group_size = GroupSize(tasks, op.length());
   const dim3 block(group_size, group_size <= kWarpSize ? kBlockSizeOfSmallGroups / group_size : 1);
-  RowsKernel<Number><<<BlocksFor(tasks, block.y), block, 0, stream>>>(op, tasks);
-  return cudaGetLastError();
+  return LaunchOverlapped<RowsKernel<Number, Op>>({BlocksFor(tasks, block.y), block}, site, op,
+                                                  tasks);
 }
 
 template <typename Op>
-cudaError_t Launch(const Op& op, cudaStream_t stream) {
-  if (const std::optional<cudaError_t> launched = LaunchFloatRows(op, stream)) return *launched;
+cudaError_t Launch(const Op& op, LaunchSite site) {
+  if (const std::optional<cudaError_t> launched = LaunchFloatRows(op, site)) return *launched;
   if constexpr (kTakesIntegers<Op>) {
-    if (op.number == DataType::kInt64) return LaunchAs<int64_t>(op, stream);
+    if (op.number == DataType::kInt64) return LaunchAs<int64_t>(op, site);
   }
-  if (op.number == DataType::kFloat64) return LaunchAs<double>(op, stream);
-  return LaunchAs<float>(op, stream);
+  if (op.number == DataType::kFloat64) return LaunchAs<double>(op, site);
+  return LaunchAs<float>(op, site);
 }
 
-cudaError_t Launch(const SampleRows& op, cudaStream_t stream) { return LaunchSample(op, stream); }
+cudaError_t Launch(const SampleRows& op, LaunchSite site) {
+  return LaunchSample(op, BlocksPerRow::kOne, site);
+}
 
 }  // namespace
 
-cudaError_t LaunchRows(const RowOp& op, cudaStream_t stream) {
-  return std::visit([stream](const auto& rows) { return Launch(rows, stream); }, op);
+cudaError_t LaunchRows(const RowOp& op, LaunchSite site) {
+  return std::visit([site](const auto& rows) { return Launch(rows, site); }, op);
 }
 
 }  // namespace kernelwire::cuda

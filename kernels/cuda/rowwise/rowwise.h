@@ -5,17 +5,17 @@
 #include <optional>
 
 #include "kernels/common/rowwise/row_op.h"
+#include "kernels/cuda/launch_site.h"
 
 namespace kernelwire::cuda {
 
-cudaError_t LaunchRows(const RowOp& op, cudaStream_t stream);
+cudaError_t LaunchRows(const RowOp& op, LaunchSite site);
 
-// The kernels that LaunchRows chooses from.
-cudaError_t LaunchSample(const SampleRows& op, cudaStream_t stream);
-// These launch nothing, and give nullopt, unless the op is on float32, float16 and bfloat16.
-std::optional<cudaError_t> LaunchFloatRows(NormRows op, cudaStream_t stream);
-std::optional<cudaError_t> LaunchFloatRows(SoftmaxRows op, cudaStream_t stream);
-std::optional<cudaError_t> LaunchFloatRows(ReduceRows op, cudaStream_t stream);
-std::optional<cudaError_t> LaunchFloatRows(ArgmaxRows op, cudaStream_t stream);
+// The kernels that LaunchRows prefers. They launch nothing, and give nullopt, unless the op is on
+// float32, float16 and bfloat16.
+std::optional<cudaError_t> LaunchFloatRows(const NormRows& op, LaunchSite site);
+std::optional<cudaError_t> LaunchFloatRows(const SoftmaxRows& op, LaunchSite site);
+std::optional<cudaError_t> LaunchFloatRows(const ReduceRows& op, LaunchSite site);
+std::optional<cudaError_t> LaunchFloatRows(const ArgmaxRows& op, LaunchSite site);
 
 }  // namespace kernelwire::cuda

@@ -63,7 +63,10 @@ class Builder {
     op.set_output(Tensor(type));
     return op.output();
   }
-  Uid Widen(Uid x) { return Pointwise(v1::POINTWISE_MODE_CAST, {x}); }
+  Uid Widen(Uid x) {
+    const bool is_wide = tensor(x).data_type() == v1::DATA_TYPE_FLOAT32;
+    return is_wide ? x : Pointwise(v1::POINTWISE_MODE_CAST, {x});
+  }
   Uid Reshape(Uid x, std::initializer_list<int64_t> dims) {
     v1::Reshape& op = *Node().mutable_reshape();
     op.set_input(x);
@@ -139,6 +142,7 @@ Uid Sample(Builder& g, Uid scores, const Builder::Size& rows) {
   return op.tokens();
 }
 
+// The planner runs this as one kernel.
 Uid LogSumExp(Builder& g, Uid logits) {
   const Uid largest = g.ReduceRows(v1::REDUCE_MODE_MAX, logits);
   const Uid shifted = g.Pointwise(v1::POINTWISE_MODE_SUB, {logits, largest});
@@ -168,9 +172,8 @@ v1::Graph SamplerGraph(int64_t max_rows, int64_t vocabulary, DataType logits_typ
     v1::TopK& op = *g.Node().mutable_top_k();
     op.set_x(logits);
     op.set_k(std::min<int64_t>(kMaxTopLogprobs, vocabulary));
-    op.set_values(g.Tensor(logits_type));
+    op.set_values(g.Output("top_logits", g.Tensor(kFloat32)));
     op.set_indices(g.Output("top_tokens", g.Tensor(kInt32)));
-    g.Output("top_logits", g.Widen(op.values()));
   }
   if (features.shows_logits) {
     g.Output("shown", g.Gather(logits, g.Input("shown_rows", kInt32, {{max_rows, "shown_count"}})));

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/plan/ir/dataflow.h"
+#include "server/plan/passes/fuse_log_softmax.h"
 #include "server/plan/passes/passes.h"
 
 namespace kernelwire {
@@ -94,6 +95,7 @@ class ChainPass {
 }  // namespace
 
 void FuseChains(Sizes maxima, Program& program) {
+  FuseLogSoftmax(program);  // Its chain runs through two reductions.
   ChainPass pass(maxima, program);
   for (auto position = static_cast<int>(program.instructions.size()); position-- > 0;) {
     pass.FuseInto(position);

@@ -133,8 +133,9 @@ def test_random_broadcasts_strides_and_types(client, rng, seed):
 
 
 @pytest.mark.parametrize("dtype", ALL_TYPES)
-def test_copies_keep_every_bit(client, rng, dtype):
-    x = random_codes(rng, (3, 70, 131), dtype)
+@pytest.mark.parametrize("shape", [(3, 70, 131), (3, 40, 136)], ids=str)
+def test_copies_keep_every_bit(client, rng, dtype, shape):
+    x = random_codes(rng, shape, dtype)
     for permutation in [(0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 0, 2)]:
         result = call(
             client, lambda g, x, p=permutation: g.identity(x.transpose(p), dtype=dtype), x

@@ -171,3 +171,15 @@ def test_a_pool_of_more_than_2_to_the_32_elements(client, rng):
             "y", graph.gather(graph.input_like("pool", cache), graph.input("page", [1], np.int32))
         )
         assert_same_bits(client.compile(graph)(pool=cache, page=np.int32([pages - 1]))["y"], values)
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_many_rows_of_single_elements(client, rng, heads):
+    expected = rng.standard_normal((3, 64, heads, 1), np.float32)
+    values = rng.standard_normal((3, 43, heads, 1)).astype(BFLOAT16)
+    positions, lengths = np.int32([0, 8, 21]), np.int32([40, 19, 43])
+    cache = client.upload(expected)
+    append(client, cache, values, positions, lengths=lengths)
+    for rows, new, start, length in zip(expected, values, positions, lengths, strict=True):
+        rows[start : start + length] = new[:length]
+    assert_same_bits(cache.numpy(), expected)

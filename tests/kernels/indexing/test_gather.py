@@ -56,3 +56,10 @@ def test_a_bad_index_fails_only_its_call(client, rng, index, wrap_negative, expe
         plan(table=table, ids=np.array([3, index]))
     assert error.value.code == grpc.StatusCode.INVALID_ARGUMENT
     assert_same_bits(plan(table=table, ids=np.array([3, 9]))["y"], table[[3, 9]])
+
+
+@pytest.mark.parametrize("width", [384, 1024])
+def test_a_gather_so_large_that_a_thread_takes_several_words(client, rng, width):
+    table = random_codes(rng, (50, width), np.float16)
+    ids = rng.integers(0, 50, (1 << 22) // width + 3)
+    assert_same_bits(call(client, lambda g, x, i: g.gather(x, i), table, ids).y, table[ids])

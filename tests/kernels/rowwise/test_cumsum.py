@@ -8,7 +8,7 @@ import pytest
 import kernelwire as kw
 from support.one_call import BFLOAT16, INT4, assert_same_bits, call, random_codes
 
-# A shape and its axis. Rows are scanned in segments of 32, whose totals are scanned in turn.
+# A shape and its axis. Long rows are scanned in parts, whose totals are scanned in turn.
 CASES = [
     ((1,), 0),
     ((3, 32), 1),
@@ -16,6 +16,8 @@ CASES = [
     ((2, 1025, 3), -2),
     ((70_000, 2), 1),
     ((2, 33_000), -1),
+    ((700, 72), 0),
+    ((5, 4096), 1),
 ]
 DIRECTIONS = list(itertools.product([False, True], repeat=2))
 

@@ -14,6 +14,9 @@ from support.one_call import BFLOAT16, E2M1, WIDE_FLOATS, assert_same_bits, call
 SHAPES = [(3, 1), (5, 7), (2, 3, 256), (3, 769), (2, 4096), (2, 9001), (1100, 264), (66_000, 2)]
 # On a GPU: rows of heads that give a thread several vectors, and a row too long for registers.
 SHAPES += [(260, 32, 128), (2, 16_392)]
+# Rows that are vectors between ragged ends, and rows too long for a whole cluster's registers.
+SHAPES += [(5400, 197), (3, 50_257), (1, 140_000)]
+OTHER_AXES = [((70, 3, 9), 0), ((2, 300, 5), 1), ((600, 40), 0), ((3, 5, 136), 1), ((9000, 8), 0)]
 
 
 def normal(rng, shape, dtype):
@@ -110,13 +113,54 @@ def test_one_plan_normalizes_any_sizes(client, rng):
 @pytest.mark.parametrize("dtype", WIDE_FLOATS)
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [*((s, -1) for s in SHAPES), ((70, 3, 9), 0), ((2, 300, 5), 1), ((600, 40), 0)],
+    [*((s, -1) for s in SHAPES), *OTHER_AXES],
     ids=str,
 )
 def test_softmax(client, rng, dtype, shape, axis):
     x = normal(rng, shape, dtype)
     result = call(client, lambda g, x: g.softmax(x, axis=axis), x, dtype=dtype)
     assert_accurate(result.y, reference.softmax(x, axis), sum_length=shape[axis] + 8, label=result)
+
+
+def logarithms(g, x, axis, dtype):
+    """The log-softmax and the log-sum-exp, as exporters spell them."""
+    for ends_in_sum in (False, True):
+        wide = x if dtype == np.float32 else g.cast(x, np.float32)
+        largest = g.reduce("max", wide, axis, keep_dims=True)
+        shifted = wide - largest
+        log_total = g.log(g.reduce("sum", g.exp(shifted), axis, keep_dims=True))
+        mode, other = ("add", largest) if ends_in_sum else ("sub", shifted)
+        yield g.pointwise(mode, other, log_total, dtype=dtype)
+
+
+def run_logarithms(client, x, axis):
+    g = kw.Graph(x.dtype)
+    results = logarithms(g, g.input_like("x", x), axis, x.dtype)
+    for name, tensor in zip(("log_softmax", "lse"), results, strict=True):
+        g.output(name, tensor)
+    plan = client.compile(g)
+    assert plan.explain().kernels == ["softmax", "softmax"]
+    return plan(x=x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5, 7), 1), ((9, 1000), 1), ((2, 50_257), 1), *OTHER_AXES], ids=str
+)
+def test_log_softmax_and_log_sum_exp_are_one_kernel_each(client, rng, dtype, shape, axis):
+    x = normal(rng, shape, dtype)
+    outputs = run_logarithms(client, x, axis)
+    lse = np.logaddexp.reduce(x.astype(np.float64), axis, keepdims=True)
+    assert_accurate(outputs["lse"], lse, sum_length=shape[axis] + 8)
+    assert_accurate(outputs["log_softmax"], x.astype(np.float64) - lse, sum_length=shape[axis] + 8)
+
+
+def test_fused_logarithms_of_extreme_rows_are_what_their_formulas_give(client):
+    inf, nan = np.inf, np.nan
+    outputs = run_logarithms(client, np.float32([[-1e4, 0], [-inf, 3], [-inf, -inf], [inf, 0]]), 1)
+    np.testing.assert_array_equal(outputs["lse"], [[0], [3], [nan], [nan]])
+    expected = [[-1e4, 0], [-inf, 0], [nan, nan], [nan, nan]]
+    np.testing.assert_array_equal(outputs["log_softmax"], expected)
 
 
 @pytest.mark.parametrize("length", [600, 20_000])

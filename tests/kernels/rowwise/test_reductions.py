@@ -10,7 +10,7 @@ from support.one_call import ALL_TYPES, BFLOAT16, WIDE_FLOATS, assert_same_bits,
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 MODES = ["sum", "mean", "min", "max", "prod"]
-# A shape and its reduced axes. The last four are long enough to be split into parts.
+# A shape and its reduced axes. The last five are long enough to be split into parts.
 CASES = [
     ((5, 7), (1,)),
     ((300, 9), (0,)),
@@ -19,9 +19,12 @@ CASES = [
     ((66_000, 2), (1,)),
     ((3, 150, 70), (1,)),
     ((4200, 256), (1,)),
+    ((5400, 197), (1,)),
+    ((3, 9, 136), (1,)),
     ((2, 40_001), (1,)),
     ((136, 264), None),
     ((600, 70), (0,)),
+    ((700, 72), (0,)),
     ((11_000, 3), (0,)),
 ]
 
@@ -76,7 +79,13 @@ def test_reducing_nothing_gives_the_identity(client):
 @pytest.mark.parametrize("dtype", ALL_TYPES)
 def test_argmax_takes_the_first_largest_of_any_type(client, rng, dtype):
     # Random codes bring ties and NaNs, both of which NumPy treats as we do.
-    for shape, axis in [((40, 9), 1), ((300, 5), 0), ((600, 70), 0), ((2, 33_000), -1)]:
+    for shape, axis in [
+        ((40, 9), 1),
+        ((300, 5), 0),
+        ((600, 70), 0),
+        ((700, 72), 0),
+        ((2, 33_001), -1),
+    ]:
         x = random_codes(rng, shape, dtype)
         expected = np.argmax(x if dtype == np.int64 else x.astype(np.float64), axis)
         result = call(client, lambda g, x, axis=axis: g.argmax(x, axis), x)

@@ -7,6 +7,7 @@ import pytest
 import kernelwire as kw
 from reference.rowwise import token_probabilities
 from support.one_call import BFLOAT16, E4M3, call
+from support.sampling import assert_drawn_from
 
 SETTINGS = {
     "temperature": np.float32,
@@ -31,18 +32,6 @@ def draw(client, row, draws, **settings):
     """Samples from one row of logits many times over."""
     logits = client.upload(row).view((draws, row.size), (0, 1), 0)
     return sample(client, logits, **settings)
-
-
-def assert_drawn_from(tokens, probabilities):
-    __tracebackhide__ = True
-    counts = np.bincount(tokens, minlength=probabilities.size)
-    expected = probabilities * tokens.size
-    assert not counts[expected == 0].any(), f"drew {np.flatnonzero(counts * (expected == 0))}"
-    # Pearson's test, with the rare tokens in one bin, at about five standard deviations.
-    common = expected >= 10
-    counts, expected = (np.append(x[common], x[~common].sum()) for x in (counts, expected))
-    statistic = np.sum(np.square(counts - expected) / np.maximum(expected, 1))
-    assert statistic < counts.size + 5 * np.sqrt(2 * counts.size), f"{counts} for {expected}"
 
 
 @pytest.mark.parametrize(

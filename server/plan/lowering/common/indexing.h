@@ -85,6 +85,7 @@ CacheAppend<Real> ResolveCacheAppend(const v1::CacheAppend& append,
   const TensorRef cache = context[append.cache()];
   const TensorRef values = context[append.values()];
   const TensorRef page_table = context[Optional(append.has_page_table(), append.page_table())];
+  const bool runs_along_rows = values.dim(-1) == 1 && !ragged && !page_table.present();
   return {.cache = BroadcastRef<4>(cache),
           .values = BroadcastRef<4>(values),
           .positions = BroadcastRef<1>(context[append.positions()]),
@@ -94,7 +95,10 @@ CacheAppend<Real> ResolveCacheAppend(const v1::CacheAppend& append,
           .ragged = ragged ? ResolveRowLocator(*ragged, values, context) : RowLocator{},
           .sequences = ragged ? 1 : values.dim(0),
           .rows = values.dim(-3),
-          .heads = values.dim(-2),
+          .runs_along_rows = runs_along_rows,
+          .row_items = Extent(CeilDiv(values.dim(-3), runs_along_rows ? kFragmentSize : 1)),
+          .heads = Extent(values.dim(-2)),
+          .fragments_per_head = Extent(CeilDiv(values.dim(-1), kFragmentSize)),
           .head_dim = values.dim(-1),
           .capacity = cache.dim(1) * (page_table.present() ? page_table.dim(1) : 1),
           .pages = cache.dim(0),

@@ -1,5 +1,7 @@
 #include "server/plan/lowering/common/row_layout.h"
 
+#include <algorithm>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -76,6 +78,21 @@ std::optional<ValueId> RowLayout::RowOutput(std::optional<ValueId> id, std::stri
 
 ValueId RowLayout::Temporary(DataType type, int64_t length) {
   return builder_.Temporary(type, RowDims(length));
+}
+
+// A task takes a part of one contiguous row, or of several strided ones that lie side by side.
+std::optional<ValueId> RowLayout::PartResults(ValueId x, DataType type) {
+  constexpr int64_t kMinTaskElements = 8192;
+  constexpr int64_t kEnoughTasks = 1024;
+  constexpr int64_t kMaxRowsAcross = 64;
+  const int64_t row_count = std::max<int64_t>(builder_.Largest(rows()), 1);
+  const int64_t across =
+      builder_.value(x).stride(-1) == 1 ? 1 : std::min(row_count, kMaxRowsAcross);
+  const int64_t parts = std::min(builder_.Largest(length_) / (kMinTaskElements / across),
+                                 kEnoughTasks / CeilDiv(row_count, across));
+  if (parts < 4) return std::nullopt;
+  builder_.Note(absl::StrCat("each row is split into ", parts, " parts"));
+  return Temporary(type, parts);
 }
 
 absl::Status RowLayout::Finish() {

@@ -34,6 +34,9 @@ class RowLayout {
   std::optional<ValueId> RowOutput(std::optional<ValueId> id, std::string_view name);
   // Workspace with `length` elements for each row.
   ValueId Temporary(DataType type, int64_t length);
+  // Workspace with an element for each part of each row, if the rows of the input `x` are so few
+  // that they should be split to occupy the device.
+  std::optional<ValueId> PartResults(ValueId x, DataType type);
 
   // Adds the steps that copy temporaries to the outputs. Call it after adding the op's own steps.
   absl::Status Finish();

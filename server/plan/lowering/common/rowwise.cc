@@ -33,6 +33,14 @@ ReduceRows::Mode ModeOf(v1::ReduceMode mode) {
   }
 }
 
+// See FuseLogSoftmax.
+SoftmaxRows::Result SoftmaxResultOf(const Operation& operation) {
+  using enum SoftmaxRows::Result;
+  if (operation.chain.empty()) return kProbabilities;
+  const bool adds = operation.chain.back().pointwise().mode() == v1::POINTWISE_MODE_ADD;
+  return adds ? kLogSumExp : kLogProbabilities;
+}
+
 class RowwiseLowering {
  public:
   RowwiseLowering(DataType compute, VariantBuilder& builder, RowRunner run)
@@ -75,13 +83,15 @@ class RowwiseLowering {
     return rows.Finish();
   }
 
-  absl::Status Softmax(const v1::Softmax& softmax) {
+  absl::Status Softmax(const v1::Softmax& softmax, SoftmaxRows::Result result) {
     const int axis = AxisOf(softmax.x(), softmax.has_axis() ? softmax.axis() : -1);
     RowLayout rows(Id(softmax.x()), Axes().set(axis), builder_);
     ABSL_ASSIGN_OR_RETURN(const OptionalId x, rows.Input(Id(softmax.x()), "x"));
-    const ValueId y = rows.Output(Id(softmax.y()), "y");
-    Emit([x, y, number = RealFor({softmax.x(), softmax.y()})](const StepContext& context) {
-      return SoftmaxRows{.x = context[x], .y = context[y], .number = number};
+    const OptionalId y = result == SoftmaxRows::Result::kLogSumExp
+                             ? rows.RowOutput(Id(softmax.y()), "y")
+                             : rows.Output(Id(softmax.y()), "y");
+    Emit([=, number = RealFor({softmax.x(), softmax.y()})](const StepContext& context) {
+      return SoftmaxRows{.x = context[x], .y = context[y], .result = result, .number = number};
     });
     return rows.Finish();
   }
@@ -104,7 +114,7 @@ class RowwiseLowering {
                           .number = number};
       });
     };
-    if (const OptionalId parts = PartResults(rows, *x, number)) {
+    if (const OptionalId parts = rows.PartResults(*x, number)) {
       emit(parts, 1);
       x = parts;
     }
@@ -129,7 +139,7 @@ class RowwiseLowering {
                           .number = number};
       });
     };
-    const OptionalId finalists = PartResults(rows, *x, DataType::kInt64);
+    const OptionalId finalists = rows.PartResults(*x, DataType::kInt64);
     if (finalists) emit(std::nullopt, finalists);
     emit(finalists, rows.RowOutput(output, "indices"));
     return rows.Finish();
@@ -165,12 +175,12 @@ class RowwiseLowering {
     const bool shares_seed = !sample.has_seed() || Volume(builder_.value(sample.seed()).dims) == 1;
     Emit([=](const StepContext& context) {
       return SampleRows{.logits = context[logits],
-                        .temperature = context[temperature],
-                        .top_k = context[top_k],
-                        .top_p = context[top_p],
-                        .min_p = context[min_p],
-                        .seed = context[seed],
-                        .offset = context[offset],
+                        .temperature = RowSetting(context[temperature]),
+                        .top_k = RowSetting(context[top_k]),
+                        .top_p = RowSetting(context[top_p]),
+                        .min_p = RowSetting(context[min_p]),
+                        .seed = RowSetting(context[seed]),
+                        .offset = RowSetting(context[offset]),
                         .tokens = context[tokens],
                         .shares_seed = shares_seed,
                         .faults = context.faults()};
@@ -191,28 +201,11 @@ class RowwiseLowering {
     return wide || ExceedsFloat32(compute_) ? DataType::kFloat64 : DataType::kFloat32;
   }
 
-  // Workspace for partial results, when few rows are each split to occupy the device. A task takes
-  // a part of one contiguous row, or of several strided ones that lie side by side.
-  OptionalId PartResults(RowLayout& rows, ValueId x, DataType type) {
-    constexpr int64_t kMinTaskElements = 8192;
-    constexpr int64_t kEnoughTasks = 1024;
-    constexpr int64_t kMaxRowsAcross = 64;
-    const int64_t row_count = std::max<int64_t>(builder_.Largest(rows.rows()), 1);
-    const int64_t across =
-        builder_.value(x).stride(-1) == 1 ? 1 : std::min(row_count, kMaxRowsAcross);
-    const int64_t parts = std::min(builder_.Largest(rows.length()) / (kMinTaskElements / across),
-                                   kEnoughTasks / CeilDiv(row_count, across));
-    if (parts < 4) return std::nullopt;
-    builder_.Note(absl::StrCat("each row is split into ", parts, " parts"));
-    return rows.Temporary(type, parts);
-  }
-
   // Adds a step that calls `bind` for each call's RowOp, and runs it.
   template <typename Bind>
   void Emit(Bind bind) {
-    builder_.Emit([bind, run = run_](const StepContext& context) {
-      return run(bind(context), context.launch_context());
-    });
+    builder_.Emit(
+        [bind, run = run_](const StepContext& context) { return run(bind(context), context); });
   }
 
   DataType compute_;
@@ -227,7 +220,7 @@ absl::Status LowerRowwise(const Operation& operation, VariantBuilder& builder, R
   RowwiseLowering lowering(FromProto(node.compute_data_type()), builder, run);
   if (node.has_layer_norm()) return lowering.Norm(node.layer_norm());
   if (node.has_rms_norm()) return lowering.Norm(node.rms_norm());
-  if (node.has_softmax()) return lowering.Softmax(node.softmax());
+  if (node.has_softmax()) return lowering.Softmax(node.softmax(), SoftmaxResultOf(operation));
   if (node.has_reduce()) return lowering.Reduce(node.reduce());
   if (node.has_sample()) return lowering.Sample(node.sample());
   const v1::Argmax& argmax = node.argmax();

@@ -9,7 +9,7 @@
 namespace kernelwire {
 
 // How a device runs a row op. Everything else about their lowering is the same on all devices.
-using RowRunner = absl::Status (*)(const RowOp& op, const LaunchContext& launch_context);
+using RowRunner = absl::Status (*)(const RowOp& op, const StepContext& context);
 
 absl::Status LowerRowwise(const Operation& operation, VariantBuilder& builder, RowRunner run);
 

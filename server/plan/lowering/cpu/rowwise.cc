@@ -6,8 +6,8 @@
 namespace kernelwire::cpu {
 namespace {
 
-absl::Status Run(const RowOp& op, const LaunchContext& launch_context) {
-  RunRows(op, *launch_context.workers);
+absl::Status Run(const RowOp& op, const StepContext& context) {
+  RunRows(op, *context.launch_context().workers);
   return absl::OkStatus();
 }
 

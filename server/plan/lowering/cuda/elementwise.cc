@@ -17,7 +17,7 @@ namespace {
 
 absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
-    return LaunchStatus(LaunchCopy(chain.Resolve(context), context.launch_context().cuda_stream));
+    return LaunchStatus(LaunchCopy(chain.Resolve(context), LaunchSiteIn(context)));
   });
   return absl::OkStatus();
 }
@@ -42,8 +42,7 @@ absl::Status SupportsVectorPointwise(const Operation& operation, const VariantBu
 template <auto kLaunch>
 absl::Status LowerPointwise(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
-    return LaunchStatus(
-        kLaunch(chain.program(), chain.Resolve(context), context.launch_context().cuda_stream));
+    return LaunchStatus(kLaunch(chain.program(), chain.Resolve(context), LaunchSiteIn(context)));
   });
   return absl::OkStatus();
 }
@@ -53,7 +52,7 @@ struct QuantizationRunner {
     return ItemRunner::Run(work, context);
   }
   static absl::Status Run(const Quantization<float>& work, const StepContext& context) {
-    return LaunchStatus(LaunchQuantization(work, context.launch_context().cuda_stream));
+    return LaunchStatus(LaunchQuantization(work, LaunchSiteIn(context)));
   }
 };
 

@@ -7,13 +7,19 @@
 
 namespace kernelwire::cuda {
 
+// For a step that is certain to launch a kernel.
+inline LaunchSite LaunchSiteIn(const StepContext& context) {
+  return {context.launch_context().cuda_stream, context.AnnounceLaunch()};
+}
+
 // See item_lowering.h.
 struct ItemRunner {
   static constexpr int kMaxWordBytes = cuda::kMaxWordBytes;
 
   template <typename Work>
   static absl::Status Run(const Work& work, const StepContext& context) {
-    return LaunchStatus(ForEach(work, context.launch_context().cuda_stream));
+    if (work.items() == 0) return absl::OkStatus();
+    return LaunchStatus(ForEach(work, LaunchSiteIn(context)));
   }
 };
 

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/warp.cuh"
+
+namespace kernelwire::cuda {
+
+inline constexpr int kMaxClusterBlocks = 8;
+
+// The blocks of this thread's cluster. Before Hopper, each block is a cluster of its own.
+struct Cluster {
+#if __CUDA_ARCH__ >= 900
+  __device__ static int count() { return static_cast<int>(__clusterSizeInBlocks()); }
+  __device__ static int rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
+
+  // Publishes what each block wrote to its own shared memory. A plain barrier.cluster would also
+  // wait for a fence on all of global memory.
+  __device__ static void Sync() {
+    if (count() == 1) return __syncthreads();
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster;"
+        "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+            : "memory");
+  }
+
+  // Publishes writes to any memory.
+  __device__ static void SyncAll() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+
+  // Another block's instance of a __shared__ variable.
+  template <typename T>
+  __device__ static T* Peer(T* own, int block) {
+    T* of_peer;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(of_peer) : "l"(own), "r"(block));
+    return of_peer;
+  }
+#else
+  __device__ static constexpr int count() { return 1; }
+  __device__ static constexpr int rank() { return 0; }
+  __device__ static void Sync() { __syncthreads(); }
+  __device__ static void SyncAll() { __syncthreads(); }
+
+  template <typename T>
+  __device__ static T* Peer(T* own, int /*block*/) {
+    return own;
+  }
+#endif
+};
+
+// The threads of a cluster, whose blocks are whole warps and a power of two in number.
+class ClusterGroup {
+ public:
+  __device__ static int rank() {
+    return static_cast<int>(Cluster::rank() * blockDim.x + threadIdx.x);
+  }
+  __device__ static int size() { return static_cast<int>(Cluster::count() * blockDim.x); }
+  __device__ static constexpr bool stopped() { return false; }
+
+  // Gives each member the largest of all their values. Every member must call it.
+  __device__ static uint64_t Largest(uint64_t value) {
+    __shared__ uint64_t by_warp[kWarpSize];
+    __shared__ uint64_t of_block;
+    value = LargestInWarp(value);
+    if (Lane() == 0) by_warp[Warp()] = value;
+    __syncthreads();
+    if (Warp() == 0) {
+      value = LargestInWarp(threadIdx.x < blockDim.x / kWarpSize ? by_warp[Lane()] : 0);
+      if (Lane() == 0) of_block = value;
+    }
+    Cluster::Sync();
+    value = LargestInWarp(*Cluster::Peer(&of_block, Lane() & (Cluster::count() - 1)));
+    Cluster::Sync();  // The block may now overwrite it, or exit.
+    return value;
+  }
+
+ private:
+  __device__ static uint64_t LargestInWarp(uint64_t value) {
+    const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(value >> 32));
+    const uint32_t low =
+        __reduce_max_sync(~0U, value >> 32 == high ? static_cast<uint32_t>(value) : 0);
+    return uint64_t{high} << 32 | low;
+  }
+};
+
+}  // namespace kernelwire::cuda

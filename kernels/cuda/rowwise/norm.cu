@@ -1,0 +1,101 @@
+// LayerNorm and RMSNorm. A row that is one chunk for each block is read once.
+
+#include <optional>
+
+#include "kernels/cuda/rowwise/float_rows.cuh"
+#include "kernels/cuda/rowwise/rowwise.h"
+
+namespace kernelwire::cuda {
+namespace {
+
+struct Norm {
+  static constexpr int kRowsAcross = 1;
+  static constexpr bool kNeedsWholeRow = true;
+
+  Layouts layouts() const {
+    Layouts layouts = LayoutsOf(x, y, kRowsAcross);
+    for (const RowView& weights : {scale, bias}) {
+      layouts.vectors &= weights.HasVectors(kFragmentSize);
+      layouts.inner_vectors &= weights.HasVectors(1);
+    }
+    return layouts;
+  }
+
+  template <typename Share>
+  __device__ void Run(const RowTask& task) const {
+    const Row in = task.Part(x);
+    if constexpr (Share::kCount == kFragmentSize) {  // A short kernel would wait for them in turn.
+      const Share chunk(in, 0, task.length());
+      if (scale.present()) chunk.Prefetch(task.Part(scale));
+      if (bias.present()) chunk.Prefetch(task.Part(bias));
+    }
+    const bool is_held = task.length() <= Share::Length();
+    typename Share::Values values = {};
+    float center = 0;
+    float factor = 0;
+    // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.
+#pragma unroll 1
+    for (int power = centered ? 1 : 2; power <= 2; ++power) {
+      float sum = 0;
+      task.ForEachChunk<Share>(in, [&](const Share& chunk) {
+        if (!is_held || power == 1 || !centered) values = chunk.Load(in, 0);
+        const auto square = [&](int i) {
+          return chunk.Has(i) ? (values[i] - center) * (values[i] - center) : 0;
+        };
+        sum += power == 1 ? MergeTerms<Share>([&](int i) { return values[i]; }, Plus())[0]
+                          : MergeTerms<Share>(square, Plus())[0];
+      });
+      const float average = RowGroup::ReduceCluster(RowGroup::Reduce(sum, Plus()), Plus()) / count;
+      if (power == 1) center = average;
+      factor = Rsqrt(average + epsilon);
+    }
+
+    task.ForEachChunk<Share>(in, [&](const Share& chunk) {
+      const auto read = [&](const RowView& weights, auto visit) {
+        if constexpr (Share::kAccess == Access::kInnerVector) {
+          chunk.ReadUnaligned(task.Part(weights), visit);
+        } else {
+          chunk.Read(task.Part(weights), 0, visit);
+        }
+      };
+      if (!is_held) values = chunk.Load(in, 0);
+      ForEachIndex<Share::kCount>([&](int i) { values[i] = (values[i] - center) * factor; });
+      if (scale.present()) read(scale, [&](int i, float weight) { values[i] *= weight; });
+      if (bias.present()) read(bias, [&](int i, float weight) { values[i] += weight; });
+      chunk.Store(task.Part(y), values);
+    });
+    if (!task.leads() || blockIdx.y != 0) return;
+    if (mean.present()) StoreResult(task.From(mean, 0), 0, center);
+    if (inv_std.present()) StoreResult(task.From(inv_std, 0), 0, factor);
+  }
+
+  RowView x;
+  RowView y;
+  float count;
+  float epsilon;
+  bool centered;
+  RowView scale;
+  RowView bias;
+  RowView mean;
+  RowView inv_std;
+};
+
+}  // namespace
+
+std::optional<cudaError_t> LaunchFloatRows(const NormRows& op, LaunchSite site) {
+  const std::optional<RowSpace> space =
+      FloatRowSpace(op.number, 4, {&op.x, &op.y, &op.scale, &op.bias, &op.mean, &op.inv_std});
+  if (!space) return std::nullopt;
+  const Norm norm = {.x = space->View(op.x),
+                     .y = space->View(op.y),
+                     .count = static_cast<float>(op.length()),
+                     .epsilon = static_cast<float>(op.epsilon),
+                     .centered = op.centered,
+                     .scale = space->View(op.scale),
+                     .bias = space->View(op.bias),
+                     .mean = space->View(op.mean),
+                     .inv_std = space->View(op.inv_std)};
+  return LaunchFloatRowOp(norm, *space, 1, site);
+}
+
+}  // namespace kernelwire::cuda

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/cuda/rowwise/chunks.cuh"
+#include "kernels/cuda/rowwise/row_space.h"
+
+namespace kernelwire::cuda {
+
+// A group's part of its row, or of its `rows` neighbouring rows. blockIdx.y counts the parts. A
+// group past the last row gets an empty one, since it still has to reach the barriers.
+class RowTask {
+ public:
+  __device__ RowTask(const RowGrid& grid, int rows)
+      : exists_(RowGroup::index() < grid.rows / rows),
+        begin_(blockIdx.y * grid.part_length),
+        length_(exists_
+                    ? static_cast<int>(max(min(grid.length - begin_, grid.part_length), int64_t{0}))
+                    : 0) {
+    uint32_t row = exists_ ? RowGroup::index() * rows : 0;
+    coordinates_[0] = grid.inner_dims[0].Take(row);
+    coordinates_[1] = grid.inner_dims[1].Take(row);
+    coordinates_[2] = row;
+  }
+
+  __device__ int64_t begin() const { return begin_; }
+  __device__ int length() const { return length_; }
+  __device__ bool leads() const { return exists_ && RowGroup::rank() == 0; }
+
+  // The row of an operand, from element `first` on.
+  __device__ Row From(const RowView& view, int64_t first) const {
+    int64_t offset = first * view.stride;
+    ForEachIndex<RowView::kRank>(
+        [&](int axis) { offset += coordinates_[axis] * view.row_strides[axis]; });
+    return {.data = view.data, .type = view.type, .offset = offset, .stride = view.stride};
+  }
+  __device__ Row Part(const RowView& view) const { return From(view, begin_); }
+
+  template <typename Share, typename Visit>
+  __device__ void ForEachChunk(const Row& x, Visit visit) const {
+#pragma unroll 1
+    for (int at = 0; at < length_; at += Share::Length()) visit(Share(x, at, length_));
+  }
+
+ private:
+  bool exists_;
+  int64_t begin_;
+  int length_;
+  std::array<uint32_t, RowView::kRank> coordinates_;
+};
+
+}  // namespace kernelwire::cuda
