@@ -15,7 +15,11 @@ inline constexpr int kForEachThreads = 128;
 template <typename Work>
 __global__ void __launch_bounds__(kForEachThreads)
     ForEachKernel(const __grid_constant__ Work work, int64_t items) {
-  FollowEarlierKernels();
+  if constexpr (requires { work.writes_float32(); }) {
+    FollowEarlierKernels(work.writes_float32());
+  } else {
+    FollowEarlierKernels(/*writes_float32=*/true);
+  }
   const int64_t step = int64_t{gridDim.x} * kForEachThreads;
   for (int64_t item = int64_t{blockIdx.x} * kForEachThreads + threadIdx.x; item < items;
        item += step) {

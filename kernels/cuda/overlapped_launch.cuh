@@ -16,10 +16,13 @@
 
 namespace kernelwire::cuda {
 
-// Every thread calls it before it touches global memory.
-__device__ __forceinline__ void FollowEarlierKernels() {
+// Every thread calls it before it touches global memory. The next kernel may start early unless
+// this one writes float32, which could be scales: nothing promises that cuBLASLt waits to read
+// those.
+__device__ __forceinline__ void FollowEarlierKernels([[maybe_unused]] bool writes_float32) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (!writes_float32) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -60,6 +60,8 @@ template <typename Real>
 struct CacheAppend {
   int64_t items() const { return Fragments() + (ragged.offsets.present() ? ragged.batch + 1 : 0); }
 
+  KW_HOST_DEVICE bool writes_float32() const { return cache.type == DataType::kFloat32; }
+
   KW_HOST_DEVICE void operator()(int64_t item) const {
     if (item >= Fragments()) return ragged.Check(item - Fragments(), faults);
     const int64_t column = fragments_per_head.Take(item) * kFragmentSize;

@@ -39,6 +39,8 @@ class Gather {
     return CeilDiv(space_.volume, word_.elements * GroupElements(space_.output.type));
   }
 
+  KW_HOST_DEVICE bool writes_float32() const { return space_.output.type == DataType::kFloat32; }
+
   KW_HOST_DEVICE void operator()(int64_t item) const {
     const ElementSpace::Operand& data = space_.inputs[0];
     const ElementSpace::Operand& output = space_.output;

@@ -19,6 +19,8 @@ struct Rope {
     return Extent(CeilDiv(pairs, kFragmentSize) + CeilDiv(head_dim - 2 * pairs, kFragmentSize));
   }
 
+  KW_HOST_DEVICE bool writes_float32() const { return y.type == DataType::kFloat32; }
+
   KW_HOST_DEVICE void operator()(int64_t item) const {
     const int64_t fragment = items_per_head.Take(item);
     const int64_t head = heads.Take(item);

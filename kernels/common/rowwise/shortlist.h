@@ -72,10 +72,11 @@ class Shortlist {
                                                            : 0) {
     FindMaxima();
     own_best_ = {LargestOf(maxima_), UINT32_MAX};
-    ForEachFragmentFrom(own_best_.value, [&](uint32_t begin, const Fragment<float>& fragment) {
-      const float largest = LargestOf(fragment);
-      own_best_ = Token::Better(own_best_, {largest, begin + PlaceOf(largest, fragment)});
-    });
+    ForEachFragmentFrom(
+        own_best_.value, kAllStripes, [&](uint32_t begin, const Fragment<float>& fragment) {
+          const float largest = LargestOf(fragment);
+          own_best_ = Token::Better(own_best_, {largest, begin + PlaceOf(largest, fragment)});
+        });
     best_ = BestOfGroup(own_best_);
   }
 
@@ -102,7 +103,7 @@ class Shortlist {
   // have no admitted token. Logits past the row's end are -infinity.
   template <typename Visit>
   KW_HOST_DEVICE void ForEachFragment(Visit visit) const {
-    ForEachFragmentFrom(LogitOf(low_, 0), visit);
+    ForEachFragmentFrom(LogitOf(low_, 0), kAllStripes, visit);
   }
 
   // Keeps the k best tokens, if as many are admitted.
@@ -130,8 +131,9 @@ class Shortlist {
   KW_HOST_DEVICE void Shorten(Histogram& histogram, Mass mass, Goal goal) {
     uint64_t high = RankOf(best_.value, 0);
     uint64_t needed = 0;
+    uint32_t stripes = kAllStripes;
     while (!group_.stopped()) {
-      const int shift = Count(histogram, high, needed == 0, mass);
+      const int shift = Count(histogram, high, needed == 0, stripes, mass);
       const Quantile found =
           histogram.Find([&](uint64_t total) { return needed == 0 ? goal(total) : needed; });
       high = Narrow(high, found.bin, shift);
@@ -153,6 +155,7 @@ class Shortlist {
 
  private:
   static constexpr int kStripes = 32;
+  static constexpr uint32_t kAllStripes = ~0U;
   static constexpr uint32_t kSign = 1U << 31;
 
   // The sum turns -0 into 0, and on a GPU every NaN into the positive one.
@@ -190,11 +193,12 @@ class Shortlist {
     }
   }
 
-  // Skips fragments that are all below `floor`.
+  // In the stripes that have a bit in `stripes`. Skips fragments that are all below `floor`.
   template <typename Visit>
-  KW_HOST_DEVICE void ForEachFragmentFrom(float floor, Visit visit) const {
+  KW_HOST_DEVICE void ForEachFragmentFrom(float floor, uint32_t stripes, Visit visit) const {
     uint32_t live = 0;
     ForEachIndex<kStripes>([&](int stripe) { live |= maxima_[stripe] < floor ? 0 : 1U << stripe; });
+    live &= stripes;
     const auto first_live = [&] {
       return live == 0 ? logits_.length() : First() + (BitWidth(live & -live) - 1) * Step();
     };
@@ -215,9 +219,10 @@ class Shortlist {
   }
 
   // Fills the histogram with the admitted tokens from rank `high` down. Returns the logarithm of
-  // the ranks in a bin.
+  // the ranks in a bin. All those tokens are in `stripes`, and it drops some that have none.
   template <typename Histogram, typename Mass>
-  KW_HOST_DEVICE int Count(Histogram& histogram, uint64_t high, bool is_first, Mass mass) const {
+  KW_HOST_DEVICE int Count(Histogram& histogram, uint64_t high, bool is_first, uint32_t& stripes,
+                           Mass mass) const {
     constexpr int kMostUnusedBinBits = 4;
     const uint64_t range = high - low_;
     const int shift = BitWidth(range >> kHistogramBits);
@@ -243,10 +248,15 @@ class Shortlist {
     }
     const float floor = LogitOf(low_, 0);
     const float ceiling = LogitOf(high, ~0U);
-    ForEachFragment([&](uint32_t begin, const Fragment<float>& fragment) {
+    const int step_bits = BitWidth(Step() - 1);
+    const uint32_t searched = stripes;
+    stripes = 0;
+    ForEachFragmentFrom(floor, searched, [&](uint32_t begin, const Fragment<float>& fragment) {
       ForEachInside(fragment, floor, ceiling, [&](int i, float logit) {
         const uint64_t depth = high - RankOf(logit, begin + i);
-        if (depth <= range) histogram.Add(static_cast<int>(depth >> shift), mass(logit));
+        if (depth > range) return;
+        histogram.Add(static_cast<int>(depth >> shift), mass(logit));
+        stripes |= 1U << (begin >> step_bits) % kStripes;
       });
     });
     return shift;

@@ -63,6 +63,7 @@ struct Steps {
 
 struct CopyWords {
   int64_t items() const { return steps.count; }
+  __device__ bool writes_float32() const { return word.element_bytes == sizeof(float); }
 
   __device__ void operator()(int64_t item) const {
     const Steps::Place place = steps.Locate(item);
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kTileThreads)
   const int along = static_cast<int>(threadIdx.x % kTileSize);
   const int first_line = static_cast<int>(threadIdx.x / kTileSize);
   const auto line_of = [&](int pass) { return first_line + pass * kLinesPerPass; };
-  FollowEarlierKernels();
+  FollowEarlierKernels(sizeof(Code) == sizeof(float));
 
   for (int64_t index = blockIdx.x; index < tiles.count; index += gridDim.x) {
     const Steps::Place place = tiles.Locate(index);

@@ -134,7 +134,7 @@ template <DataType kType, bool kQuantizes>
 __global__ void __launch_bounds__(kThreads)
     QuantizationKernel(const __grid_constant__ Params params) {
   using Bits = typename Codes<kType>::Bits;
-  FollowEarlierKernels();
+  FollowEarlierKernels(!kQuantizes && params.wide.type == DataType::kFloat32);
   const uint32_t begin = blockIdx.x * Share::Length();
   const Row wide = {.data = params.wide.data, .type = params.wide.type, .offset = begin};
   const Share chunk(wide, 0,

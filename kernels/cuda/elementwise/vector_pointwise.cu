@@ -323,7 +323,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kBlocksPerMultiprocessor
     return Slots{first, first + program.first_buffer + round % 2 * program.buffer_bytes};
   };
 
-  FollowEarlierKernels();
+  FollowEarlierKernels(program.output.element_bytes == sizeof(float));
   // Each turn starts one round and finishes the one before.
   uint32_t index = blockIdx.x * blockDim.x * program.rounds + threadIdx.x;
 #pragma unroll 1

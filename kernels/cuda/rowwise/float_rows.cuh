@@ -7,6 +7,7 @@
 //   static constexpr int kRowsAcross;    // How many rows a thread takes if they lie side by side.
 //   static constexpr bool kNeedsWholeRow;  // Its parts then belong to the blocks of one cluster.
 //   Layouts layouts() const;
+//   bool writes_float32() const;  // For FollowEarlierKernels.
 //   template <typename Share> void Run(const RowTask&) const;
 
 #include <algorithm>
@@ -112,7 +113,7 @@ template <typename Share, typename Op>
 __global__ void __maxnreg__((kRegisters<Share, Op>))
     FloatRowsKernel(const __grid_constant__ Op op, const __grid_constant__ RowGrid grid) {
   const RowTask task(grid, Share::kRows);
-  FollowEarlierKernels();
+  FollowEarlierKernels(op.writes_float32());
   op.template Run<Share>(task);
 }
 

@@ -94,13 +94,13 @@ class alignas(16) SharedHistogram {
   __device__ Quantile Search(Mass mass, Goal goal) const {
     uint64_t even = 0;
     uint64_t odd = 0;
-#pragma unroll
-    for (int block = 0; block < kMaxClusterBlocks; ++block) {
-      if (block >= Cluster::count()) continue;
-      const SharedHistogram& peer = *Cluster::Peer(this, block);
-      even += mass(peer, 2 * Lane());
-      odd += mass(peer, 2 * Lane() + 1);
-    }
+    // Blocks that do not exist are read too, since a branch would make the loads wait in turn.
+    ForEachIndex<kMaxClusterBlocks>([&](int block) {
+      const SharedHistogram& peer = *Cluster::Peer(this, block & (Cluster::count() - 1));
+      const uint64_t exists = block < Cluster::count() ? ~uint64_t{0} : 0;
+      even += mass(peer, 2 * Lane()) & exists;
+      odd += mass(peer, 2 * Lane() + 1) & exists;
+    });
     const uint64_t through = RunningSum(even + odd);
     const uint64_t wanted = goal(__shfl_sync(~0U, through, kWarpSize - 1));
     const int lane = __ffs(__ballot_sync(~0U, through >= wanted)) - 1;

@@ -21,6 +21,10 @@ struct Norm {
     return layouts;
   }
 
+  __device__ bool writes_float32() const {
+    return y.type == DataType::kFloat32 || mean.present() || inv_std.present();
+  }
+
   template <typename Share>
   __device__ void Run(const RowTask& task) const {
     const Row in = task.Part(x);

@@ -16,6 +16,9 @@ struct Reduce {
 
   Layouts layouts() const { return LayoutsOf(x, x, kRowsAcross); }
 
+  // Only a second run reads the results of parts.
+  __device__ bool writes_float32() const { return y.type == DataType::kFloat32 && gridDim.y == 1; }
+
   template <typename Share>
   __device__ void Run(const RowTask& task) const {
     constexpr int kRows = Share::kRows;
@@ -73,6 +76,8 @@ struct Argmax {
 
   Layouts layouts() const { return LayoutsOf(x, x, kRowsAcross); }
 
+  __device__ static bool writes_float32() { return false; }
+
   template <typename Share>
   __device__ void Run(const RowTask& task) const {
     using Best = Candidate<float, int>;
@@ -113,7 +118,7 @@ __global__ void ArgmaxOfFinalists(const __grid_constant__ Argmax op,
                                   const __grid_constant__ RowGrid grid) {
   using Best = Candidate<float, int>;
   const RowTask task(grid, 1);
-  FollowEarlierKernels();
+  FollowEarlierKernels(/*writes_float32=*/false);
   const Row in = task.From(op.x, 0);
   Best best = Best::None();
   for (int i = RowGroup::rank(); i < task.length(); i += RowGroup::size()) {

@@ -19,7 +19,7 @@ constexpr unsigned kBlockSizeOfSmallGroups = 4 * kWarpSize;
 template <typename Number, typename Op>
 __global__ void __launch_bounds__(kMaxGroupSize)
     RowsKernel(const __grid_constant__ Op op, int64_t tasks) {
-  FollowEarlierKernels();
+  FollowEarlierKernels(/*writes_float32=*/true);
   const int64_t step = int64_t{gridDim.x} * blockDim.y;
   for (int64_t task = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; task < tasks; task += step) {
     op.template Run<Number>(ThreadGroup(), task);

@@ -16,7 +16,7 @@ constexpr int kMaxThreads = 512;  // More would have too few registers.
 __global__ void __launch_bounds__(kMaxThreads, 1)
     SampleKernel(const __grid_constant__ SampleRows op, int64_t first_row) {
   __shared__ SharedHistogram histogram;
-  FollowEarlierKernels();
+  FollowEarlierKernels(/*writes_float32=*/false);
   op.Run(ClusterGroup(), histogram, first_row + blockIdx.x);
 }
 
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   __shared__ uint64_t ranks[kMaxRadixTopK];
   __shared__ unsigned count;
   if (threadIdx.x == 0) count = 0;
-  FollowEarlierKernels();
+  FollowEarlierKernels(args.values.type == DataType::kFloat32);
   const int64_t row = first_row + blockIdx.x;
   const ClusterGroup group;
   Shortlist<ClusterGroup> shortlist(group, LogitRow(RowOf(args.x, row)));

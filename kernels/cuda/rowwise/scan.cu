@@ -111,7 +111,7 @@ template <typename Sum>
 __global__ void __launch_bounds__(RowGroup::kMaxThreads, 2)
     ScanKernel(const __grid_constant__ Params params) {
   const RowTask task(params.grid, 1);
-  FollowEarlierKernels();
+  FollowEarlierKernels(params.y.type == kFloat32);
   const Row in = task.Part(params.x);
   const Row out = task.Part(params.y);
   Sum* totals = task.From(params.totals, 0).At<Sum>(0);

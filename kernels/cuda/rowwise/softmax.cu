@@ -38,6 +38,8 @@ struct Softmax {
     return LayoutsOf(x, result == Result::kLogSumExp ? x : y, kRowsAcross);
   }
 
+  __device__ bool writes_float32() const { return y.type == DataType::kFloat32; }
+
   template <typename Share>
   __device__ void Run(const RowTask& task) const {
     constexpr int kRows = Share::kRows;
