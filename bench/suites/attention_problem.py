@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,7 @@ def _copies(inputs: Tensors) -> list[Tensors]:
 
 
 def _numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
+    return np.asarray((tensor.float() if tensor.is_floating_point() else tensor).cpu())
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Problem:
                 times[name] = microseconds(call, _copies(inputs))
         return times
 
-    def _by_kv_head(self, inputs: Tensors) -> Tensors:
+    def _by_kv_head(self, inputs: Tensors) -> dict[str, torch.Tensor]:
         """Makes each KV head a sequence, for the back end that knows no groups of heads."""
         split = {}
         for name, tensor in inputs.items():
@@ -146,7 +147,7 @@ class Problem:
         def padding() -> torch.Tensor:
             return torch.arange(kv_len, device="cuda") < _indices(self.kv_lens).view(-1, 1, 1, 1)
 
-        extras = {
+        extras: dict[str, tuple[str, Callable[[], torch.Tensor]]] = {
             "bool mask": ("mask", lambda: rand(batch, 1, q_len, kv_len) > -2),
             "additive mask": ("mask", lambda: rand(batch, 1, q_len, kv_len)),
             "padding mask": ("mask", padding),

@@ -40,7 +40,7 @@ def _integers(low: int, high: int, *shape: int, dtype: torch.dtype) -> torch.Ten
 
 
 def _name(op: str, shape: Shape, dtype: torch.dtype) -> str:
-    return f"{op} {shape}" + f" {dtype_name(dtype)}" * (dtype != BF16)
+    return f"{op} {shape}" if dtype == BF16 else f"{op} {shape} {dtype_name(dtype)}"
 
 
 def _norms() -> Iterator[Case]:
@@ -116,13 +116,14 @@ def _along_axes() -> Iterator[Case]:
     yield _along_axis("amax", (131072, 197), 1)
     yield _along_axis("sum", (4096, 8, 2048), 1)
     yield _along_axis("sum", (1 << 22, 4), 1, F32)
-    for axis in (0, None):
-        yield _along_axis("sum", (32768, 768), axis)
+    yield _along_axis("sum", (32768, 768), 0)
+    yield _along_axis("sum", (32768, 768), None)
     for shape in [(1, VOCABULARY), (64, VOCABULARY), (1024, 32000), (65536, 512)]:
         yield _along_axis("argmax", shape, 1)
     yield _along_axis("argmax", cube, 1)
-    for shape, axis in [((64, 512), 1), ((4096, 4096), 1), ((4096, 4096), 0), ((1 << 24,), 0)]:
+    for shape, axis in [((64, 512), 1), ((4096, 4096), 1), ((4096, 4096), 0)]:
         yield _along_axis("cumsum", shape, axis, F32)
+    yield _along_axis("cumsum", (1 << 24,), 0, F32)
     yield _along_axis("cumsum", (8192, 4096), 1)
     yield _along_axis("cumsum", (8, VOCABULARY), 1, F32)
     for shape in [(1, VOCABULARY), (64, VOCABULARY)]:
