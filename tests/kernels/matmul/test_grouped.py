@@ -67,13 +67,17 @@ def check(client, a, b, groups, bias=None, scale=None, zero_point=None, **option
     return result
 
 
+def assert_runs_on_tensor_cores(result):
+    assert result.kernels[-1].split("/")[0] == "grouped_matmul"
+
+
 @pytest.mark.parametrize("dtype", HALVES, ids=name_of)
 @pytest.mark.parametrize("tokens", [1, FEW, MANY])
 @pytest.mark.parametrize(("rows", "k", "n"), [(1, 520, 200), (3, 8, 3)])
 def test_16_bit_weights(client, rng, dtype, tokens, rows, k, n):
     a, b = normal(rng, (tokens, rows, k), dtype), weights(rng, 5, k, n, dtype)
     result = check(client, a, b, routes(rng, tokens), normal(rng, (5, n), dtype))
-    assert result.kernels == ["grouped_matmul"]
+    assert_runs_on_tensor_cores(result)
 
 
 # The weights' type, the scales' type, their block along k and n, and whether there are zero points.
@@ -102,7 +106,7 @@ def test_quantized_weights(client, rng, dtype, tokens, form):
     a, bias = normal(rng, (tokens, 1, 864), dtype), normal(rng, (5, 136), np.float32)
     operands = quantized(rng, 864, 136, *FORMATS[form])
     result = check(client, a, groups=routes(rng, tokens), bias=bias, **operands)
-    assert result.kernels == ["grouped_matmul"]
+    assert_runs_on_tensor_cores(result)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=name_of)
@@ -118,6 +122,28 @@ def test_every_code_stands_for_its_number(client, dtype, b_type):
     np.testing.assert_array_equal(y[0, 0].astype(float), codes.view(b_type).astype(float))
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=name_of)
+@pytest.mark.parametrize("b_type", [E4M3, np.int8, E2M1, INT4], ids=name_of)
+@pytest.mark.parametrize("tokens", [1, 96])
+def test_each_weight_meets_its_own_input_and_scale(client, rng, dtype, b_type, tokens):
+    # Row i of a picks weight i of each column. Some scales are too large for E2M1's shortcut.
+    a, groups = np.eye(96, dtype=dtype)[-tokens:, None], np.zeros((tokens, 1), np.int32)
+    b = weights(rng, 1, 96, 64, b_type)
+    scale = np.exp2(rng.integers(-3, 1, (1, 3, 64)) + np.arange(64) // 16).astype(E8M0)
+    scale = scale.astype(np.float32).astype(dtype) if b_type == INT4 else scale
+    y = call(client, formula, a, b, groups, None, scale, dtype=dtype).y
+    np.testing.assert_array_equal(y[:, 0].astype(float), reference.scaled(b, scale)[0, -tokens:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("b_type", [BFLOAT16, E2M1], ids=name_of)
+def test_experts_of_every_height_in_more_tiles_than_run_at_once(client, rng, b_type):
+    groups = rng.permutation(np.repeat(np.arange(48, dtype=np.int32), np.arange(48) * 7))
+    a, b = normal(rng, (len(groups), 1, 352), BFLOAT16), weights(rng, 48, 352, 776, b_type)
+    scale = rng.uniform(0.1, 1, (48, 11, 776)).astype(E8M0) if b_type == E2M1 else None
+    check(client, a, b, groups[:, None], scale=scale)
+
+
 @pytest.mark.parametrize("dtype", WIDE_FLOATS, ids=name_of)
 def test_odd_sizes_in_any_layout(client, rng, dtype):
     a, b = normal(rng, (7, 3, 37), dtype), normal(rng, (5, 37, 19), dtype)
@@ -131,7 +157,7 @@ def test_aligned_weights_with_other_operands_in_any_layout(client, rng):
     a, b = normal(rng, (7, 3, 40), BFLOAT16), weights(rng, 5, 40, 19, BFLOAT16)
     groups, bias = routes(rng, 7).astype(np.int64), normal(rng, (5, 19), BFLOAT16)
     a, groups, bias = (both_layouts(x)[1] for x in (a, groups, bias))
-    assert "grouped_matmul" in check(client, a, b, groups, bias, strides=[1, 7, 21]).kernels
+    assert_runs_on_tensor_cores(check(client, a, b, groups, bias, strides=[1, 7, 21]))
 
 
 @pytest.mark.parametrize(

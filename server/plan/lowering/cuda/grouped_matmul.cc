@@ -1,3 +1,5 @@
+#include "server/plan/lowering/cuda/grouped_matmul.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -10,6 +12,7 @@
 #include "server/plan/ir/strides.h"
 #include "server/plan/lowering/common/grouped_operands.h"
 #include "server/plan/lowering/common/item_lowering.h"
+#include "server/plan/lowering/cuda/hopper/experts.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 #include "server/plan/lowering/cuda/lowerings.h"
 
@@ -58,28 +61,9 @@ absl::Status SupportsWeightLayout(const ScaledValue& b, const VariantBuilder& bu
   return absl::OkStatus();
 }
 
-absl::Status SupportsTensorCores(const Operation& operation, const VariantBuilder& builder) {
-  const GroupedOperands matmul(operation, builder);
-  ABSL_RETURN_IF_ERROR(SupportsTypes(matmul, builder));
-  ABSL_RETURN_IF_ERROR(SupportsWeightLayout(matmul.b, builder));
-  const Value& b = builder.value(matmul.b.values);
-  const int64_t pairs = builder.Largest(Volume(builder.value(matmul.groups).dims));
-  const int64_t n = builder.Largest(b.dim(2));
-  const int64_t blocks = pairs * CeilDiv(n, kLeastTileColumns);
-  if (builder.Largest(b.dim(0)) > kMaxGroups ||
-      std::max({builder.Largest(b.dim(1)), n, blocks}) > kMaxGroupedSize) {
-    return Decline("it takes at most ", kMaxGroups, " matrices, and sizes that fit 30 bits");
-  }
-  return SupportsWholeBytes(operation, builder);
-}
-
 absl::Status LowerToTensorCores(const Operation& operation, VariantBuilder& builder) {
   GroupedOperands matmul(operation, builder);
-  if (const Value& a = builder.value(matmul.a); !a.HasAlignedRows(kCopyBytes)) {
-    const ValueId copy = builder.Temporary(a.type, a.dims);
-    builder.Note("a is copied: its rows are not contiguous and aligned to 16 bytes");
-    ABSL_RETURN_IF_ERROR(builder.Copy(std::exchange(matmul.a, copy), copy));
-  }
+  ABSL_ASSIGN_OR_RETURN(matmul.a, WithAlignedRows(matmul.a, builder));
   const ValueId scratch = builder.Temporary(
       DataType::kInt32, {kScratchWordsPerPair, Volume(builder.value(matmul.groups).dims)});
   builder.Emit([matmul, scratch](const StepContext& context) {
@@ -98,12 +82,39 @@ absl::Status LowerPlain(const Operation& operation, VariantBuilder& builder) {
   return absl::OkStatus();
 }
 
-constexpr std::array<Lowering, 2> kLowerings = {{
+constexpr std::array<Lowering, 4> kLowerings = {{
+    {v1::Node::kGroupedMatmul, "expert_block", SupportsExpertBlock, LowerExpertBlock,
+     /*takes_fusion=*/true},
+    {v1::Node::kGroupedMatmul, "grouped_matmul/hopper", SupportsHopperGrouped, LowerHopperGrouped},
     {v1::Node::kGroupedMatmul, "grouped_matmul", SupportsTensorCores, LowerToTensorCores},
     {v1::Node::kGroupedMatmul, "plain_grouped_matmul", SupportsWholeBytes, LowerPlain},
 }};
 
 }  // namespace
+
+absl::Status SupportsTensorCores(const Operation& operation, const VariantBuilder& builder) {
+  const GroupedOperands matmul(operation, builder);
+  ABSL_RETURN_IF_ERROR(SupportsTypes(matmul, builder));
+  ABSL_RETURN_IF_ERROR(SupportsWeightLayout(matmul.b, builder));
+  const Value& b = builder.value(matmul.b.values);
+  const int64_t pairs = builder.Largest(Volume(builder.value(matmul.groups).dims));
+  const int64_t n = builder.Largest(b.dim(2));
+  const int64_t blocks = pairs * CeilDiv(n, kLeastTileColumns);
+  if (builder.Largest(b.dim(0)) > kMaxGroups ||
+      std::max({builder.Largest(b.dim(1)), n, blocks}) > kMaxGroupedSize) {
+    return Decline("it takes at most ", kMaxGroups, " matrices, and sizes that fit 30 bits");
+  }
+  return SupportsWholeBytes(operation, builder);
+}
+
+absl::StatusOr<ValueId> WithAlignedRows(ValueId a, VariantBuilder& builder) {
+  const Value& rows = builder.value(a);
+  if (rows.HasAlignedRows(kCopyBytes)) return a;
+  const ValueId copy = builder.Temporary(rows.type, rows.dims);
+  builder.Note("a is copied: its rows are not contiguous and aligned to 16 bytes");
+  ABSL_RETURN_IF_ERROR(builder.Copy(a, copy));
+  return copy;
+}
 
 Lowerings GroupedMatmulLowerings() { return kLowerings; }
 

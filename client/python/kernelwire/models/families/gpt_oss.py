@@ -28,7 +28,6 @@ class GptOss(Mixture):
         "rope_theta": 150000,
         "sliding_window": 128,
     }
-    EXPERTS_HAVE_BIASES = True
 
     def __init__(self, graph: Network, sequences: Sequences) -> None:
         super().__init__(graph, sequences)

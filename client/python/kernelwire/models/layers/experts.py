@@ -33,7 +33,6 @@ class Mixture(Transformer, abc.ABC):
     WIDTH_SETTING: ClassVar[str] = "intermediate_size"
     # The gate, up and down projections of an expert that is stored by itself.
     PROJECTIONS: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
-    EXPERTS_HAVE_BIASES: ClassVar[bool] = False
 
     def __init__(self, graph: Network, sequences: Sequences) -> None:
         super().__init__(graph, sequences)
@@ -51,15 +50,8 @@ class Mixture(Transformer, abc.ABC):
     def mixture(self, x: kw.Tensor, name: str) -> kw.Tensor:
         weights, experts = self.route(x, name)
         h = self.gate(self.project_experts(x[:, None], experts, f"{name}.experts", "gate_up_proj"))
-
-        def down(h: kw.Tensor) -> kw.Tensor:
-            return self.project_experts(h, experts, f"{name}.experts", "down_proj")
-
-        def weigh(h: kw.Tensor) -> kw.Tensor:
-            return self.graph.pointwise("mul", h, weights[..., None], dtype=self.graph.dtype)
-
-        # Weighing first gives the same unless there is a bias, and fuses with the gate.
-        h = weigh(down(h)) if self.EXPERTS_HAVE_BIASES else down(weigh(h))
+        h = self.project_experts(h, experts, f"{name}.experts", "down_proj")
+        h = self.graph.pointwise("mul", h, weights[..., None], dtype=self.graph.dtype)
         return self.graph.reduce("sum", h, 1)
 
     def route(self, x: kw.Tensor, name: str) -> Routes:

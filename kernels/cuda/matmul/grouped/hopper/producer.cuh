@@ -1,0 +1,129 @@
+#pragma once
+
+// The producer warpgroup. Weights and the rows of a have a ring each, since the weights can load
+// while the kernel before still writes a. Both rings run on from one item into the next.
+
+#include <cstdint>
+
+#include "kernels/cuda/hopper/launch.cuh"
+#include "kernels/cuda/matmul/grouped/hopper/config.cuh"
+
+namespace kernelwire::cuda::hopper::grouped {
+
+// The tiles of one expert are about equally tall. Its items go down the rows first, so that those
+// which share weights run at the same time.
+template <typename Config>
+CUTE_DEVICE Work FindWork(const Arguments& arguments, uint32_t item, bool& shares_weights) {
+  const uint32_t column_tiles = arguments.column_tiles;
+  if (item >= arguments.sorted.max_tiles * column_tiles) return {};
+  const Segment segment = arguments.sorted.tiles[item / column_tiles];
+  const uint32_t rows = segment.rows;
+  if (rows == 0) return {};
+  const uint32_t tiles = CeilDiv(rows, Config::kRows);
+  const uint32_t height = RoundUp(CeilDiv(rows, tiles), Config::kRowStep);
+  const uint32_t index = item - segment.first_tile * column_tiles;
+  const uint32_t first = index % tiles * height;
+  const int width = arguments.gated ? Config::kColumns / 2 : Config::kColumns;
+  shares_weights = tiles > 1;
+  return {.expert = segment.expert,
+          .begin = static_cast<int32_t>(segment.begin + first),
+          .rows = static_cast<int32_t>(min(height, rows - first)),
+          .column = static_cast<int32_t>(index / tiles) * width};
+}
+
+// Items differ in cost, so a block takes its next one only as it nears the end of the last. The
+// next kernel is admitted late, so that its first weights do not delay the last of these.
+template <typename Config>
+CUTE_DEVICE void LoadWeights(const Arguments& arguments, typename Config::Shared& shared) {
+  using Stage = Config::WeightStage;
+  constexpr int kBoxColumns = Config::kColumns / 2;
+  const int stages = CeilDiv(arguments.steps, Config::kWeightStageSteps);
+  typename Pipeline<Config::kWeightStages>::Cursor at;
+  WorkQueue::Cursor queue_at;
+#pragma unroll 1
+  for (uint32_t item = blockIdx.x;;) {
+    bool shares_weights = false;
+    const Work work = FindWork<Config>(arguments, item, shares_weights);
+    shared.queue.Push(queue_at, work);
+    if (work.rows == 0) return AdmitNextKernel();
+    const auto box_of = [&](int stage, int box) -> Coordinate {
+      return {.row = work.column + box * (arguments.gated ? arguments.columns : kBoxColumns),
+              .head = work.expert & arguments.expert_mask,
+              .byte = stage * kPanelBytes};
+    };
+    uint32_t taken = 0;
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, at.Advance()) {
+      uint64_t* full = shared.weight_pipeline.Acquire(at);
+      if (Lane() != 0) continue;
+      Barrier::arrive_and_expect_tx(full, sizeof(Stage));
+      for (const int box : {0, 1}) {
+        Stage& to = shared.weights[at.stage];
+        if (shares_weights) {
+          to.Load(arguments.weights, box_of(stage, box), box * kBoxColumns, full);
+        } else {
+          to.template Load<CacheHint::EVICT_FIRST>(arguments.weights, box_of(stage, box),
+                                                   box * kBoxColumns, full);
+        }
+      }
+      if (stage == max(stages - 2, 0)) taken = atomicAdd(arguments.items_taken, 1);
+    }
+    item = gridDim.x + Uniform(taken);
+  }
+}
+
+// TMA cannot gather, so each thread copies the same 16 bytes of a few rows in every step. Past the
+// end of K it writes zeros. Rows past the tile's keep whatever they hold, which reaches only
+// results that are not stored.
+template <typename Config>
+CUTE_DEVICE void GatherRows(const Arguments& arguments, int thread,
+                            typename Config::Shared& shared) {
+  constexpr int kStepUnits = kStepK / kUnitElements;
+  constexpr int kPassRows = Config::kGatherWarps * kWarpSize / kStepUnits;
+  constexpr int kPasses = CeilDiv(Config::kRows, kPassRows);
+  const int first_row = thread / kStepUnits;
+  const int units = arguments.k / kUnitElements;
+  const int stages = CeilDiv(arguments.steps, Config::kRowStageSteps);
+  typename Pipeline<Config::kRowStages>::Cursor at;
+  shared.queue.ForEach([&](const Work& work) {
+    uint32_t starts[kPasses];  // In units.
+    ForEachIndex<kPasses>([&](int pass) {
+      starts[pass] =
+          arguments.sorted.pairs[work.begin + min(first_row + pass * kPassRows, work.rows - 1)];
+    });
+    ForEachIndex<kPasses>([&](int pass) {
+      starts[pass] = arguments.a.OffsetOf(starts[pass], arguments.sorted.slots) >> 3;
+    });
+
+    int unit = thread % kStepUnits;
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, at.Advance()) {
+      uint64_t* full = shared.row_pipeline.Acquire(at);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (first_row + pass * kPassRows >= work.rows) {
+          if (Config::kIsTall) continue;
+          break;
+        }
+        ForEachIndex<Config::kRowStageSteps>([&](int step) {
+          auto& panel = shared.rows[at.stage][step];
+          const int own = unit + step * kStepUnits;
+          const uint4* from = static_cast<const uint4*>(arguments.a.data) + min(own, units - 1);
+          // Every second pass has the same swizzle, and so a constant distance.
+          const uint4* to = &panel.At(first_row + pass % 2 * kPassRows, thread % kStepUnits) +
+                            pass / 2 * 2 * kPassRows * kStepUnits;
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                       :
+                       : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from + starts[pass]),
+                         "r"(own < units ? 16 : 0)
+                       : "memory");
+        });
+      }
+      unit += Config::kRowStageSteps * kStepUnits;
+      cutlass::arch::cpasync_barrier_arrive_noinc(full);
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace kernelwire::cuda::hopper::grouped

@@ -1,0 +1,135 @@
+#pragma once
+
+// The grouped product: persistent blocks of producer warps and consumer warpgroups.
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/cuda/hopper/launch.cuh"
+#include "kernels/cuda/hopper/tensor_map.h"
+#include "kernels/cuda/matmul/grouped/hopper/config.cuh"
+#include "kernels/cuda/matmul/grouped/hopper/epilogue.cuh"
+#include "kernels/cuda/matmul/grouped/hopper/mainloop.cuh"
+#include "kernels/cuda/matmul/grouped/hopper/producer.cuh"
+
+namespace kernelwire::cuda::hopper {
+namespace grouped {
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiprocessor)
+    GroupedProductKernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) uint4 memory[];
+  auto& shared = *reinterpret_cast<Config::Shared*>(memory);
+  if (threadIdx.x == 0) {
+    shared.weight_pipeline.Init(Config::kConsumerWarps);
+    shared.row_pipeline.Init(Config::kConsumerWarps, Config::kGatherWarps * kWarpSize);
+    shared.queue.Init(Config::kConsumerWarps + Config::kGatherWarps);
+    cutlass::arch::fence_barrier_init();
+  } else if (threadIdx.x == kWarpSize) {
+    cute::prefetch_tma_descriptor(&arguments.weights);
+  }
+  __syncthreads();
+  // The first product admits the second only after this wait, so that one finds the tiles ready.
+  if (!arguments.starts_early) AwaitEarlierKernels();
+
+  const int warp = Uniform(Warp());
+  if (warp < Config::kConsumerWarps) {
+    if constexpr (Config::kIsTall) cutlass::arch::warpgroup_reg_alloc<232>();
+    Mainloop<Config> mainloop(arguments, shared);
+    shared.queue.ForEach([&](const Work& work) {
+      TileWriter<Config> writer(arguments, work, shared);
+      typename Config::Accumulators accumulators;
+      mainloop.Run(work, accumulators);
+      writer.Write(accumulators);
+    });
+  } else {
+    if constexpr (Config::kIsTall) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == Config::kConsumerWarps) {
+      LoadWeights<Config>(arguments, shared);
+    } else {
+      AwaitEarlierKernels();  // Consumers store nothing before they have these rows.
+      GatherRows<Config>(arguments, ThreadInWarpgroup() - kWarpSize, shared);
+    }
+  }
+}
+
+// `tensor` stretches over the weights `whole`.
+inline FactorTable TableOf(const TensorRef& tensor, const TensorRef& whole) {
+  const int unit = std::max(BitsOf(tensor.type) / 8, 1);
+  const auto along = [&](int axis) -> FactorTable::Axis {
+    if (tensor.rank < -axis || tensor.dim(axis) == 1) return {};
+    return {.repeat = static_cast<uint32_t>(whole.dim(axis) / tensor.dim(axis)),
+            .stride = static_cast<uint32_t>(tensor.stride(axis) * unit)};
+  };
+  const FactorTable::Axis blocks = along(-2);
+  return {.data = static_cast<const uint8_t*>(tensor.data),
+          .type = tensor.type,
+          .experts = along(-3),
+          .columns = along(-1),
+          .block_stride = blocks.stride,
+          .block_reciprocal = static_cast<uint32_t>(
+              CeilDiv(int64_t{1} << 31, CeilDiv(int64_t{blocks.repeat}, kStepK / 2)))};
+}
+
+template <typename Config>
+cudaError_t Run(const GroupedProduct& product, const SortedPairs& sorted, const Launch& launch) {
+  static_assert(BlocksThatFit(sizeof(typename Config::Shared)) >= Config::kBlocksPerMultiprocessor);
+  const TensorRef& b = product.b.values;
+  const TensorRef& bias = product.bias;
+  Arguments arguments = {.sorted = sorted,
+                         .items_taken = sorted.items_taken + product.number,
+                         .a = product.a,
+                         .scales = TableOf(product.b.scale, b),
+                         .zero_points = TableOf(product.b.zero_point, b),
+                         .bias = {.data = bias.data, .type = bias.type, .stride = bias.strides[0]},
+                         .bias_column_stride = bias.strides[1],
+                         .c = product.c,
+                         .k = static_cast<int32_t>(b.dim(1)),
+                         .steps = static_cast<uint32_t>(CeilDiv(b.dim(1), kStepK)),
+                         .last_half_step = static_cast<uint32_t>((b.dim(1) - 1) / (kStepK / 2)),
+                         .columns = static_cast<int32_t>(product.gate ? b.dim(2) / 2 : b.dim(2)),
+                         .column_tiles = static_cast<int32_t>(CeilDiv(b.dim(2), Config::kColumns)),
+                         .expert_mask = b.stride(0) == 0 ? 0 : -1,
+                         .starts_early = product.number > 0 && product.weights_are_constant,
+                         .gated = product.gate.has_value(),
+                         .gate = product.gate.value_or(SwishGate())};
+  const cudaError_t error = EncodeTensorMap({.data = b.data,
+                                             .row_bytes = BytesOf(b.type, b.dim(1)),
+                                             .axes = {{{b.dim(2), BytesOf(b.type, b.stride(2))},
+                                                       {b.dim(0), BytesOf(b.type, b.stride(0))}}}},
+                                            Config::kColumns / 2, &arguments.weights);
+  if (error != cudaSuccess) return error;
+  Grid grid = GridOf<Config>(std::min(sorted.max_tiles * arguments.column_tiles,
+                                      launch.multiprocessors * Config::kBlocksPerMultiprocessor));
+  grid.shared_percent = kAllSharedMemoryPercent;
+  return LaunchKernel<GroupedProductKernel<Config>>(grid, launch, arguments);
+}
+
+template <DataType kType, DataType kWeightType>
+auto* ForTileRows(int rows) {
+  using Tall = Config<kType, kWeightType, true>;
+  return rows == Tall::kRows ? Run<Tall> : Run<Config<kType, kWeightType, false>>;
+}
+
+template <DataType kType>
+auto* ForWeightType(DataType type, int rows) {
+  using enum DataType;
+  if (type == kInt4) return ForTileRows<kType, kInt4>(rows);
+  if (type == kInt8) return ForTileRows<kType, kInt8>(rows);
+  if (type == kFp8E4M3) return ForTileRows<kType, kFp8E4M3>(rows);
+  if (type == kFp4E2M1) return ForTileRows<kType, kFp4E2M1>(rows);
+  return ForTileRows<kType, kType>(rows);
+}
+
+}  // namespace grouped
+
+template <DataType kType>
+cudaError_t LaunchGroupedProduct(const GroupedProduct& product, const SortedPairs& sorted,
+                                 const Launch& launch) {
+  return grouped::ForWeightType<kType>(product.b.values.type, sorted.tile_rows)(product, sorted,
+                                                                                launch);
+}
+
+}  // namespace kernelwire::cuda::hopper

@@ -1,0 +1,67 @@
+#pragma once
+
+// A warp chooses one token's experts, in the order of kernels/common/rowwise/top_k.h.
+
+#include <cstdint>
+
+#include "kernels/common/scalar_math.h"
+#include "kernels/cuda/warp.cuh"
+
+namespace kernelwire::cuda::hopper::grouped {
+
+__device__ __forceinline__ float WarpSum(float sum) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    sum += __shfl_xor_sync(~0U, sum, distance);
+  }
+  return sum;
+}
+
+// Orders floats as unsigned integers, with NaN above all and both zeros equal. No key is 0.
+__device__ __forceinline__ uint32_t KeyOf(float logit) {
+  const uint32_t bits = __float_as_uint(logit + 0.0F);
+  return isnan(logit) ? UINT32_MAX : bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+}
+
+__device__ __forceinline__ float LogitOf(uint32_t key) {
+  return __uint_as_float(key >> 31 != 0 ? key & ~(1U << 31) : ~key);
+}
+
+struct Choice {
+  int expert = 0;
+  float weight = 0;
+};
+
+// Lane i gets slot i. It starts with the logits of experts i, i + 32 and so on.
+template <int kLaneExperts>
+__device__ __forceinline__ Choice ChooseExperts(const float (&logits)[kLaneExperts], int experts,
+                                                int slots, bool softmax) {
+  uint32_t keys[kLaneExperts];
+  ForEachIndex<kLaneExperts>(
+      [&](int i) { keys[i] = i * kWarpSize + Lane() < experts ? KeyOf(logits[i]) : 0; });
+  Choice choice = {.weight = -INFINITY};
+#pragma unroll 1
+  for (int slot = 0; slot < slots; ++slot) {
+    uint32_t key = keys[0];
+    uint32_t expert = Lane();
+    ForEachIndex<kLaneExperts>([&](int i) {
+      if (keys[i] > key) expert = i * kWarpSize + Lane();
+      key = max(key, keys[i]);
+    });
+    const uint32_t best_key = __reduce_max_sync(~0U, key);
+    const uint32_t best = __reduce_min_sync(~0U, key == best_key ? expert : UINT32_MAX);
+    ForEachIndex<kLaneExperts>([&](int i) {
+      if (best == i * kWarpSize + Lane()) keys[i] = 0;
+    });
+    if (Lane() == slot) choice = {static_cast<int>(best), LogitOf(best_key)};
+  }
+  if (!softmax) return choice;
+
+  const float largest = __shfl_sync(~0U, choice.weight, 0);
+  const float power = Exp(choice.weight - largest);
+  const float sum = WarpSum(power);
+  choice.weight = largest == -INFINITY ? 0 : power / sum;
+  return choice;
+}
+
+}  // namespace kernelwire::cuda::hopper::grouped

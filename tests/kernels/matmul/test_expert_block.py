@@ -1,0 +1,151 @@
+"""A whole mixture of experts, which Hopper runs as one block of a few launches."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import kernelwire as kw
+from reference import matmul as reference
+from reference.accuracy import assert_accurate
+from reference.quantization import saturate
+from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits, random_codes
+
+WIDTH, INNER = 288, 160
+LIMIT, BETA = 1.5, 1.702
+# The weights' type and spread, and the type of their scales.
+FORMATS = {
+    "16 bits": (None, 1, None),
+    "mxfp4": (E2M1, 1, E8M0),
+    "int4": (INT4, 4, BFLOAT16),
+    "fp8": (E4M3, 1, np.float32),
+    "int8": (np.int8, 64, np.float32),
+}
+
+
+@dataclasses.dataclass
+class Block:
+    experts: int = 6
+    slots: int = 3
+    form: str = "16 bits"
+    dtype: type = BFLOAT16
+    clamped: bool = False
+    softmax: bool = True
+    residual: bool = True
+
+    def inputs(self, rng, tokens):
+        """Logits are whole numbers, so many tie."""
+        values = {
+            "x": saturate(rng.standard_normal((tokens, WIDTH)), self.dtype),
+            "logits": rng.integers(-3, 3, (tokens, self.experts)).astype(np.float32),
+        }
+        b_type, spread, scale_type = FORMATS[self.form]
+        for name, (n, k) in {"up": (2 * INNER, WIDTH), "down": (WIDTH, INNER)}.items():
+            shape = self.experts, n, k
+            numbers = rng.standard_normal(shape, np.float32)
+            if b_type is None:
+                values[name] = saturate(numbers * k**-0.5, self.dtype)
+            else:
+                is_integer = spread > 1
+                values[name] = (
+                    random_codes(rng, shape, b_type) if is_integer else numbers.astype(b_type)
+                )
+                scales = rng.uniform(0.5, 2, (self.experts, n, k // 32)) * k**-0.5 / spread
+                values[f"{name}_scale"] = scales.astype(scale_type)
+            if self.clamped:
+                values[f"{name}_bias"] = saturate(rng.standard_normal(shape[:2]), self.dtype)
+        return values
+
+    def graph(self, values, also=None):
+        """`also` names an intermediate that is an output too."""
+        g = kw.Graph(self.dtype)
+        t = {name: g.input_like(name, value) for name, value in values.items()}
+
+        def project(name, rows):
+            scale = t[f"{name}_scale"].T if f"{name}_scale" in t else None
+            return g.grouped_matmul(rows, t[name].T, t["ids"], t.get(f"{name}_bias"), b_scale=scale)
+
+        best, t["ids"] = g.top_k(t["logits"], self.slots, index_dtype="int32")
+        t["shares"] = g.softmax(best) if self.softmax else best
+        t["both"] = project("up", t["x"][:, None])
+        gate, up = t["both"][..., :INNER], t["both"][..., INNER:]
+        if self.clamped:
+            gate, up = g.minimum(gate, LIMIT), g.relu(up, lower=-LIMIT, upper=LIMIT) + 1
+        t["terms"] = project("down", g.swish(gate, BETA if self.clamped else 1) * up)
+        weighted = g.pointwise("mul", t["terms"], t["shares"][..., None], dtype=self.dtype)
+        t["sum"] = g.reduce("sum", weighted, 1)
+        g.output("y", t["x"] + t["sum"] if self.residual else t["sum"])
+        if also:
+            g.output(also, t[also])
+        return g
+
+    def expected(self, values, rounding=np.float64):
+        def rounded(x):
+            return x.astype(rounding).astype(np.float64)
+
+        def project(name, rows):
+            scale = values.get(f"{name}_scale")
+            b = reference.scaled(values[name].mT, None if scale is None else scale.mT)
+            return rounded(
+                reference.grouped_matmul(rows, rounded(b), ids, values.get(f"{name}_bias"))
+            )
+
+        x = values["x"].astype(np.float64)
+        ids = np.argsort(-values["logits"], 1, kind="stable")[:, : self.slots]
+        shares = np.take_along_axis(values["logits"].astype(np.float64), ids, 1)
+        if self.softmax:
+            shares = np.exp(shares) / np.exp(shares).sum(1, keepdims=True)
+        gate, up = np.split(project("up", x[:, None]), 2, -1)
+        if self.clamped:
+            gate, up = gate.clip(max=LIMIT), rounded(up.clip(-LIMIT, LIMIT) + 1)
+        swish = rounded(gate / (1 + np.exp(-(BETA if self.clamped else 1) * gate)))
+        y = rounded(rounded(project("down", rounded(swish * up)) * shares[..., None]).sum(1))
+        return (y + x * self.residual).astype(rounding)
+
+    def check(self, client, values, also=None):
+        plan = client.compile(self.graph(values, also))
+        y = plan(values)["y"]
+        exact, baseline = self.expected(values), self.expected(values, self.dtype)
+        assert_accurate(y, exact, baseline, label=plan.explain().kernels)
+        assert_same_bits(plan(values)["y"], y)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, pytest.param(np.float16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tokens", [1, 9, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_format(client, rng, form, tokens, dtype):
+    block = Block(form=form, dtype=dtype, clamped=tokens > 1)
+    block.check(client, block.inputs(rng, tokens))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "experts", "slots"), [(32, 128, 8), (33, 33, 1), (256, 130, 11), (257, 32, 32)]
+)
+def test_any_number_of_experts_and_slots(client, rng, tokens, experts, slots):
+    block = Block(experts, slots)
+    block.check(client, block.inputs(rng, tokens))
+
+
+def test_weights_without_a_softmax_and_a_sum_without_a_residual(client, rng):
+    block = Block(softmax=False, residual=False)
+    block.check(client, block.inputs(rng, 5))
+
+
+@pytest.mark.parametrize("also", ["ids", "shares", "both", "terms", "sum"])
+def test_an_intermediate_may_be_an_output(client, rng, also):
+    block = Block()
+    block.check(client, block.inputs(rng, 5), also)
+
+
+def test_logits_that_are_not_finite_affect_only_their_tokens(client, rng):
+    block = Block()
+    values = block.inputs(rng, 4)
+    values["logits"][0] = -np.inf  # Its softmax is 0.
+    values["logits"][1, 4] = np.nan
+    values["logits"][2, 1:] = -np.inf
+    y = client.compile(block.graph(values))(values)["y"]
+    assert_same_bits(y[0], values["x"][0])
+    assert np.isnan(y[1].astype(float)).all()
+    rest = values | {name: values[name][2:] for name in ("x", "logits")}
+    assert_accurate(y[2:], block.expected(rest), block.expected(rest, BFLOAT16))
