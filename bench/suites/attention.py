@@ -110,6 +110,15 @@ def decode(report: Report) -> None:
     mixed.time_ours(report, "decode b64 kv128-32768", OURS)
 
 
+def _mixed_step(report: Report) -> None:
+    decodes = Attention(63, 1, 2048, 32, 8, 128, causal=True, page_size=64)
+    chunk = replace(decodes, batch=1, q_len=512)
+    both = replace(chunk, batch=64, q_lens=(1,) * 63 + (512,))
+    apart = decodes.time_ours(report, "63 decodes", OURS) + chunk.time_ours(report, "a chunk", OURS)
+    together = both.time_ours(report, "63 decodes and a chunk", OURS)
+    report.compare("a mixed step against two calls", apart, together)
+
+
 def options(report: Report) -> None:
     """What one option costs a decode step, and masks on an encoder's batch."""
     for case in (Attention(1, 1, 8192, 32, 8, 128), Attention(8, 1, 4096, 32, 8, 128)):
@@ -119,11 +128,17 @@ def options(report: Report) -> None:
             "alibi": replace(case, alibi=True),
             "bool-mask": replace(case, mask_dtype=torch.bool),
             "additive-mask": replace(case, mask_dtype=torch.bfloat16),
+            "ragged": replace(case, q_lens=(1,) * case.batch),
             **{f"page{size}": replace(case, page_size=size) for size in (1, 4)},
-            **{f"q{n}": replace(case, q_len=n, causal=True) for n in (8, 16, 32, 64)},
+            **{f"q{n}": replace(case, q_len=n, causal=True) for n in (8, 16, 32, 64, 128)},
         }
         for label, other in others.items():
             _variant(report, label, other, plain)
+        for head_dim in (64, 128, 256):
+            wide = replace(case, head_dim=head_dim)
+            wide_us = plain if wide == case else wide.time_ours(report, _name(wide), OURS)
+            _variant(report, f"fp8-cache d{head_dim}", replace(wide, kv_dtype=FP8), wide_us)
+    _mixed_step(report)
     for label, dtype in (("a boolean", torch.bool), ("an additive", torch.bfloat16)):
         case = replace(_prefill(32, 512, 12, 12, 64, causal=False), mask_dtype=dtype)
         _against(report, f"prefill with {label} mask", case, "cudnn")

@@ -1,6 +1,7 @@
 """One attention problem: its inputs, our plan, the peers, and the check of our result."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ class Attention:
     window: int = 0  # Keys that a causal query sees, itself included.
     page_size: int = 0
     ragged: bool = False
+    q_lens: tuple[int, ...] = ()  # Of ragged queries, on keys that are not ragged.
     kv_lens: tuple[int, ...] = ()
     softcap: float | None = None
     alibi: bool = False
@@ -70,7 +72,7 @@ class Attention:
         sets[-1] = self._arrange(dense)
         plan = CompiledGraph(self._formula, sets[-1], disabled_kernels)
         us = report.time(case, name, plan, sets, self.work)
-        self._check(case, dense, plan.output.view(dense["q"].shape))
+        self._check(case, dense, plan.output)
         return us
 
     def _dense_inputs(self) -> Tensors:
@@ -99,6 +101,9 @@ class Attention:
             for name in "kv":
                 pages = dense[name].view(torch.uint8).unflatten(1, (-1, self.page_size))
                 inputs[name] = pages.flatten(0, 1)[order].view(self.kv_dtype)
+        if self.q_lens:
+            inputs["q"] = torch.cat([q[:n] for q, n in zip(dense["q"], self.q_lens, strict=True)])
+            inputs["q_ragged_offsets"] = indices([0, *itertools.accumulate(self.q_lens)])
         if self.ragged:
             inputs |= {name: dense[name].flatten(0, 1) for name in "qkv"}
             for name, length in (("q", self.q_len), ("kv", self.kv_len)):
@@ -114,10 +119,12 @@ class Attention:
     def _check(self, case: str, dense: Tensors, output: torch.Tensor) -> None:
         """Compares sampled rows with the plain formula."""
         assert output.float().isfinite().all(), f"{case}: an element was not written"
-        rows = torch.linspace(0, self.q_len - 1, min(self.q_len, CHECKED_ROWS)).long().cuda()
+        sequences = output.flatten(0, -3).split(self.q_lens or self.q_len)
         for index in range(self.batch) if self.kv_lens else {0, self.batch - 1}:
             length = self.kv_lens[index] if self.kv_lens else self.kv_len
-            behind = rows[:, None] + length - self.q_len - torch.arange(length, device="cuda")
+            queries = len(sequences[index])
+            rows = torch.linspace(0, queries - 1, min(queries, CHECKED_ROWS)).long().cuda()
+            behind = rows[:, None] + length - queries - torch.arange(length, device="cuda")
             hidden = (behind < 0) & self.causal | (behind >= (self.window or length))
             q = dense["q"][index].bfloat16()[rows].transpose(0, 1).unflatten(0, (self.kv_heads, -1))
             k, v = (dense[n][index, :length].bfloat16().transpose(0, 1)[:, None] for n in "kv")
@@ -131,7 +138,7 @@ class Attention:
                 self._plain(q.to(t), k.to(t), v.to(t), bias.to(t))
                 for t in (torch.float64, torch.bfloat16)
             )
-            actual = output[index, rows]
+            actual = sequences[index][rows]
             if self.q_dtype == torch.bfloat16:
                 check(case, actual, exact, baseline)
             else:

@@ -37,6 +37,13 @@ struct RaggedRows {
     return static_cast<int32_t>(offsets[index] / offset_step * row_step);
   }
 
+  // The same for any offset, within the tensor.
+  KW_HOST_DEVICE int32_t Clamped(int64_t index) const {
+    const auto offset = static_cast<uint64_t>(offsets[index]);
+    const uint64_t steps = offset_step == 1 ? offset : offset / offset_step;
+    return static_cast<int32_t>(std::min<uint64_t>(steps * row_step, rows));
+  }
+
   // Whether offset `index` is in order and at the start of a row.
   KW_HOST_DEVICE bool Check(int64_t index, const FaultSink& faults) const {
     if (!present()) return true;
@@ -106,15 +113,26 @@ struct SequenceCheck {
     return WithLengths(index, {.q_rows = q_rows}, q_rows, max_kv_len);
   }
 
-  // A faster DescribePadded, which clamps bad numbers into range instead of reporting them.
+  // A faster Describe, which clamps bad numbers into range instead of reporting them. Offsets that
+  // decrease give a negative length.
   KW_HOST_DEVICE Sequence Clamped(int64_t index) const {
     const auto read = [index](const IndexVector& numbers, int32_t unset, int32_t min, int32_t max) {
-      return numbers.present() ? static_cast<int32_t>(std::clamp<int64_t>(numbers[index], min, max))
-                               : unset;
+      if (!numbers.present()) return unset;
+      return static_cast<int32_t>(std::min<int64_t>(std::max<int64_t>(numbers[index], min), max));
     };
-    Sequence sequence{.q_len = read(q_lens, q_rows, 0, q_rows),
-                      .q_rows = q_rows,
-                      .kv_len = read(kv_lens, max_kv_len, 0, max_kv_len)};
+    Sequence sequence{.q_rows = q_rows};
+    int32_t kv_room = max_kv_len;
+    if (q.present()) [[unlikely]] {
+      sequence.q_begin = q.Clamped(index);
+      sequence.q_rows = q.Clamped(index + 1) - sequence.q_begin;
+    }
+    if (k.present()) [[unlikely]] {
+      sequence.kv_begin = k.Clamped(index);
+      kv_room = std::min(k.Clamped(index + 1) - sequence.kv_begin, kv_room);
+    }
+    const int32_t q_room = std::min(sequence.q_rows, max_q_len);
+    sequence.q_len = read(q_lens, q_room, 0, q_room);
+    sequence.kv_len = read(kv_lens, kv_room, 0, kv_room);
     sequence.q_position = read(q_offset, top_left ? 0 : sequence.kv_len - sequence.q_len,
                                -kMaxQueryOffset, kMaxQueryOffset);
     return sequence;

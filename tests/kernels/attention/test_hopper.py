@@ -5,30 +5,33 @@ import pytest
 
 from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, poisoned, qkv, ragged
 from support.attention_kernels import check_fp8
-from support.one_call import E4M3
+from support.one_call import BFLOAT16, E4M3
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(
-    ("head_dim", "cache_type"), [(64, None), (128, None), (256, None), *((128, t) for t in FP8S)]
-)
-def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type):
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("cache_type", [None, *FP8S])
+@pytest.mark.parametrize("queries", [1, 3, 7, 25])
+def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type, queries):
     # One sequence is split over more blocks than are merged at once, and some are not split.
     lengths = np.array([3, 0, 2400, 1, 700], np.int32)
-    q, k, v = qkv(rng, 3, 2400, batch=5, heads=(4, 1), head_dims=(head_dim,) * 2, dtype=dtype)
+    q, k, v = qkv(rng, queries, 2400, batch=5, heads=(4, 1), head_dims=(head_dim,) * 2, dtype=dtype)
     k, v, table = paged(rng, *(x.astype(cache_type or dtype) for x in (k, v)), lengths, 16)
     decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 20])
 @pytest.mark.parametrize(
-    ("head_dim", "cache_type"), [(40, None), (128, None), (256, None), (128, E4M3)]
+    ("head_dim", "cache_type", "queries"),
+    [(40, None, 2), (128, None, 40), (256, None, 2), (48, E4M3, 2), (128, E4M3, 2), (256, E4M3, 2)],
 )
-def test_decode_gathers_pages_of_any_size(decode_kernel, rng, head_dim, cache_type, page_size):
+def test_decode_gathers_pages_of_any_size(
+    decode_kernel, rng, head_dim, cache_type, queries, page_size
+):
     lengths = np.array([3, 0, 1500, 130], np.int32)
-    q, k, v = qkv(rng, 2, 1500, batch=4, heads=(4, 2), head_dims=(head_dim,) * 2)
+    q, k, v = qkv(rng, queries, 1500, batch=4, heads=(4, 2), head_dims=(head_dim,) * 2)
     k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))
     k, v, table = paged(rng, k, v, lengths, page_size)
     decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
@@ -55,6 +58,42 @@ def test_decode_takes_several_tiles_of_rows(decode_kernel, rng, queries, heads, 
     q, k, v = qkv(rng, queries, 1900, batch=3, heads=heads, head_dims=(64, 64))
     k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))
     decode_kernel.check(q, k, v, kv_lens=lengths, causal=True)
+
+
+@pytest.mark.parametrize("keys", ["padded", "ragged", "paged", "gathered"])
+@pytest.mark.parametrize(
+    "q_lens", [[1, 1, 1, 1, 1], [1, 0, 64, 3, 0], [1, 200, 64, 65, 2], [0, 0, 66, 0, 0]], ids=str
+)
+@pytest.mark.parametrize("cache_type", [None, E4M3])
+def test_decode_takes_ragged_queries_of_any_lengths(decode_kernel, rng, keys, q_lens, cache_type):
+    kv_lens = np.array([3000, 700, 1500, 65, 0], np.int32)
+    q, k, v = qkv(rng, 200, 3000, batch=5, heads=(6, 2))
+    k, v = (poisoned(x.astype(cache_type or x.dtype), kv_lens) for x in (k, v))
+    options = {"kv_lens": kv_lens, "q_ragged_offsets": offsets_of(q_lens), "causal": True}
+    if keys == "ragged":
+        k, v = ragged(k, kv_lens, 10), ragged(v, kv_lens, 10)
+        options["kv_ragged_offsets"] = offsets_of(kv_lens)
+    elif keys != "padded":
+        k, v, options["page_table"] = paged(rng, k, v, kv_lens, 32 if keys == "paged" else 5)
+    decode_kernel.check(ragged(q, q_lens, spare_rows=sum(q_lens) % 2), k, v, **options)
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 1, 2.0**100])
+def test_bfloat16_queries_keep_their_range_on_an_fp8_cache(decode_kernel, rng, size):
+    q, k, v = qkv(rng, 2, 300, dtype=np.float32)
+    q[0, 0, 0] = 0
+    decode_kernel.check(
+        (q * size).astype(BFLOAT16), k.astype(E4M3), v.astype(E4M3), scale=0.125 / size
+    )
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+def test_decode_starts_its_blocks_at_the_window(decode_kernel, rng, page_size):
+    lengths = np.array([100, 129, 1000, 777], np.int32)
+    q, k, v = qkv(rng, 2, 1000, batch=4, heads=(8, 1))
+    k, v, table = paged(rng, k, v, lengths, page_size)
+    sinks = normal(rng, 8, np.float32)
+    decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, window=(127, 0), sinks=sinks)
 
 
 def test_decode_balances_many_sequences(decode_kernel, rng):

@@ -142,7 +142,7 @@ class Case:
         narrow = self._pick(*FP8S) if not self._is_hopper and self._chance(0.2) else None
         if self._is_decode and self._chance(0.5):
             narrow = self._pick(*FP8S)
-            if any(self.arguments[name].shape[-1] not in range(16, 129, 16) for name in "kv"):
+            if any(self.arguments[name].shape[-1] not in range(16, 257, 16) for name in "kv"):
                 narrow = None
         for name in ("k", "v"):
             if narrow and (self._is_decode or self._chance(0.9)):
@@ -201,10 +201,12 @@ class Case:
         if has_lengths := self._chance(0.25):
             arguments["q"] = poisoned(arguments["q"], lengths)
             arguments["q_lens"] = self._indices(lengths)
-        if not self._is_decode and self._chance(0.3):
+        if self._chance(0.3):
             if has_lengths:
                 room = self._between(lengths, self._q_len)
             spare_rows = self._pick(0, 0, 1, 130) if sum(room) else 1
+            if self._is_decode and sum(room) + spare_rows > min(64, self._batch * self._q_len):
+                return  # Whether decode takes more depends on the keys.
             arguments["q"] = ragged(arguments["q"], room, spare_rows)
             arguments["q_ragged_offsets"] = self._indices(offsets_of(room))
 

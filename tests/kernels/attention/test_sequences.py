@@ -8,7 +8,6 @@ import kernelwire as kw
 from reference import attention as reference
 from reference.accuracy import assert_accurate
 from support.attention_inputs import normal, offsets_of, paged, qkv, ragged
-from support.attention_kernels import GENERAL_KERNELS, only_on
 
 
 def assert_refused(call, *words):
@@ -40,7 +39,6 @@ def test_a_query_offset_out_of_all_range_is_refused(kernel, rng):
 
 
 @pytest.mark.parametrize("name", ["q_ragged_offsets", "kv_ragged_offsets"])
-@only_on(*GENERAL_KERNELS)
 def test_bad_offsets_fail_only_their_call(kernel, rng, name):
     operands = [ragged(x, [10, 20, 10]) for x in qkv(rng, 20, 20, batch=3)]
     good = dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"], np.array([0, 10, 30, 40]))
@@ -70,7 +68,6 @@ def test_a_bad_page_fails_only_its_call(kernel, rng):
     kernel.check(q, k, v, kv_lens=lengths, page_table=table)
 
 
-@only_on(*GENERAL_KERNELS)
 def test_a_ragged_sequence_may_not_outgrow_its_room_or_its_mask(kernel, rng):
     operands = [ragged(x, [10, 20]) for x in qkv(rng, 20, 20)]
     offsets = dict.fromkeys(["q_ragged_offsets", "kv_ragged_offsets"], offsets_of([10, 20]))

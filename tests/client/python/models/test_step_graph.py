@@ -82,8 +82,13 @@ def test_a_step_of_decodes_launches_nothing_for_chunks(explain, decodes):
     assert len(kernels) <= len(layers) + 3  # The last rows, their norm and the head.
 
 
-@pytest.mark.parametrize(("decodes", "chunks", "tokens"), [(32, 2, 512), (1, 1, 2), (0, 1, 2048)])
-def test_a_mixed_step_gets_the_hopper_kernel_of_each_phase(explain, decodes, chunks, tokens):
+@pytest.mark.parametrize(
+    ("decodes", "chunks", "tokens", "for_chunks"),
+    [(32, 2, 512, DECODE), (1, 1, 2, DECODE), (32, 1, 512, PREFILL), (0, 1, 2048, PREFILL)],
+)
+def test_a_mixed_step_splits_the_keys_of_chunks_that_may_be_short(
+    explain, decodes, chunks, tokens, for_chunks
+):
     kernels = explain(decodes, chunks, tokens)
     attention = [kernel for kernel in kernels if "attn" in kernel or kernel in FALLBACKS]
-    assert attention == 2 * ([DECODE, PREFILL] if decodes else [PREFILL])
+    assert attention == 2 * ([DECODE, for_chunks] if decodes else [for_chunks])

@@ -18,6 +18,7 @@ namespace kernelwire {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::Contains;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
@@ -36,6 +37,7 @@ struct Call {
   std::string cache_type = type;
   std::string compute_type = "FLOAT32";
   int64_t length = 256;
+  int64_t keys = length;
   int64_t head_dim = 64;
   int64_t v_head_dim = head_dim;
   std::string node;
@@ -47,12 +49,12 @@ absl::StatusOr<std::shared_ptr<const Variant>> PlanFor(const Call& call) {
   const Graph graph = ParseGraph(absl::StrFormat(
       R"(io_data_type: DATA_TYPE_%1$s compute_data_type: DATA_TYPE_%2$s
          tensors { uid: 1 dims: [1, %4$d, 8, %5$d] }
-         tensors { uid: 2 dims: [1, %4$d, 2, %5$d] data_type: DATA_TYPE_%3$s }
-         tensors { uid: 3 dims: [1, %4$d, 2, %6$d] data_type: DATA_TYPE_%3$s }
+         tensors { uid: 2 dims: [1, %9$d, 2, %5$d] data_type: DATA_TYPE_%3$s }
+         tensors { uid: 3 dims: [1, %9$d, 2, %6$d] data_type: DATA_TYPE_%3$s }
          tensors { uid: 4 } %7$s
          nodes { attention { q: 1 k: 2 v: 3 o: 4 %8$s } })",
       call.type, call.compute_type, call.cache_type, call.length, call.head_dim, call.v_head_dim,
-      call.tensors, call.node));
+      call.tensors, call.node, call.keys));
   ABSL_ASSIGN_OR_RETURN(
       const auto plan,
       Plan::Compile(graph, call.device, {.disabled_kernels = call.disabled_kernels}));
@@ -101,12 +103,45 @@ TEST(AttentionBackend, DecodesWhileTheQueriesOfAKvHeadFitOneTile) {
             "flash_attn/portable");
 }
 
+TEST(AttentionBackend, SplitsALongCacheThatPrefillWouldLeaveToFewBlocks) {
+  EXPECT_EQ(KernelFor({.length = 64, .keys = 1024}), "flash_attn/hopper/decode");
+  EXPECT_EQ(KernelFor({.length = 64, .keys = 512}), "flash_attn/hopper");
+  EXPECT_EQ(KernelFor({.length = 512, .keys = 32768}), "flash_attn/hopper/decode");
+  EXPECT_EQ(KernelFor({.length = 2048, .keys = 32768}), "flash_attn/hopper");
+}
+
+// For 64 sequences whose queries and keys are both ragged.
+Choice RaggedChoice(int64_t queries, int64_t keys) {
+  const Graph graph = ParseGraph(absl::StrFormat(
+      R"(io_data_type: DATA_TYPE_BFLOAT16 compute_data_type: DATA_TYPE_FLOAT32
+         tensors { uid: 1 dims: [%1$d, 8, 64] ragged_offset_uid: 4 }
+         tensors { uid: 2 dims: [%2$d, 2, 64] ragged_offset_uid: 5 }
+         tensors { uid: 3 ragged_offset_uid: 4 }
+         tensors { uid: 4 dims: [65] data_type: DATA_TYPE_INT32 }
+         tensors { uid: 5 dims: [65] data_type: DATA_TYPE_INT32 }
+         nodes { attention { q: 1 k: 2 v: 2 o: 3 } })",
+      queries, keys));
+  return Plan::Compile(graph, Gpu(90), {})
+      .value()
+      ->GetOrPlanVariant(graph, {})
+      .value()
+      ->choices()[0];
+}
+
+TEST(AttentionBackend, LeavesOnlyTheLongSequencesOfARaggedBatchToPrefill) {
+  EXPECT_EQ(RaggedChoice(64, 65536).kernel, "flash_attn/hopper/decode");
+  EXPECT_THAT(RaggedChoice(64, 65536).notes, Not(Contains(HasSubstr("leaves"))));
+  EXPECT_EQ(RaggedChoice(575, 65536).kernel, "flash_attn/hopper/decode");
+  EXPECT_THAT(RaggedChoice(575, 65536).notes, Contains(HasSubstr("more than 64 queries")));
+  EXPECT_EQ(RaggedChoice(2048, 2048).kernel, "flash_attn/hopper");
+}
+
 TEST(AttentionBackend, DecodesFromAnFp8CacheThatNeedsNoCopy) {
   EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1}), "flash_attn/hopper/decode");
   EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1, .head_dim = 72}),
             "flash_attn/portable");
   EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1, .head_dim = 256}),
-            "flash_attn/portable");
+            "flash_attn/hopper/decode");
 }
 
 TEST(AttentionBackend, FollowsTheTypes) {

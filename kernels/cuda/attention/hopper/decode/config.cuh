@@ -1,72 +1,84 @@
 #pragma once
 
-#include <cutlass/fast_math.h>
-
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/common/attention/params.h"
-#include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
-#include "kernels/cuda/attention/hopper/online_softmax.cuh"
-#include "kernels/cuda/attention/hopper/operand_maps.h"
+#include "kernels/cuda/attention/hopper/decode/merge.cuh"
+#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// The roles of the warps of the last warpgroup. kKeys and kValues also index the rings.
-enum DecodeJob : uint8_t { kKeys, kValues, kFaults };
+// The roles of the producer warpgroup's warps. kKeys and kValues also index the rings.
+enum DecodeJob : uint8_t { kKeys, kValues, kSchedule, kCheck };
+inline constexpr int kRings = 2;
 
-// The decode kernel's warpgroups, in order: the consumer; with an FP8 cache, one that widens keys
-// and one that widens values; and the producer, whose warps load keys, load values and report
-// faults. The general variant adds softcap, ALiBi, masks and small pages.
-template <DataType kElementType, int kHeadDimension, bool kFp8, bool kIsGeneral>
+// Who multiplies a block of keys.
+enum class Multiplier : uint8_t {
+  kWarp,       // With mma.sync. Warps that few rows leave over split the block's keys.
+  kWarpgroup,  // With wgmma, for many rows.
+};
+
+inline constexpr int kRowsPerWarp = 16;
+
+// The decode kernel's warps, in order: the consumers; a warpgroup that widens an FP8 cache, if
+// wgmma is to read it; and the producer warpgroup.
+template <DataType kCacheElementType, int kHeadDimension, Multiplier kMultiplier>
 struct DecodeConfig {
-  static constexpr DataType kType = kElementType;
+  static constexpr DataType kCacheType = kCacheElementType;
+  static constexpr bool kFp8 = IsOcpFp8(kCacheType);
+  // Of the products. One instruction widens FP8 to float16, but not to bfloat16.
+  static constexpr DataType kType = kFp8 ? DataType::kFloat16 : kCacheType;
   static constexpr int kHeadDim = kHeadDimension;
-  static constexpr bool kFp8Cache = kFp8;
-  static constexpr bool kGeneral = kIsGeneral;
-  static constexpr int kStoredRowBytes = kFp8 ? kHeadDim : 2 * kHeadDim;
-  static constexpr int kBlockKeys = 16384 / kStoredRowBytes;
-  static constexpr int kFirstLoaderWarp = (kFp8 ? 3 : 1) * kWarpgroupWarps;
-  static constexpr int kThreads = (kFirstLoaderWarp + kWarpgroupWarps) * 32;
+  static constexpr int kRowBytes = BytesOf(kCacheType, kHeadDim);
+  static constexpr bool kWarpgroups = kMultiplier == Multiplier::kWarpgroup;
+  static constexpr bool kWidensInRegisters = kFp8 && !kWarpgroups;
+  static constexpr bool kWidensInShared = kFp8 && kWarpgroups;
+
+  // The shortest rows have the most scores for their bytes.
+  static constexpr int kConsumerWarps = (kWarpgroups ? !kFp8 : kRowBytes < kPanelBytes) ? 8 : 4;
+  static constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+  static constexpr int kFirstProducerWarp =
+      kConsumerWarps + (kWidensInShared ? kWarpgroupWarps : 0);
+  static constexpr int kThreads = (kFirstProducerWarp + kWarpgroupWarps) * kWarpSize;
+  static constexpr int kTileRows = kConsumerWarps * kRowsPerWarp;
+
+  static constexpr int kBlockKeys = kWarpgroups ? 64 : std::max(16384 / kRowBytes, 64);
+  // What a consumer takes at a time.
+  static constexpr int kSliceKeys = kWarpgroups ? kBlockKeys : kBlockKeys / kConsumerWarps;
+
   // A thread block that takes only half of an SM's registers can overlap the end of the previous
   // kernel and the start of the next.
-  static constexpr bool kSharesMultiprocessor = !kFp8 && !kGeneral && kHeadDim <= 128;
-  // Register reallocation (setmaxnreg): the consumer takes what the other warpgroups can spare.
-  static constexpr bool kMovesRegisters = kFp8 || kSharesMultiprocessor;
-  static constexpr int kConsumerRegisters = kFp8 ? 248 : 192;
-  static constexpr int kOtherRegisters = kFp8 ? 88 : 64;
+  static constexpr bool kSharesMultiprocessor = kThreads == 256 && kHeadDim <= 128;
+  // Register reallocation (setmaxnreg): the consumers take what the other warps can spare.
+  static constexpr bool kMovesRegisters = kHeadDim <= 128;
+  static constexpr int kConsumerRegisters = kSharesMultiprocessor ? 192 : (kWarpgroups ? 224 : 216);
+  static constexpr int kOtherRegisters =
+      kSharesMultiprocessor ? 64 : (kWidensInShared ? 104 : 504 - 2 * kConsumerRegisters);
 
-  // More bytes in flight than this measured slower: they only make the thread blocks drift apart.
-  using StoredRing = BlockRing<SharedTile<kBlockKeys, kStoredRowBytes>, kFp8 ? 3 : 2>;
-  using WideRing =
-      std::conditional_t<kFp8, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 1>, StoredRing>;
-
-  using Softmax = OnlineSoftmax</*kPrescaled=*/kGeneral>;
-
-  struct Arguments {
-    CacheMaps cache;
-    AttentionParams params;
-    SequenceCheck check;
-    cutlass::FastDivmod group;  // The query heads of a KV head.
-    float* scratch;
-    uint32_t* counters;
-    bool dependent;
-    bool gathers_rows;  // Instead of loading boxes.
-  };
+  // More bytes in flight than this are no faster. A warpgroup keeps its values a block longer.
+  static constexpr int kStages = kWarpgroups ? 768 / kRowBytes : 2;
+  using Ring = BlockRing<SharedTile<kBlockKeys, std::max(kRowBytes, kPanelBytes)>, kStages>;
+  // What the consumers read.
+  using ReadRing =
+      std::conditional_t<kWidensInShared, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 2>, Ring>;
 
   struct Shared {
-    // What the consumer reads.
-    CUTE_DEVICE WideRing& wide(DecodeJob which) {
-      if constexpr (kFp8) {
-        return widened[which];
+    CUTE_DEVICE ReadRing& read(int ring) {
+      if constexpr (kWidensInShared) {
+        return widened[ring];
       } else {
-        return stored[which];
+        return rings[ring];
       }
     }
 
-    StoredRing stored[2];
-    std::conditional_t<kFp8, WideRing, char> widened[2];
+    Ring rings[kRings];
+    std::conditional_t<kWidensInShared, ReadRing, char> widened[kRings];
+    SegmentQueue segments;
+    uint32_t unread;  // Takes copies that only serve to fill L1.
+    // Where warps that split the keys meet, half of their rows at a time.
+    PartialRow<kHeadDim> exchange[kWarpgroups ? 1 : kTileRows / 2];
   };
 };
 

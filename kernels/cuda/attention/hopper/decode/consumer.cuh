@@ -4,131 +4,139 @@
 
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/attention/hopper/decode/output.cuh"
-#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
-#include "kernels/cuda/attention/hopper/online_softmax.cuh"
+#include "kernels/cuda/attention/hopper/decode/products.cuh"
+#include "kernels/cuda/attention/hopper/decode/query_rows.cuh"
 #include "kernels/cuda/attention/hopper/products.cuh"
-#include "kernels/cuda/attention/hopper/score_mods.cuh"
-#include "kernels/cuda/attention/hopper/scores.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// The consumer warpgroup: computes q x k, the softmax and p x v for each block of a segment.
+// A consumer warp: computes q x k, the softmax and p x v for its slices of each block of a segment.
 template <typename Config>
 class DecodeConsumer {
  public:
-  CUTE_DEVICE DecodeConsumer(const Config::Arguments& arguments, Config::Shared& shared)
-      : arguments_(arguments),
-        params_(arguments.params),
-        keys_(shared.wide(kKeys)),
-        values_(shared.wide(kValues)) {}
+  CUTE_DEVICE DecodeConsumer(const DecodeArguments& arguments, Config::Shared& shared)
+      : arguments_(arguments), shared_(shared) {}
 
   CUTE_DEVICE void Attend(const Segment& segment) {
-    const PackedRow upper(arguments_.group, RowOf(0));
-    const PackedRow lower(arguments_.group, RowOf(1));
-    RegisterTile<kType, kHeadDim> queries;
-    LoadQueries(segment, upper, 0, queries);
-    LoadQueries(segment, lower, 1, queries);
-    const Sequence& sequence = segment.sequence;
-    const float scale =
-        ScoreRules<>(params_, sequence, segment.key_blocks.batch, upper.head).scale();
-    const KeyRange plain_keys = PlainKeys(params_, sequence, 0, params_.q_rows - 1, scale);
-    const DecodeOutput<kType, kHeadDim, Softmax> destination(
-        params_, arguments_.group, segment, arguments_.scratch, arguments_.counters);
+    const Teams<Config> teams(Uniform(segment.rows));
+    const int first_slice = teams.mine() * kSliceKeys;
+    const QueryRows<Config> rows(arguments_, segment, teams.Row(0), first_slice, &shared_.unread);
+    DecodeOutput<Config>(arguments_, segment, shared_).MarkUnwritten();
+    const int first_key = Uniform(segment.key_blocks.first_key);
+    const int last_key = first_key + Uniform(segment.key_blocks.blocks - 1) * kBlockKeys;
 
-    const ScoreMods mods(params_, sequence, segment.key_blocks.batch, {upper.query, upper.head},
-                         {lower.query, lower.head});
-    if constexpr (Config::kGeneral) mods.PrefetchMask<kBlockKeys>(segment.key_blocks.first_key);
-
-    Softmax softmax;
-    Accumulator<kHeadDim> output;
+    DecodeSoftmax softmax;
+    Output output;
     output.Clear();
-    Accumulator<kBlockKeys> scores;
-    RegisterTile<kType, kBlockKeys> probabilities;
-    const auto weigh = [&](int block) {
-      keys_.pipeline.Release(key_at_);
-      const int key = segment.key_blocks.first_key + block * kBlockKeys;
-      if constexpr (Config::kGeneral) {
-        mods.PrefetchMask<kBlockKeys>(key + kBlockKeys);
-        mods.Apply(scale, key, scores);
+    if constexpr (Config::kWarpgroups) {
+      if (Uniform(Warp() / kWarpgroupWarps * kWarpgroupRows < segment.rows)) {
+        AttendAsWarpgroup(rows, first_key, last_key, softmax, output);
+      } else {
+        for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) Skip();
       }
-      if (key < plain_keys.begin || key + kBlockKeys > plain_keys.end) {
-        if (!Config::kGeneral && !Folds(scale)) scores.Scale(scale, scale);
-        HideKeys(params_, sequence, {upper.query, lower.query}, plain_keys, key, scores);
-      }
-      return softmax.Update(scores, FoldedScale(scale));
-    };
-    const auto await_output = [&] {
-      AwaitProduct<0>(output);
-      values_.pipeline.Release(value_at_);
-    };
-
-    const auto start_scores = [&] { StartScores<kType>(scores, queries, Await(keys_, key_at_)); };
-    const auto start_output = [&] {
-      StartOutput(output, probabilities, Await(values_, value_at_));
-    };
-    const auto prepare_output = [&](Softmax::Rescale rescale) {
-      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
-      probabilities.Round(scores);
-    };
-
-    if constexpr (Config::kFp8Cache && !Config::kGeneral) {
-      // FP8 blocks arrive twice as fast, so q x k overlaps the p x v of the block before. The
-      // general variant lacks the registers for that.
-      start_scores();
-      AwaitProduct<0>(scores);
-      prepare_output(weigh(0));
-      for (int block = 1; block < segment.key_blocks.blocks; ++block) {
-        start_scores();
-        start_output();
-        AwaitProduct<1>(scores);
-        const auto rescale = weigh(block);
-        await_output();
-        prepare_output(rescale);
-      }
-      start_output();
-      await_output();
     } else {
-      for (int block = 0; block < segment.key_blocks.blocks; ++block) {
-        start_scores();
-        AwaitProduct<0>(scores);
-        prepare_output(weigh(block));
-        start_output();
-        await_output();
+      const int end_key = Uniform(teams.FirstRow() < segment.rows ? segment.end_key : 0);
+#pragma unroll 1
+      for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) {
+        const Slices slices{Uniform(first_slice), end_key - key, teams.count() * kSliceKeys};
+        slices.first < slices.end ? AttendAsWarp(rows, key, slices, softmax, output) : Skip();
       }
     }
-    destination.Write(softmax, output);
+    DecodeOutput<Config>(arguments_, segment, shared_).Write(softmax, output);
   }
 
  private:
-  using Softmax = Config::Softmax;
-  static constexpr DataType kType = Config::kType;
-  static constexpr int kHeadDim = Config::kHeadDim;
   static constexpr int kBlockKeys = Config::kBlockKeys;
+  static constexpr int kSliceKeys = Config::kSliceKeys;
+  using Cursor = Config::ReadRing::Cursor;
+  using Scores = Accumulator<kSliceKeys>;
+  using Probabilities = RegisterTile<Config::kType, kSliceKeys>;
+  using Output = Accumulator<Config::kHeadDim>;
 
-  CUTE_DEVICE auto& Await(Config::WideRing& ring, Config::WideRing::Cursor at) const {
-    auto& tile = ring.Wait(at);
-    if (Config::kGeneral && arguments_.gathers_rows) cute::tma_store_fence();
+  // A warp's keys in one block, counted from its start. No row sees those from `end` on.
+  struct Slices {
+    int first;
+    int end;
+    int stride;
+  };
+
+  CUTE_DEVICE void AttendAsWarp(const QueryRows<Config>& rows, int block_key, Slices slices,
+                                DecodeSoftmax& softmax, Output& output) const {
+    bool is_last = false;
+#pragma unroll 1
+    for (int slice = slices.first; !is_last; slice += slices.stride) {
+      is_last = slice + slices.stride >= min(slices.end, kBlockKeys);
+      Scores scores;
+      WarpProducts<Config>::Scores(rows.queries(), Await(kKeys, at_), slice, scores);
+      rows.Apply(block_key + slice, scores);
+      const auto rescale = softmax.Update(scores, /*scale=*/1);
+      if (is_last) Release(kKeys, at_);
+      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
+      Probabilities probabilities;
+      probabilities.Round(scores);
+
+      auto& values = Await(kValues, at_);
+      // A probability of 0 would not cancel a NaN.
+      if (slice + kSliceKeys > slices.end) [[unlikely]]
+        values.ClearRowsFrom(slices.end);
+      WarpProducts<Config>::AddOutput(probabilities, values, slice, output);
+    }
+    Release(kValues, at_);
+  }
+
+  // A block's softmax runs under the p x v of the block before. The first has none before it, and
+  // drops a product with its keys instead: that keeps one copy of the loop's long code.
+  CUTE_DEVICE void AttendAsWarpgroup(const QueryRows<Config>& rows, int first_key, int last_key,
+                                     DecodeSoftmax& softmax, Output& output) {
+    Probabilities probabilities = {};
+    Cursor before = at_;
+    const auto start_output = [&](DecodeJob ring, bool accumulate) {
+      output.Pin();
+      StartProduct<Config::kType, Major::MN>(output, accumulate, probabilities,
+                                             Await(ring, before));
+    };
+#pragma unroll 1
+    for (int key = first_key; key <= last_key; key += kBlockKeys, before = at_, at_.Advance()) {
+      Scores scores;
+      StartScores<Config::kType>(scores, rows.queries(), Await(kKeys, at_));
+      start_output(key == first_key ? kKeys : kValues, key > first_key + kBlockKeys);
+      AwaitProduct<1>(scores);
+      Release(kKeys, at_);
+      rows.Apply(key, scores);
+      const auto rescale = softmax.Update(scores, /*scale=*/1);
+      AwaitProduct<0>(output);
+      if (key > first_key) Release(kValues, before);
+      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
+      probabilities.Round(scores);
+    }
+    start_output(kValues, last_key > first_key);
+    AwaitProduct<0>(output);
+    Release(kValues, before);
+  }
+
+  CUTE_DEVICE auto& Await(DecodeJob ring, Cursor at) const {
+    auto& tile = shared_.read(ring).Wait(at);
+    if (Config::kWarpgroups && arguments_.gathers_rows) cute::tma_store_fence();
     return tile;
   }
 
-  CUTE_DEVICE void LoadQueries(const Segment& segment, PackedRow row, int half,
-                               RegisterTile<kType, kHeadDim>& queries) const {
-    const auto* from = static_cast<const uint16_t*>(params_.q.data) + FirstColumn() +
-                       params_.q.Offset(segment.key_blocks.batch, row.query, row.head);
-    const int columns = row.query < segment.sequence.q_len ? params_.head_dim : 0;
-#pragma unroll
-    for (int column = 0; column < kHeadDim; column += 8) {
-      queries.words[column / 4 + half] =
-          column < columns ? *reinterpret_cast<const uint32_t*>(from + column) : 0;
-    }
+  CUTE_DEVICE void Release(DecodeJob ring, Cursor at) const {
+    shared_.read(ring).pipeline.Release(at);
   }
 
-  const Config::Arguments& arguments_;
-  const AttentionParams& params_;
-  Config::WideRing& keys_;
-  Config::WideRing& values_;
-  Config::WideRing::Cursor key_at_;
-  Config::WideRing::Cursor value_at_;
+  // For a block in which this warp has nothing to do.
+  CUTE_DEVICE void Skip() const {
+    Await(kKeys, at_);
+    __syncwarp();
+    Release(kKeys, at_);
+    Await(kValues, at_);
+    __syncwarp();
+    Release(kValues, at_);
+  }
+
+  const DecodeArguments& arguments_;
+  Config::Shared& shared_;
+  Cursor at_;  // In both rings.
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -1,17 +1,15 @@
 #pragma once
 
-// The decode kernel. It is bound by memory, so one warpgroup takes every block from scores to
-// output, while two warps keep TMA busy. With an FP8 cache, two more warpgroups widen the blocks in
-// between. docs/attention-kernels.md explains it.
+// The decode kernel. One warp schedules, two keep the rings of keys and values full, and one checks
+// the call's indices, while the consumer warps take each block from scores to output.
+// docs/attention-kernels.md explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <algorithm>
-
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
+#include "kernels/cuda/attention/hopper/decode/checker.cuh"
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/attention/hopper/decode/consumer.cuh"
-#include "kernels/cuda/attention/hopper/decode/launch.h"
 #include "kernels/cuda/attention/hopper/decode/row_gatherer.cuh"
 #include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
 #include "kernels/cuda/attention/hopper/decode/widen.cuh"
@@ -22,154 +20,181 @@ namespace kernelwire::cuda::hopper {
 // Blocks of keys that each thread block prefetches into L2 while the previous kernel drains.
 inline constexpr int kEarlyBlocks = 3;
 
+// Each key is read once, so it should not push anything else out of L2.
 template <typename Config>
-CUTE_DEVICE void WidenBlocks(DataType type, const SplitKv<Config::kBlockKeys>& splits,
-                             typename Config::StoredRing& stored, typename Config::WideRing& wide) {
-  typename Config::StoredRing::Cursor from_at;
-  typename Config::WideRing::Cursor to_at;
-  splits.ForEachSegment([&](const Segment& segment) {
-    for (int block = 0; block < segment.key_blocks.blocks; ++block, to_at.Advance()) {
-      const int rows =
-          segment.key_blocks.kv_len - segment.key_blocks.first_key - block * Config::kBlockKeys;
-      auto& from = stored.Wait(from_at);
-      uint64_t* full = wide.pipeline.Acquire(to_at);
-      if (type == DataType::kFp8E4M3) {
-        WidenTile<DataType::kFp8E4M3, Config::kType>(from, rows, wide.tiles[to_at.stage]);
-      } else {
-        WidenTile<DataType::kFp8E5M2, Config::kType>(from, rows, wide.tiles[to_at.stage]);
-      }
-      __syncwarp();
-      if (Lane() == 0) Barrier::arrive(full);
-      stored.pipeline.Release(from_at);
-    }
-  });
+using DecodeLoader = BlockLoader<typename Config::Ring, CacheHint::EVICT_FIRST>;
+
+// Prefetches what `lane`'s segment starts with. The previous kernel may not have written the
+// lengths and pages yet. Any values are safe here, and wrong ones only waste the prefetch.
+template <typename Config>
+CUTE_DEVICE void PrefetchEarly(const DecodeArguments& arguments, typename Config::Shared& shared,
+                               const Segment& segment, int lane, int& blocks) {
+  KeyBlocks& key_blocks = shared.segments.slots[0].key_blocks;
+  if (Lane() == lane) key_blocks = segment.key_blocks;
+  __syncwarp();
+#pragma unroll 1
+  for (int job = kKeys; job <= kValues; ++job) {
+    const CacheMaps& maps = arguments.cache;
+    DecodeLoader<Config>(arguments.params, job == kKeys ? maps.k : maps.v, maps.box_rows,
+                         shared.rings[job])
+        .Prefetch(job == kKeys ? arguments.params.k : arguments.params.v, key_blocks, blocks);
+  }
+  blocks -= key_blocks.blocks;
+  __syncwarp();
 }
 
-// Bad lengths were clamped and bad pages read as zeros, so they only have to be reported. The
-// thread blocks that split a sequence also split the checking of its pages.
-CUTE_DEVICE void ReportFaults(const SequenceCheck& check, const Segment& segment) {
-  check.DescribePadded(segment.key_blocks.batch);
-  const int reader = (Split() - segment.FirstSplit()) * gridDim.x + KvHead();
-  const int readers = (segment.LastSplit() - segment.FirstSplit() + 1) * gridDim.x;
-  check.CheckPages(segment.key_blocks.batch, segment.key_blocks.kv_len, reader * 32 + Lane(),
-                   readers * 32);
+// Prefetches this split's first blocks if the sequences are as even as the host supposes. That
+// starts the memory a microsecond before the scheduler could. A lane takes one box.
+template <typename Config>
+CUTE_DEVICE void PrefetchEvenSplit(const DecodeArguments& arguments) {
+  const int block = Lane() / 2;
+  if (block >= arguments.even.prefetched_blocks || blockIdx.z != 0) return;
+  int batch, in_sequence;
+  arguments.even.sequence_blocks(batch, in_sequence, Split() * arguments.even.size + block);
+  Config::Ring::Tile::Prefetch(
+      Lane() % 2 == kKeys ? arguments.cache.k : arguments.cache.v,
+      {arguments.even.first_key + in_sequence * Config::kBlockKeys, KvHead(), batch});
+}
+
+template <typename Config>
+CUTE_DEVICE void ScheduleSegments(const DecodeArguments& arguments,
+                                  typename Config::Shared& shared) {
+  Segment* const unmerged = arguments.unmerged + BlockInGrid() * kSharedTilesPerSplit;
+  SegmentQueue::Cursor at;
+  int early_blocks = kEarlyBlocks;
+  // An early round shares the real one's code, and so also brings that into the caches.
+#pragma unroll 1
+  for (bool is_early = arguments.dependent && !arguments.gathers_rows;; is_early = false) {
+    if (!is_early) {
+      AwaitEarlierKernels();
+      if (arguments.unmerged != nullptr && Lane() < kSharedTilesPerSplit) unmerged[Lane()].rows = 0;
+      __syncwarp();
+    }
+    SplitKv<Config::kBlockKeys>(arguments).ForEachSegment([&](const Segment& segment, int lane) {
+      if (is_early) [[unlikely]] {
+        PrefetchEarly<Config>(arguments, shared, segment, lane, early_blocks);
+        return early_blocks > 0;
+      }
+      shared.segments.Push(at, segment, Lane() == lane);
+      if (arguments.unmerged != nullptr && Lane() == lane && segment.splits > 1) {
+        unmerged[segment.first_split == Split() ? 1 : 0] = segment;
+      }
+      return true;
+    });
+    if (!is_early) break;
+  }
+  shared.segments.Push(at, {}, Lane() == 0);
+}
+
+template <typename Config>
+CUTE_DEVICE void LoadBlocks(const DecodeArguments& arguments, typename Config::Shared& shared,
+                            int job) {
+  const AttentionParams& params = arguments.params;
+  const AttentionTensor& cache = job == kKeys ? params.k : params.v;
+  if (arguments.gathers_rows) [[unlikely]] {
+    RowGatherer<Config> gatherer(
+        arguments, cache, job == kKeys ? params.head_dim : params.v_head_dim, shared.rings[job]);
+    shared.segments.ForEach([&](const Segment& segment) { gatherer.Load(segment.key_blocks); });
+    AdmitNextKernel();
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    return;
+  }
+  DecodeLoader<Config> loader(params, job == kKeys ? arguments.cache.k : arguments.cache.v,
+                              arguments.cache.box_rows, shared.rings[job]);
+  shared.segments.ForEach([&](const Segment& segment) {
+    const KeyBlocks key_blocks = segment.key_blocks;
+    if (Config::kWarpgroups && !Config::kFp8 && job == kValues)
+      return loader.LoadValues(key_blocks);
+    loader.Load(cache, key_blocks);
+  });
+  AdmitNextKernel();
 }
 
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocessor ? 2 : 1)
-    Decode(const __grid_constant__ typename Config::Arguments arguments) {
+    Decode(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Config::Shared*>(memory);
-  const int warp = Uniform(threadIdx.x / 32);
-  const int job = warp - Config::kFirstLoaderWarp;  // In the last warpgroup.
-  const bool loads = job == kKeys || job == kValues;
-  const CUtensorMap& map = job == kKeys ? arguments.cache.k : arguments.cache.v;
-  if (loads && Lane() == 0) {
-    cute::prefetch_tma_descriptor(&map);
-    shared.stored[job].Init(kWarpgroupWarps);
-    if constexpr (Config::kFp8Cache) shared.widened[job].Init(kWarpgroupWarps, kWarpgroupWarps);
-    cutlass::arch::fence_barrier_init();
-  }
-  __syncthreads();
+  const int warp = Uniform(Warp());
+  const int job = warp - Config::kFirstProducerWarp;
+  // All that use the rings wait until their barriers are set up. The scheduler does not have to.
+  const auto meet = [] { cutlass::arch::NamedBarrier::sync(Config::kThreads, 0); };
+  const auto pass = [] { cutlass::arch::NamedBarrier::arrive(Config::kThreads, 0); };
 
-  const SplitKv<Config::kBlockKeys> splits(arguments.params, arguments.check);
-  if (warp < kWarpgroupWarps) {
+  if (warp >= Config::kConsumerWarps) [[likely]] {
+    if constexpr (Config::kMovesRegisters) {
+      cutlass::arch::warpgroup_reg_dealloc<Config::kOtherRegisters>();
+    }
+    if (job == kSchedule) [[likely]] {
+      if (Lane() == 0) shared.segments.pipeline.Init(Config::kFirstProducerWarp + kRings);
+      __syncwarp();
+      pass();
+      ScheduleSegments<Config>(arguments, shared);
+    } else if (job == kCheck) {
+      pass();
+      PrefetchEvenSplit<Config>(arguments);
+      AwaitEarlierKernels();
+      CheckSequences(arguments);
+    } else if (job >= 0) {
+      if (Lane() == 0) {
+        cute::prefetch_tma_descriptor(job == kKeys ? &arguments.cache.k : &arguments.cache.v);
+        shared.rings[job].Init(Config::kConsumerWarps);
+        if constexpr (Config::kWidensInShared) {
+          shared.widened[job].Init(Config::kConsumerWarps, kWarpgroupWarps);
+        }
+        cutlass::arch::fence_barrier_init();
+      }
+      __syncwarp();
+      meet();
+      AwaitEarlierKernels();
+      LoadBlocks<Config>(arguments, shared, job);
+    } else if constexpr (Config::kWidensInShared) {
+      meet();
+      WidenBlocks<Config>(shared);
+    }
+  } else {
     if constexpr (Config::kMovesRegisters) {
       cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     }
     DecodeConsumer<Config> consumer(arguments, shared);
+    meet();
     AwaitEarlierKernels();
-    return splits.ForEachSegment([&](const Segment& segment) { consumer.Attend(segment); });
-  }
-  if constexpr (Config::kMovesRegisters) {
-    cutlass::arch::warpgroup_reg_dealloc<Config::kOtherRegisters>();
-  }
-  if constexpr (Config::kFp8Cache) {
-    if (job < 0) {
-      AwaitEarlierKernels();
-      const int ring = warp / kWarpgroupWarps - 1;
-      return WidenBlocks<Config>(arguments.params.k.type, splits, shared.stored[ring],
-                                 shared.widened[ring]);
-    }
-  }
-  const AttentionParams& params = arguments.params;
-  const AttentionTensor& cache = job == kKeys ? params.k : params.v;
-  if (loads && Config::kGeneral && arguments.gathers_rows) {
-    RowGatherer gatherer(params, cache, job == kKeys ? params.head_dim : params.v_head_dim,
-                         shared.stored[job]);
-    AwaitEarlierKernels();
-    splits.ForEachSegment([&](const Segment& segment) { gatherer.Load(segment.key_blocks); });
-    AdmitNextKernel();
+    shared.segments.ForEach([&](const Segment& segment) { consumer.Attend(segment); });
     asm volatile("cp.async.wait_all;" ::: "memory");
-  } else if (loads) {
-    // Each key is read once, so it should not push anything else out of L2.
-    BlockLoader<typename Config::StoredRing, CacheHint::EVICT_FIRST> loader(
-        params, map, arguments.cache.box_rows, shared.stored[job]);
-    if (arguments.dependent) {
-      int blocks = kEarlyBlocks;
-      // The previous kernel may not have written the lengths and pages yet. Any values are safe
-      // here, and wrong ones only waste the prefetch.
-      splits.ForEachSegment([&](const Segment& segment) {
-        loader.Prefetch(cache, segment.key_blocks, blocks);
-        blocks -= segment.key_blocks.blocks;
-      });
-    }
-    AwaitEarlierKernels();
-    splits.ForEachSegment([&](const Segment& segment) {
-      if (job == kValues && !Config::kFp8Cache) return loader.LoadValues(segment.key_blocks);
-      loader.Load(cache, segment.key_blocks);
-    });
-    AdmitNextKernel();
-  } else if (job == kFaults) {
-    AwaitEarlierKernels();
-    splits.ForEachSegment([&](const Segment& segment) { ReportFaults(arguments.check, segment); });
   }
 }
 
-inline bool GathersRows(const AttentionParams& params) {
-  return params.page_table != nullptr && params.kv_rows % kPageSizeMultiple != 0;
-}
+// One instantiation, as the host sees it.
+struct DecodeKernel {
+  template <typename Config>
+  static DecodeKernel Of() {
+    return {Config::kHeadDim, Config::kBlockKeys, Config::kTileRows, Config::kConsumerThreads,
+            [](const DecodeArguments& arguments, dim3 blocks, const Launch& launch) {
+              return LaunchKernel<Decode<Config>>(GridOf<Config>(blocks), launch, arguments);
+            }};
+  }
 
-template <DataType kType, int kHeadDim, bool kFp8Cache, bool kGeneral>
-cudaError_t LaunchDecodeOf(const AttentionParams& params, const SequenceCheck& check,
-                           float* scratch, const Launch& launch) {
-  using Config = DecodeConfig<kType, kHeadDim, kFp8Cache, kGeneral>;
-  typename Config::Arguments arguments{.params = params,
-                                       .check = check,
-                                       .group = params.q_heads / params.kv_heads,
-                                       .scratch = scratch,
-                                       .counters = launch.counters,
-                                       .dependent = launch.dependent,
-                                       .gathers_rows = GathersRows(params)};
-  const cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
-  if (error != cudaSuccess) return error;
+  // For a cache of type kType, up to head_dim 128.
+  template <DataType kType>
+  static DecodeKernel For(int head_dim, Multiplier multiplier) {
+    if (multiplier == Multiplier::kWarp) {
+      return head_dim <= 64 ? Of<DecodeConfig<kType, 64, Multiplier::kWarp>>()
+                            : Of<DecodeConfig<kType, 128, Multiplier::kWarp>>();
+    }
+    if constexpr (IsHalf(kType)) {
+      if (head_dim <= 64) return Of<DecodeConfig<kType, 64, Multiplier::kWarpgroup>>();
+    }
+    return Of<DecodeConfig<kType, 128, Multiplier::kWarpgroup>>();
+  }
 
-  const int blocks = params.batch * CeilDiv(std::max(params.max_kv_len, 1), Config::kBlockKeys);
-  const int tiles = CeilDiv(params.q_rows * arguments.group.divisor, kDecodeTileRows);
-  const int splits = std::clamp(launch.multiprocessors / params.kv_heads / tiles, 1, blocks);
-  return LaunchKernel<Decode<Config>>(GridOf<Config>(dim3(params.kv_heads, splits, tiles)), launch,
-                                      arguments);
-}
+  int head_dim;
+  int block_keys;
+  int tile_rows;
+  int consumer_threads;
+  cudaError_t (*launch)(const DecodeArguments& arguments, dim3 blocks, const Launch& launch);
+};
 
-template <DataType kType, bool kGeneral>
-auto* ChooseLauncher(const AttentionParams& params) {
-  if (IsOcpFp8(params.k.type)) return LaunchDecodeOf<kType, kMaxFp8CacheHeadDim, true, kGeneral>;
-  const int head_dim = std::max(params.head_dim, params.v_head_dim);
-  if (head_dim <= 64) return LaunchDecodeOf<kType, 64, false, kGeneral>;
-  return head_dim <= 128 ? LaunchDecodeOf<kType, 128, false, kGeneral>
-                         : LaunchDecodeOf<kType, 256, false, kGeneral>;
-}
-
-template <bool kGeneral>
-cudaError_t LaunchDecodeVariant(const AttentionParams& params, const SequenceCheck& check,
-                                float* scratch, const Launch& launch) {
-  auto* const launcher = params.q.type == DataType::kFloat16
-                             ? ChooseLauncher<DataType::kFloat16, kGeneral>(params)
-                             : ChooseLauncher<DataType::kBFloat16, kGeneral>(params);
-  return launcher(params, check, scratch, launch);
-}
-
-extern template cudaError_t LaunchDecodeVariant<true>(const AttentionParams&, const SequenceCheck&,
-                                                      float*, const Launch&);
+DecodeKernel DecodeKernelForFp8(DataType cache_type, int head_dim, Multiplier multiplier);
+DecodeKernel DecodeKernelForAnyHeadDim(DataType cache_type);
 
 }  // namespace kernelwire::cuda::hopper

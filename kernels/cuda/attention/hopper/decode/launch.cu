@@ -4,17 +4,113 @@
 #include "kernels/cuda/attention/hopper/decode/launch.h"
 
 namespace kernelwire::cuda::hopper {
+namespace {
 
-int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors) {
-  const int padded = head_dim <= 128 ? 128 : kMaxHeadDim;
-  return std::min<int64_t>(rows, kDecodeTileRows) * PartialRowFloats(padded) * 2 * multiprocessors;
+constexpr int kMaxTileRows = 2 * kWarpgroupRows;
+// With more rows, warps that each read all the keys would fall behind the memory.
+constexpr int kMaxRowsForWarps = kRowsPerWarp;
+// A second launch takes about as long as so many trips of the last split to L2.
+constexpr int kMaxMergeTrips = 2;
+
+// For sequences with about so many query rows for a KV head.
+DecodeKernel ChooseKernel(const AttentionParams& params, int rows) {
+  const int head_dim = std::max(params.head_dim, params.v_head_dim);
+  if (head_dim > 128) return DecodeKernelForAnyHeadDim(params.k.type);
+  const Multiplier multiplier =
+      rows <= kMaxRowsForWarps ? Multiplier::kWarp : Multiplier::kWarpgroup;
+  if (IsOcpFp8(params.k.type)) return DecodeKernelForFp8(params.k.type, head_dim, multiplier);
+  return params.k.type == DataType::kFloat16
+             ? DecodeKernel::For<DataType::kFloat16>(head_dim, multiplier)
+             : DecodeKernel::For<DataType::kBFloat16>(head_dim, multiplier);
 }
 
-cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,
+int64_t UnmergedBytes(int multiprocessors) {
+  return RoundUp<int64_t>(multiprocessors * kSharedTilesPerSplit * sizeof(Segment), 256);
+}
+
+// Whether a tile's partial rows are too many for the last split to merge, if sequences are alike.
+bool MergesApart(const DecodeKernel& kernel, int rows, int splits, int batch) {
+  const int chunks = std::min(rows, kernel.tile_rows) * kernel.head_dim / PartialChunk::kColumns;
+  const int lanes_per_chunk = CeilDiv(CeilDiv(splits, batch), kMostLoadsInFlight);
+  return splits > 1 && chunks * lanes_per_chunk > kMaxMergeTrips * kernel.consumer_threads;
+}
+
+EvenSplits EvenSplitsOf(const AttentionParams& params, const SequenceCheck& check,
+                        const DecodeKernel& kernel, int splits) {
+  if (check.kv_lens.present() || check.k.present() || check.q_offset.present() ||
+      params.page_table != nullptr || params.least_queries != 0) {
+    return {};
+  }
+  const int queries = params.ragged_q ? CeilDiv(params.q_rows, params.batch) : params.q_rows;
+  const Sequence sequence{.kv_len = params.max_kv_len,
+                          .q_position = check.top_left ? 0 : params.max_kv_len - queries};
+  const KeyRange keys = VisibleKeys(params, sequence, 0, queries - 1);
+  const int blocks = CeilDiv(keys.end - keys.begin, kernel.block_keys);
+  const int size = CeilDiv(params.batch * blocks, splits);
+  return {keys.begin, std::max(blocks, 1), size, std::min<int>(size, kEarlyBlocks)};
+}
+
+template <int kHeadDim>
+cudaError_t LaunchMerge(const DecodeArguments& arguments, dim3 blocks, Launch launch) {
+  launch.dependent = true;
+  return LaunchKernel<MergeSplits<kHeadDim>>({blocks, kMergeThreads}, launch, arguments);
+}
+
+}  // namespace
+
+int64_t DecodeScratchBytes(int64_t rows, int head_dim, int multiprocessors) {
+  const int64_t row_bytes = head_dim <= 128 ? sizeof(PartialRow<128>) : sizeof(PartialRow<256>);
+  rows = std::min<int64_t>(rows, head_dim <= 128 ? kMaxTileRows : kWarpgroupRows);
+  return UnmergedBytes(multiprocessors) + multiprocessors * kSharedTilesPerSplit * rows * row_bytes;
+}
+
+cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, void* scratch,
                          const Launch& launch) {
-  return AltersScores(params) || GathersRows(params)
-             ? LaunchDecodeVariant<true>(params, check, scratch, launch)
-             : LaunchDecodeVariant<false>(params, check, scratch, launch);
+  const int group = params.q_heads / params.kv_heads;
+  const int most_rows = params.q_rows * group;
+  const bool is_uneven = params.ragged_q && params.batch > 1;
+  const int mean_rows = is_uneven ? CeilDiv(params.q_rows, params.batch) * group : most_rows;
+  const DecodeKernel kernel = ChooseKernel(params, mean_rows);
+
+  // In an uneven batch, most thread blocks of further tiles might have nothing to do.
+  const int tile_rows = std::min<int>(most_rows, kernel.tile_rows);
+  const int tiles = is_uneven ? 1 : std::min(CeilDiv(most_rows, tile_rows), launch.multiprocessors);
+  const int64_t blocks = int64_t{params.batch} * CeilDiv(params.max_kv_len, kernel.block_keys);
+  const int splits =
+      std::max<int>(std::min<int64_t>(launch.multiprocessors / params.kv_heads / tiles, blocks), 1);
+  const dim3 grid(params.kv_heads, splits, tiles);
+
+  const bool paged = params.page_table != nullptr;
+  DecodeArguments arguments{
+      .params = params,
+      .check = check,
+      .group = group,
+      .page_size = std::max(params.kv_rows, 1),
+      .pass_rows = tiles * tile_rows,
+      .splits = splits,
+      .tile_rows = tile_rows,
+      .scale = static_cast<float>(params.scale),
+      .softcap = static_cast<float>(params.softcap),
+      .inverse_softcap = params.softcap != 0 ? static_cast<float>(1 / params.softcap) : 0,
+      .alters_scores = AltersScores(params),
+      .mask_bytes = params.mask.present() ? BitsOf(params.mask.type) / 8 : 0,
+      .masked_keys = params.mask.present() ? check.max_kv_len : 0,
+      .even = EvenSplitsOf(params, check, kernel, splits),
+      .partials = reinterpret_cast<float*>(static_cast<char*>(scratch) +
+                                           UnmergedBytes(launch.multiprocessors)),
+      .unmerged = MergesApart(kernel, mean_rows, splits, params.batch)
+                      ? static_cast<Segment*>(scratch)
+                      : nullptr,
+      .counters = launch.counters,
+      .dependent = launch.dependent,
+      .gathers_rows = paged && params.kv_rows % kPageSizeMultiple != 0};
+  cudaError_t error = arguments.cache.Encode(params, kernel.block_keys);
+  arguments.key_mask = paged && !arguments.gathers_rows ? -arguments.cache.box_rows : -1;
+  if (error == cudaSuccess) error = kernel.launch(arguments, grid, launch);
+  if (error != cudaSuccess || arguments.unmerged == nullptr) return error;
+  if (kernel.head_dim == 64) return LaunchMerge<64>(arguments, grid, launch);
+  return kernel.head_dim == 128 ? LaunchMerge<128>(arguments, grid, launch)
+                                : LaunchMerge<256>(arguments, grid, launch);
 }
 
 }  // namespace kernelwire::cuda::hopper

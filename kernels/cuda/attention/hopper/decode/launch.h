@@ -9,14 +9,18 @@
 
 namespace kernelwire::cuda::hopper {
 
-// For few queries: the rows of all the query heads that share a KV head fill a few tiles.
+// Attention for sequences with far fewer queries than keys.
 //
-// Takes q and o of one 16-bit type, and k and v of that type or, up to kMaxFp8CacheHeadDim, of one
-// OCP FP8 type, none of them ragged, without dropout. It runs `check` itself, so that a step is
-// one launch, and does not read params.sequences. `scratch` holds DecodeScratchFloats floats.
-inline constexpr int kMaxFp8CacheHeadDim = 128;
-int64_t DecodeScratchFloats(int64_t rows, int head_dim, int multiprocessors);
-cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, float* scratch,
+// Takes q and o of one 16-bit type, and k and v of that type or of one OCP FP8 type, without
+// dropout. It runs `check` itself, and does not read params.sequences. `scratch` holds
+// DecodeScratchBytes bytes.
+//
+// If params.least_queries is set, it leaves the sequences with so many queries to the prefill
+// kernel, and writes check.sequences for it.
+cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, void* scratch,
                          const Launch& launch);
+
+// For at most `rows` query rows of a KV head in one sequence.
+int64_t DecodeScratchBytes(int64_t rows, int head_dim, int multiprocessors);
 
 }  // namespace kernelwire::cuda::hopper

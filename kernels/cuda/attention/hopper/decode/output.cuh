@@ -1,214 +1,174 @@
 #pragma once
 
-#include <cutlass/fast_math.h>
-
-#include <cmath>
 #include <cstdint>
 
-#include "kernels/common/attention/rules.h"
-#include "kernels/common/half_pair.h"
-#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
-#include "kernels/cuda/attention/hopper/epilogue.cuh"
-#include "kernels/cuda/attention/hopper/online_softmax.cuh"
-#include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/cuda/attention/hopper/decode/config.cuh"
+#include "kernels/cuda/attention/hopper/decode/merge.cuh"
+#include "kernels/cuda/attention/hopper/decode/products.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// A row of a decode tile: the query heads of a KV head vary fastest, and then the queries.
-struct PackedRow {
-  CUTE_DEVICE PackedRow(const cutlass::FastDivmod& group, int row) {
-    group(query, head, FirstRow() + row);
-    head += KvHead() * group.divisor;
+// Of partial rows, for each thread of the last split.
+inline constexpr int kMostLoadsInFlight = 16;
+
+// How the consumer warps share a tile. Its rows take a power of two of them, a team, and the teams
+// take the slices of each block of keys in turn.
+template <typename Config>
+struct Teams {
+  CUTE_DEVICE explicit Teams(int rows) {
+    size_bits = Config::kWarpgroups ? (Config::kConsumerWarps == 8 ? 3 : 2)
+                                    : 32 - __clz((rows - 1) / kRowsPerWarp);
   }
 
-  int query;
-  int head;
+  CUTE_DEVICE int count() const { return Config::kConsumerWarps >> size_bits; }
+  CUTE_DEVICE int mine() const { return Config::kWarpgroups ? 0 : Warp() >> size_bits; }
+  // This warp's first row in the tile, and this thread's two.
+  CUTE_DEVICE int FirstRow() const { return (Warp() & ((1 << size_bits) - 1)) * kRowsPerWarp; }
+  CUTE_DEVICE int Row(int half) const { return FirstRow() + half * 8 + Lane() / 4; }
+
+  int size_bits;
 };
 
-// A partial row is its unnormalized output, then its reference score and its sum of probabilities.
-KW_HOST_DEVICE constexpr int PartialRowFloats(int head_dim) { return head_dim + 4; }
-
-// Writes one segment's result. If its sequence is split, each split leaves partial rows in scratch,
-// and the last to finish merges them all, in the order of the splits.
-template <DataType kType, int kHeadDim, typename Softmax>
+// Writes one segment's result. The teams merge theirs in shared memory. If the tile is split, each
+// split then leaves partial rows in scratch, and the last to finish merges them, unless a second
+// kernel does.
+//
+// A fence and an atomic between writing the rows and reading them would take a microsecond. So each
+// split marks its rows as unwritten when it begins, and draws its ticket before it writes them. The
+// one with the last ticket knows that the others are about to, and reads until no mark is left.
+template <typename Config>
 class DecodeOutput {
  public:
-  // Constructed before the keys arrive, so that little is left to do after the last block.
-  CUTE_DEVICE DecodeOutput(const AttentionParams& params, const cutlass::FastDivmod& group,
-                           const Segment& segment, float* scratch, uint32_t* counters)
-      : params_(params),
-        group_(group),
-        segment_(segment),
-        rows_(min(params.q_rows * group.divisor - FirstRow(), kDecodeTileRows)),
-        my_part_(Split() - segment.FirstSplit()),
-        parts_(segment.LastSplit() - segment.FirstSplit() + 1),
-        counter_(counters + segment.FirstSplit() * gridDim.x * gridDim.z + Tile()),
-        partials_(scratch +
-                  Tile() * min(params.q_rows * group.divisor, kDecodeTileRows) * RowStride() +
-                  2 * segment.FirstSplit() * kRowFloats) {}
+  CUTE_DEVICE DecodeOutput(const DecodeArguments& arguments, const Segment& segment,
+                           Config::Shared& shared)
+      : arguments_(arguments),
+        destination_(arguments, segment),
+        rows_(segment.rows),
+        teams_(rows_),
+        exchange_(shared.exchange) {}
 
-  // Called by the whole warpgroup.
-  CUTE_DEVICE void Write(const Softmax& softmax, Accumulator<kHeadDim>& output) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float2 state = {softmax.Reference(half), softmax.Sum(half)};
-      if (RowOf(half) >= rows_) continue;
-      if (parts_ == 1) {
-        const FinalRow row = Finish(RowOf(half), state, FirstColumn());
-#pragma unroll
-        for (int i = half * 2; i < output.kSize; i += 4) {
-          row.Write(output.ColumnOf(i), output[i], output[i + 1]);
-        }
-      } else {
-        float* row = partials_ + RowOf(half) * RowStride() + my_part_ * kRowFloats + FirstColumn();
-        if (FirstColumn() == 0) *reinterpret_cast<float2*>(row + kHeadDim) = state;
-#pragma unroll
-        for (int i = half * 2; i < output.kSize; i += 4) {
-          *reinterpret_cast<float2*>(row + output.ColumnOf(i)) = {output[i], output[i + 1]};
-        }
+  // Called by all the consumer warps, before the segment's first block.
+  CUTE_DEVICE void MarkUnwritten() const {
+    if (Warp() != 0 || !LastSplitMerges()) return;
+    constexpr uint32_t kRowUnits = sizeof(Row) / sizeof(uint4);
+#pragma unroll 1
+    for (uint32_t unit = Lane(); unit < rows_ * kRowUnits; unit += kWarpSize) {
+      Row* row = destination_.Partials(unit / kRowUnits) + destination_.my_part();
+      __stcg(reinterpret_cast<uint4*>(row) + unit % kRowUnits,
+             uint4{kUnwritten, kUnwritten, kUnwritten, kUnwritten});
+    }
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    __syncwarp();
+  }
+
+  // Called by all the consumer warps.
+  CUTE_DEVICE void Write(const DecodeSoftmax& softmax,
+                         Accumulator<Config::kHeadDim>& output) const {
+    const uint32_t last = destination_.parts() - 1;
+    uint32_t ticket = ~0U;
+    if (threadIdx.x == 0 && LastSplitMerges()) ticket = atomicInc(destination_.counter(), last);
+    const float2 states[2] = {{softmax.Reference(0), softmax.Sum(0)},
+                              {softmax.Reference(1), softmax.Sum(1)}};
+    if (teams_.count() == 1) [[unlikely]] {
+      if (LastSplitMerges()) Sync();  // The marks come first.
+      WriteOwnRow(0, states[0], output);
+      WriteOwnRow(1, states[1], output);
+    } else {
+#pragma unroll 1
+      for (int half = 0; half < (rows_ > 8 ? 2 : 1); ++half) {
+        Row& mine = exchange_[threadIdx.x / 4];
+        Sync();
+        half == 0 ? Store(0, states[0], output, mine) : Store(1, states[1], output, mine);
+        Sync();
+        MergeTeams(half);
       }
     }
-    if (parts_ > 1 && IsLastToArrive()) Merge();
+    if (!LastSplitMerges() || !SyncAny(ticket == last)) return;
+    const int chunks = rows_ * kRowChunks;
+    destination_.parts() <= 4
+        ? destination_.template Merge<kThreads, 4>(0, chunks)
+        : destination_.template Merge<kThreads, kMostLoadsInFlight>(0, chunks);
   }
 
  private:
-  static constexpr int kRowFloats = PartialRowFloats(kHeadDim);
+  static constexpr int kHeadDim = Config::kHeadDim;
+  static constexpr int kThreads = Config::kConsumerThreads;
+  static constexpr int kRowChunks = Destination<kHeadDim>::kRowChunks;
   static constexpr int kBarrier = 1;
-  static constexpr int kThreadsPerRow = kHeadDim / 4;
-  static constexpr int kMergedRows = kWarpgroupThreads / kThreadsPerRow;  // Side by side.
+  using Row = PartialRow<kHeadDim>;
+  using Columns = ColumnOrder<Config::kWidensInRegisters>;
 
-  CUTE_DEVICE static int Tile() { return blockIdx.z * gridDim.x + KvHead(); }
-
-  // Scratch is [tile, row, slot], with two slots per split. A sequence that is spread over
-  // splits a to b takes slots 2a to a + b, which leaves 2b for the next.
-  CUTE_DEVICE static int RowStride() { return 2 * gridDim.y * kRowFloats; }
-
-  // A row of o from some column on.
-  struct FinalRow {
-    CUTE_DEVICE void Write(int column, float low, float high) const {
-      // An unused row's accumulators may be NaN.
-      const uint32_t pair = factor == 0 ? 0 : EncodePair<kType>(low * factor, high * factor);
-      if (column < columns) *reinterpret_cast<uint32_t*>(data + column) = pair;
-    }
-
-    uint16_t* data;
-    int columns;
-    float factor;
-  };
-
-  // `state` is the row's reference score and its sum of probabilities. Column 0 writes the
-  // log-sum-exp.
-  CUTE_DEVICE FinalRow Finish(int packed_row, float2 state, int column) const {
-    const int batch = segment_.key_blocks.batch;
-    const auto [query, head] = PackedRow(group_, packed_row);
-    const float sum = query < segment_.sequence.q_len ? state.y : 0;
-    FinalRow row{
-        static_cast<uint16_t*>(params_.o.data) + params_.o.Offset(batch, query, head) + column,
-        params_.v_head_dim - column, PlainFactor(sum)};
-    if (!HasPlainFinish(params_)) {
-      const ScoreRules<> rules(params_, segment_.sequence, batch, head);
-      const auto [factor, lse] = rules.Finish(Softmax::ToNatural(state.x), sum);
-      row.factor = factor * rules.v_scale();
-      if (column == 0 && params_.lse.present()) {
-        static_cast<float*>(params_.lse.data)[params_.lse.Offset(batch, query, head)] = lse;
-      }
-    }
-    return row;
+  CUTE_DEVICE static void Sync() {
+    asm volatile("bar.sync %0, %1;" : : "n"(kBarrier), "n"(kThreads) : "memory");
   }
 
-  // Also publishes this warpgroup's partial rows, and lets the last one see the others'.
-  CUTE_DEVICE bool IsLastToArrive() const {
-    const uint32_t last = parts_ - 1;
-    uint32_t arrival = ~0U;
-    asm volatile("bar.sync %0, %1;" : : "n"(kBarrier), "n"(kWarpgroupThreads) : "memory");
-    if (ThreadInWarpgroup() == 0) {
-      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                   : "=r"(arrival)
-                   : "l"(counter_), "r"(last)
-                   : "memory");
-    }
+  CUTE_DEVICE static bool SyncAny(bool mine) {
     uint32_t votes;
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, %2; bar.red.popc.u32 %0, %3, %4, p; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.popc.u32 %0, %2, %3, p; }"
                  : "=r"(votes)
-                 : "r"(arrival), "r"(last), "n"(kBarrier), "n"(kWarpgroupThreads)
+                 : "r"(uint32_t{mine}), "n"(kBarrier), "n"(kThreads)
                  : "memory");
     return votes != 0;
   }
 
-  // A thread takes four columns of a row, and has the loads of 16 partial rows in flight at once.
-  CUTE_DEVICE void Merge() const {
-    // The widest rows leave no registers for the addresses of several.
-    if (kHeadDim > 128 || parts_ > 8 || rows_ <= kMergedRows) return Merge<1, 16>();
-    parts_ > 4 ? Merge<2, 8>() : Merge<4, 4>();
+  CUTE_DEVICE bool LastSplitMerges() const {
+    return destination_.parts() > 1 && arguments_.unmerged == nullptr;
   }
 
-  // A row's merge so far, for four of its columns.
-  struct Merged {
-    // Parts that do not exist have a reference of -infinity.
-    template <int kParts>
-    CUTE_DEVICE void Add(const float2 (&states)[kParts], const float4 (&parts)[kParts]) {
-      float reference = state.x;
+  CUTE_DEVICE static void Store(int half, float2 state, Accumulator<kHeadDim>& output, Row& to) {
+    if (Lane() % 4 == 0) to.state = state;
 #pragma unroll
-      for (const float2 part : states) reference = fmaxf(reference, part.x);
-      const float origin = reference == -INFINITY ? 0 : reference;
-      const float kept = Softmax::Ratio(state.x, origin);
-      state = {reference, state.y * kept};
-      sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};
-#pragma unroll
-      for (int i = 0; i < kParts; ++i) {
-        const float weight = Softmax::Ratio(states[i].x, origin);
-        state.y += weight * states[i].y;
-        sums = {sums.x + weight * parts[i].x, sums.y + weight * parts[i].y,
-                sums.z + weight * parts[i].z, sums.w + weight * parts[i].w};
-      }
+    for (int pair = 0; pair < kHeadDim / 8; ++pair) {
+      *reinterpret_cast<float2*>(to.output + Columns::Of(pair)) = Columns::Pair(output, half, pair);
     }
+  }
 
-    float2 state = {-INFINITY, 0};
-    float4 sums = {};
-  };
+  CUTE_DEVICE void WriteOwnRow(int half, float2 state, Accumulator<kHeadDim>& output) const {
+    const int row = teams_.Row(half);
+    if (row >= rows_) return;
+    if (destination_.parts() > 1) {
+      return Store(half, state, output, destination_.Partials(row)[destination_.my_part()]);
+    }
+    const FinalRow to = destination_.Finish(row, state, Lane() % 4 == 0);
+#pragma unroll
+    for (int pair = 0; pair < kHeadDim / 8; ++pair) {
+      const auto [low, high] = Columns::Pair(output, half, pair);
+      if (pair * 8 >= arguments_.params.v_head_dim) continue;
+      *reinterpret_cast<uint32_t*>(to.data + Columns::Of(pair)) = to.Encode(low, high);
+    }
+  }
 
-  template <int kRows, int kParts>
-  CUTE_DEVICE void Merge() const {
-    const int column = ThreadInWarpgroup() % kThreadsPerRow * 4;
+  CUTE_DEVICE void MergeTeams(int half) const {
+    const int team_rows = 8 << teams_.size_bits;
+    const int column = threadIdx.x % kRowChunks * PartialChunk::kColumns;
 #pragma unroll 1
-    for (int top = ThreadInWarpgroup() / kThreadsPerRow; top < rows_; top += kRows * kMergedRows) {
-      Merged merged[kRows];
-#pragma unroll 1
-      for (int first = 0; first < parts_; first += kParts) {
-        float2 states[kRows][kParts];
-        float4 parts[kRows][kParts];
+    for (uint32_t i = threadIdx.x / kRowChunks; i < team_rows; i += kThreads / kRowChunks) {
+      const int row = i / 8 * kRowsPerWarp + half * 8 + i % 8;
+      if (row >= rows_) return;
+      PartialChunk parts[Config::kConsumerWarps];
 #pragma unroll
-        for (int i = 0; i < kRows * kParts; ++i) {
-          const int row = top + i / kParts * kMergedRows;
-          const float* from = partials_ + row * RowStride() + (first + i % kParts) * kRowFloats;
-          const bool exists = (i < kParts || row < rows_) && first + i % kParts < parts_;
-          states[i / kParts][i % kParts] =
-              exists ? __ldcg(reinterpret_cast<const float2*>(from + kHeadDim))
-                     : float2{-INFINITY, 0};
-          parts[i / kParts][i % kParts] =
-              exists ? __ldcg(reinterpret_cast<const float4*>(from + column)) : float4{};
-        }
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) merged[i].Add(states[i], parts[i]);
+      for (int team = 0; team < Config::kConsumerWarps; ++team) {
+        if (team >= teams_.count()) continue;
+        const Row& from = exchange_[team * team_rows + i];
+        parts[team] = {*reinterpret_cast<const float4*>(from.output + column), from.state};
       }
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (top + i * kMergedRows >= rows_) break;
-        const FinalRow out = Finish(top + i * kMergedRows, merged[i].state, column);
-        out.Write(0, merged[i].sums.x, merged[i].sums.y);
-        out.Write(2, merged[i].sums.z, merged[i].sums.w);
+      PartialChunk merged;
+      merged.Add(parts);
+      if (destination_.parts() == 1) {
+        destination_.Finish(row, column, merged);
+      } else {
+        Row& to = destination_.Partials(row)[destination_.my_part()];
+        *reinterpret_cast<float4*>(to.output + column) = merged.output;
+        if (column == 0) to.state = merged.state;
       }
     }
   }
 
-  const AttentionParams& params_;
-  const cutlass::FastDivmod& group_;
-  const Segment& segment_;
-  int rows_;
-  int my_part_;
-  int parts_;
-  uint32_t* counter_;
-  float* partials_;
+  const DecodeArguments& arguments_;
+  const Destination<kHeadDim> destination_;
+  const int rows_;
+  const Teams<Config> teams_;
+  Row* const exchange_;
 };
 
 }  // namespace kernelwire::cuda::hopper

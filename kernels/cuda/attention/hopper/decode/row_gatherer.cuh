@@ -3,36 +3,46 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
+#include "kernels/cuda/attention/hopper/decode/arguments.cuh"
 
 namespace kernelwire::cuda::hopper {
 
 // The warp that fills a ring from pages that are too small for TMA's boxes. Each lane looks up some
-// rows of a block, and the warp then copies them with cp.async. Rows past the sequence, and those
-// of a page that is not in the pool, read as zeros. The tensor cores see the rows only after a
-// reader has called cute::tma_store_fence.
-template <typename Ring>
+// rows, a block ahead, and the warp then copies them with cp.async. Rows past the sequence, and
+// those of a page that is not in the pool, read as zeros. wgmma sees the rows only after a reader
+// has called cute::tma_store_fence.
+template <typename Config>
 class RowGatherer {
  public:
-  CUTE_DEVICE RowGatherer(const AttentionParams& params, const AttentionTensor& cache, int columns,
-                          Ring& ring)
-      : params_(params),
+  CUTE_DEVICE RowGatherer(const DecodeArguments& arguments, const AttentionTensor& cache,
+                          int columns, Config::Ring& ring)
+      : arguments_(arguments),
+        params_(arguments.params),
         cache_(cache),
-        element_bytes_(BitsOf(cache.type) / 8),
-        row_bytes_(columns * element_bytes_),
+        row_bytes_(columns * kElementBytes),
         ring_(ring) {}
 
   CUTE_DEVICE void Load(const KeyBlocks& key_blocks) {
+    const int32_t* table = params_.page_table + int64_t{key_blocks.batch} * params_.max_pages;
+    const int end = min(key_blocks.kv_len, key_blocks.first_key + key_blocks.blocks * Tile::kRows);
+    const auto page_of = [&](int key) {
+      return key < end ? table[arguments_.page_size.div(key)] : -1;
+    };
+    int key = key_blocks.first_key + Lane();
+    int32_t pages[kRowsPerLane];
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) pages[i] = page_of(key + i * kWarpSize);
 #pragma unroll 1
     for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
-      uintptr_t rows[Tile::kRows / kWarpSize];
+      uintptr_t rows[kRowsPerLane];
 #pragma unroll
-      for (int i = 0; i < Tile::kRows / kWarpSize; ++i) {
-        rows[i] =
-            Locate(key_blocks, key_blocks.first_key + block * Tile::kRows + i * kWarpSize + Lane());
+      for (int i = 0; i < kRowsPerLane; ++i, key += kWarpSize) {
+        rows[i] = Locate(pages[i], key);
+        pages[i] = page_of(key + Tile::kRows);
       }
       uint64_t* full = ring_.pipeline.Acquire(at_);
 #pragma unroll
-      for (int i = 0; i < Tile::kRows / kWarpSize; ++i) Copy(rows[i], i * kWarpSize);
+      for (int i = 0; i < kRowsPerLane; ++i) Copy(rows[i], i * kWarpSize);
       // Each lane holds the barrier up until its copies have landed.
       asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
                    :
@@ -44,45 +54,49 @@ class RowGatherer {
   }
 
  private:
-  using Tile = Ring::Tile;
-  static constexpr int kRowUnits = Tile::kRowBytes / sizeof(uint4);
+  using Tile = Config::Ring::Tile;
+  static constexpr int kElementBytes = BytesOf(Config::kCacheType, 1);
+  static constexpr int kRowsPerLane = Tile::kRows / kWarpSize;
+  // One instruction copies a panel's width of several rows.
+  static constexpr int kLanesPerRow = std::min(Config::kRowBytes, kPanelBytes) / 16;
+  static constexpr uintptr_t kAbsent = 1;  // No row's address is odd.
 
-  // The address of a key's row, or 0.
-  CUTE_DEVICE uintptr_t Locate(const KeyBlocks& key_blocks, uint32_t key) const {
-    if (key >= key_blocks.kv_len) return 0;
-    const uint32_t page_size = params_.kv_rows;
-    const uint32_t page =
-        params_.page_table[int64_t{key_blocks.batch} * params_.max_pages + key / page_size];
-    if (page >= params_.pages) return 0;
+  CUTE_DEVICE uintptr_t Locate(uint32_t page, int key) const {
+    if (page >= params_.pages) return reinterpret_cast<uintptr_t>(params_.q.data) | kAbsent;
     return reinterpret_cast<uintptr_t>(cache_.data) +
-           cache_.Offset(page, key % page_size, key_blocks.kv_head) * element_bytes_;
+           cache_.Offset(page, arguments_.page_size.rem(key), KvHead()) * kElementBytes;
   }
 
   // The rows that the lanes have located, to `first_row` of the tile and on.
   CUTE_DEVICE void Copy(uintptr_t located, int first_row) {
-    const int unit = Lane() % kRowUnits;
-    const int byte = unit * sizeof(uint4);
-#pragma unroll 4
-    for (int first = 0; first < kWarpSize; first += kWarpSize / kRowUnits) {
-      const int row = first + Lane() / kRowUnits;
+    const uint32_t unit = Lane() % kLanesPerRow;
+    const uint32_t tile = cute::cast_smem_ptr_to_uint(&ring_.tiles[at_.stage]);
+#pragma unroll
+    for (int first = 0; first < kWarpSize; first += kWarpSize / kLanesPerRow) {
+      const uint32_t row = first + Lane() / kLanesPerRow;
       const uintptr_t from = __shfl_sync(~0U, located, row);
-      const bool exists = from != 0 && byte < row_bytes_;
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;"
-          :
-          : "r"(cute::cast_smem_ptr_to_uint(&ring_.tiles[at_.stage].At(first_row + row, unit))),
-            "l"(exists ? from + byte : reinterpret_cast<uintptr_t>(params_.q.data)),
-            "r"(exists ? 16 : 0)
-          : "memory");
+      const uint32_t to = tile + (first_row + row) * kPanelBytes + (unit ^ row % 8) * 16;
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        const int byte = panel * kPanelBytes + unit * 16;
+        const uint32_t is_zero = (from & kAbsent) != 0 || byte >= row_bytes_;
+        asm volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
+            "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
+            :
+            : "r"(to + panel * Tile::kPanelUnits * 16), "l"((from & ~kAbsent) + byte), "r"(is_zero),
+              "l"(static_cast<uint64_t>(CacheHint::EVICT_FIRST))
+            : "memory");
+      }
     }
   }
 
+  const DecodeArguments& arguments_;
   const AttentionParams& params_;
   const AttentionTensor& cache_;
-  const int element_bytes_;
   const int row_bytes_;
-  Ring& ring_;
-  Ring::Cursor at_;
+  Config::Ring& ring_;
+  Config::Ring::Cursor at_;
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -3,112 +3,160 @@
 #include <cstdint>
 
 #include "kernels/common/attention/rules.h"
-#include "kernels/common/attention/sequences.h"
-#include "kernels/cuda/attention/hopper/attention.h"
-#include "kernels/cuda/attention/hopper/block_ring.cuh"
+#include "kernels/cuda/attention/hopper/decode/arguments.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// The blocks of one sequence that fall into one split.
-struct Segment {
-  // The splits that its sequence is spread over.
-  CUTE_DEVICE int FirstSplit() const { return sequence_begin / split_size; }
-  CUTE_DEVICE int LastSplit() const { return (sequence_end - 1) / split_size; }
+// Carries segments from the scheduler's warp to the others. One that does not exist ends them.
+struct SegmentQueue {
+  static constexpr int kStages = 4;
+  using Cursor = Pipeline<kStages>::Cursor;
 
-  Sequence sequence;
-  KeyBlocks key_blocks;
-  int32_t sequence_begin;  // Among the blocks of all sequences.
-  int32_t sequence_end;
-  int32_t split_size;
-};
-
-CUTE_DEVICE int KvHead() { return blockIdx.x; }
-CUTE_DEVICE int Split() { return blockIdx.y; }
-// Among the KV head's query rows. Blocks that differ only in this read the same keys at about the
-// same time, so that all but one find them in L2.
-CUTE_DEVICE int FirstRow() { return blockIdx.z * kDecodeTileRows; }
-
-// Split-KV scheduling. Lays the visible key blocks of all sequences end to end, and cuts them into
-// equal splits, however the lengths differ. Each thread block takes one split of one KV head, so
-// the heads of a key are read at about the same time.
-//
-// Every warp works this out for itself, 32 sequences at a time, before it can load anything. A lone
-// warp runs only some 300 instructions a microsecond, so this path is kept short.
-template <int kBlockKeys>
-class SplitKv {
- public:
-  CUTE_DEVICE SplitKv(const AttentionParams& params, const SequenceCheck& check)
-      : params_(params), check_(check) {}
+  // Called by a whole warp, of which one lane has the segment.
+  CUTE_DEVICE void Push(Cursor& at, const Segment& segment, bool is_mine) {
+    uint64_t* full = pipeline.Acquire(at);
+    if (is_mine) {
+      slots[at.stage] = segment;
+      Barrier::arrive(full);
+    }
+    at.Advance();
+  }
 
   // Called by a whole warp.
   template <typename Visit>
-  CUTE_DEVICE void ForEachSegment(Visit visit) const {
-    Extent mine = Measure(Lane());
-    uint32_t total = mine.blocks;
+  CUTE_DEVICE void ForEach(Visit visit) {
 #pragma unroll 1
-    for (int batch = 32 + Lane(); batch < params_.batch; batch += 32)
-      total += Measure(batch).blocks;
-    const int size = (__reduce_add_sync(~0U, total) + gridDim.y - 1) / gridDim.y;
+    for (Cursor at;; pipeline.Release(at)) {
+      pipeline.Wait(at);
+      if (!slots[at.stage].exists()) return;
+      visit(slots[at.stage]);
+      __syncwarp();
+    }
+  }
+
+  Segment slots[kStages];
+  Pipeline<kStages> pipeline;
+};
+
+// Whether a sequence is this kernel's, and not the prefill kernel's.
+CUTE_DEVICE bool Decodes(const AttentionParams& params, const Sequence& sequence) {
+  return params.least_queries == 0 || sequence.q_len < params.least_queries;
+}
+
+// Split-KV scheduling. Lays the visible key blocks of all sequences end to end, and cuts them into
+// equal splits, however the lengths differ. A sequence with more tiles of rows than the grid is
+// laid down in several passes. Each thread block takes one split of one KV head, so the heads of a
+// key are read at about the same time.
+//
+// One warp works this out, 32 sequences at a time, before anything can be loaded. A lone warp runs
+// only some 300 instructions a microsecond, so this path is kept short.
+template <int kBlockKeys>
+class SplitKv {
+ public:
+  CUTE_DEVICE explicit SplitKv(const DecodeArguments& arguments)
+      : arguments_(arguments), params_(arguments.params), batch_(arguments.check.batch) {}
+
+  // Called by a whole warp. Calls visit(segment, lane), where only that lane's segment counts,
+  // until it returns false.
+  template <typename Visit>
+  CUTE_DEVICE void ForEachSegment(Visit visit) const {
+    // The first 32 sequences come last, and so need not be measured again.
+    Extent mine;
+    int total = 0;
+    bool in_order = true;
+#pragma unroll 1
+    for (int first = (batch_ - 1) & -kWarpSize; first >= 0; first -= kWarpSize) {
+      mine = Measure(first + Lane());
+      total += mine.passes * mine.blocks;
+      in_order &= (mine.sequence.q_len | mine.sequence.kv_len) >= 0;
+    }
+    // Sequences that overlap could be any amount of work, and fail their call anyway.
+    if (!__all_sync(~0U, in_order)) return;
+    const int size = arguments_.splits.div(__reduce_add_sync(~0U, total) + gridDim.y - 1);
     const int begin = Split() * size;
     const int end = begin + size;
 
 #pragma unroll 1
     for (int first = 0, passed = 0;; mine = Measure(first + Lane())) {
-      const int my_end = passed + SumUpToLane(mine.blocks);
-      uint32_t lanes = __ballot_sync(~0U, min(my_end, end) > max(my_end - mine.blocks, begin));
+      const int my_end = passed + SumUpToLane(mine.passes * mine.blocks);
+      const int my_begin = my_end - mine.passes * mine.blocks;
+      uint32_t lanes = __ballot_sync(~0U, min(my_end, end) > max(my_begin, begin));
 #pragma unroll 1
       for (; lanes != 0; lanes &= lanes - 1) {
         const int lane = __ffs(lanes) - 1;
-        const auto theirs = [&](int value) { return __shfl_sync(~0U, value, lane); };
-        Segment segment{.sequence = {.q_len = theirs(mine.sequence.q_len),
-                                     .kv_len = theirs(mine.sequence.kv_len),
-                                     .q_position = theirs(mine.sequence.q_position)},
-                        .sequence_begin = theirs(my_end - mine.blocks),
-                        .sequence_end = theirs(my_end),
-                        .split_size = size};
-        const int skipped = max(begin - segment.sequence_begin, 0);
-        segment.key_blocks = {
-            .batch = first + lane,
-            .kv_head = KvHead(),
-            .kv_len = segment.sequence.kv_len,
-            .first_key = theirs(mine.first_key) + skipped * kBlockKeys,
-            .blocks = min(segment.sequence_end, end) - segment.sequence_begin - skipped};
-        visit(segment);
+#pragma unroll 1
+        for (int pass = 0, passes = __shfl_sync(~0U, mine.passes, lane); pass < passes; ++pass) {
+          const Segment segment = Cut(mine, first + lane, pass, my_begin, size);
+          const bool has_work = segment.exists() && segment.key_blocks.blocks > 0;
+          if (__shfl_sync(~0U, has_work, lane) && !visit(segment, lane)) return;
+        }
       }
-      first += 32;
-      passed = __shfl_sync(~0U, my_end, 31);
-      if (first >= params_.batch || passed >= end) return;
+      first += kWarpSize;
+      passed = __shfl_sync(~0U, my_end, kWarpSize - 1);
+      if (first >= batch_ || passed >= end) return;
     }
   }
 
  private:
+  // A tile of so few blocks goes whole to the split where it begins: a merge would take longer.
+  static constexpr int kMostWholeBlocks = 3;
+
   struct Extent {
     Sequence sequence;
-    int first_key = 0;
+    KeyRange keys;
     int blocks = 0;
+    int passes = 0;
   };
 
-  // A sequence that sees no key still has a block, all masked, so that its output gets written.
+  // Queries that see no key still have a block, all masked, so that their output gets written.
   CUTE_DEVICE Extent Measure(int batch) const {
-    if (batch >= params_.batch) return {};
-    const Sequence sequence = check_.Clamped(batch);
-    const KeyRange keys = VisibleKeys(params_, sequence, 0, params_.q_rows - 1);
-    const uint32_t first_key = static_cast<uint32_t>(keys.begin) / kBlockKeys * kBlockKeys;
-    const int blocks = (keys.end - first_key + kBlockKeys - 1) / kBlockKeys;
-    return {sequence, static_cast<int>(first_key), max(blocks, 1)};
+    if (batch >= batch_) return {};
+    const Sequence sequence = arguments_.check.Clamped(batch);
+    KeyRange keys = VisibleKeys(params_, sequence, 0, sequence.q_len - 1);
+    keys.begin &= arguments_.key_mask;
+    const int blocks = static_cast<uint32_t>(keys.end - keys.begin + kBlockKeys - 1) / kBlockKeys;
+    const int rows = Decodes(params_, sequence) ? sequence.q_len * arguments_.group.divisor : 0;
+    return {sequence, keys, max(blocks, 1),
+            arguments_.pass_rows.div(rows + arguments_.pass_rows.divisor - 1)};
   }
 
-  CUTE_DEVICE static int SumUpToLane(int sum) {
+  // This thread block's part of one pass over a sequence whose blocks start at `origin`.
+  CUTE_DEVICE Segment Cut(const Extent& extent, int batch, int pass, int origin, int size) const {
+    const int begin = origin + pass * extent.blocks;
+    const bool is_whole = extent.blocks <= kMostWholeBlocks;
+    const int end = begin + (is_whole ? 1 : extent.blocks);
+    const int from = max(begin, Split() * size);
+    const int blocks = min(end, Split() * size + size) - from;
+    const int first_row = pass * arguments_.pass_rows.divisor + blockIdx.z * arguments_.tile_rows;
+    const int rows = extent.sequence.q_len * arguments_.group.divisor - first_row;
+    const int first_split = begin / static_cast<uint32_t>(size);
+    const int last_split = (end - 1) / static_cast<uint32_t>(size);
+    return {.sequence = extent.sequence,
+            .key_blocks = {.batch = batch,
+                           .kv_head = KvHead(),
+                           .kv_begin = extent.sequence.kv_begin,
+                           .kv_len = extent.sequence.kv_len,
+                           .first_key = extent.keys.begin + (from - begin) * kBlockKeys,
+                           .blocks = is_whole && blocks > 0 ? extent.blocks : blocks},
+            .end_key = extent.keys.end,
+            .first_row = first_row,
+            .rows = min(rows, arguments_.tile_rows),
+            .first_split = first_split,
+            .splits = last_split - first_split + 1};
+  }
+
+  CUTE_DEVICE int SumUpToLane(int sum) const {
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const int lower = __shfl_up_sync(~0U, sum, distance);
       if (Lane() >= distance) sum += lower;
     }
     return sum;
   }
 
+  const DecodeArguments& arguments_;
   const AttentionParams& params_;
-  const SequenceCheck& check_;
+  const int batch_;
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/widen_pair.cuh"
 
@@ -28,6 +29,31 @@ CUTE_DEVICE void WidenTile(SharedTile<kRows, kColumns>& from, int rows,
     to.At(row, 2 * unit + 1) = widen(codes.z, codes.w);
   }
   cute::tma_store_fence();
+}
+
+// The warpgroup that takes each block of FP8 keys and values to the rings that wgmma reads.
+template <typename Config>
+CUTE_DEVICE void WidenBlocks(typename Config::Shared& shared) {
+  typename Config::Ring::Cursor from_at;
+  typename Config::ReadRing::Cursor to_at;
+  shared.segments.ForEach([&](const Segment& segment) {
+    const KeyBlocks key_blocks = segment.key_blocks;
+#pragma unroll 1
+    for (int block = 0; block < key_blocks.blocks; ++block, from_at.Advance(), to_at.Advance()) {
+      const int rows = key_blocks.kv_len - key_blocks.first_key - block * Config::kBlockKeys;
+#pragma unroll
+      for (int ring = kKeys; ring <= kValues; ++ring) {
+        auto at = from_at;
+        auto& from = shared.rings[ring].Wait(at);
+        uint64_t* full = shared.widened[ring].pipeline.Acquire(to_at);
+        WidenTile<Config::kCacheType, Config::kType>(from, rows,
+                                                     shared.widened[ring].tiles[to_at.stage]);
+        __syncwarp();
+        if (Lane() == 0) Barrier::arrive(full);
+        shared.rings[ring].pipeline.Release(at);
+      }
+    }
+  });
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -1,6 +1,9 @@
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention/hopper/decode/launch.h"
 #include "server/plan/lowering/cuda/hopper/attention.h"
 #include "server/plan/lowering/cuda/hopper/attention_problem.h"
@@ -8,16 +11,54 @@
 namespace kernelwire::cuda {
 namespace {
 
-// On a long cache, splitting the keys repays reading them from L2 again for each tile of rows.
+// More queries fill the prefill kernel's tiles, each of which has those of one head.
+constexpr int kFewQueries = 64;
+constexpr int64_t kPrefillTileRows = 128;
+// On a long cache, splitting the keys repays the merge of many rows.
 constexpr int64_t kLongCache = 1024;
-constexpr int64_t kMaxDecodeQueries = 64;
-constexpr int64_t kMaxDecodeRows = 8 * hopper::kDecodeTileRows;
 
-absl::Status CheckFp8Cache(const HopperAttentionProblem& problem) {
-  if (problem.widest_head_dim() > hopper::kMaxFp8CacheHeadDim) {
-    return Decline("it takes an FP8 cache only up to head_dim ", hopper::kMaxFp8CacheHeadDim);
+int64_t MeanLength(const Value& operand, int64_t rows, int64_t batch) {
+  return operand.ragged ? CeilDiv(rows, std::max<int64_t>(batch, 1)) : rows;
+}
+
+// Whether the decode kernel is the faster for sequences of the mean lengths.
+bool SuitsMeanSequence(const HopperAttentionProblem& problem, const DeviceInfo& device) {
+  const int64_t queries = MeanLength(problem.q, problem.q_rows, problem.batch);
+  const int64_t keys = MeanLength(problem.k, problem.keys, problem.batch);
+  if (queries * (problem.heads / problem.kv_heads) <= hopper::kDecodeTileRows) return true;
+  if (keys < kLongCache) return false;
+  const int64_t prefill_tiles = problem.batch * problem.heads * CeilDiv(queries, kPrefillTileRows);
+  return queries <= kFewQueries || (2 * prefill_tiles <= device.processors && keys >= 8 * queries);
+}
+
+// Whether ragged queries may be a mix of decode steps and prompts.
+bool MayBeMixed(const HopperAttentionProblem& problem) {
+  return problem.q.ragged && problem.batch > 1 && problem.q_rows > kFewQueries;
+}
+
+absl::Status CheckLengths(const Operation& operation, const VariantBuilder& builder) {
+  const HopperAttentionProblem problem(operation, builder);
+  if (MayBeMixed(problem)) {
+    const int64_t all_keys = problem.keys * (problem.k.ragged ? 1 : problem.batch);
+    if (all_keys < 2 * problem.q_rows) return Decline("it needs twice as many keys as queries");
+    if (HopperPrefillSupports(operation, builder).ok()) return absl::OkStatus();
   }
-  return problem.CheckFp8CacheRows();
+  if (SuitsMeanSequence(problem, builder.device())) return absl::OkStatus();
+  return Decline("a KV head has ", problem.rows_per_kv_head(),
+                 " query rows, and it takes more than ", hopper::kDecodeTileRows,
+                 " only for few queries on a long cache");
+}
+
+// The kernel counts a KV head's rows, and the blocks of keys of all tiles, in 32 bits.
+absl::Status CheckWork(const HopperAttentionProblem& problem) {
+  constexpr int64_t kMost = 1 << 30;
+  const int64_t rows = problem.rows_per_kv_head();
+  const int64_t more_tiles =
+      rows / hopper::kDecodeTileRows * (problem.q.ragged ? 1 : problem.batch);
+  if (rows > kMost || more_tiles > kMost / (problem.keys / 32 + 1)) {
+    return Decline("it has too many queries for so many keys");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -25,35 +66,50 @@ absl::Status CheckFp8Cache(const HopperAttentionProblem& problem) {
 absl::Status HopperDecodeSupports(const Operation& operation, const VariantBuilder& builder) {
   const HopperAttentionProblem problem(operation, builder);
   ABSL_RETURN_IF_ERROR(problem.CheckDeviceAndSize(builder.device()));
-  const int64_t most_rows = problem.q_rows <= kMaxDecodeQueries && problem.keys >= kLongCache
-                                ? kMaxDecodeRows
-                                : hopper::kDecodeTileRows;
-  if (problem.rows_per_kv_head() > most_rows) {
-    return Decline("a KV head has ", problem.rows_per_kv_head(), " query rows, and it takes ",
-                   most_rows);
-  }
-  if (problem.q.ragged || problem.k.ragged) return Decline("it takes no ragged operand");
+  ABSL_RETURN_IF_ERROR(CheckLengths(operation, builder));
+  ABSL_RETURN_IF_ERROR(CheckWork(problem));
   if (problem.drops()) return Decline("it takes no dropout");
   if (!IsHalf(problem.q_type) || problem.o_type != problem.q_type ||
       problem.v_type != problem.k_type ||
       (problem.k_type != problem.q_type && !IsOcpFp8(problem.k_type))) {
     return problem.DeclineTypes("one 16-bit type, or k and v of one FP8 type");
   }
-  return IsOcpFp8(problem.k_type) ? CheckFp8Cache(problem) : absl::OkStatus();
+  return IsOcpFp8(problem.k_type) ? problem.CheckFp8CacheRows() : absl::OkStatus();
 }
 
 absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& builder) {
   const HopperAttentionProblem problem(operation, builder);
   const ValueId scratch = builder.Temporary(
-      DataType::kFloat32,
-      {hopper::DecodeScratchFloats(problem.rows_per_kv_head(), problem.widest_head_dim(),
-                                   builder.device().processors)});
+      DataType::kUint8,
+      {hopper::DecodeScratchBytes(problem.rows_per_kv_head(), problem.widest_head_dim(),
+                                  builder.device().processors)});
+  std::optional<ValueId> sequences;
+  if (MayBeMixed(problem) && HopperPrefillSupports(operation, builder).ok()) {
+    builder.Note(absl::StrCat("leaves sequences of more than ", kFewQueries,
+                              " queries to flash_attn/hopper"));
+    sequences = builder.Temporary(DataType::kUint8, {problem.batch, int64_t{sizeof(Sequence)}});
+  }
+  const auto prefill = problem.q_type == DataType::kFloat16
+                           ? hopper::LaunchPrefill<DataType::kFloat16>
+                           : hopper::LaunchPrefill<DataType::kBFloat16>;
   AttentionOperands::Needs needs = kHopperAttentionNeeds;
   needs.checks_sequences = true;
   return LowerHopperAttention(
-      operation, needs, builder, [scratch](auto& operands, auto& context, auto launch) {
-        return hopper::LaunchDecode(operands.Resolve(context), operands.ResolveCheck(context),
-                                    static_cast<float*>(context[scratch].data), launch);
+      operation, needs, builder, [=](auto& operands, auto& context, hopper::Launch launch) {
+        AttentionParams params = operands.Resolve(context);
+        SequenceCheck check = operands.ResolveCheck(context);
+        // Otherwise a sequence can be long only if others are empty, and decode takes it too.
+        const bool is_mixed =
+            sequences && params.ragged_q && params.q_rows - (params.batch - 1) > kFewQueries;
+        if (is_mixed) {
+          params.least_queries = kFewQueries + 1;
+          params.sequences = check.sequences = static_cast<Sequence*>(context[sequences].data);
+        }
+        const cudaError_t error =
+            hopper::LaunchDecode(params, check, context[scratch].data, launch);
+        if (error != cudaSuccess || !is_mixed) return error;
+        launch.dependent = true;
+        return prefill(params, launch);
       });
 }
 
