@@ -55,6 +55,8 @@ class Stream {
   virtual bool can_stop() const { return false; }
   // Call before Start. If can_stop(), the work ends with CANCELLED soon after a stop is requested.
   virtual void set_stop_token(const std::stop_token& /*stop*/) {}
+  // Call before Start. Urgent work gets each processor that other streams' kernels let go of.
+  virtual void set_urgent(bool /*is_urgent*/) {}
 
   // For use by Work. The caller sets the launch context's `fault`.
   virtual LaunchContext launch_context() const = 0;

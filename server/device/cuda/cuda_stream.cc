@@ -24,16 +24,29 @@ constexpr std::chrono::milliseconds kFailureCheckPeriod(10);
 
 static_assert(Stream::kWordBytes % cuda::kZeroCopyWordBytes == 0);
 
+using StreamHandle = CudaHandle<CUstream_st, cudaStreamDestroy>;
+
+absl::Status CreateStream(int priority, StreamHandle& handle) {
+  cudaStream_t stream = nullptr;
+  const cudaError_t error = cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority);
+  handle.reset(stream);
+  return CudaStatus(error, "creating a stream");
+}
+
 class CudaStream final : public Stream {
  public:
   CudaStream(int ordinal, const cuda::BlasLt& blas) : ordinal_(ordinal), blas_(blas) {}
 
   absl::Status Open() {
     EnterCuda(ordinal_);
-    cudaStream_t stream = nullptr;
+    int least_priority = 0;
+    int greatest_priority = 0;
     ABSL_RETURN_IF_ERROR(
-        CudaStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
-    stream_.reset(stream);
+        CudaStatus(cudaDeviceGetStreamPriorityRange(&least_priority, &greatest_priority),
+                   "asking for stream priorities"));
+    ABSL_RETURN_IF_ERROR(CreateStream(least_priority, ordinary_stream_));
+    ABSL_RETURN_IF_ERROR(CreateStream(greatest_priority, urgent_stream_));
+    stream_ = ordinary_stream_.get();
     cudaEvent_t event = nullptr;
     ABSL_RETURN_IF_ERROR(
         CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event"));
@@ -51,7 +64,7 @@ class CudaStream final : public Stream {
     ABSL_RETURN_IF_ERROR(Fetch(nullptr, nullptr, 0));  // Loads the two kernels.
     ABSL_RETURN_IF_ERROR(Zero(memory_.get() + kBlasWorkspaceBytes, kCounterBytes));
     ABSL_RETURN_IF_ERROR(Deliver(nullptr, nullptr, 0));
-    return CudaStatus(cudaStreamSynchronize(stream), "preparing a stream");
+    return CudaStatus(cudaStreamSynchronize(stream_), "preparing a stream");
   }
 
   void Start(Work work, Finished finished) override {
@@ -62,6 +75,12 @@ class CudaStream final : public Stream {
     finished_ = std::move(finished);
     next_query_ = Clock::now() + kFailureCheckPeriod;
     awaits_poll_ = true;
+  }
+
+  // A stream's priority is fixed, so there are two. A graph takes that of the one it is launched
+  // on.
+  void set_urgent(bool is_urgent) override {
+    stream_ = (is_urgent ? urgent_stream_ : ordinary_stream_).get();
   }
 
   void Poll() override {
@@ -79,7 +98,7 @@ class CudaStream final : public Stream {
 
   LaunchContext launch_context() const override {
     LaunchContext launch_context;
-    launch_context.cuda_stream = stream_.get();
+    launch_context.cuda_stream = stream_;
     launch_context.blas = &blas_;
     launch_context.blas_workspace = {memory_.get(), kBlasWorkspaceBytes};
     launch_context.counters = reinterpret_cast<uint32_t*>(memory_.get() + kBlasWorkspaceBytes);
@@ -87,15 +106,15 @@ class CudaStream final : public Stream {
   }
 
   absl::Status CopyToDevice(std::byte* to, const std::byte* pinned, int64_t bytes) override {
-    return CudaStatus(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, stream_.get()),
+    return CudaStatus(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, stream_),
                       "copying to the GPU");
   }
   absl::Status CopyToHost(std::byte* pinned, const std::byte* from, int64_t bytes) override {
-    return CudaStatus(cudaMemcpyAsync(pinned, from, bytes, cudaMemcpyDeviceToHost, stream_.get()),
+    return CudaStatus(cudaMemcpyAsync(pinned, from, bytes, cudaMemcpyDeviceToHost, stream_),
                       "copying from the GPU");
   }
   absl::Status Zero(std::byte* data, int64_t bytes) override {
-    return CudaStatus(cudaMemsetAsync(data, 0, bytes, stream_.get()), "zeroing GPU memory");
+    return CudaStatus(cudaMemsetAsync(data, 0, bytes, stream_), "zeroing GPU memory");
   }
 
   // A large input goes by cudaMemcpyAsync. The kernel then copies nothing, but still notes the
@@ -103,15 +122,15 @@ class CudaStream final : public Stream {
   absl::Status Fetch(std::byte* to, const std::byte* pinned, int64_t bytes) override {
     const bool is_small = bytes <= kMaxZeroCopyBytes;
     if (!is_small) ABSL_RETURN_IF_ERROR(CopyToDevice(to, pinned, bytes));
-    return CudaStatus(cuda::Fetch(to, pinned, is_small ? static_cast<int>(bytes) : 0,
-                                  completion_.get(), stream_.get()),
-                      "fetching inputs");
+    return CudaStatus(
+        cuda::Fetch(to, pinned, is_small ? static_cast<int>(bytes) : 0, completion_.get(), stream_),
+        "fetching inputs");
   }
   absl::Status Deliver(std::byte* pinned, const std::byte* from, int64_t bytes) override {
     const bool is_small = bytes <= kMaxZeroCopyBytes;
     ABSL_RETURN_IF_ERROR(
         CudaStatus(cuda::Deliver(pinned, from, is_small ? static_cast<int>(bytes) : 0,
-                                 completion_.get(), stream_.get()),
+                                 completion_.get(), stream_),
                    "delivering outputs"));
     signals_completion_ = is_small;
     return is_small ? absl::OkStatus() : CopyToHost(pinned, from, bytes);
@@ -122,24 +141,23 @@ class CudaStream final : public Stream {
 
   bool can_follow() const override { return true; }
   absl::Status Lead() override {
-    return CudaStatus(cudaEventRecord(lead_.get(), stream_.get()), "recording an event");
+    return CudaStatus(cudaEventRecord(lead_.get(), stream_), "recording an event");
   }
   absl::Status Follow(const Stream& leader) override {
     cudaEvent_t event = static_cast<const CudaStream&>(leader).lead_.get();
-    return CudaStatus(cudaStreamWaitEvent(stream_.get(), event), "waiting for an event");
+    return CudaStatus(cudaStreamWaitEvent(stream_, event), "waiting for an event");
   }
 
   bool can_capture() const override { return true; }
 
   absl::StatusOr<std::unique_ptr<CapturedGraph>> Capture(Work work) override {
     // Thread-local, so that other threads may go on allocating and polling.
-    absl::Status status =
-        CudaStatus(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
-                   "beginning a capture");
+    absl::Status status = CudaStatus(
+        cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "beginning a capture");
     cudaGraph_t captured = nullptr;
     if (status.ok()) {
       status = work();
-      status.Update(CudaStatus(cudaStreamEndCapture(stream_.get(), &captured), "capturing"));
+      status.Update(CudaStatus(cudaStreamEndCapture(stream_, &captured), "capturing"));
     }
     const CudaHandle<CUgraph_st, cudaGraphDestroy> owner(captured);
     cudaGraphExec_t graph = nullptr;
@@ -158,7 +176,7 @@ class CudaStream final : public Stream {
 
     absl::Status Replay() const override {
       ABSL_RETURN_IF_ERROR(
-          CudaStatus(cudaGraphLaunch(graph_.get(), stream_.stream_.get()), "launching a graph"));
+          CudaStatus(cudaGraphLaunch(graph_.get(), stream_.stream_), "launching a graph"));
       stream_.signals_completion_ = signals_completion_;
       return absl::OkStatus();
     }
@@ -183,12 +201,14 @@ class CudaStream final : public Stream {
       next_query_ = now + kFailureCheckPeriod;
     }
     EnterCuda(ordinal_);
-    return cudaStreamQuery(stream_.get());
+    return cudaStreamQuery(stream_);
   }
 
   const int ordinal_;
   const cuda::BlasLt& blas_;
-  CudaHandle<CUstream_st, cudaStreamDestroy> stream_;
+  StreamHandle ordinary_stream_;
+  StreamHandle urgent_stream_;
+  cudaStream_t stream_ = nullptr;  // Whichever of them the current work is on.
   CudaHandle<CUevent_st, cudaEventDestroy> lead_;
   CudaHandle<std::byte, cudaFree> memory_;  // cuBLASLt's workspace, then the counters.
   CudaHandle<cuda::Completion, cudaFreeHost> completion_;

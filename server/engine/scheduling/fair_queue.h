@@ -21,6 +21,9 @@ namespace kernelwire {
 // taking every worker: a tenant's gets only its share of them, and all of it together leaves one
 // free where there are more than two. A tenant's work starts in order, except that short work
 // passes long work that is held back in this way.
+//
+// Short work may also overtake long work that is running, where the workers share one device. Each
+// tenant may do so for as long as that work is estimated to take, so long work cannot starve.
 template <typename Item>
 class FairQueue {
   struct Tenant;
@@ -28,10 +31,16 @@ class FairQueue {
  public:
   // An item's use of a worker.
   class Grant {
+   public:
+    // Whether it may overtake the long work that is running.
+    bool is_urgent() const { return is_urgent_; }
+
+   private:
     friend class FairQueue;
 
     Tenant* tenant_ = nullptr;
     Seconds charge_{};
+    bool is_urgent_ = false;
   };
 
   static constexpr Seconds kLongWork{1e-3};
@@ -69,6 +78,7 @@ class FairQueue {
     Grant grant;
     grant.tenant_ = next;
     grant.charge_ = first.charge;
+    grant.is_urgent_ = TryToOvertake(*next, first.charge);
     CountLong(grant, 1);
     return {std::move(first.item), grant};
   }
@@ -113,6 +123,7 @@ class FairQueue {
     Queue short_work;
     Queue long_work;
     Seconds served{};
+    Seconds overtaken{};  // How far it has got through the long work that has started.
     int64_t running_long = 0;
   };
 
@@ -126,8 +137,16 @@ class FairQueue {
                : &tenant.short_work;
   }
 
+  bool TryToOvertake(Tenant& tenant, Seconds charge) {
+    const Seconds end = std::max(tenant.overtaken, long_ended_) + charge;
+    if (charge >= kLongWork || running_long_ == 0 || end > long_started_) return false;
+    tenant.overtaken = end;
+    return true;
+  }
+
   void CountLong(const Grant& grant, int change) {
     if (grant.charge_ < kLongWork) return;
+    (change > 0 ? long_started_ : long_ended_) += grant.charge_;
     running_long_ += change;
     grant.tenant_->running_long += change;
   }
@@ -137,6 +156,8 @@ class FairQueue {
   absl::node_hash_map<std::string, Tenant> tenants_;
   std::vector<Tenant*> waiting_;  // Those that are not idle.
   Seconds served_{};              // Where the latest grant began.
+  Seconds long_started_{};        // The charges of all long work so far.
+  Seconds long_ended_{};
   int64_t running_long_ = 0;
   int64_t arrivals_ = 0;
 };

@@ -223,6 +223,7 @@ void Scheduler::Launch(Handle entry) {
   Stream& stream = *entry->slot->stream;
   const bool is_pipelined = entry->demands.is_pipelined && stream.can_follow();
   stream.set_stop_token(entry->stop.get_token());
+  stream.set_urgent(entry->grant.is_urgent());
   stream.Start(
       [this, entry, is_pipelined] {
         return is_pipelined ? EnqueueInPipeline(entry) : entry->job->Enqueue(*entry->slot);

@@ -77,6 +77,27 @@ TEST(FairQueueTest, LongWorkGetsItsTenantsShareAndLeavesAWorkerFree) {
   EXPECT_THAT(StartAll(queue), ElementsAre("short"));
 }
 
+TEST(FairQueueTest, ShortWorkOvertakesLongWorkOnlyForAsLongAsThatTakes) {
+  FairQueue<std::string> queue(4, {});
+  const auto is_urgent = [&](const char* tenant, Seconds estimate) {
+    queue.Push(tenant, estimate, "");
+    const auto grant = queue.Pop().second;
+    queue.End(grant, /*ran=*/true);
+    return grant.is_urgent();
+  };
+  constexpr Seconds kCall{0.6e-3};
+  EXPECT_FALSE(is_urgent("flood", kCall));
+
+  queue.Push("busy", 3.5 * kCall, "");
+  const auto running = queue.Pop().second;
+  EXPECT_FALSE(running.is_urgent());
+  for (int call = 0; call < 5; ++call) EXPECT_EQ(is_urgent("flood", kCall), call < 3);
+  EXPECT_TRUE(is_urgent("quiet", kCall));
+
+  queue.End(running, /*ran=*/true);
+  EXPECT_FALSE(is_urgent("quiet", kCall));
+}
+
 TEST(FairQueueTest, ATenantsWorkStartsInOrderWhileNoneIsHeldBack) {
   FairQueue<std::string> queue(8, {});
   for (const std::string item : {"long", "short", "erased", "long", "short"}) {
