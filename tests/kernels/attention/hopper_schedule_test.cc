@@ -16,9 +16,9 @@ constexpr int kTileRows = 192;
 constexpr int kBlockKeys = 128;
 using TestSchedule = Schedule<kTileRows, kBlockKeys>;
 
-AttentionParams Causal(int batch, int rows) {
+AttentionParams Causal(int batch, int rows, int group = 1) {
   return {.batch = batch,
-          .q_heads = 6,
+          .q_heads = 3 * group,
           .kv_heads = 3,
           .head_dim = 64,
           .v_head_dim = 64,
@@ -30,16 +30,37 @@ AttentionParams Causal(int batch, int rows) {
           .window_right = 0};
 }
 
+std::vector<Tile> TilesOf(const AttentionParams& params, const TestSchedule& schedule) {
+  std::vector<Tile> tiles;
+  if (TestSchedule::IsEven(params)) {
+    for (int index = 0; index < schedule.MostTiles(params); ++index) {
+      tiles.push_back(schedule.At(params, index));
+    }
+    return tiles;
+  }
+  for (int batch = 0; batch < params.batch; ++batch) {
+    for (int index = 0; index < schedule.TilesOf(params, params.sequence(batch)); ++index) {
+      tiles.push_back(schedule.At(params, batch, index));
+    }
+  }
+  return tiles;
+}
+
 void ExpectEachRowOnceWithItsKeys(const AttentionParams& params, int64_t section_bytes) {
   std::map<std::tuple<int, int, int>, int> visits;
   const TestSchedule schedule(params, section_bytes);
-  for (int index = 0; index < schedule.size(); ++index) {
-    const Tile tile = schedule.At(params, index);
-    for (int row = tile.first_row; tile.exists() && row < tile.first_row + kTileRows; ++row) {
-      if (!tile.Writes(row)) continue;
-      ASSERT_EQ(++(visits[{tile.batch, tile.head, row}]), 1);
-      ASSERT_EQ(tile.first_key, 0);
-      ASSERT_GT(tile.blocks * kBlockKeys, row);
+  const std::vector<Tile> tiles = TilesOf(params, schedule);
+  EXPECT_LE(tiles.size(), schedule.MostTiles(params));
+  for (const Tile& tile : tiles) {
+    for (int warp = 0; warp < TestSchedule::kWarps; ++warp) {
+      const auto [head, first_row] = schedule.WarpTileOf(tile, warp);
+      ASSERT_EQ(head / (params.q_heads / params.kv_heads), tile.kv_head);
+      for (int row = first_row; row < first_row + kWarpRows; ++row) {
+        if (!tile.Writes(row)) continue;
+        ASSERT_EQ(++(visits[{tile.batch, head, row}]), 1);
+        ASSERT_EQ(tile.first_key, 0);
+        ASSERT_GT(tile.blocks * kBlockKeys, row);
+      }
     }
   }
   EXPECT_EQ(visits.size(), params.q_heads * params.q_rows * (params.ragged_q ? 1 : params.batch));
@@ -48,7 +69,9 @@ void ExpectEachRowOnceWithItsKeys(const AttentionParams& params, int64_t section
 TEST(HopperSchedule, CoversAPaddedBatch) {
   for (const int rows : {1, 64, 191, 192, 193, 700}) {
     for (const int64_t section_bytes : {1, 400'000, 1 << 30}) {
-      ExpectEachRowOnceWithItsKeys(Causal(/*batch=*/3, rows), section_bytes);
+      for (const int group : {1, 2, 7}) {
+        ExpectEachRowOnceWithItsKeys(Causal(/*batch=*/3, rows, group), section_bytes);
+      }
     }
   }
 }
@@ -64,17 +87,33 @@ TEST(HopperSchedule, CoversARaggedBatch) {
       sequence = {.q_begin = tokens, .q_len = rows, .q_rows = rows, .kv_len = rows};
       tokens += rows;
     }
-    AttentionParams params = Causal(static_cast<int>(sequences.size()), tokens);
+    AttentionParams params = Causal(static_cast<int>(sequences.size()), tokens, 1 + round % 5);
     params.ragged_q = true;
     params.sequences = sequences.data();
     ExpectEachRowOnceWithItsKeys(params, /*section_bytes=*/150'000);
   }
 }
 
+TEST(HopperSchedule, PacksTheQueryHeadsOfAKvHeadIntoOneTile) {
+  const AttentionParams params = Causal(/*batch=*/1, /*rows=*/32, /*group=*/6);
+  EXPECT_EQ(TestSchedule(params, /*section_bytes=*/1).MostTiles(params), params.kv_heads);
+}
+
+TEST(HopperSchedule, HasNoTilesForSequencesWithTooFewQueries) {
+  AttentionParams params = Causal(/*batch=*/2, /*rows=*/200);
+  const std::vector<Sequence> sequences = {{.q_len = 8, .q_rows = 200, .kv_len = 200},
+                                           {.q_len = 9, .q_rows = 200, .kv_len = 200}};
+  params.sequences = sequences.data();
+  params.least_queries = 9;
+  const std::vector<Tile> tiles = TilesOf(params, TestSchedule(params, /*section_bytes=*/1));
+  EXPECT_EQ(tiles.size(), 2 * params.kv_heads);
+  for (const Tile& tile : tiles) EXPECT_EQ(tile.batch, 1);
+}
+
 TEST(HopperSchedule, StartsTheLongestTilesOfASectionFirst) {
   const AttentionParams params = Causal(/*batch=*/1, /*rows=*/2000);
   const TestSchedule schedule(params, /*section_bytes=*/1 << 30);
-  for (int index = 1; index < schedule.size(); ++index) {
+  for (int index = 1; index < schedule.MostTiles(params); ++index) {
     EXPECT_LE(schedule.At(params, index).blocks, schedule.At(params, index - 1).blocks);
   }
 }
@@ -82,8 +121,9 @@ TEST(HopperSchedule, StartsTheLongestTilesOfASectionFirst) {
 TEST(HopperSchedule, SkipsTheBlocksThatAWindowHides) {
   AttentionParams params = Causal(/*batch=*/1, /*rows=*/16320);
   params.window_left = 1023;
-  const Tile last = TestSchedule(params, /*section_bytes=*/1).At(params, 0);
-  EXPECT_EQ(last.first_row, 16128);
+  const TestSchedule schedule(params, /*section_bytes=*/1);
+  const Tile last = schedule.At(params, 0);
+  EXPECT_EQ(schedule.WarpTileOf(last, 0).first_row, 16128);
   EXPECT_EQ(last.first_key, 15104);
   EXPECT_EQ(last.blocks, 10);
 }

@@ -18,15 +18,6 @@ inline constexpr int kMaxHeadDim = 256;
 // kernel takes other page sizes.
 inline constexpr int kPageSizeMultiple = 8;
 
-// Takes q, k, v and o of type kType, float16 or bfloat16, and every variant.
-template <DataType kType>
-cudaError_t LaunchPrefill(const AttentionParams& params, const Launch& launch);
-
-// Takes q, k and v in E4M3 and a 16-bit o, without softcap, ALiBi, a mask or dropout. `transposed`
-// is scratch of [batch, kv_heads, v_head_dim, TransposedKeys(max_kv_len)] bytes.
-constexpr int64_t TransposedKeys(int64_t keys) { return RoundUp(std::max<int64_t>(keys, 1), 128); }
-cudaError_t LaunchFp8Prefill(const AttentionParams& params, void* transposed, const Launch& launch);
-
 // The decode kernel (decode/launch.h) has the rows of a KV head in tiles of this many.
 inline constexpr int kDecodeTileRows = 64;
 

@@ -17,7 +17,7 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 // moving (conditional rescaling).
 //
 // Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
-// one FMA. Prescaled scores may be too large for that, as with a mask of -3e38.
+// one FMA. Prescaled scores may be too large to multiply at all, as with a mask of -3e38.
 //
 // A new reference gives the maximum a probability of 2^kLift, to use more of FP8's narrow range.
 template <bool kPrescaled, int kLift = 0>
@@ -38,18 +38,22 @@ class OnlineSoftmax {
       maxima[scores.HalfOf(i)] = fmaxf(maxima[scores.HalfOf(i)], scores[i]);
     }
     const Rescale rescale = Raise(maxima, scale);
-    if (!kPrescaled && rescale.needed) SubtractHugeReferences(scores, scale);
+    if (rescale.needed) [[unlikely]] {
+      SubtractHugeReferences(scores, scale);
+    }
 
     const float origins[2] = {Origin(0), Origin(1)};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      const float origin = origins[scores.HalfOf(i)];
       scores[i] =
-          QuickExp2(kPrescaled ? (scores[i] - origin) * kLog2E : fmaf(scores[i], scale, -origin));
+          QuickExp2(fmaf(scores[i], kPrescaled ? kLog2E : scale, -origins[scores.HalfOf(i)]));
       sums_[scores.HalfOf(i)] += scores[i];
     }
     return rescale;
   }
+
+  // Keeps the compiler from putting the additions off, and holding the probabilities until then.
+  CUTE_DEVICE void PinSums() { asm volatile("" : "+f"(sums_[0]), "+f"(sums_[1])); }
 
   // The score that has probability 1: in natural units if kPrescaled, and otherwise in powers of
   // two.
@@ -76,20 +80,24 @@ class OnlineSoftmax {
   // Whether a reference is too large to fold into the FMA, which would expose the rounding of the
   // product that it came from. So is that of a row with no key yet, to avoid -inf - -inf.
   CUTE_DEVICE bool IsHuge(int half) const {
-    return kPrescaled ? references_[half] == -INFINITY : fabsf(references_[half]) > 0x1p20F;
+    return fabsf(references_[half]) > (kPrescaled ? 0x1p10F : 0x1p20F);
   }
-  CUTE_DEVICE float Origin(int half) const { return IsHuge(half) ? 0 : references_[half]; }
+  CUTE_DEVICE float Origin(int half) const { return IsHuge(half) ? 0 : references_[half] * kUnit; }
 
   template <int kColumns>
   CUTE_DEVICE void SubtractHugeReferences(Accumulator<kColumns>& scores, float scale) const {
     const bool huge[2] = {IsHuge(0) && references_[0] != -INFINITY,
                           IsHuge(1) && references_[1] != -INFINITY};
-    if (!__any_sync(~0U, huge[0] || huge[1])) return;
+    if (!__any_sync(~0U, huge[0] || huge[1])) [[likely]] {
+      return;
+    }
     const float inverse = __fdividef(1, scale);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const int half = scores.HalfOf(i);
-      if (huge[half]) scores[i] = (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
+      if (!huge[half]) continue;
+      scores[i] = kPrescaled ? scores[i] - references_[half]
+                             : (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
     }
   }
 
@@ -102,7 +110,9 @@ class OnlineSoftmax {
       exceeded |= maxima[half] - references_[half] > kSlack / kUnit || IsHuge(half);
     }
     Rescale rescale{.needed = __any_sync(~0U, exceeded) != 0, .factors = {1, 1}};
-    if (!rescale.needed) return rescale;
+    if (!rescale.needed) [[likely]] {
+      return rescale;
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float maximum = fmaxf(maxima[half], __shfl_xor_sync(~0U, maxima[half], 1));

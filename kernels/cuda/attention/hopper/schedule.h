@@ -6,110 +6,155 @@
 #include "base/portable.h"
 #include "kernels/common/attention/params.h"
 #include "kernels/common/attention/rules.h"
+#include "kernels/common/indexing/extent.h"
 
 namespace kernelwire::cuda::hopper {
 
-// A thread block's unit of work: some query rows of one head, and the blocks of keys that they see.
+inline constexpr int kWarpRows = 16;
+
+// What one consumer warp computes: kWarpRows consecutive queries of one head. At either end of a
+// sequence, some or all of them are padding.
+struct WarpTile {
+  int32_t head = 0;
+  int32_t first_row = 0;
+};
+
+// A thread block's unit of work: consecutive warp tiles of one KV head, and the blocks of keys that
+// they see. Warp tiles are numbered by rows and then by head, so the query heads that share keys
+// share a tile, and a few queries fill it.
 struct Tile {
   KW_HOST_DEVICE bool exists() const { return blocks > 0; }
   KW_HOST_DEVICE bool Writes(int32_t row) const { return row >= 0 && row < sequence.q_rows; }
 
   Sequence sequence;
   int32_t batch = 0;
-  int32_t head = 0;
-  int32_t first_row = 0;  // In its sequence. The first tile may start below 0.
+  int32_t kv_head = 0;
+  int32_t first_warp_tile = 0;  // The first tile may start below 0.
   int32_t first_key = 0;
   float scale = 0;
   int32_t blocks = 0;  // Rows that see no key still get one, all masked.
 };
 
-// The tile scheduler: numbers the tiles of a problem in the order in which they should start.
+// Numbers the tiles of a problem in the order in which they should start.
 //
-// Heads are taken in sections whose keys and values stay in L2 together. Within a section the last
-// rows come first: under a causal mask they take longest, which leaves short tiles for the end.
+// KV heads are taken in sections whose keys and values stay in L2 together. Within a section the
+// last rows come first: under a causal mask they take longest, which leaves short tiles for the
+// end.
 template <int kTileRows, int kBlockKeys>
 class Schedule {
  public:
+  static constexpr int kWarps = kTileRows / kWarpRows;
+
   Schedule(const AttentionParams& params, int64_t section_bytes)
-      : section_keys_(static_cast<int32_t>(
-            section_bytes / BytesOf(params.k.type, params.head_dim + params.v_head_dim))),
-        size_(params.q_heads * (params.ragged_q
-                                    ? params.q_rows / kTileRows + params.batch
-                                    : CeilDiv(params.q_rows, kTileRows) * params.batch)) {}
+      : group_(params.q_heads / params.kv_heads),
+        kv_heads_(params.kv_heads),
+        section_keys_(static_cast<int32_t>(
+            section_bytes / BytesOf(params.k.type, params.head_dim + params.v_head_dim))) {}
 
-  KW_HOST_DEVICE int32_t size() const { return size_; }
+  // Whether all sequences have as many tiles. They are then numbered together, so that a section
+  // may span several. Otherwise each sequence's tiles follow those of the one before.
+  KW_HOST_DEVICE static bool IsEven(const AttentionParams& params) {
+    return !params.ragged_q && params.least_queries == 0;
+  }
 
-  // A ragged batch leaves some numbers unused. Their tiles do not exist.
+  // The most tiles that the call can have, which is exact if IsEven.
+  KW_HOST_DEVICE int32_t MostTiles(const AttentionParams& params) const {
+    if (!params.ragged_q) return params.batch * params.kv_heads * TilesPerHead(params.q_rows);
+    const int64_t warp_tiles = (params.q_rows / kWarpRows + params.batch) * group_.size();
+    return params.kv_heads * (static_cast<int32_t>(warp_tiles / kWarps) + params.batch);
+  }
+
+  KW_HOST_DEVICE int32_t TilesOf(const AttentionParams& params, const Sequence& sequence) const {
+    if (sequence.q_len < params.least_queries) return 0;
+    return params.kv_heads * TilesPerHead(sequence.q_rows);
+  }
+
+  // A tile of the call, if IsEven.
   KW_HOST_DEVICE Tile At(const AttentionParams& params, int32_t index) const {
-    Tile tile;
-    int32_t heads = params.q_heads;
-    int32_t rows = params.q_rows;
-    int32_t keys = params.max_kv_len;
-    if (params.ragged_q) {
-      tile.batch = FindSequence(params, index / heads);
-      index -= FirstSlot(params, tile.batch) * heads;
-      rows = params.sequences[tile.batch].q_rows;
-      keys = params.sequences[tile.batch].kv_len;
-    } else {
-      heads *= params.batch;  // All sequences have as many tiles, so a section may span several.
-    }
-    const int32_t tiles_per_head = CeilDiv(rows, kTileRows);
-    if (index >= heads * tiles_per_head) return tile;
+    return Describe(params, 0, params.batch * params.kv_heads, params.q_rows, params.max_kv_len,
+                    index);
+  }
 
-    // Counting from the end puts the section that is short of heads first.
-    const int32_t group = params.q_heads / params.kv_heads;
-    const int32_t kv_heads = std::clamp(section_keys_ / std::max(keys, 1), 1, heads / group);
-    const int32_t from_end = heads * tiles_per_head - 1 - index;
-    const int32_t first_head = from_end / (kv_heads * group * tiles_per_head) * kv_heads * group;
-    const int32_t section_heads = std::min(kv_heads * group, heads - first_head);
-    const int32_t in_section = from_end - first_head * tiles_per_head;
-    const int32_t head = first_head + in_section % section_heads;
+  // A tile of one sequence.
+  KW_HOST_DEVICE Tile At(const AttentionParams& params, int32_t batch, int32_t index) const {
+    const Sequence sequence = params.sequence(batch);
+    return Describe(params, batch, params.kv_heads, sequence.q_rows, sequence.kv_len, index);
+  }
 
-    tile.batch += head / params.q_heads;
-    tile.head = head % params.q_heads;
-    tile.sequence = params.sequence(tile.batch);
-    tile.first_row = in_section / section_heads * kTileRows - LeadingRows(rows);
-    tile.scale = ScoreRules<>(params, tile.sequence, tile.batch, tile.head).scale();
-    CoverKeys(params, tile);
-    return tile;
+  KW_HOST_DEVICE WarpTile WarpTileOf(const Tile& tile, int warp) const {
+    const int32_t number = tile.first_warp_tile + warp;
+    const int32_t first_head = tile.kv_head * group();
+    if (number < 0) return {.head = first_head, .first_row = -kWarpRows};
+    auto row_tile = static_cast<uint32_t>(number);
+    const auto head = static_cast<int32_t>(group_.Take(row_tile));
+    return {.head = first_head + head, .first_row = static_cast<int32_t>(row_tile) * kWarpRows};
+  }
+
+  // Drops the tile's blocks that lie outside `keys`.
+  KW_HOST_DEVICE static void Narrow(Tile& tile, KeyRange keys) {
+    keys.begin = std::max(keys.begin, tile.first_key);
+    keys.end = std::min(keys.end, tile.first_key + tile.blocks * kBlockKeys);
+    Cover(tile, keys);
   }
 
  private:
-  // Tiles of a ragged sequence take the slots from this one on. There are always enough before the
-  // next sequence's, so no prefix sum is needed.
-  KW_HOST_DEVICE static int32_t FirstSlot(const AttentionParams& params, int32_t batch) {
-    return params.sequences[batch].q_begin / kTileRows + batch;
+  KW_HOST_DEVICE int32_t group() const { return static_cast<int32_t>(group_.size()); }
+  KW_HOST_DEVICE int32_t WarpTilesPerHead(int32_t rows) const {
+    return CeilDiv(rows, kWarpRows) * group();
+  }
+  KW_HOST_DEVICE int32_t TilesPerHead(int32_t rows) const {
+    return CeilDiv(WarpTilesPerHead(rows), kWarps);
   }
 
-  KW_HOST_DEVICE static int32_t FindSequence(const AttentionParams& params, int32_t slot) {
-    int32_t low = 0;
-    for (int32_t high = params.batch; high - low > 1;) {
-      const int32_t middle = low + (high - low) / 2;
-      (FirstSlot(params, middle) <= slot ? low : high) = middle;
+  // A tile of `heads` KV heads of this size, which begin with those of sequence `first_batch`.
+  KW_HOST_DEVICE Tile Describe(const AttentionParams& params, int32_t first_batch, uint32_t heads,
+                               int32_t rows, uint32_t keys, int32_t index) const {
+    // Counting from the end puts the section that is short of heads first.
+    const uint32_t tiles_per_head = TilesPerHead(rows);
+    uint32_t head = heads * tiles_per_head - 1 - index;
+    uint32_t in_head = 0;
+    if (tiles_per_head > 1) {
+      const uint32_t per_section = std::clamp(section_keys_ / std::max(keys, 1U), 1U, heads);
+      const uint32_t first_head = head / (per_section * tiles_per_head) * per_section;
+      const uint32_t section_heads = std::min(per_section, heads - first_head);
+      const uint32_t in_section = head - first_head * tiles_per_head;
+      head = first_head + in_section % section_heads;
+      in_head = in_section / section_heads;
     }
-    return low;
+
+    Tile tile;
+    tile.kv_head = static_cast<int32_t>(kv_heads_.Take(head));
+    tile.batch = first_batch + static_cast<int32_t>(head);
+    tile.sequence = params.sequence(tile.batch);
+    tile.first_warp_tile = static_cast<int32_t>(in_head) * kWarps - LeadingWarpTiles(rows);
+    tile.scale = ScoreRules<>(params, tile.sequence, tile.batch, tile.kv_head * group()).scale();
+
+    const int32_t first_row = std::max(WarpTileOf(tile, 0).first_row, 0);
+    const int32_t end_row =
+        std::min(WarpTileOf(tile, kWarps - 1).first_row + kWarpRows, tile.sequence.q_len);
+    Cover(tile, first_row < end_row ? VisibleKeys(params, tile.sequence, first_row, end_row - 1)
+                                    : KeyRange{});
+    return tile;
   }
 
-  // A sequence that does not fill whole tiles needs padding rows. They cost least at its start,
-  // where causal tiles are short, so they go there unless that misaligns the diagonal with the key
+  // A sequence that does not fill whole tiles needs padding. It costs least at the start, where
+  // causal tiles are short, so it goes there unless that misaligns the diagonal with the key
   // blocks.
-  KW_HOST_DEVICE static int32_t LeadingRows(int32_t rows) {
+  KW_HOST_DEVICE int32_t LeadingWarpTiles(int32_t rows) const {
     if constexpr (kTileRows % kBlockKeys == 0) return 0;
-    return (RoundUp(rows, kTileRows) - rows) / 64 * 64;
+    return (TilesPerHead(rows) * kWarps - WarpTilesPerHead(rows)) / 4 * 4;
   }
 
-  KW_HOST_DEVICE static void CoverKeys(const AttentionParams& params, Tile& tile) {
-    const int32_t first_row = std::max(tile.first_row, 0);
-    const int32_t last_row = std::min(tile.first_row + kTileRows, tile.sequence.q_len) - 1;
-    const KeyRange keys = VisibleKeys(params, tile.sequence, first_row, last_row);
+  KW_HOST_DEVICE static void Cover(Tile& tile, KeyRange keys) {
     tile.blocks = 1;
-    if (last_row < first_row || keys.empty()) return;
+    if (keys.empty()) return;
     tile.first_key = keys.begin / kBlockKeys * kBlockKeys;
     tile.blocks = CeilDiv(keys.end - tile.first_key, kBlockKeys);
   }
 
-  int32_t section_keys_;
-  int32_t size_;
+  Extent group_;  // The query heads of a KV head.
+  Extent kv_heads_;
+  uint32_t section_keys_;
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -5,9 +5,11 @@
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "kernels/common/attention/rules.h"
 #include "kernels/common/half_pair.h"
+#include "kernels/common/scalar_math.h"
 #include "kernels/cuda/hopper/wgmma.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -17,6 +19,87 @@ struct QueryRow {
   int query;
   int head;
 };
+
+// Replaces each score s by cap * tanh(scale * s / cap). Near 0 that is an odd polynomial, fitted to
+// a relative error of 2^-23. It is usually enough for a whole warp, which spares the
+// special-function unit that the softmax needs.
+template <int kKeys>
+CUTE_DEVICE void CapScores(float cap, float scale, Accumulator<kKeys>& scores) {
+  constexpr float kNear = 0.6F;
+  const float terms[5] = {cap, cap * -0.333325975F, cap * 0.133131166F, cap * -0.0522118027F,
+                          cap * 0.0156126265F};
+  const auto near = [&](float x) {
+    float sum = terms[4];
+#pragma unroll
+    for (int i = 3; i >= 0; --i) sum = fmaf(sum, x * x, terms[i]);
+    return __fmul_rn(x, sum);
+  };
+  const float ratio = __fdividef(scale, cap);
+  constexpr int kAtOnce = 16;
+#pragma unroll
+  for (int first = 0; first < scores.kSize; first += kAtOnce) {
+    float* x = &scores[first];
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      x[i] *= ratio;
+      largest = fmaxf(largest, fabsf(x[i]));
+    }
+    if (__all_sync(~0U, largest < kNear)) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) x[i] = near(x[i]);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      asm volatile("" : "+f"(x[i]));  // Or the polynomials would all move ahead of the branch.
+      const float power = QuickExp2(x[i] * (2 * std::numbers::log2e_v<float>));
+      const float far = fmaf(QuickReciprocal(1 + power), -2 * cap, cap);
+      x[i] = fabsf(x[i]) < kNear ? near(x[i]) : far;
+    }
+  }
+}
+
+// Multiplies the scores of the block that starts at `key` by `scale`, and adds ALiBi's bias.
+template <int kKeys>
+CUTE_DEVICE void AddAlibi(const AttentionParams& params, const Sequence& sequence, int batch,
+                          const QueryRow (&rows)[2], int key, float scale,
+                          Accumulator<kKeys>& scores) {
+  const AttentionTensor& slopes = params.alibi_slopes;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float slope =
+        static_cast<const float*>(slopes.data)[slopes.Offset(batch, 0, rows[half].head)];
+    const auto distance =
+        static_cast<float>(sequence.q_position + rows[half].query - key - FirstColumn());
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (scores.HalfOf(i) != half) continue;
+      scores[i] = fmaf(fabsf(distance - scores.ColumnOf(i)), -slope, scores[i] * scale);
+    }
+  }
+}
+
+// Clears the probabilities that dropout drops, in `upper` and the row 8 below.
+template <int kKeys>
+CUTE_DEVICE void DropProbabilities(const AttentionParams& params, int batch, QueryRow upper,
+                                   int key, Accumulator<kKeys>& probabilities) {
+  const Dropout dropout(params, batch, upper.head);
+#pragma unroll
+  for (int first = 0; first < probabilities.kSize; first += 32) {
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (int i = 0; i < 32; i += 2) {
+      const int row = upper.query + probabilities.HalfOf(i) * 8;
+      kept |= (dropout.KeptBits(row, key + FirstColumn() + probabilities.ColumnOf(first + i)) & 3)
+              << i;
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      if ((kept >> i & 1) == 0) probabilities[first + i] = 0;
+    }
+  }
+}
 
 class ScoreMods {
  public:

@@ -6,16 +6,9 @@
 
 #include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
-#include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/hopper/wgmma.cuh"
 
 namespace kernelwire::cuda::hopper {
-
-// Where a warpgroup's block of scores is in its sequence.
-struct BlockOrigin {
-  int32_t row;
-  int32_t key;
-};
 
 // A positive scale keeps the maximum where it is, so the softmax can fold it into its exponent.
 // Any other has to be applied first.
@@ -48,23 +41,6 @@ CUTE_DEVICE void HideKeys(const AttentionParams& params, const Sequence& sequenc
     for (int i = 0; i < scores.kSize; ++i) {
       if (scores.ColumnOf(i) < visible[scores.HalfOf(i)].begin - first_key) scores[i] = -INFINITY;
     }
-  }
-}
-
-template <int kKeys>
-CUTE_DEVICE void DropProbabilities(const AttentionParams& params, const Tile& tile,
-                                   BlockOrigin origin, Accumulator<kKeys>& probabilities) {
-  static_assert(Accumulator<kKeys>::kSize <= 32);
-  const Dropout dropout(params, tile.batch, tile.head);
-  uint32_t kept = 0;
-#pragma unroll 1
-  for (int i = 0; i < probabilities.kSize; i += 2) {
-    const int key = origin.key + FirstColumn() + probabilities.ColumnOf(i);
-    kept |= (dropout.KeptBits(origin.row + RowOf(probabilities.HalfOf(i)), key) & 3) << i;
-  }
-#pragma unroll
-  for (int i = 0; i < probabilities.kSize; ++i) {
-    if ((kept >> i & 1) == 0) probabilities[i] = 0;
   }
 }
 

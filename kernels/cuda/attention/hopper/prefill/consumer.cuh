@@ -1,5 +1,7 @@
 #pragma once
 
+#include <climits>
+
 #include "kernels/cuda/attention/hopper/epilogue.cuh"
 #include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/attention/hopper/prefill/config.cuh"
@@ -17,163 +19,246 @@ namespace kernelwire::cuda::hopper {
 template <typename Config>
 class Consumer {
  public:
-  CUTE_DEVICE Consumer(const AttentionParams& params, Config::Shared& shared, int index)
-      : params_(params),
+  CUTE_DEVICE Consumer(const Config::Arguments& arguments, Config::Shared& shared, int index)
+      : arguments_(arguments),
+        params_(arguments.params),
         shared_(shared),
         index_(index),
-        ping_pong_(index),
-        output_(shared.output[index]) {}
+        ping_pong_(index) {}
 
   CUTE_DEVICE void Run() {
-    if (!BeginTile()) return;
-    StartQk();
-    Exponentiate</*kLaterProducts=*/0>();
-    probabilities_.Round(scores_);
-
-    for (;;) {
-      output_.Clear();
-      while (blocks_left_ > 0) output_.Update(Step());
-
-      const Softmax finished = softmax_;
-      const auto finished_at = tile_at_;
-      tile_at_.Advance();
-      const bool more = BeginTile();
+    float2 factors = {};
+    for (;; ++tiles_) {
+      const bool is_first = tiles_ == 0;
+      BeginTile();
+      const bool more = blocks_left_ > 0;
       if (more) {
-        Step();
-      } else {
-        StartPv();
-        AwaitPv();
+        Step(/*has_previous=*/!is_first);
+      } else if (!is_first) {
+        StartPv(/*has_previous=*/true);
+        AwaitProduct<0>(output_);
       }
-      EndTile(finished_at, finished);
+      if (!is_first) EndPreviousTile(factors);
       if (!more) return;
+
+      output_.Clear();
+      while (blocks_left_ > 0) {
+        const auto rescale = Step(/*has_previous=*/true);
+        if (rescale.needed) [[unlikely]] {
+          output_.Scale(rescale.factors[0], rescale.factors[1]);
+        }
+      }
+      factors = FinishRows(params_, tile(), UpperRow(tiles_), softmax_);
     }
   }
 
  private:
   static constexpr DataType kType = Config::kType;
   static constexpr int kBlockKeys = Config::kBlockKeys;
-  using Softmax = OnlineSoftmax</*kPrescaled=*/Config::kGeneral, /*kLift=*/Config::kFp8 ? 6 : 0>;
+  // One instruction's operands must fit the registers that a thread has at launch, and a widener
+  // leaves only 128.
+  static constexpr int kOutputParts = Config::kWidensValues && Config::kValueDim > 128 ? 2 : 1;
+  // Where the softmax bounds the kernel, it is left out for all but the first few keys of a block
+  // whose others the warp cannot see: above the diagonal, or when a length just exceeds a block.
+  static constexpr bool kSkipsHiddenKeys = Config::kHeadDim == 64;
+  static constexpr int kFewKeys = 16;
+  using Softmax = OnlineSoftmax</*kPrescaled=*/Config::kGeneral>;
 
-  CUTE_DEVICE const Tile& tile() const { return shared_.tiles[tile_at_.stage]; }
-  CUTE_DEVICE int FirstRow(const Tile& tile) const {
-    return tile.first_row + index_ * kWarpgroupRows;
+  CUTE_DEVICE static int ConsumerWarp() {
+    return Warp() - Config::kFirstConsumer * kWarpgroupWarps;
+  }
+  CUTE_DEVICE const Tile& TileAt(uint32_t number) const {
+    return shared_.tiles[number % Config::kTileStages];
+  }
+  CUTE_DEVICE const Tile& tile() const { return TileAt(tiles_); }
+  CUTE_DEVICE const WarpTile& WarpTileAt(uint32_t number) const {
+    return shared_.warp_tiles[number % Config::kTileStages][ConsumerWarp()];
+  }
+  // The upper of this thread's two rows. The other is 8 below.
+  CUTE_DEVICE QueryRow UpperRow(uint32_t number) const {
+    return {.query = WarpTileAt(number).first_row + Lane() / 4, .head = WarpTileAt(number).head};
   }
 
-  // Waits for the next tile and its queries. False if there is none.
-  CUTE_DEVICE bool BeginTile() {
-    shared_.tile_pipeline.Wait(tile_at_);
+  // Both take the number of a tile or a block. Await returns its stage.
+  template <int kStages>
+  CUTE_DEVICE static int Await(Pipeline<kStages>& pipeline, uint32_t number) {
+    pipeline.Wait(CursorAt(pipeline, number));
+    return number % kStages;
+  }
+  template <int kStages>
+  CUTE_DEVICE static void Release(Pipeline<kStages>& pipeline, uint32_t number) {
+    auto at = CursorAt(pipeline, number);
+    pipeline.Release(at);
+  }
+
+  // Waits for the next tile and its queries. If there is none, no blocks are left.
+  CUTE_DEVICE void BeginTile() {
+    Await(shared_.tile_pipeline, tiles_);
     blocks_left_ = Uniform(tile().blocks);
-    if (blocks_left_ == 0) return false;
+    if (blocks_left_ == 0) return;
     key_ = Uniform(tile().first_key);
     softmax_ = {};
-    scale_log2_ = FoldedScale(tile().scale);
-    const int row = FirstRow(tile());
-    plain_keys_ = PlainKeys(params_, tile().sequence, row, row + kWarpgroupRows - 1, tile().scale);
+    const float scale = Config::kGeneral ? tile().scale : FoldedScale(tile().scale);
+    scale_ = __int_as_float(Uniform(__float_as_int(scale)));
+    const int row = WarpTileAt(tiles_).first_row;
+    plain_keys_ = PlainKeys(params_, tile().sequence, row, row + kWarpRows - 1, tile().scale);
+    if constexpr (kSkipsHiddenKeys) {
+      const bool has_queries = row >= 0 && row < tile().sequence.q_len;
+      const int end = VisibleKeys(params_, tile().sequence, row + kWarpRows - 1).end;
+      const bool drops = Config::kGeneral && params_.dropout > 0;
+      keys_end_ = Uniform(drops ? INT_MAX : (has_queries ? end : 0));
+    }
 
-    shared_.q_pipelines[index_].Wait(q_at_);
+    Await(shared_.q_pipelines[index_], tiles_);
     if constexpr (Config::kQInRegisters) {
-      queries_.Load(shared_.q[index_][q_at_.stage]);
+      queries_.Load(Queries());
+      cute::tma_store_fence();  // A barrier alone does not keep TMA behind ldmatrix.
       __syncwarp();
       ReleaseQueries();
     }
-    return true;
   }
 
-  CUTE_DEVICE void EndTile(Config::TilePipeline::Cursor at, const Softmax& softmax) {
-    const Tile& tile = shared_.tiles[at.stage];
-    output_.Finish();
-    if constexpr (!Config::kFp8) {
-      WriteRows<kType>(params_, tile, FirstRow(tile), softmax, output_.accumulators);
+  CUTE_DEVICE void EndPreviousTile(float2 factors) {
+    const uint32_t at = tiles_ - 1;
+    const Tile& tile = TileAt(at);
+    if constexpr (Config::kStagesOutput) {
+      StageRows<kType>(params_, arguments_.o_map, tile, WarpTileAt(at), factors, output_,
+                       shared_.output[ConsumerWarp()]);
+    } else if constexpr (!Config::kFp8) {
+      WriteRows<kType>(params_, tile, UpperRow(at), factors, output_);
     } else if (params_.o.type == DataType::kFloat16) {
-      WriteRows<DataType::kFloat16>(params_, tile, FirstRow(tile), softmax, output_.accumulators);
+      WriteRows<DataType::kFloat16>(params_, tile, UpperRow(at), factors, output_);
     } else {
-      WriteRows<DataType::kBFloat16>(params_, tile, FirstRow(tile), softmax, output_.accumulators);
+      WriteRows<DataType::kBFloat16>(params_, tile, UpperRow(at), factors, output_);
     }
     __syncwarp();
-    shared_.tile_pipeline.Release(at);
+    Release(shared_.tile_pipeline, at);
   }
 
   // Adds the previous block's p x v to the output, and computes the next block's probabilities.
-  CUTE_DEVICE Softmax::Rescale Step() {
-    ping_pong_.Take();
+  // Without a previous block it multiplies whatever is there, for Run to discard, which spares a
+  // third copy of this code.
+  CUTE_DEVICE Softmax::Rescale Step(bool has_previous) {
+    if constexpr (Config::kPingPong) ping_pong_.Take();
     StartQk();
-    StartPv();
-    ping_pong_.Pass();
-    const auto rescale = Exponentiate</*kLaterProducts=*/1>();
-    AwaitPv();
-    probabilities_.Round(scores_);
+    StartPv(has_previous);
+    if constexpr (Config::kPingPong) ping_pong_.Pass();
+
+    AwaitProduct</*kLater=*/kOutputParts>(scores_);
+    Release(shared_.k.pipeline, blocks_);
+    if (--blocks_left_ == 0 && !Config::kQInRegisters) [[unlikely]] {
+      ReleaseQueries();
+    }
+    if constexpr (Config::kGeneral) AlterScores();
+    const bool sees_few = kSkipsHiddenKeys && key_ + kFewKeys >= keys_end_;
+    const auto rescale = __builtin_expect(sees_few, false) ? FinishStep<kFewKeys>(has_previous)
+                                                           : FinishStep<kBlockKeys>(has_previous);
+    if constexpr (Config::kGeneral) Mask().Release();
+    __syncwarp();
+    key_ += kBlockKeys;
+    ++blocks_;
+    return rescale;
+  }
+
+  // Turns the block's scores into probabilities. The warp sees none but the first kKeys.
+  template <int kKeys>
+  CUTE_DEVICE Softmax::Rescale FinishStep(bool has_previous) {
+    auto& scores = reinterpret_cast<Accumulator<kKeys>&>(scores_);
+    if (key_ < plain_keys_.begin || key_ + kKeys > plain_keys_.end) [[unlikely]] {
+      if (!Config::kGeneral && !Folds(tile().scale)) [[unlikely]] {
+        scores.Scale(tile().scale, tile().scale);
+      }
+      const int row = UpperRow(tiles_).query;
+      HideKeys(params_, tile().sequence, {row, row + 8}, plain_keys_, key_, scores);
+    }
+    const auto rescale = softmax_.Update(scores, scale_);
+    if constexpr (Config::kGeneral && kKeys == kBlockKeys) {
+      softmax_.PinSums();
+      if (params_.dropout > 0) [[unlikely]] {
+        DropProbabilities(params_, tile().batch, UpperRow(tiles_), key_, scores);
+      }
+    }
+    AwaitProduct<0>(output_);
+    if (has_previous) Release(shared_.v.pipeline, blocks_ - 1);
+    reinterpret_cast<RegisterTile<Config::kValueType, kKeys>&>(probabilities_).Round(scores);
+    // Volatile, or the zeros could be written while p x v still reads these registers.
+#pragma unroll
+    for (int i = kKeys / 4; i < kBlockKeys / 4; ++i) {
+      asm volatile("mov.b32 %0, 0;" : "=r"(probabilities_.words[i]));
+    }
     return rescale;
   }
 
   CUTE_DEVICE void StartQk() {
+    auto& keys = shared_.k.tiles[Await(shared_.k.pipeline, blocks_)];
     if constexpr (Config::kQInRegisters) {
-      StartScores<kType>(scores_, queries_, shared_.k.Wait(k_at_));
+      StartScores<kType>(scores_, queries_, keys);
     } else {
-      StartScores<kType>(scores_, shared_.q[index_][q_at_.stage], shared_.k.Wait(k_at_));
+      StartScores<kType>(scores_, Queries(), keys);
     }
   }
 
-  CUTE_DEVICE void StartPv() {
-    StartOutput(output_.accumulators, probabilities_, shared_.v.Wait(v_at_));
+  CUTE_DEVICE void StartPv(bool has_previous) {
+    if (has_previous) Await(shared_.v.pipeline, blocks_ - 1);
+    auto& block = shared_.v.tiles[CursorAt(shared_.v.pipeline, blocks_ - 1).stage];
+    constexpr int kColumns = Config::kValueDim / kOutputParts;
+    auto* outputs = reinterpret_cast<Accumulator<kColumns>*>(&output_);
+    auto* values = reinterpret_cast<SharedTile<kBlockKeys, 2 * kColumns>*>(&block);
+#pragma unroll
+    for (int i = 0; i < kOutputParts; ++i) StartOutput(outputs[i], probabilities_, values[i]);
   }
 
-  CUTE_DEVICE void AwaitPv() {
-    AwaitProduct<0>(output_.accumulators);
-    shared_.v.pipeline.Release(v_at_);
-  }
-
-  // Waits for a block's scores, and turns them into probabilities in place.
-  template <int kLaterProducts>
-  CUTE_DEVICE Softmax::Rescale Exponentiate() {
-    if constexpr (Config::kGeneral) Mods().template PrefetchMask<kBlockKeys>(key_ + kBlockKeys);
-    AwaitProduct<kLaterProducts>(scores_);
-    shared_.k.pipeline.Release(k_at_);
-    if (--blocks_left_ == 0 && !Config::kQInRegisters) ReleaseQueries();
-
-    if constexpr (Config::kGeneral) Mods().Apply(tile().scale, key_, scores_);
-    if (key_ < plain_keys_.begin || key_ + kBlockKeys > plain_keys_.end) {
-      if (!Config::kGeneral && !Folds(tile().scale)) scores_.Scale(tile().scale, tile().scale);
-      const int row = FirstRow(tile());
-      HideKeys(params_, tile().sequence, {row + RowOf(0), row + RowOf(1)}, plain_keys_, key_,
-               scores_);
+  // The first modifier that a call has also applies the scale.
+  CUTE_DEVICE void AlterScores() {
+    float scale = scale_;
+    if (arguments_.softcap != 0) [[unlikely]] {
+      CapScores(arguments_.softcap, scale, scores_);
+      scale = 1;
     }
-    const auto rescale = softmax_.Update(scores_, scale_log2_);
-    if constexpr (Config::kGeneral) {
-      if (params_.dropout > 0)
-        DropProbabilities(params_, tile(), {FirstRow(tile()), key_}, scores_);
+    if (params_.alibi_slopes.present()) [[unlikely]] {
+      const QueryRow upper = UpperRow(tiles_);
+      AddAlibi(params_, tile().sequence, tile().batch, {upper, {upper.query + 8, upper.head}}, key_,
+               scale, scores_);
+      scale = 1;
     }
-    key_ += kBlockKeys;
-    return rescale;
+    if (params_.mask.present()) {
+      Mask().Apply(scale, scores_);
+    } else if (scale != 1) {
+      scores_.Scale(scale, scale);
+    }
   }
 
-  CUTE_DEVICE ScoreMods Mods() {
-    const Tile& at = tile();
-    const int row = FirstRow(at);
-    return {params_, at.sequence, at.batch, {row + RowOf(0), at.head}, {row + RowOf(1), at.head}};
+  CUTE_DEVICE MaskReader<kBlockKeys> Mask() {
+    return {params_.mask, arguments_.mask_box_warps, shared_.mask[index_],
+            shared_.mask_pipelines[index_], blocks_};
   }
 
-  CUTE_DEVICE void ReleaseQueries() { shared_.q_pipelines[index_].Release(q_at_); }
+  CUTE_DEVICE Config::QTile& Queries() {
+    return shared_.q[index_][CursorAt(shared_.q_pipelines[index_], tiles_).stage];
+  }
+  CUTE_DEVICE void ReleaseQueries() { Release(shared_.q_pipelines[index_], tiles_); }
 
+  const Config::Arguments& arguments_;
   const AttentionParams& params_;
   Config::Shared& shared_;
   const int index_;
   const PingPong<Config::kConsumers> ping_pong_;
 
-  Config::TilePipeline::Cursor tile_at_;
-  Config::QPipeline::Cursor q_at_;
-  Config::KRing::Cursor k_at_;
-  Config::VRing::Cursor v_at_;
+  // How many it has had before the current one, which gives its place in every ring.
+  uint32_t tiles_ = 0;
+  uint32_t blocks_ = 0;
 
   int blocks_left_ = 0;
   int key_ = 0;
   KeyRange plain_keys_;
-  float scale_log2_ = 0;
+  int keys_end_ = 0;  // The warp sees no key from here on.
+  float scale_ = 0;   // For the modifiers if there are any, and otherwise for the softmax.
   Softmax softmax_;
 
   RegisterTile<kType, Config::kHeadDim> queries_;
   Accumulator<kBlockKeys> scores_;
-  RegisterTile<kType, kBlockKeys> probabilities_;
-  Config::Output output_;
+  RegisterTile<Config::kValueType, kBlockKeys> probabilities_{};
+  Accumulator<Config::kValueDim> output_{};
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -1,7 +1,7 @@
-#include "kernels/cuda/attention/hopper/prefill/kernel.cuh"
+#include "kernels/cuda/attention/hopper/prefill/tilings.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-template cudaError_t LaunchPrefill<DataType::kFloat16>(const AttentionParams&, const Launch&);
+template cudaError_t LaunchHalfPrefill<DataType::kFloat16>(const PrefillCall&);
 
 }  // namespace kernelwire::cuda::hopper

@@ -1,18 +1,19 @@
 #pragma once
 
-// The prefill kernel: persistent and warp-specialized, with one thread block on each SM. A producer
-// warpgroup feeds consumer warpgroups through rings in shared memory. docs/attention-kernels.md
-// explains it.
+// The prefill kernel: persistent and warp-specialized, mostly with one thread block on each SM. A
+// producer warpgroup feeds consumer warpgroups through rings in shared memory.
+// docs/attention-kernels.md explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
 
-#include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
 #include "kernels/cuda/attention/hopper/prefill/config.cuh"
 #include "kernels/cuda/attention/hopper/prefill/consumer.cuh"
+#include "kernels/cuda/attention/hopper/prefill/prefill.h"
 #include "kernels/cuda/attention/hopper/prefill/producer.cuh"
+#include "kernels/cuda/attention/hopper/prefill/widener.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -21,93 +22,126 @@ namespace kernelwire::cuda::hopper {
 // sections measured slower.
 inline constexpr int kSectionsPerL2 = 6;
 
+// The arithmetic after which an SM changes blocks in a long launch: about a millisecond's.
+inline constexpr double kLifetimeFlops = 6e9;
+// How many keys a sequence is taken to have for each query, at most, if its length is tensor data.
+// A cache's capacity says little, and spare blocks that find no work still take time to start.
+inline constexpr double kMostKeysPerQuery = 8;
+
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
+CUTE_DEVICE void InitPipelines(typename Config::Shared& shared) {
+  constexpr int kWidenerWarps = Config::kWidensValues ? kWarpgroupWarps : 0;
+  shared.tile_pipeline.Init(Config::kConsumerWarps + Producer<Config>::kFollowerWarps +
+                            kWidenerWarps);
+  for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+    shared.q_pipelines[consumer].Init(kWarpgroupWarps);
+    if constexpr (Config::kGeneral) shared.mask_pipelines[consumer].Init(kWarpgroupWarps);
+  }
+  shared.k.Init(Config::kConsumerWarps, Config::kWidensKeys ? kWidenerWarps : 1);
+  shared.v.Init(Config::kConsumerWarps, Config::kWidensValues ? kWidenerWarps : 1);
+  if constexpr (Config::kWidensKeys) shared.fp8_k.Init(kWidenerWarps);
+  if constexpr (Config::kWidensValues) shared.fp8_v.Init(kWidenerWarps);
+  cutlass::arch::fence_barrier_init();
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     Prefill(const __grid_constant__ typename Config::Arguments arguments) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Config::Shared*>(memory);
 
-  constexpr int kConsumerWarps = Config::kConsumers * kWarpgroupWarps;
   if (threadIdx.x == 0) {
-    shared.tile_pipeline.Init(kConsumerWarps + Producer<Config>::kFollowerWarps);
-    for (auto& pipeline : shared.q_pipelines) pipeline.Init(kWarpgroupWarps);
-    shared.k.Init(kConsumerWarps);
-    shared.v.Init(kConsumerWarps);
-    cutlass::arch::fence_barrier_init();
+    InitPipelines<Config>(shared);
   } else if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&arguments.q_map);
     cute::prefetch_tma_descriptor(&arguments.cache.k);
     cute::prefetch_tma_descriptor(&arguments.cache.v);
+    if constexpr (Config::kStagesOutput) cute::prefetch_tma_descriptor(&arguments.o_map);
+    if (arguments.params.mask.present()) cute::prefetch_tma_descriptor(&arguments.mask_map);
   }
   __syncthreads();
   AwaitEarlierKernels();
 
-  const int warp = Uniform(threadIdx.x / 32);
-  if (warp < kWarpgroupWarps) {
+  const int warp = Uniform(Warp());
+  const int warpgroup = warp / kWarpgroupWarps;
+  if (warpgroup < Config::kFirstConsumer) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    if constexpr (Config::kWidensValues) {
+      if (warpgroup == 1) return Widener<Config>(arguments.params, shared).Run();
+    }
     Producer<Config>(arguments, shared).Run(warp);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    Consumer<Config>(arguments.params, shared, warp / kWarpgroupWarps - 1).Run();
+    Consumer<Config>(arguments, shared, warpgroup - Config::kFirstConsumer).Run();
+    if constexpr (Config::kStagesOutput) cute::tma_store_wait<0>();
   }
 }
 
-// For FP8, params.v is what TransposeValues wrote.
+// An estimate of the scores that a call computes.
+inline double LikelyScores(const AttentionParams& params) {
+  const double rows = static_cast<double>(params.q_rows) * (params.ragged_q ? 1 : params.batch);
+  const double queries = rows / params.batch;
+  double keys = params.max_kv_len;
+  if (params.sequences != nullptr) keys = std::min(keys, kMostKeysPerQuery * queries);
+  if (params.window_right == 0) keys -= std::min(keys, queries) / 2;
+  return rows * params.q_heads * std::min(keys, 1.0 + params.window_left + params.window_right);
+}
+
+inline cudaError_t EncodeMaskMap(const AttentionParams& params, int box_warps, CUtensorMap* map) {
+  const AttentionTensor& mask = params.mask;
+  if (!mask.present()) return cudaSuccess;
+  const MaskShape shape = MaskShape::Of(params);
+  const int32_t columns = mask.last_stride != 0 ? shape.keys : kPanelBytes * 8 / BitsOf(mask.type);
+  return EncodeTensorMap(mask, {shape.outer, shape.rows, shape.heads, columns},
+                         MaskBoxRows(mask, box_warps), map);
+}
+
 template <DataType kType, Tiling kTiling>
-cudaError_t LaunchTiled(const AttentionParams& params, const Launch& launch) {
+cudaError_t LaunchTiled(const PrefillCall& call) {
   using Config = PrefillConfig<kType, kTiling>;
-  typename Config::Arguments arguments{.params = params,
-                                       .schedule = {params, launch.l2_bytes / kSectionsPerL2},
-                                       .tiles_started = launch.counters};
+  const auto& [params, mask_ranges, launch] = call;
+  const typename Config::TileSchedule schedule(params, launch.l2_bytes / kSectionsPerL2);
+  const int tiles = schedule.MostTiles(params);
+  const int resident = std::min(tiles, launch.multiprocessors * Config::kBlocksPerSm);
+
+  constexpr int kBlockScores = Config::kConsumers * kWarpgroupRows * Config::kBlockKeys;
+  constexpr double kLifetimeScores =
+      kLifetimeFlops / Config::kBlocksPerSm / (2 * (Config::kHeadDim + Config::kValueDim));
+  const double lifetimes =
+      std::min<double>(LikelyScores(params) / kLifetimeScores, tiles - resident);
+  const int spare = lifetimes > resident ? static_cast<int>(lifetimes) : 0;
+
+  // Each TMA instruction takes its warp long, so boxes are as tall as the rows' order allows.
+  const bool has_groups = params.q_heads != params.kv_heads;
+  const bool mask_varies = params.mask.row_stride != 0 || params.mask.head_stride != 0;
+  typename Config::Arguments arguments{
+      .params = params,
+      .scheduler = {.schedule = schedule,
+                    .mask_ranges = mask_ranges,
+                    .counters = launch.counters,
+                    .resident_blocks = static_cast<uint32_t>(resident),
+                    .lifetime = static_cast<int32_t>(kLifetimeScores / kBlockScores)},
+      .softcap = static_cast<float>(params.softcap),
+      .q_box_warps = has_groups ? 1 : kWarpgroupWarps,
+      .mask_box_warps = has_groups && mask_varies ? 1 : kWarpgroupWarps};
   cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
-  if (Config::kFp8 && error == cudaSuccess) {
-    const auto keys = static_cast<int32_t>(params.v.row_stride);
-    error = EncodeTensorMap(params.v, {params.batch, params.v_head_dim, params.kv_heads, keys},
-                            Config::kHeadDim, &arguments.cache.v);
-  }
+  if (error == cudaSuccess)
+    error = EncodeMaskMap(params, arguments.mask_box_warps, &arguments.mask_map);
   if (error == cudaSuccess) {
     error =
         EncodeTensorMap(params.q, {params.batch, params.q_rows, params.q_heads, params.head_dim},
-                        kWarpgroupRows, &arguments.q_map);
+                        arguments.q_box_warps * kWarpRows, &arguments.q_map);
+  }
+  if (Config::kStagesOutput && error == cudaSuccess) {
+    error =
+        EncodeTensorMap(params.o, {params.batch, params.q_rows, params.q_heads, params.v_head_dim},
+                        kWarpRows, &arguments.o_map);
   }
   if (error != cudaSuccess) return error;
-  const int blocks = std::min(arguments.schedule.size(), launch.multiprocessors);
-  return LaunchKernel<Prefill<Config>>(GridOf<Config>(blocks), launch, arguments);
-}
 
-// The tilings that measured fastest on an H100.
-inline constexpr Tiling kPlain64{
-    .head_dim = 64, .consumers = 3, .block_keys = 128, .q_stages = 2, .kv_stages = 4};
-inline constexpr Tiling kPlain128{.head_dim = 128,
-                                  .consumers = 2,
-                                  .block_keys = 128,
-                                  .q_stages = 1,
-                                  .kv_stages = 3,
-                                  .q_in_registers = true};
-inline constexpr Tiling kPlain256{
-    .head_dim = 256, .consumers = 2, .block_keys = 64, .q_stages = 1, .kv_stages = 2};
-
-// Small blocks keep the general kernels' code small.
-constexpr Tiling General(int head_dim) {
-  return {.head_dim = head_dim,
-          .consumers = 2,
-          .block_keys = head_dim <= 128 ? 64 : 32,
-          .q_stages = 1,
-          .kv_stages = 4,
-          .general = true};
-}
-
-template <DataType kType>
-cudaError_t LaunchPrefill(const AttentionParams& params, const Launch& launch) {
-  const int head_dim = std::max(params.head_dim, params.v_head_dim);
-  if (AltersScores(params) || params.dropout > 0) {
-    if (head_dim <= 64) return LaunchTiled<kType, General(64)>(params, launch);
-    if (head_dim <= 128) return LaunchTiled<kType, General(128)>(params, launch);
-    return LaunchTiled<kType, General(256)>(params, launch);
-  }
-  if (head_dim <= 64) return LaunchTiled<kType, kPlain64>(params, launch);
-  if (head_dim <= 128) return LaunchTiled<kType, kPlain128>(params, launch);
-  return LaunchTiled<kType, kPlain256>(params, launch);
+  Grid grid = GridOf<Config>(resident + spare);
+  grid.shared_percent = kAllSharedMemoryPercent;
+  return LaunchKernel<Prefill<Config>>(grid, launch, arguments);
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -6,12 +6,12 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The producer warpgroup. Keys, values and queries each have a warp, so that none waits behind
-// another's buffer. The keys' warp, which runs furthest ahead, also claims and announces the tiles.
+// The producer warpgroup. Keys, values, queries and the mask each have a warp, so that none waits
+// behind another's buffer. The keys' warp, which runs furthest ahead, also announces the tiles.
 template <typename Config>
 class Producer {
  public:
-  static constexpr int kFollowerWarps = 2;
+  static constexpr int kFollowerWarps = Config::kGeneral ? 3 : 2;
 
   CUTE_DEVICE Producer(const Config::Arguments& arguments, Config::Shared& shared)
       : arguments_(arguments), params_(arguments.params), shared_(shared) {}
@@ -20,76 +20,114 @@ class Producer {
     if (warp == 0) LoadKeys();
     if (warp == 1) LoadValues();
     if (warp == 2) LoadQueries();
+    if constexpr (Config::kGeneral) {
+      if (warp == 3) LoadMask();
+    }
   }
 
  private:
-  // A tile is claimed only once the one before is loaded, so that blocks finish together.
+  // A tile is claimed only once the one before is loaded, so that blocks finish together. A lone
+  // consumer's tiles are too short to wait for the counter each time.
   CUTE_DEVICE void LoadKeys() {
-    BlockLoader loader(params_, arguments_.cache.k, arguments_.cache.box_rows, shared_.k);
-    const auto count = static_cast<uint32_t>(arguments_.schedule.size());
-    for (uint32_t index = blockIdx.x;; index = Claim(count)) {
-      uint64_t* announced = shared_.tile_pipeline.Acquire(tile_at_);
-      Tile& tile = shared_.tiles[tile_at_.stage];
-      if (Lane() == 0) tile = index < count ? arguments_.schedule.At(params_, index) : Tile{};
-      __syncwarp();
-      if (!tile.exists() && index < count) continue;  // An unused number: the slot is still free.
-
+    constexpr bool kClaimsAhead = Config::kConsumers == 1;
+    BlockLoader loader(params_, arguments_.cache.k, arguments_.cache.box_rows, shared_.loaded_k());
+    TileScheduler<typename Config::TileSchedule> scheduler(arguments_.scheduler, params_);
+    int32_t claim = scheduler.FirstClaim();
+    for (typename Config::TilePipeline::Cursor at;; at.Advance()) {
+      uint64_t* announced = shared_.tile_pipeline.Acquire(at);
+      const int32_t redeemed = claim;
+      if constexpr (kClaimsAhead) claim = scheduler.Claim();
+      Tile& tile = shared_.tiles[at.stage];
+      scheduler.Redeem(redeemed, tile, shared_.warp_tiles[at.stage]);
       if (Lane() == 0) Barrier::arrive(announced);
-      if (!tile.exists()) return;  // Announced, it tells the other warps to stop.
-      tile_at_.Advance();
-      loader.Load(params_.k, RunOf(tile));
+      if (!tile.exists()) return scheduler.End();  // Announced, it tells the other warps to stop.
+
+      loader.Load(params_.k, KeyBlocksOf(tile));
+      if constexpr (!kClaimsAhead) claim = scheduler.Claim();
     }
   }
 
   CUTE_DEVICE void LoadValues() {
-    BlockLoader loader(params_, arguments_.cache.v, arguments_.cache.box_rows, shared_.v);
-    FollowTiles([&](const Tile& tile) {
-      if constexpr (Config::kFp8) {
-        loader.LoadTransposedValues(RunOf(tile), Config::kBlockKeys);
+    BlockLoader loader(params_, arguments_.cache.v, arguments_.cache.box_rows, shared_.loaded_v());
+    Config::FollowTiles(shared_, [&](const Tile& tile, const WarpTile*) {
+      if constexpr (Config::kWidensValues) {
+        loader.Load(params_.v, KeyBlocksOf(tile));
       } else {
-        loader.LoadValues(RunOf(tile));
+        loader.LoadValues(KeyBlocksOf(tile));
       }
     });
   }
 
   CUTE_DEVICE void LoadQueries() {
     using QTile = Config::QTile;
+    const bool starts_box = StartsBox(arguments_.q_box_warps);
+    bool is_first = true;
     typename Config::QPipeline::Cursor at;
-    FollowTiles([&](const Tile& tile) {
-      const auto rows_of = [&](int consumer) {
-        return Coordinate{tile.sequence.q_begin + tile.first_row + consumer * QTile::kRows,
-                          tile.head, params_.q.outer_stride != 0 ? tile.batch : 0};
-      };
-      if (Lane() < Config::kConsumers) QTile::Prefetch(arguments_.q_map, rows_of(Lane()));
+    Config::FollowTiles(shared_, [&](const Tile& tile, const WarpTile* warp_tiles) {
+      const WarpTile own = warp_tiles[Lane() % Config::kConsumerWarps];
+      const Coordinate from{tile.sequence.q_begin + own.first_row, own.head,
+                            params_.q.outer_stride != 0 ? tile.batch : 0};
+      // A lone stage is free only just before it is needed. The first tile has nothing to wait for.
+      if (Config::kQStages == 1 && !is_first && Lane() < Config::kConsumerWarps && starts_box) {
+        QTile::Prefetch(arguments_.q_map, from);
+      }
+      is_first = false;
       for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
-        uint64_t* full = shared_.q_pipelines[consumer].Acquire(at);
-        if (Lane() != 0) continue;
-        Barrier::arrive_and_expect_tx(full, QTile::kBytes);
-        shared_.q[consumer][at.stage].Load(arguments_.q_map, rows_of(consumer), 0, full);
+        uint64_t* full = Expect(shared_.q_pipelines[consumer].Acquire(at), QTile::kBytes);
+        if (!starts_box || !LoadsFor(consumer)) continue;
+        shared_.q[consumer][at.stage].Load(arguments_.q_map, from, OwnRow(), full);
       }
       at.Advance();
     });
   }
 
-  CUTE_DEVICE uint32_t Claim(uint32_t count) {
-    return gridDim.x + Uniform(Lane() == 0 ? atomicInc(arguments_.tiles_started, count - 1) : 0);
+  CUTE_DEVICE void LoadMask() {
+    const AttentionTensor& mask = params_.mask;
+    const int element_bytes = BitsOf(mask.type) / 8;
+    constexpr int kStageBytes = 2 * Config::kBlockKeys;  // Of a row.
+    const int panels = element_bytes == 1 ? 1 : kStageBytes / kPanelBytes;
+    const int box_warps = arguments_.mask_box_warps;
+    const int rows = kWarpgroupWarps / box_warps * MaskBoxRows(mask, box_warps);
+    const int bytes = panels * rows * kPanelBytes;
+    MaskPipeline::Cursor at;
+    Config::FollowTiles(shared_, [&](const Tile& tile, const WarpTile* warp_tiles) {
+      if (!mask.present()) return;
+      const WarpTile own = warp_tiles[Lane() % Config::kConsumerWarps];
+      Coordinate from{mask.row_stride != 0 ? own.first_row : 0,
+                      mask.head_stride != 0 ? own.head : 0,
+                      mask.outer_stride != 0 ? tile.batch : 0};
+      const int stride = min(Config::kBlockKeys * element_bytes, kStageBytes);
+      const int end = (tile.first_key + tile.blocks * Config::kBlockKeys) * element_bytes;
+#pragma unroll 1
+      for (int byte = tile.first_key * element_bytes; byte < end; byte += stride, at.Advance()) {
+#pragma unroll 1
+        for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+          uint64_t* full = Expect(shared_.mask_pipelines[consumer].Acquire(at), bytes);
+          if (!StartsBox(box_warps) || !LoadsFor(consumer)) continue;
+#pragma unroll 1
+          for (int panel = 0; panel < panels; ++panel) {
+            from.byte = mask.last_stride != 0 ? byte + panel * kPanelBytes : 0;
+            shared_.mask[consumer][at.stage][panel].Load(arguments_.mask_map, from, OwnRow(), full);
+          }
+        }
+      }
+    });
   }
 
-  template <typename Visit>
-  CUTE_DEVICE void FollowTiles(Visit visit) {
-    for (;;) {
-      shared_.tile_pipeline.Wait(tile_at_);
-      const Tile& tile = shared_.tiles[tile_at_.stage];
-      if (!tile.exists()) return;
-      visit(tile);
-      __syncwarp();
-      shared_.tile_pipeline.Release(tile_at_);
-    }
+  // For the queries and the mask, lane i copies the box that starts at consumer warp i, if any.
+  CUTE_DEVICE static bool StartsBox(int box_warps) { return (Lane() & (box_warps - 1)) == 0; }
+  CUTE_DEVICE static bool LoadsFor(int consumer) { return Lane() / kWarpgroupWarps == consumer; }
+  CUTE_DEVICE static int OwnRow() { return Lane() % kWarpgroupWarps * kWarpRows; }
+
+  CUTE_DEVICE static uint64_t* Expect(uint64_t* full, int bytes) {
+    if (Lane() == 0) Barrier::arrive_and_expect_tx(full, bytes);
+    __syncwarp();
+    return full;
   }
 
-  CUTE_DEVICE KeyBlocks RunOf(const Tile& tile) const {
+  CUTE_DEVICE static KeyBlocks KeyBlocksOf(const Tile& tile) {
     return {.batch = tile.batch,
-            .kv_head = tile.head / (params_.q_heads / params_.kv_heads),
+            .kv_head = tile.kv_head,
             .kv_begin = tile.sequence.kv_begin,
             .kv_len = tile.sequence.kv_len,
             .first_key = tile.first_key,
@@ -99,7 +137,6 @@ class Producer {
   const Config::Arguments& arguments_;
   const AttentionParams& params_;
   Config::Shared& shared_;
-  Config::TilePipeline::Cursor tile_at_;
 };
 
 }  // namespace kernelwire::cuda::hopper

@@ -181,6 +181,8 @@ AttentionParams AttentionOperands::Resolve(const StepContext& context) const {
   params.o = kVectorAxes.Of(context[o_]);
   params.lse = kLseAxes.Of(context[lse_]);
   params.mask = kScoreAxes.Of(context[mask_]);
+  params.mask_rows = static_cast<int32_t>(AttentionAxes::Size(context[mask_], kScoreAxes.row));
+  params.mask_keys = static_cast<int32_t>(AttentionAxes::Size(context[mask_], kScoreAxes.last));
   params.softmax = kScoreAxes.Of(context[softmax_]);
   params.alibi_slopes = kPerHeadAxes.Of(context[alibi_slopes_]);
   params.sinks = kPerHeadAxes.Of(context[sinks_]);

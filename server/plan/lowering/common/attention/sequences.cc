@@ -65,6 +65,7 @@ absl::StatusOr<AttentionSequences> AttentionSequences::Prepare(const v1::Attenti
   builder.Emit([self, device = builder.device().kind](const StepContext& context) {
     const SequenceCheck check = self.ResolveCheck(context);
     if (device == DeviceKind::kCuda) {
+      context.AnnounceLaunch();
       return cuda::LaunchStatus(
           cuda::LaunchSequenceCheck(check, context.launch_context().cuda_stream));
     }

@@ -6,12 +6,13 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention/hopper/decode/launch.h"
 #include "server/plan/lowering/cuda/hopper/attention.h"
+#include "server/plan/lowering/cuda/hopper/attention_prefill.h"
 #include "server/plan/lowering/cuda/hopper/attention_problem.h"
 
 namespace kernelwire::cuda {
 namespace {
 
-// More queries fill the prefill kernel's tiles, each of which has those of one head.
+// More queries fill the prefill kernel's tiles.
 constexpr int kFewQueries = 64;
 constexpr int64_t kPrefillTileRows = 128;
 // On a long cache, splitting the keys repays the merge of many rows.
@@ -84,14 +85,13 @@ absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& build
       {hopper::DecodeScratchBytes(problem.rows_per_kv_head(), problem.widest_head_dim(),
                                   builder.device().processors)});
   std::optional<ValueId> sequences;
+  std::optional<HopperPrefill> prefill;
   if (MayBeMixed(problem) && HopperPrefillSupports(operation, builder).ok()) {
     builder.Note(absl::StrCat("leaves sequences of more than ", kFewQueries,
                               " queries to flash_attn/hopper"));
     sequences = builder.Temporary(DataType::kUint8, {problem.batch, int64_t{sizeof(Sequence)}});
+    prefill.emplace(problem, builder);
   }
-  const auto prefill = problem.q_type == DataType::kFloat16
-                           ? hopper::LaunchPrefill<DataType::kFloat16>
-                           : hopper::LaunchPrefill<DataType::kBFloat16>;
   AttentionOperands::Needs needs = kHopperAttentionNeeds;
   needs.checks_sequences = true;
   return LowerHopperAttention(
@@ -109,7 +109,7 @@ absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& build
             hopper::LaunchDecode(params, check, context[scratch].data, launch);
         if (error != cudaSuccess || !is_mixed) return error;
         launch.dependent = true;
-        return prefill(params, launch);
+        return prefill->Launch(params, context, launch);
       });
 }
 

@@ -1,0 +1,128 @@
+"""What only Hopper's prefill kernel does: tilings, masks by TMA, FP8 caches and spare blocks."""
+
+import numpy as np
+import pytest
+
+from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, poisoned, qkv, ragged
+from support.attention_kernels import HOPPER, check_fp8, only_on
+from support.one_call import BFLOAT16, E4M3
+
+pytestmark = pytest.mark.gpu
+on_prefill = only_on(HOPPER)
+
+
+def as_mask(rng, keeps, dtype):
+    if dtype is bool:
+        return keeps
+    return np.where(keeps, normal(rng, keeps.shape, np.float32), -np.inf).astype(dtype)
+
+
+@on_prefill
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("head_dims", [(64, 64), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("length", [33, 197, 380])
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_tiling(kernel, rng, dtype, head_dims, length, masked):
+    operands = qkv(rng, length, length, heads=(2, 2), head_dims=head_dims, dtype=dtype)
+    kernel.check(*operands, mask=normal(rng, (length, length), dtype) if masked else None)
+
+
+@on_prefill
+@pytest.mark.parametrize(("queries", "heads"), [(3, (14, 2)), (40, (5, 1)), (150, (6, 2))])
+def test_the_query_heads_of_a_kv_head_share_tiles(kernel, rng, queries, heads):
+    kernel.check(
+        *qkv(rng, queries, 300, heads=heads),
+        causal=True,
+        mask=rng.random((heads[0], queries, 300)) < 0.8,
+        alibi_slopes=rng.random(heads[0], np.float32) / 8,
+        sinks=normal(rng, heads[0], np.float32),
+    )
+
+
+@on_prefill
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_many_short_ragged_sequences(kernel, rng, head_dim):
+    lengths = rng.integers(0, 40, 300)
+    lengths[[7, 200]] = 100
+    lengths[64:140] = 0
+    operands = qkv(rng, 100, 100, batch=300, heads=(4, 4), head_dims=(head_dim,) * 2)
+    offsets = offsets_of(lengths)
+    kernel.check(
+        *(ragged(x, lengths, spare_rows=3) for x in operands),
+        q_ragged_offsets=offsets,
+        kv_ragged_offsets=offsets,
+    )
+
+
+@on_prefill
+@pytest.mark.parametrize("mask_type", [bool, np.float16, BFLOAT16, np.float32])
+@pytest.mark.parametrize("keys", [704, 701])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_skips_only_what_a_mask_hides(kernel, rng, mask_type, keys, rows):
+    # A band for each sequence and head, of which some are empty, and lone keys far outside it.
+    begin = rng.integers(0, keys, (2, 4, 1, 1)) + np.arange(rows)[:, None] // 2
+    width = rng.choice([0, 1, 150], (2, 4, 1, 1))
+    keeps = (np.arange(keys) >= begin) & (np.arange(keys) < begin + width)
+    keeps[0, 0, -1, -1] = keeps[1, 3, rows // 2, 0] = keeps[1, 0, 0, 128] = True
+    kernel.check(*qkv(rng, 300, keys, heads=(4, 4)), mask=as_mask(rng, keeps, mask_type))
+
+
+@on_prefill
+@pytest.mark.parametrize("mask_type", [bool, np.float16, np.float32])
+def test_a_mask_may_broadcast_along_the_keys(kernel, rng, mask_type):
+    keeps = rng.random((2, 1, 130, 1)) < 0.7
+    kernel.check(*qkv(rng, 130, 500), mask=as_mask(rng, keeps, mask_type))
+
+
+@on_prefill
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("cache_type", FP8S)
+@pytest.mark.parametrize(("head_dim", "softcap"), [(48, None), (128, None), (256, None), (96, 3.0)])
+def test_chunks_from_a_paged_fp8_cache(kernel, rng, dtype, cache_type, head_dim, softcap):
+    q_lens, kv_lens = [150, 0, 1, 70], np.int32([700, 9, 300, 70])
+    q, k, v = qkv(rng, 150, 700, batch=4, head_dims=(head_dim,) * 2, dtype=dtype)
+    k, v, table = paged(rng, k.astype(cache_type), v.astype(cache_type), kv_lens, 16)
+    kernel.check(
+        ragged(q, q_lens),
+        k,
+        v,
+        q_ragged_offsets=offsets_of(q_lens),
+        kv_lens=kv_lens,
+        page_table=table,
+        causal=True,
+        softcap=softcap,
+        k_scale=np.float32([0.5, 1.5]),
+        v_scale=np.float32([2]),
+    )
+
+
+def test_fp8_queries_take_pages(hopper_client, rng):
+    lengths = np.int32([500, 101])
+    q, k, v = qkv(rng, 100, 500, dtype=E4M3)
+    k, v, table = paged(rng, poisoned(k, lengths), poisoned(v, lengths), lengths, 16)
+    check_fp8(hopper_client, q, k, v, kv_lens=lengths, page_table=table, causal=True)
+
+
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_fp8_attention_over_many_values_near_one_is_not_biased(hopper_client, rng, head_dim):
+    q, k, v = qkv(
+        rng, 70, 131_072, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
+    )
+    q, k, v = (x.astype(E4M3) for x in (q, k, 1 + v / 8))
+    explanation = hopper_client.explain_attention(q, k, v, dtype=np.float16)
+    assert explanation.kernels == [f"{HOPPER}/fp8"], explanation
+    o = hopper_client.attention(q, k, v, dtype=np.float16)
+    # The values are independent of the scores, so the outputs scatter around their mean.
+    assert o.mean(dtype=np.float64) == pytest.approx(v.astype(np.float64).mean(), rel=1e-3)
+
+
+@on_prefill
+def test_a_long_launch_whose_blocks_retire_computes_every_tile(kernel, rng):
+    # With keys of 0, a causal row is the mean of the values so far.
+    tokens, heads = 32_768, 8
+    v = normal(rng, (1, tokens, 1, 128), np.float16)
+    result = kernel.run(
+        np.ones((1, tokens, heads, 128), np.float16), np.zeros_like(v), v, causal=True
+    )
+    means = v.cumsum(1, np.float64) / np.arange(1, tokens + 1)[:, None, None]
+    assert (np.abs(result.o - means.astype(np.float32)) <= 1e-3 * np.abs(means) + 1e-5).all()
