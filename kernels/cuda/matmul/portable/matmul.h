@@ -31,10 +31,13 @@ struct FinishArgs {
   MatmulOutput output;
   DataType accumulator_type = DataType::kFloat32;  // Float32 or float64.
   // Of split-K: further float32 accumulators that are added, in order, each `split_stride` elements
-  // after the last. Their rows are then padded to whole fragments.
+  // after the last.
   int splits = 1;
   int64_t split_stride = 0;
 };
 cudaError_t LaunchFinish(const FinishArgs& args, cudaStream_t stream);
+// LaunchFinish's fast path. It launches nothing unless 32-bit accumulators lie in evenly spaced
+// rows of whole fragments, and there is no c_scale.
+std::optional<cudaError_t> TryFinishRows(const FinishArgs& args, cudaStream_t stream);
 
 }  // namespace kernelwire::cuda

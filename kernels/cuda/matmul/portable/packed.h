@@ -30,21 +30,57 @@ constexpr int64_t Tiles(int64_t rows, int64_t columns) {
   return CeilDiv(rows, TileRows(rows)) * CeilDiv(columns, kTileColumns);
 }
 
-// The number of ranges of K that lets the busiest multiprocessor finish first.
-constexpr int Splits(int64_t batch, int64_t rows, int64_t columns, int64_t k, int multiprocessors) {
-  constexpr int kMaxSplits = 16;
-  // What filling a block's pipeline and passing on its sums costs.
-  constexpr int64_t kOverheadSteps = 6;
-  // A multiprocessor with fewer blocks mostly waits.
-  const int64_t least_blocks = rows <= kTileRows.front() ? 3 : 2;
-  const auto time = [&](int splits) {
+// A product's sizes, and what its two ways to run take on an H100 or H200. Other GPUs are slower in
+// about the same proportions.
+struct Product {
+  // The packed kernel, with this many ranges of K.
+  constexpr double PackedNanoseconds(int splits) const {
+    // A multiprocessor with one block mostly waits.
+    constexpr double kLeastBlocks = 1.45;
     const int64_t blocks = CeilDiv(batch * Tiles(rows, columns) * splits, multiprocessors);
-    return std::max(blocks, least_blocks) * (CeilDiv(k, kStepK * splits) + kOverheadSteps);
-  };
-  // Short ranges would not repay the second launch.
-  const auto most = static_cast<int>(std::clamp<int64_t>(k / (4 * kStepK), 1, kMaxSplits));
-  return std::ranges::min(std::views::iota(1, most + 1), {}, time);
-}
+    const double steps = 1.0 + static_cast<double>(CeilDiv(k, kStepK * splits));
+    const double product =
+        std::max(static_cast<double>(blocks), kLeastBlocks) * steps * (280 + 3.5 * TileRows(rows));
+    if (splits == 1 && !has_epilogue) return kLaunchNanoseconds + product;
+    return 2 * kLaunchNanoseconds + product + MoveNanoseconds(8.0 * splits * Count(rows, columns));
+  }
+
+  // Widening the weights, and cuBLASLt.
+  constexpr double WidenedNanoseconds() const {
+    constexpr double kOperationsPerNanosecond = 5400;  // Of a multiprocessor.
+    const double weights = Count(k, columns);
+    const double arithmetic =
+        2 * weights * static_cast<double>(rows) / (kOperationsPerNanosecond * multiprocessors);
+    return 2.5 * kLaunchNanoseconds + MoveNanoseconds(weights * (bits + 16) / 8) +
+           std::max(MoveNanoseconds(2 * weights), arithmetic);
+  }
+
+  constexpr int BestSplits() const {
+    constexpr int kMaxSplits = 16;
+    const auto most = static_cast<int>(std::clamp<int64_t>(k / (2 * kStepK), 1, kMaxSplits));
+    return std::ranges::min(std::views::iota(1, most + 1), {},
+                            [this](int splits) { return PackedNanoseconds(splits); });
+  }
+
+  int64_t batch = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t k = 0;
+  int bits = 8;
+  bool has_epilogue = false;
+  int multiprocessors = 1;
+
+ private:
+  static constexpr double kLaunchNanoseconds = 2600;
+
+  constexpr double Count(int64_t height, int64_t width) const {
+    return static_cast<double>(batch) * static_cast<double>(height) * static_cast<double>(width);
+  }
+  constexpr double MoveNanoseconds(double bytes) const {
+    constexpr double kBytesPerNanosecond = 25;  // Of a multiprocessor.
+    return bytes / (kBytesPerNanosecond * multiprocessors);
+  }
+};
 
 }  // namespace packed
 

@@ -50,40 +50,43 @@ struct Copier {
   int k_left;
 };
 
-// Lines that are contiguous along K lie as [half][line][32 elements], so that a warp reads
-// contiguous bytes. The halves are 64 bytes out of step, against bank conflicts in the copies.
+// Lines that are contiguous along K stay whole, since a copy takes a turn at shared memory for each
+// run of bytes. A warp reads one half of eight lines, so some swap their halves against bank
+// conflicts.
 template <int kBits, int kCount>
 struct LinePanel {
-  static constexpr int kLineBytes = kHalfK * kBits / 8;
-  static constexpr int kHalfBytes = kCount * kLineBytes + 64;
-  static constexpr int kBytes = 2 * kHalfBytes;
-  static constexpr int kChunksPerHalf = kLineBytes / 16;
-  static constexpr int kLinesPerPass = kThreads / (2 * kChunksPerHalf);
+  static constexpr int kLineBytes = kStepK * kBits / 8;
+  static constexpr int kBytes = kCount * kLineBytes;
+  static constexpr int kChunks = kLineBytes / 16;
+  static constexpr int kLinesPerPass = kThreads / kChunks;
   static constexpr int kPasses = kCount / kLinesPerPass;
+
+  __device__ __forceinline__ static uint32_t Offset(unsigned slot, unsigned byte) {
+    return slot * kLineBytes + (byte ^ slot * kLineBytes / 128 % 2 * (kLineBytes / 2));
+  }
 
   // Of `count` lines from `first` on, with `k` elements each. A slot holds line line_in(slot).
   template <typename LineIn>
   __device__ __forceinline__ static Copier<kPasses> CopierOf(const std::byte* first,
                                                              int64_t stride_bytes, int count, int k,
                                                              LineIn line_in) {
-    const unsigned slot = threadIdx.x / (2 * kChunksPerHalf);
-    const unsigned chunk = threadIdx.x % (2 * kChunksPerHalf);
+    const unsigned slot = threadIdx.x / kChunks;
+    const unsigned chunk = threadIdx.x % kChunks;
     const int line = line_in(slot);
-    return {
-        .from = first + line * stride_bytes + chunk * 16,
-        .pass_stride = kLinesPerPass * stride_bytes,
-        .step_stride = 2 * kLineBytes,
-        .to = chunk / kChunksPerHalf * kHalfBytes + slot * kLineBytes + chunk % kChunksPerHalf * 16,
-        .to_stride = kLinesPerPass * kLineBytes,
-        .passes = CeilDiv(max(count - line, 0), kLinesPerPass),
-        .pass_k = 0,
-        .k_left = k - static_cast<int>(chunk) * (128 / kBits)};
+    return {.from = first + line * stride_bytes + chunk * 16,
+            .pass_stride = kLinesPerPass * stride_bytes,
+            .step_stride = kLineBytes,
+            .to = Offset(slot, chunk * 16),
+            .to_stride = kLinesPerPass * kLineBytes,
+            .passes = CeilDiv(max(count - line, 0), kLinesPerPass),
+            .pass_k = 0,
+            .k_left = k - static_cast<int>(chunk) * (128 / kBits)};
   }
 
-  // From slot `first` + Lane() / 4.
+  // From slot `first` + Lane() / 4. `first` is a multiple of 8.
   __device__ __forceinline__ static Codes<kBits> Read(const std::byte* panel, int half, int first) {
-    const std::byte* lines = panel + half * kHalfBytes + first * kLineBytes;
-    return reinterpret_cast<const Codes<kBits>*>(lines)[Lane()];
+    const uint32_t offset = Offset(Lane() / 4, (4 * half + Lane() % 4) * kBits);
+    return *reinterpret_cast<const Codes<kBits>*>(panel + first * kLineBytes + offset);
   }
 };
 
@@ -120,7 +123,7 @@ class WeightPanel {
             .pass_stride = RowIn(kPassSlots) * stride_bytes,
             .step_stride = kStepK * stride_bytes,
             .to = Offset(chunk, slot),
-            .to_stride = kPassSlots * 16,
+            .to_stride = kPassSlots * kChunks * 16,
             .passes = static_cast<int>(chunk) * (128 / kBits) < columns ? AlongK::kPasses : 0,
             .pass_k = RowIn(kPassSlots),
             .k_left = k - RowIn(slot)};
@@ -134,12 +137,12 @@ class WeightPanel {
   }
 
  private:
-  // Weights that are contiguous along N lie as [chunk of 16 bytes][slot], with a row in each slot.
-  // Eight slots make a matrix for ldmatrix. The chunks are out of step, against bank conflicts.
+  // Weights that are contiguous along N have a row in each slot, and eight slots make a matrix for
+  // ldmatrix. A row's chunks of 16 bytes are permuted against bank conflicts.
   static constexpr int kChunks = kTileColumns * kBits / 128;
 
   __device__ __forceinline__ static uint32_t Offset(unsigned chunk, unsigned slot) {
-    return chunk * (kBytes / kChunks) + slot * 16;
+    return (slot * kChunks + (chunk ^ slot * kChunks / 8 % kChunks)) * 16;
   }
 
   // A lane gets two of its eight rows from each of four matrices. Those of bytes are (0, 1), (2,

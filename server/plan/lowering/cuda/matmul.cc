@@ -20,10 +20,11 @@ absl::Status LowerPlain(const Operation& operation, VariantBuilder& builder) {
   return absl::OkStatus();
 }
 
-constexpr std::array<Lowering, 4> kLowerings = {{
+constexpr std::array<Lowering, 5> kLowerings = {{
     {v1::Node::kMatmul, "scaled_fp8_matmul", SupportsScaledFp8, LowerScaledFp8},
-    {v1::Node::kMatmul, "packed_matmul", SupportsPackedMatmul, LowerPackedMatmul},
+    {v1::Node::kMatmul, "packed_matmul", PackedMatmulPays, LowerPackedMatmul},
     {v1::Node::kMatmul, "cublaslt", SupportsBlasLt, LowerToBlas},
+    {v1::Node::kMatmul, "packed_matmul", SupportsPackedMatmul, LowerPackedMatmul},
     {v1::Node::kMatmul, "plain_matmul", SupportsMatmul, LowerPlain},
 }};
 

@@ -18,27 +18,21 @@ namespace {
 
 using enum DataType;
 
-// With more rows, cuBLASLt's faster product repays dequantizing b for it.
-constexpr int64_t kMaxRows = 256;
 constexpr int64_t kLineBytes = 16;
 
 // The largest product of a variant. A batch that shares b counts as rows.
-struct Extents {
-  Extents(const MatmulOperands& matmul, const VariantBuilder& builder) {
-    const Value& b = builder.value(matmul.b.values);
-    const Value& c = builder.value(matmul.c);
-    const bool shares_b = RowCount(b, 2) == 1;
-    batch = shares_b ? 1 : builder.Largest(RowCount(c, 2));
-    rows = builder.Largest(shares_b ? RowCount(c) : c.dim(-2));
-    n = builder.Largest(b.dim(-1));
-    k = builder.Largest(b.dim(-2));
-  }
-
-  int64_t batch;
-  int64_t rows;
-  int64_t n;
-  int64_t k;
-};
+packed::Product ProductOf(const MatmulOperands& matmul, const VariantBuilder& builder) {
+  const Value& b = builder.value(matmul.b.values);
+  const Value& c = builder.value(matmul.c);
+  const bool shares_b = RowCount(b, 2) == 1;
+  return {.batch = shares_b ? 1 : builder.Largest(RowCount(c, 2)),
+          .rows = builder.Largest(shares_b ? RowCount(c) : c.dim(-2)),
+          .columns = builder.Largest(b.dim(-1)),
+          .k = builder.Largest(b.dim(-2)),
+          .bits = BitsOf(b.type),
+          .has_epilogue = matmul.bias || matmul.epilogue.activation != Activation::kNone,
+          .multiprocessors = builder.device().processors};
+}
 
 // Whether `value` is contiguous along `axis`, in lines that start and end on multiples of 16 bytes.
 bool HasWholeLines(const Value& value, int axis) {
@@ -161,14 +155,22 @@ absl::Status SupportsPackedMatmul(const Operation& operation, const VariantBuild
   }
   const absl::StatusOr<BlasRecipe> recipe = ChooseBlasRecipe(matmul, builder);
   if (!recipe.ok() || !recipe->b.staged || !IsHalf(recipe->b.staged->type)) return Decline("");
-  const auto [batch, rows, n, k] = Extents(matmul, builder);
-  if (rows > kMaxRows) return Decline("it takes at most ", kMaxRows, " rows");
+  const packed::Product product = ProductOf(matmul, builder);
   const int64_t all_rows = builder.Largest(RowCount(builder.value(matmul.c)));
-  if (std::max({all_rows, n, k}) > packed::kMaxSize ||
-      all_rows * packed::Tiles(1, n) > packed::kMaxSize) {
+  if (std::max({all_rows, product.columns, product.k}) > packed::kMaxSize ||
+      all_rows * packed::Tiles(1, product.columns) > packed::kMaxSize) {
     return Decline("the product is too large");
   }
   return CheckWeights(recipe->b.source, builder);
+}
+
+absl::Status PackedMatmulPays(const Operation& operation, const VariantBuilder& builder) {
+  ABSL_RETURN_IF_ERROR(SupportsPackedMatmul(operation, builder));
+  const packed::Product product = ProductOf(MatmulOperands(operation, builder), builder);
+  if (product.PackedNanoseconds(product.BestSplits()) <= product.WidenedNanoseconds()) {
+    return absl::OkStatus();
+  }
+  return Decline("at these sizes, widening b for cuBLASLt is faster");
 }
 
 absl::Status LowerPackedMatmul(const Operation& operation, VariantBuilder& builder) {
@@ -176,18 +178,18 @@ absl::Status LowerPackedMatmul(const Operation& operation, VariantBuilder& build
   ABSL_ASSIGN_OR_RETURN(const BlasRecipe recipe, ChooseBlasRecipe(matmul, builder));
   const DataType type = recipe.b.staged.value_or(Value()).type;
   ABSL_ASSIGN_OR_RETURN(const ValueId a, ReadableRows(recipe.a.source, type, builder));
-  const auto [batch, rows, n, k] = Extents(matmul, builder);
+  const packed::Product product = ProductOf(matmul, builder);
   PackedStep step = {.matmul = matmul,
                      .a = a,
                      .b = recipe.b.source,
                      .a_scale = recipe.a.late_scale,
                      .b_scale = recipe.b.late_scale,
-                     .splits = packed::Splits(batch, rows, n, k, builder.device().processors)};
+                     .splits = product.BestSplits()};
   if (!WritesC(step, builder)) {
     builder.Note("a second pass reads float32 accumulators and writes c");
     const Dims& dims = builder.value(matmul.c).dims;
     Dims padded = dims;
-    padded.back() = RoundUp(n, kFragmentSize);
+    padded.back() = RoundUp(product.columns, kFragmentSize);
     step.split_stride = Volume(padded);
     const ValueId all = builder.Temporary(kFloat32, {step.splits, step.split_stride});
     step.sums = builder.View(all, dims, ContiguousStrides(padded));

@@ -157,7 +157,7 @@ TEST(CudaMatmulTest, QuantizedWeightsAreDequantizedOnlyForManyRows) {
                                               sketch.Input({2, 64}))));
     return PlanFor(sketch);
   };
-  EXPECT_THAT(plan(256), AllOf(HasSubstr("packed_matmul: "), HasSubstr("workspace 0.")));
+  EXPECT_THAT(plan(4), AllOf(HasSubstr("packed_matmul: "), HasSubstr("workspace 0.")));
   EXPECT_THAT(plan(1024), HasSubstr("b is dequantized to bfloat16"));
 }
 
