@@ -124,11 +124,14 @@ class InPlaceTransposition {
   InPlaceTransposition(const std::array<Matrices, 3>& stages, int64_t scratch_bytes)
       : stages_(stages), scratch_bytes_(scratch_bytes) {}
 
-  // The most rows that divide the matrix evenly and fit the scratch, or 0.
+  // All the rows if they fit the scratch, or else the most that do and divide them evenly, or 0.
   static int64_t PanelLines(const Matrices& shape, int64_t scratch_bytes) {
     const int64_t row_bits = shape.columns * shape.element_bits;
     int64_t lines = 8 * scratch_bytes / row_bits;
     if (lines >= shape.rows) return shape.rows * row_bits % 8 == 0 ? shape.rows : 0;
+    constexpr int64_t kMostLines =
+        2048;  // It keeps the search short, and larger tiles gain nothing.
+    lines = std::min(lines, kMostLines);
     while (lines > 0 && (shape.rows % lines != 0 || lines * shape.element_bits % 8 != 0)) --lines;
     return lines;
   }

@@ -9,15 +9,15 @@
 
 namespace kernelwire {
 
-// A job that transposes a part of a resident tensor in place. It needs no buffer.
+// A job that transposes parts of resident tensors in place. It needs no buffer.
 struct Repack {
   std::unique_ptr<Job> job;
   Cost cost;
 };
 
-// Adds the jobs that must run, in this order, for each of the footprint's views to find its bytes
-// packed as it expects. The tensors count as packed so from now on. Hence the caller must order
-// those jobs before any later call of this function, and must never drop one.
+// Adds a job, if one must run for each of the footprint's views to find its bytes in the order that
+// it expects. The tensors count as arranged from now on, so the caller must order that job before
+// those of any later call of this function, and must never drop it.
 void ArrangeFor(const Footprint& footprint, std::vector<Repack>& repacks);
 
 }  // namespace kernelwire

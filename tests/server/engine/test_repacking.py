@@ -1,5 +1,6 @@
 """Bound weights that are [K, N] are transposed in place, which nothing else may notice."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,6 +142,19 @@ def test_a_stream_orders_calls_that_write_the_weights(client, rng, x):
             results.append(stream.submit(bound, {"x": x}))
     for w, result in zip(versions, results, strict=True):
         assert_array_equal(result.result()["y"], wide(x) @ wide(w))
+
+
+def test_calls_that_run_out_of_time_leave_the_weights_whole(client, rng):
+    x, w = integers(rng, (1, 1024)), integers(rng, (1024, 1024))
+    resident = client.upload(w)
+    plan = compiled(client, product, x=x, w=w)
+    bound = plan.bind(w=resident)
+    for timeout in np.geomspace(1e-4, 1e-2, 20):
+        for runnable, values in [(bound, {"x": x}), (plan, {"x": x, "w": resident})]:
+            with contextlib.suppress(kw.Error):
+                runnable.run(values, timeout=timeout)
+    assert_array_equal(bound(x=x)["y"], wide(x) @ wide(w))
+    assert_same_bits(resident.numpy(), w)
 
 
 def test_experts_are_repacked_too(client, rng, x):
