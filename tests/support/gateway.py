@@ -23,8 +23,8 @@ ENDLESS = 1 << 17
 def save_scripted(folder, script=SCRIPT, **files):
     """After a prompt of one token it writes the script, over and over."""
     graph, weights = scripted(script, 2 * ENDLESS)
-    files |= tokenizer_files(chat_template="{{ messages[0].content }}")
-    graph.save_model(folder, weights, files)
+    defaults = tokenizer_files(chat_template="{{ messages[0].content }}")
+    graph.save_model(folder, weights, defaults | files)
     return folder
 
 

@@ -12,12 +12,9 @@ StopStrings::StopStrings(std::string_view token_bytes, std::vector<std::string> 
 }
 
 std::optional<std::string_view> StopStrings::Add(int32_t token) {
-  std::string_view bytes = BytesOf(token);
-  if (bytes.empty()) return std::nullopt;
-  // Some tokenizers drop a text's first space, and a match must be one that the caller can see.
-  if (!std::exchange(has_text_, true) && bytes.starts_with(' ')) bytes.remove_prefix(1);
+  if (BytesOf(token, /*is_first=*/false).empty()) return std::nullopt;  // A special token.
   tail_.erase(0, tail_.size() - std::min(tail_.size(), longest_));
-  tail_ += bytes;
+  tail_ += BytesOf(token, /*is_first=*/!std::exchange(has_text_, true));
 
   std::optional<std::string_view> found;
   size_t first = std::string::npos;
@@ -30,9 +27,9 @@ std::optional<std::string_view> StopStrings::Add(int32_t token) {
   return found;
 }
 
-std::string_view StopStrings::BytesOf(int32_t token) const {
+std::string_view StopStrings::BytesOf(int32_t token, bool is_first) const {
   uint32_t range[2];
-  const size_t place = static_cast<size_t>(token) * sizeof(uint32_t);
+  const size_t place = (2 * static_cast<size_t>(token) + (is_first ? 0 : 1)) * sizeof(uint32_t);
   if (place + sizeof range > token_bytes_.size()) return {};
   uint32_t offsets_end = 0;
   std::memcpy(&offsets_end, token_bytes_.data(), sizeof offsets_end);

@@ -8,8 +8,9 @@
 
 namespace kernelwire {
 
-// The file of a saved model that lists each token's bytes: n + 1 little-endian uint32 offsets from
-// the start of the file, and then the bytes of the n tokens.
+// The file of a saved model that spells each token twice: as the first of a text, where some
+// tokenizers drop its space, and then as a later one. For n tokens, it has 2n + 1 little-endian
+// uint32 offsets from the start of the file, and then the bytes of the 2n spellings.
 inline constexpr char kTokenBytesFile[] = "token_bytes.bin";
 
 // Finds the token with which an output comes to hold one of several strings.
@@ -23,7 +24,7 @@ class StopStrings {
   std::optional<std::string_view> Add(int32_t token);
 
  private:
-  std::string_view BytesOf(int32_t token) const;
+  std::string_view BytesOf(int32_t token, bool is_first) const;
 
   const std::string_view token_bytes_;
   const std::vector<std::string> stops_;

@@ -53,14 +53,15 @@ def _is_bos(first: int, conventions: Conventions) -> bool:
 
 
 def _token_bytes_file(tokenizer: Any) -> bytes:
-    tokens = token_bytes(tokenizer)
-    offsets = np.cumsum([4 * (len(tokens) + 1), *map(len, tokens)]).astype("<u4")
-    return offsets.tobytes() + b"".join(tokens)
+    pairs = zip(token_bytes(tokenizer, after=""), token_bytes(tokenizer, after="a"), strict=True)
+    spellings = [spelling for pair in pairs for spelling in pair]
+    offsets = np.cumsum([4 * (len(spellings) + 1), *map(len, spellings)]).astype("<u4")
+    return offsets.tobytes() + b"".join(spellings)
 
 
-def token_bytes(tokenizer: Any) -> list[bytes]:
-    """What each token adds in the middle of a text. Special tokens add nothing."""
-    before = tokenizer.encode("a", add_special_tokens=False).ids
+def token_bytes(tokenizer: Any, after: str) -> list[bytes]:
+    """What each token adds to that text. Special tokens add nothing."""
+    before = tokenizer.encode(after, add_special_tokens=False).ids
     start = len(tokenizer.decode(before))
     count = max(tokenizer.get_vocab().values()) + 1
     texts = tokenizer.decode_batch([[*before, token] for token in range(count)])

@@ -44,7 +44,7 @@ class JoinedProjections:
         weights: Mapping[str, Value | None],
     ) -> None:
         self._reads, self._weights = reads, weights
-        self._producers = {node.output[0]: node for node in nodes if node.output}
+        self._producers = {name: node for node in nodes for name in node.output}
         self._readers = {name: node for node in nodes for name in node.input}
         layers = (self._as_linear(node) for node in nodes if node.op_type in _SEPARATORS)
         runs = itertools.groupby(layers, lambda n: n and (n.x, n.weight.dtype, n.weight.shape[1]))
@@ -73,9 +73,12 @@ class JoinedProjections:
             self._results.update(dict.fromkeys(filter(None, [layer.product, layer.biased]), view))
 
     def _as_linear(self, node: onnx.NodeProto) -> _Linear | None:
+        """No check has seen the node yet. A malformed one is refused when its turn comes."""
+        if node.op_type == "Attention" or any(each.ref_attr_name for each in node.attribute):
+            return None
         attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
         is_scaled = attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1
-        if node.op_type == "Attention" or is_scaled or attributes.get("transA"):
+        if is_scaled or attributes.get("transA"):
             return None
         stored = self._own_matrix(node.input[1]) if len(node.input) > 1 else None
         if stored is None:
@@ -113,5 +116,6 @@ class JoinedProjections:
         return data if fits else None
 
     def _data(self, name: str) -> Array | None:
-        value = self._weights.get(name)
+        # An earlier subgraph may have left a value under a name that a node here gives anew.
+        value = None if name in self._producers else self._weights.get(name)
         return None if value is None else value.data

@@ -34,9 +34,16 @@ def test_a_texts_tokens_spell_it_without_the_special_ones(make):
     tokenizer = make()
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.add_tokens(["<think>"])
-    table = token_bytes(tokenizer)
+    table = token_bytes(tokenizer, after="a")
     ids = tokenizer.encode(f"{TEXT}<end><think>").ids
     assert b"".join(table[token] for token in ids) == f"{TEXT}<think>".encode()
+
+
+@pytest.mark.parametrize(("make", "spelling"), [(byte_level, b" "), (sentencepiece, b"")])
+def test_a_texts_first_token_keeps_its_space_if_the_decoder_does(make, spelling):
+    tokenizer = make()
+    [token] = tokenizer.encode(" ").ids
+    assert token_bytes(tokenizer, after="")[token] == spelling
 
 
 def test_a_model_whose_tokenizer_cannot_be_read_is_saved_with_a_warning(tmp_path):

@@ -6,11 +6,20 @@ import onnx.parser
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+import kernelwire as kw
 from kernelwire import onnx_backend
 
 K = 24
 WEIGHTS = {"a": (K, 16), "b": (K, 8), "t": (16, K), "odd": (K, 5), "square": (K, K)}
 BIASES = {"c": (16,), "d": (8,), "rows": (3, 8)}
+
+
+def branch(bias):
+    nodes = f"e = Constant<value_floats = {[float(bias)] * 8}>() n = MatMul(x, b) s = Add(n, e)"
+    graph = f"g () => (float[3, ?] r, float[3, ?] s) {{ r = MatMul(x, a) {nodes} }}"
+    return f"If(yes) <then_branch = {graph}, else_branch = {graph}>"
+
+
 # The nodes that give p and q, and how many matmuls they take.
 CASES = {
     "plain": ("p = MatMul(x, a) q = MatMul(x, b)", 1),
@@ -29,6 +38,13 @@ CASES = {
     "a layer in between": (
         "p = MatMul(x, a) n = MatMul(p, t) m = MatMul(x, square) q = Add(m, n)",
         3,
+    ),
+    "subgraphs that use the same names": (
+        (
+            f"yes = Constant<value = bool {{1}}>() u, v = {branch(1)} w, z = {branch(2)} "
+            "p = Add(u, w) q = Add(v, z)"
+        ),
+        2,
     ),
 }
 
@@ -60,3 +76,19 @@ def test_a_joined_weight_is_stored_once_and_released(start_server, rng):
         with onnx_backend.prepare(model_of(CASES["plain"][0], rng), client=client):
             assert client.server_info().memory.resident_tensors == 1
         assert client.server_info().memory.resident_tensors == 0
+
+
+def test_a_joined_weight_is_saved(start_server, rng, tmp_path):
+    model, x = model_of(CASES["biases"][0], rng), rng.integers(-8, 8, (3, K)).astype(np.float32)
+    onnx_backend.save(model, tmp_path / "m")
+    with start_server(f"--model_dir={tmp_path}").connect() as client:
+        served = client.model("m")(x=x)
+    for name, wanted in zip("pq", ReferenceEvaluator(model).run(None, {"x": x}), strict=True):
+        np.testing.assert_array_equal(served[name], wanted)
+
+
+def test_a_malformed_layer_is_refused_like_any_node(client, rng):
+    model = model_of(CASES["Gemm"][0], rng)
+    model.graph.node[0].attribute[0].ref_attr_name = "unbound"
+    with pytest.raises(kw.Error, match=r"\(Gemm\): an attribute has no value"):
+        onnx_backend.prepare(model, client=client)

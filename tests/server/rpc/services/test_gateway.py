@@ -7,12 +7,13 @@ import subprocess
 import grpc
 import pytest
 from google.protobuf import descriptor_pb2
+from tokenizers.decoders import ByteFallback, Fuse, Sequence, Strip
 
 from support.checkout import ROOT, needs_checkout
 from support.credentials import Tokens
 from support.gateway import ENDLESS, SCRIPT, save_scripted
 from support.metrics import MONITORED, metric
-from support.scripted_model import END
+from support.scripted_model import END, byte_tokenizer
 from support.wire import wait_until
 
 pb = pytest.importorskip("smg_grpc_proto.generated.vllm_engine_pb2")
@@ -169,6 +170,17 @@ def test_a_stop_string_ends_the_generation(served, alice, stops, output, matched
     assert (whole.finish_reason, whole.matched_stop_str) == ("stop", matched)
     wait_until(lambda: metric(served, "running_requests") == 0)
     assert metric(served, "generated_tokens_total") - before < 1000
+
+
+@pytest.mark.parametrize(("drops", "output"), [(False, b" a"), (True, b" a a")])
+def test_a_stop_string_sees_the_first_space_unless_the_tokenizer_drops_it(
+    connect, tmp_path, drops, output
+):
+    tokenizer = byte_tokenizer()
+    tokenizer.decoder = Sequence([ByteFallback(), Fuse(), Strip(" ", left=int(drops))])
+    save_scripted(tmp_path, b" a", **{"tokenizer.json": tokenizer.to_str().encode()})
+    _, caller = connect(f"--model_dir={tmp_path}")
+    assert bytes(caller.complete(stop=[" a"], max_tokens=9).output_ids[:]) == output
 
 
 def test_a_stop_string_cuts_a_step_of_several_tokens_and_its_logprobs(alice):
