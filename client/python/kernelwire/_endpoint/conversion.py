@@ -53,7 +53,7 @@ def convert_once(source: str, cache: Path, options: Options) -> Path:
     folder, stamp_file = cache / key / Path(origin).name.lstrip("."), cache / key / ".source"
     # A hub's snapshot is named after its commit.
     version = _listing(Path(source)) if is_local else Checkpoint(source).folder.name
-    stamp = json.dumps([origin, version, kw.__version__])
+    stamp = json.dumps([origin, version, _package_digest()])
 
     stamp_file.parent.mkdir(parents=True, exist_ok=True)
     with stamp_file.open("a+") as file:
@@ -65,6 +65,12 @@ def convert_once(source: str, cache: Path, options: Options) -> Path:
             convert(source, folder, options)
             file.write(stamp)
     return folder
+
+
+def _package_digest() -> str:
+    """The version would not do, since every install from source between two releases has one."""
+    sources = sorted(Path(kw.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:

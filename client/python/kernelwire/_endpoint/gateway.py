@@ -97,5 +97,7 @@ class Gateway(Process):
 
 def _relay(line: str) -> str:
     text = re.sub(r"\x1b\[[0-9;]*m", "", line)
-    _log.log(logging.ERROR if " ERROR " in text else logging.INFO, text)
+    # smg logs a caller's mistake as an error too, and without the reason that the caller gets.
+    is_error = " ERROR " in text and not re.search(r"\bstatus[ =]4\d\d\b", text)
+    _log.log(logging.ERROR if is_error else logging.INFO, text)
     return text

@@ -44,6 +44,7 @@ def serve(
     cache: Path,
     gateway_flags: Sequence[str],
 ) -> NoReturn:
+    _refuse_addresses(gateway_flags)
     with contextlib.ExitStack() as stack:
         reserved = stack.enter_context(contextlib.closing(Port(host, port)))
         if not reserved.ip.is_loopback and not key:
@@ -51,7 +52,13 @@ def serve(
                 f"--host={host} is beyond loopback, where anyone who reaches the port could use "
                 f"the model; set {KEY_VARIABLE} to the key that callers must send"
             )
-        folder = _saved_model(model, options, device, cache)
+        if is_saved_model(model):
+            folder = _checked_saved_model(model, options)
+        else:
+            if _is_cpu(device):
+                device = "cpu"  # Or the next server would say why once more.
+                options = dataclasses.replace(options, dtype=options.dtype or "float32")
+            folder = convert_once(model, cache, options)
         # The gateway cannot present a token.
         stack.enter_context(server := Server({"model_dir": folder, "device": device}, token=None))
         name = _check_served(server, folder)
@@ -66,20 +73,28 @@ def serve(
                     raise process.failure()
 
 
-def _saved_model(model: str, options: Options, device: str, cache: Path) -> Path:
-    if is_saved_model(model):
-        if Path(model, SETTINGS_FILE).exists():
-            raise refuse_embedder(model)
-        if given := [name for name, value in vars(options).items() if value is not None]:
-            raise invalid(f"{model} is converted already, so --{given[0]} cannot change it")
-        if not Path(model, "tokenizer.json").is_file():
-            raise invalid(f"{model} has no tokenizer.json, which the gateway needs")
-        return Path(model)
-    if options.dtype is None:
-        with kw.serve(device=device) as client:
-            if client.server_info().device.kind == "cpu":
-                options = dataclasses.replace(options, dtype="float32")
-    return convert_once(model, cache, options)
+def _refuse_addresses(gateway_flags: Sequence[str]) -> None:
+    """They would move the gateway from the address that was checked. smg takes abbreviations."""
+    for name in (flag.partition("=")[0] for flag in gateway_flags):
+        for own in ("--host", "--port"):
+            if len(name) > len("--") and own.startswith(name):
+                raise invalid(f"--gateway_flag cannot set {name}; use this command's own {own}")
+
+
+def _is_cpu(device: str) -> bool:
+    """Asks a server, so that a device that cannot be had costs no download."""
+    with kw.serve(device=device) as client:
+        return bool(client.server_info().device.kind == "cpu")
+
+
+def _checked_saved_model(model: str, options: Options) -> Path:
+    if Path(model, SETTINGS_FILE).exists():
+        raise refuse_embedder(model)
+    if given := [name for name, value in vars(options).items() if value is not None]:
+        raise invalid(f"{model} is converted already, so --{given[0]} cannot change it")
+    if not Path(model, "tokenizer.json").is_file():
+        raise invalid(f"{model} has no tokenizer.json, which the gateway needs")
+    return Path(model)
 
 
 def _check_served(server: Server, folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import kernelwire as kw
 from kernelwire._endpoint.conversion import Options, convert, convert_once
 from kernelwire.models import Encoder, LanguageModel
 from support.checkpoints import edit_json, refused, save_words
@@ -23,7 +24,9 @@ def save_random(folder, model_type, **sizes):
     save_words(folder)
 
 
-def test_a_checkpoint_is_converted_again_only_when_something_has_changed(device, tmp_path, capsys):
+def test_a_checkpoint_is_converted_again_only_when_something_has_changed(
+    device, tmp_path, capsys, monkeypatch
+):
     source = tmp_path / "tiny"
     save_random(source, "llama")
 
@@ -36,6 +39,25 @@ def test_a_checkpoint_is_converted_again_only_when_something_has_changed(device,
     assert [converts(dtype="float32"), converts()] == [True, False]
     edit_json(source / "generation_config.json", temperature=0.5)
     assert [converts(), converts()] == [True, False]
+    monkeypatch.setattr(kw, "__file__", str(tmp_path / "__init__.py"))
+    for code in ("old", "new"):
+        (tmp_path / "__init__.py").write_text(code)
+        assert [converts(), converts()] == [True, False]
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype=float16"]])
+def test_a_missing_device_is_named_before_any_conversion(device, serve, tmp_path, flags):
+    command = serve(tmp_path, "--device=cuda:999", *flags)
+    assert command.process.wait() == 1
+    assert "no GPU 999" in command.log()
+    assert "converting" not in command.log()
+
+
+def test_the_reason_for_using_the_cpu_is_given_once(device, serve, tmp_path):
+    save_random(tmp_path / "tiny", "llama")
+    command = serve(tmp_path / "tiny", "--device=auto", CUDA_VISIBLE_DEVICES="")
+    assert command.url
+    assert command.log().count("using the CPU") == 1
 
 
 @pytest.mark.parametrize(

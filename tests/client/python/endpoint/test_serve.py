@@ -43,6 +43,8 @@ def test_it_serves_on_loopback_to_those_with_the_key_until_ctrl_c(serve, model):
         assert reply.choices[0].message.content == "one"
         with pytest.raises(openai.BadRequestError, match="gives no embeddings"):
             client.embeddings.create(model="scripted", input=["a", "b"])
+        with pytest.raises(openai.BadRequestError, match="n is 2"):
+            client.chat.completions.create(model="scripted", messages=HELLO, n=2)
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="x").chat.completions.create(
                 model="scripted", messages=HELLO
@@ -57,6 +59,7 @@ def test_it_serves_on_loopback_to_those_with_the_key_until_ctrl_c(serve, model):
     command.process.send_signal(signal.SIGINT)
     assert command.process.wait() == 0
     assert have_ended(children)
+    assert "ERROR" not in command.log()  # The caller's mistakes are the caller's to hear of.
 
 
 def test_it_names_the_settings_that_the_gateway_drops(serve, model):
@@ -99,6 +102,9 @@ def test_when_one_process_dies_the_other_is_stopped(serve, model, victim):
     ("arguments", "complaint"),
     [
         (["--host=0.0.0.0"], "set KERNELWIRE_API_KEY"),
+        (["--gateway_flag=--host=127.0.0.2"], "use this command's own --host"),
+        (["--gateway_flag=--hos", "--gateway_flag=127.0.0.2"], "use this command's own --host"),
+        (["--gateway_flag=--port=0"], "use this command's own --port"),
         (["--dtype=float16"], "converted already"),
         (["--gateway_flag=--no-such-flag"], "unrecognized arguments: --no-such-flag"),
     ],
