@@ -26,6 +26,10 @@ def tokens(config, batch, length):
     return {"input_ids": (ids, axes), "attention_mask": (mask.long(), axes)}
 
 
+def no_cache(config, batch, length):
+    return {"use_cache": (False, None)}
+
+
 def answers(config, batch, length):
     ids = torch.randint(3, VOCABULARY, (batch, length + 2))
     return {"decoder_input_ids": (ids, {0: "batch", 1: "answer"}), "use_cache": (False, None)}
@@ -122,12 +126,12 @@ ARCHITECTURES = {
     "xlm-roberta": Architecture("XLMRobertaModel", TEXT, "FacebookAI/xlm-roberta-base", [tokens]),
     "gpt2": Architecture(
         "GPT2LMHeadModel",
-        {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": VOCABULARY, "use_cache": False},
+        {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": VOCABULARY},
         "distilbert/distilgpt2",
-        [tokens],
+        [tokens, no_cache],
     ),
     "llama": Architecture(
-        "LlamaForCausalLM", {**TEXT, "num_key_value_heads": 1, "use_cache": False}, None, [tokens]
+        "LlamaForCausalLM", {**TEXT, "num_key_value_heads": 1}, None, [tokens, no_cache]
     ),
     "clip": Architecture(
         "CLIPModel",

@@ -15,8 +15,8 @@ from kernelwire._error import Error, invalid, refusal
 from kernelwire._execution.explanation import Explanation
 from kernelwire._saving.saved_model import BatchOptions
 from kernelwire.torch._calls import ForwardOnly, default_client, to_torch
-from kernelwire.torch._export import converted, export, unsupported
-from kernelwire.torch._shapes import DynamicShapes
+from kernelwire.torch._export import converted, export, named_keywords, unsupported
+from kernelwire.torch._shapes import DynamicShapes, by_parameter
 from kernelwire.torch._signature import Signature
 from kernelwire.torch._weights import WeightWatch
 
@@ -58,11 +58,21 @@ def compile(  # noqa: A001
         source = module if dtype is None else converted(module, dtype)
     else:
         raise invalid(f"got a {type(module).__name__}; expected a Module or an ExportedProgram")
+    if isinstance(args, Mapping):
+        raise invalid("args is a mapping; pass it as kwargs=..., or in a tuple as one argument")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     args, kwargs = _retyped((args, dict(kwargs or {})), torch.float32, dtype)
-    program = export(source, args, kwargs, dynamic_shapes)
+    forward = module.forward
+    if isinstance(source, torch.nn.Module):
+        with named_keywords(source, kwargs):
+            forward = source.forward
+            dynamic_shapes = by_parameter(dynamic_shapes, forward, args, kwargs)
+            program = export(source, args, kwargs, dynamic_shapes)
+    else:
+        program = export(source, args, kwargs, dynamic_shapes)
+    signature = Signature(forward, program.exported_program)
     client = default_client() if client is None else client
-    return CompiledModule(module, program, dynamic_shapes, client, dtype, allow_tf32)
+    return CompiledModule(module, program, signature, dynamic_shapes, client, dtype, allow_tf32)
 
 
 class CompiledModule:
@@ -72,6 +82,7 @@ class CompiledModule:
         self,
         module: torch.nn.Module,
         program: torch.onnx.ONNXProgram,
+        signature: Signature,
         dynamic_shapes: Any,
         client: Client,
         dtype: torch.dtype | None,
@@ -80,7 +91,7 @@ class CompiledModule:
         from kernelwire import onnx_backend  # Attention alone needs no onnx.
 
         self._dtype, self._allow_tf32 = dtype, allow_tf32
-        self._signature = Signature(module.forward, program.exported_program)
+        self._signature = signature
         self._shapes = DynamicShapes(self._signature, program.exported_program, dynamic_shapes)
         self._source = onnx_backend._source.load(program)._replace(
             output_names=self._signature.output_names()
@@ -98,7 +109,7 @@ class CompiledModule:
                 raise
             lines = "".join(f"\n  {f.message.removeprefix(f'{f.field} ')}" for f in error.faults)
             raise Error(error.code, f"the module cannot run:{lines}", error.faults) from None
-        self._weights = WeightWatch(module)
+        self._weights = WeightWatch(module, program.exported_program.constants.items())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the module does, with tensors on the CPU."""

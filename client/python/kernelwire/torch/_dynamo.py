@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelwire._error import Error, invalid
-from kernelwire.torch import _compiled
+from kernelwire.torch import _compiled, _fast_paths
 
 _OPTIONS = {"client", "allow_tf32"}
 # After which of a call's refusals compiling again helps.
@@ -27,6 +27,7 @@ def backend(
     options = options or {}
     if unknown := options.keys() - _OPTIONS:
         raise invalid(f"options has {sorted(unknown)}; expected some of {sorted(_OPTIONS)}")
+    _fast_paths.spell_out(graph)
     return _RemoteGraph(graph, options)
 
 

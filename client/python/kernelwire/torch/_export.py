@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 import itertools
 import logging
 import operator
@@ -54,6 +56,34 @@ def export(
             translations[op] = stand_in(op)
     _refuse_updates(program.exported_program.graph_signature)
     return program
+
+
+@contextmanager
+def named_keywords(module: torch.nn.Module, kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """Makes parameters of what `**kwargs` would take, which the exporter cannot make dynamic."""
+    forward, signature = module.forward, inspect.signature(module.forward)
+    named = {n: p for n, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
+    extra = [name for name in kwargs if name not in named]
+    if not extra or len(named) == len(signature.parameters):
+        yield
+        return
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra]
+    *_, rest = signature.parameters.values()
+
+    @functools.wraps(forward)
+    def declared(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    vars(declared)["__signature__"] = signature.replace(parameters=[*named.values(), *added, rest])
+    is_own = "forward" in vars(module)
+    module.forward = declared
+    try:
+        yield
+    finally:
+        if is_own:
+            module.forward = forward
+        else:
+            del module.forward
 
 
 def converted(module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:

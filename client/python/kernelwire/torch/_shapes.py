@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch.utils import _pytree as pytree
 
 from kernelwire._error import invalid
 from kernelwire.torch._signature import Input, Signature
@@ -38,6 +40,20 @@ class DynamicShapes:
             for each, axis, size in axes
         }
 
+        self._fixed = [
+            (each.name, each.example.ndim, axis, int(size))
+            for each in signature.inputs
+            for axis, size in enumerate(each.example.shape)
+            if (each.name, axis) not in self.names
+        ]
+        self._declared = {
+            each.name: ", ".join(
+                self.names.get((each.name, axis), str(size))
+                for axis, size in enumerate(each.example.shape)
+            )
+            for each in signature.inputs
+        }
+
         self.maxima: dict[str, int] = {}
         facts = list(axes[0][2].shape_env.get_axioms()) if axes else []
         for _, _, size in axes:
@@ -51,10 +67,29 @@ class DynamicShapes:
         facts = [f for f in facts if not (isinstance(f, sympy.Ne) and {0, 1} & set(f.args))]
         # What a call must meet for the module to take the branches that were traced.
         self.conditions = self._beyond_maxima(_in_names(facts, names))
+        for each, axis, size in axes:
+            name = names[size.expr]
+            is_named_one = size.hint == 1 and _given_name(dynamic_shapes, each, axis)
+            if is_named_one and any(
+                condition.xreplace({_symbol(name): sympy.Integer(2)}) is sympy.false
+                for condition in self.conditions
+            ):
+                raise invalid(
+                    f"{name} is 1 in the example, and the trace holds for no larger size; "
+                    "give an example in which it is at least 2"
+                )
         self._check_sizes = functools.lru_cache(1024)(self._check_conditions)
 
     def check(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Shapes that disagree with each other, or with the example, are left to the model."""
+        """Shapes that disagree with each other, or in rank, are left to the model."""
+        for key, rank, axis, size in self._fixed:
+            shape = tensors[key].shape
+            if len(shape) == rank and shape[axis] != size:
+                raise invalid(
+                    f"{key} is {list(shape)}; expected [{self._declared[key]}]. Axis {axis} has "
+                    "the example's size unless dynamic_shapes names it",
+                    "SHAPE_MISMATCH",
+                )
         sizes = {
             name: tensors[key].shape[axis]
             for (key, axis), name in self.names.items()
@@ -94,6 +129,28 @@ class DynamicShapes:
                     f"the module was traced for {condition}, but the sizes are {dict(sizes)}",
                     "SHAPE_MISMATCH",
                 )
+
+
+def by_parameter(
+    dynamic_shapes: Any,
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    """PyTorch wants an entry for every argument, tensor or not."""
+    try:
+        arguments = inspect.signature(forward).bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise invalid(f"the example is no call of the module: {error}") from None
+    if not isinstance(dynamic_shapes, dict):
+        return dynamic_shapes
+    if unknown := dynamic_shapes.keys() - arguments.keys():
+        raise invalid(f"dynamic_shapes has {sorted(unknown)}, which the example does not pass")
+
+    return {
+        name: dynamic_shapes.get(name, pytree.tree_map(lambda _: None, value))
+        for name, value in arguments.items()
+    }
 
 
 def _given_name(dynamic_shapes: Any, tensor: Input, axis: int) -> str | None:

@@ -71,7 +71,7 @@ def test_a_call_that_is_unlike_the_example_is_refused(shared):
         "scale is 3, but was 2": (x, extra, 3),
         r"extra\['gain'\] is absent, but was a tensor": (x, {}),
         "expected float32": (x.double(), extra),
-        r"\[2, 7\]; expected \[rows, 8\]": (x[:, :7], extra),
+        r"\[2, 7\]; expected \[rows, 8\]. Axis 1 .* dynamic_shapes": (x[:, :7], extra),
         r"\[3, 8\]; expected \[rows, 8\]": (x, arguments(3)[1]),
         "rows is 101, above its maximum of 100": arguments(101),
     }.items():
@@ -109,14 +109,31 @@ def test_a_saved_module_is_served(shared, start_server, tmp_path):
         ("shift", lambda m: m.load_state_dict(Scorer().state_dict())),
         ("shift", lambda m: m.shift.numpy().fill(0)),
         ("the training mode", lambda m: m.train()),
+        ("linear.weight", lambda m: setattr(m.linear.weight, "data", m.linear.weight.data.T)),
+        ("linear", lambda m: m.linear.register_buffer("gain", torch.ones(1))),
+        ("the set of weights and submodules", lambda m: m.add_module("next", nn.ReLU())),
+        ("tables.rows.0", lambda m: m.tables["rows"][0].add_(1)),
+        ("tables.rows.0", lambda m: m.tables["rows"].clear()),
+        ("tables.rows", lambda m: m.tables["rows"].append(torch.ones(2))),
     ],
 )
 def test_a_change_to_the_module_is_noticed(name, change):
     module = Scorer().eval()
+    module.tables = {"rows": [torch.ones(2)]}
+    module.tables["itself"] = module.tables
     watch = kernelwire.torch._weights.WeightWatch(module)
     assert watch.first_change() is None
     change(module)
     assert watch.first_change() == name
+
+
+def test_a_tensor_from_outside_the_module_is_never_used_stale(client):
+    gain, x = torch.ones(4), torch.ones(4)
+    with kernelwire.torch.compile(Function(lambda _, x: x * gain), x, client=client) as remote:
+        assert_close(remote(x), x)
+        gain.add_(1)
+        with pytest.raises(kw.Error, match="changed after"):
+            remote(x)
 
 
 def test_tied_weights_are_uploaded_once_and_never_used_stale(start_server, tmp_path):
@@ -164,6 +181,92 @@ def test_a_module_that_updates_itself_is_refused(client):
         kernelwire.torch.compile(nn.BatchNorm1d(3), (torch.randn(4, 3),), client=client)
 
 
+def test_a_mistaken_example_is_explained(client):
+    module, x = Function(lambda _, x: x + 1 if x.shape[0] > 1 else x), torch.ones(1)
+    for reason, example in {
+        "pass it as kwargs": [{"x": x}],
+        "no call of the module.*'x'": [(), {"x": x}],
+        r"dynamic_shapes has \['x'\]": [x, None, {"x": {0: "rows"}}],
+        "rows is 1 in the example": [x, None, [({0: "rows"},)]],
+    }.items():
+        with pytest.raises(kw.Error, match=reason):
+            kernelwire.torch.compile(module, *example, client=client)
+
+
+def test_dynamic_shapes_go_by_keyword_and_may_omit_arguments(client):
+    class Open(nn.Module):
+        def forward(self, x, fixed, y, **rest):
+            return x.sum() + fixed[0] + y.sum() + rest["z"] * rest["scale"]
+
+    def call(m, n):
+        z, y, x = torch.randn(m, 3), torch.randn(2, n), torch.randn(m)
+        return {"scale": 2, "z": z, "y": y, "fixed": [torch.randn(3)], "x": x}
+
+    module, shapes = Open(), {"y": {1: "n"}, "z": {0: "m"}, "x": {0: "m"}}
+    with kernelwire.torch.compile(module, (), call(4, 5), shapes, client=client) as remote:
+        other = call(6, 7)
+        assert_close(remote(**other), module(**other))
+        assert remote.explain(m=6, n=7).kernels
+
+
+def test_attention_of_any_rank_broadcasts_as_in_pytorch(client):
+    attend = nn.functional.scaled_dot_product_attention
+
+    def attentions(_, q, k, mask):
+        return [
+            attend(q[0, 0], k[0, 0], k[0, 1], mask[0, 0]),
+            attend(q[:, 0], k[:, 0], k[:, 1], mask[:, 0]),
+            attend(q[:, 0], k[0, 0], k[0, 1], is_causal=True),
+            attend(q[0], k[0, :2], k[0, 2:], mask[0], enable_gqa=True),
+            attend(q, k, k, mask[0, 0], enable_gqa=True),
+            attend(q, k[:, :1], k[:, 1:2], mask),
+            attend(q[:, :1], k, k[:1, :1]),
+            attend(q[:1], k[:, :1], k, scale=0.1),
+            attend(q.unflatten(1, (2, 2)), k[:, None, :2], k[:, None, 2:], mask[:, None]),
+        ]
+
+    def call(batch, length):
+        q, k = torch.randn(batch, 4, 5, 8), torch.randn(batch, 4, length, 8)
+        return q, k, torch.rand(batch, 1, 5, length) > 0.5
+
+    module = Function(attentions).eval()
+    shapes = [({0: "batch"}, {0: "batch", 2: "length"}, {0: "batch", 3: "length"})]
+    with kernelwire.torch.compile(module, call(3, 7), None, shapes, client=client) as remote:
+        for each in (call(1, 2), call(5, 9)):
+            assert_close(remote(*each), module(*each))
+        assert not any("softmax" in kernel for kernel in remote.explain(batch=2).kernels)
+
+
+def test_dropout_in_attention_is_refused(client):
+    module = Function(lambda _, x: nn.functional.scaled_dot_product_attention(x, x, x, None, 0.5))
+    with pytest.raises(kw.Error, match="Dropout"):
+        kernelwire.torch.compile(module, torch.ones(1, 2, 3, 8), client=client)
+
+
+def test_torch_compile_runs_the_layers_that_pytorch_fuses(client):
+    def layers(self, x, padding, hidden):
+        return [
+            self.post(x, src_key_padding_mask=padding),
+            self.pre(x, hidden, padding),
+            self.attention(x, x, x, padding),
+            self.attention(x, x, x, attn_mask=hidden, average_attn_weights=False),
+            self.attention(x, x, x, need_weights=False),
+        ]
+
+    module = Function(
+        layers,
+        post=nn.TransformerEncoderLayer(16, 2, 24, batch_first=True),
+        pre=nn.TransformerEncoderLayer(16, 2, 24, 0, "gelu", batch_first=True, norm_first=True),
+        attention=nn.MultiheadAttention(16, 2, batch_first=True),
+    ).eval()
+    for weight in module.parameters():
+        weight.add_(torch.randn_like(weight) / 10)
+    padding = torch.arange(5) >= torch.tensor([[5], [2], [3]])
+    call = torch.randn(3, 5, 16), padding, torch.ones(5, 5, dtype=torch.bool).triu(1)
+    remote = torch.compile(module, backend="kernelwire", options={"client": client})
+    assert_close(remote(*call), module(*call))
+
+
 def test_interpolation_with_aligned_corners_is_pytorchs(client):
     module, x = nn.Upsample(None, 1.5, "bilinear", True), torch.randn(1, 2, 5, 7)
     program = torch.onnx.export(module.eval(), (x,), verbose=False)
@@ -173,7 +276,8 @@ def test_interpolation_with_aligned_corners_is_pytorchs(client):
 
 def test_splits_are_pytorchs(client):
     def splits(_, x):
-        return (*x.split(3, -1), *x.split([1, x.shape[0] - 1]), *x.chunk(2, 1), *x.split(9, 1))
+        even = *x.split(3, -1), *x.chunk(2, 1), *x.unsafe_chunk(3, 1), *x.split(9, 1)
+        return *even, *x.split([1, x.shape[0] - 1])
 
     module, shapes = Function(splits).eval(), [({0: "rows"},)]
     with kernelwire.torch.compile(module, torch.randn(4, 8), None, shapes, client=client) as remote:
