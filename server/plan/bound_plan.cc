@@ -57,7 +57,7 @@ absl::StatusOr<std::shared_ptr<const BoundPlan>> BoundPlan::Create(NamedPlan nam
     }
   }
   const std::vector<Repacking> repackings = FeasibleRepackings(named.plan->repackings(), fixed);
-  const auto declared = std::make_shared<const BoundPlan>(named, std::move(fixed));
+  auto declared = std::make_shared<const BoundPlan>(named, std::move(fixed));
   if (repackings.empty()) return declared;
   absl::StatusOr<std::shared_ptr<const Plan>> plan = named.plan->Repacked(*named.graph, repackings);
   if (!plan.ok()) return declared;

@@ -63,7 +63,7 @@ def test_formats_and_blocks(packed, widening, rng, b_type, scale_type, has_zero_
                 assert check(packed, a, stored, a_type, **options) == [PACKED]
 
 
-@pytest.mark.parametrize("rows", [1, 17, 49, 81, 129, 250])
+@pytest.mark.parametrize("rows", [1, 17, 49, 81, 129, 170])
 @pytest.mark.parametrize(("k", "n"), [(32, 32), (224, 288), (4128, 96)])
 @pytest.mark.parametrize("b_type", [INT4, np.int8])
 def test_every_tile_and_edge(packed, rng, rows, k, n, b_type):
@@ -100,7 +100,7 @@ def test_block_scales_on_both_inputs_multiply_in_16_bits(packed, widening, rng, 
 @pytest.mark.parametrize("dtype", [E4M3, np.int8])
 def test_the_second_pass_over_many_rows(widening, rng, dtype):
     a, b = values(rng, (3, 343, 32), dtype), values(rng, (1040, 32), dtype).T
-    lines = {"a_scale": scales(rng, (3, 343, 1)), "b_scale": scales(rng, 1040)}
+    lines = {"a_scale": scales(rng, (3, 343, 1)) / 16, "b_scale": scales(rng, 1040)}
     bias = values(rng, 1040, BFLOAT16)
     assert check(widening, a, b, BFLOAT16, bias, "swish", dtype=BFLOAT16, **lines) == [BLAS]
 

@@ -78,7 +78,7 @@ __device__ void StoreFloats(std::byte* address, const Fragment<float>& x) {
 
 // kHasCellPerFragment is whether a fragment has one scale, and not eight.
 template <int kBits, bool kHasCellPerFragment>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 5)
     DequantizeKernel(const __grid_constant__ Tiling tiling,
                      const __grid_constant__ StageArgs batched) {
   __shared__ float numbers[1 << kBits];

@@ -38,6 +38,6 @@ struct FinishArgs {
 cudaError_t LaunchFinish(const FinishArgs& args, cudaStream_t stream);
 // LaunchFinish's fast path. It launches nothing unless 32-bit accumulators lie in evenly spaced
 // rows of whole fragments, and there is no c_scale.
-std::optional<cudaError_t> TryFinishRows(const FinishArgs& args, cudaStream_t stream);
+std::optional<cudaError_t> TryFinishRows(const FinishArgs& unfolded, cudaStream_t stream);
 
 }  // namespace kernelwire::cuda

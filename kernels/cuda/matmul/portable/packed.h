@@ -15,7 +15,7 @@ namespace kernelwire::cuda {
 namespace packed {
 
 inline constexpr int kTileColumns = 128;
-inline constexpr std::array<int, 4> kTileRows = {16, 48, 80, 128};
+inline constexpr std::array<int, 5> kTileRows = {16, 48, 80, 128, 160};
 inline constexpr int kStepK = 64;
 // Of K, of N and of the tiles.
 inline constexpr int64_t kMaxSize = int64_t{1} << 26;
@@ -38,9 +38,13 @@ struct Product {
     // A multiprocessor with one block mostly waits.
     constexpr double kLeastBlocks = 1.45;
     const int64_t blocks = CeilDiv(batch * Tiles(rows, columns) * splits, multiprocessors);
-    const double steps = 1.0 + static_cast<double>(CeilDiv(k, kStepK * splits));
-    const double product =
-        std::max(static_cast<double>(blocks), kLeastBlocks) * steps * (280 + 3.5 * TileRows(rows));
+    // Starting a block and storing its sums take as long as a few steps.
+    const int tile_rows = TileRows(rows);
+    const double steps = static_cast<double>(CeilDiv(k, kStepK * splits)) + 1 + tile_rows / 64.0;
+    // Widening, the scales, and the tensor cores add up, since a warp does one at a time.
+    const double step =
+        170 + 20 * bits + 3000 / static_cast<double>(std::max<int64_t>(group, 8)) + 3.4 * tile_rows;
+    const double product = std::max(static_cast<double>(blocks), kLeastBlocks) * steps * step;
     if (splits == 1 && !has_epilogue) return kLaunchNanoseconds + product;
     return 2 * kLaunchNanoseconds + product + MoveNanoseconds(8.0 * splits * Count(rows, columns));
   }
@@ -66,6 +70,7 @@ struct Product {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t k = 0;
+  int64_t group = kMaxSize;  // The K that share a scale.
   int bits = 8;
   bool has_epilogue = false;
   int multiprocessors = 1;
@@ -77,7 +82,7 @@ struct Product {
     return static_cast<double>(batch) * static_cast<double>(height) * static_cast<double>(width);
   }
   constexpr double MoveNanoseconds(double bytes) const {
-    constexpr double kBytesPerNanosecond = 25;  // Of a multiprocessor.
+    constexpr double kBytesPerNanosecond = 27;  // Of a multiprocessor.
     return bytes / (kBytesPerNanosecond * multiprocessors);
   }
 };
@@ -94,7 +99,7 @@ struct Product {
 //   A block of either is all of K, or else one power of two from 8 on. Both span under 2^31
 //   elements.
 // - c is float32 or of a's type. Its rows are aligned for pairs, and have room for whole ones.
-cudaError_t LaunchPackedMatmul(const MatmulArgs& args, int splits, int64_t split_stride,
+cudaError_t LaunchPackedMatmul(const MatmulArgs& unfolded, int splits, int64_t split_stride,
                                cudaStream_t stream);
 
 }  // namespace kernelwire::cuda

@@ -25,10 +25,16 @@ packed::Product ProductOf(const MatmulOperands& matmul, const VariantBuilder& bu
   const Value& b = builder.value(matmul.b.values);
   const Value& c = builder.value(matmul.c);
   const bool shares_b = RowCount(b, 2) == 1;
+  const int64_t k = builder.Largest(b.dim(-2));
+  int64_t groups = 1;
+  if (matmul.b.scale && builder.value(*matmul.b.scale).rank() > 1) {
+    groups = std::max<int64_t>(builder.Largest(builder.value(*matmul.b.scale).dim(-2)), 1);
+  }
   return {.batch = shares_b ? 1 : builder.Largest(RowCount(c, 2)),
           .rows = builder.Largest(shares_b ? RowCount(c) : c.dim(-2)),
           .columns = builder.Largest(b.dim(-1)),
-          .k = builder.Largest(b.dim(-2)),
+          .k = k,
+          .group = k / groups,
           .bits = BitsOf(b.type),
           .has_epilogue = matmul.bias || matmul.epilogue.activation != Activation::kNone,
           .multiprocessors = builder.device().processors};
