@@ -18,6 +18,9 @@ constexpr bool IsVectorType(DataType type) {
   return type == DataType::kFloat32 || IsHalf(type) || type == DataType::kBool;
 }
 
+// It also reads these.
+constexpr bool IsVectorInputType(DataType type) { return IsVectorType(type) || IsOcpFp8(type); }
+
 // Runs a program that computes in float32 on those types, at the speed of memory. A space of more
 // than four dimensions or 2^32 elements is passed on to LaunchPointwise.
 cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const ElementSpace& space,

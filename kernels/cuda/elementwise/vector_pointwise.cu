@@ -1,5 +1,7 @@
 // vector_program.h describes how this kernel lays out its work.
 
+#include <cuda_fp8.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <optional>
@@ -199,6 +201,16 @@ __device__ __forceinline__ void WriteSlot(Slot slot, const Values& values, Encod
   }
 }
 
+template <__nv_fp8_interpretation_t kFormat>
+__device__ __forceinline__ void DecodeFp8Word(uint32_t word, float* x) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    const __half2_raw pair =
+        __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(word >> 8 * i), kFormat);
+    DecodePair<DataType::kFloat16>(pair.x | pair.y << 16, x[i], x[i + 1]);
+  }
+}
+
 __device__ __forceinline__ void Read(Place place, Slots slots, const Values& latest,
                                      Values& values) {
   switch (place.kind) {
@@ -221,6 +233,10 @@ __device__ __forceinline__ void Read(Place place, Slots slots, const Values& lat
       return ReadSlot<2>(slots[place], values, [](uint32_t word, float* x) {
         DecodePair<DataType::kBFloat16>(word, x[0], x[1]);
       });
+    case Place::Kind::kFp8E4M3:
+      return ReadSlot<4>(slots[place], values, DecodeFp8Word<__NV_E4M3>);
+    case Place::Kind::kFp8E5M2:
+      return ReadSlot<4>(slots[place], values, DecodeFp8Word<__NV_E5M2>);
     default:
       return ReadSlot<4>(slots[place], values, [](uint32_t word, float* x) {
 #pragma unroll

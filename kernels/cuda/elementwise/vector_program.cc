@@ -34,6 +34,10 @@ Place::Kind SlotKind(DataType type) {
       return Place::Kind::kFloat16;
     case DataType::kBFloat16:
       return Place::Kind::kBFloat16;
+    case DataType::kFp8E4M3:
+      return Place::Kind::kFp8E4M3;
+    case DataType::kFp8E5M2:
+      return Place::Kind::kFp8E5M2;
     default:
       return Place::Kind::kBool;
   }

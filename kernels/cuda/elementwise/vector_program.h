@@ -53,7 +53,16 @@ struct VectorProgram {
 
   // Where 16 values are read from or kept.
   struct Place {
-    enum class Kind : uint8_t { kRegisters, kConstant, kFloat32, kFloat16, kBFloat16, kBool };
+    enum class Kind : uint8_t {
+      kRegisters,
+      kConstant,
+      kFloat32,
+      kFloat16,
+      kBFloat16,
+      kFp8E4M3,
+      kFp8E5M2,
+      kBool
+    };
 
     Kind kind = Kind::kRegisters;  // The types are those of slots.
     bool is_in_buffer = false;     // Other slots count from the start of the warp's shared memory.

@@ -25,13 +25,14 @@ absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
 absl::Status SupportsVectorPointwise(const Operation& operation, const VariantBuilder& builder) {
   const auto refuse = [](DataType type) {
     return Decline(absl::StrCat(
-        "it computes in float32 on float32, float16, bfloat16 and bool; this needs ", type));
+        "it computes in float32 on float32, float16, bfloat16, bool and FP8 inputs; this needs ",
+        type));
   };
   const PointwiseChain chain(operation, builder);
   for (const auto& instruction :
        std::span(chain.program().instructions).first(chain.program().size)) {
     for (const auto& source : std::span(instruction.sources).first(instruction.source_count)) {
-      if (!IsVectorType(source.type)) return refuse(source.type);
+      if (!IsVectorInputType(source.type)) return refuse(source.type);
     }
     if (!IsVectorType(instruction.result)) return refuse(instruction.result);
     if (instruction.number != DataType::kFloat32) return refuse(instruction.number);
