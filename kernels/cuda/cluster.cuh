@@ -18,13 +18,15 @@ struct Cluster {
 
   // Publishes what each block wrote to its own shared memory. A plain barrier.cluster would also
   // wait for a fence on all of global memory.
-  __device__ static void Sync() {
-    if (count() == 1) return __syncthreads();
+  __device__ static void SyncShared() {
     asm volatile(
         "fence.release.sync_restrict::shared::cta.cluster;"
         "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
             : "memory");
   }
+
+  // The same, but quicker if the block is alone. Every thread must call it.
+  __device__ static void Sync() { count() == 1 ? __syncthreads() : SyncShared(); }
 
   // Publishes writes to any memory.
   __device__ static void SyncAll() {
@@ -41,6 +43,7 @@ struct Cluster {
 #else
   __device__ static constexpr int count() { return 1; }
   __device__ static constexpr int rank() { return 0; }
+  __device__ static void SyncShared() { __syncthreads(); }
   __device__ static void Sync() { __syncthreads(); }
   __device__ static void SyncAll() { __syncthreads(); }
 

@@ -37,9 +37,9 @@ __device__ __forceinline__ void AdmitNextKernel() {
 struct Grid {
   dim3 blocks;
   int threads = 0;
-  int shared_bytes = 0;                       // Dynamic.
-  unsigned cluster_blocks = 1;                // Along x. It divides blocks.x.
-  int shared_percent = kSharedMemoryPercent;  // The same in every launch of a kernel.
+  int shared_bytes = 0;         // Dynamic.
+  unsigned cluster_blocks = 1;  // Along x. It divides blocks.x.
+  int shared_percent = kSharedMemoryPercent;
 };
 
 // For a kernel whose blocks have Config::kThreads threads and a Config::Shared.
@@ -53,18 +53,17 @@ template <auto kKernel, typename... Arguments>
 cudaError_t LaunchKernel(const Grid& grid, const Launch& launch, const Arguments&... arguments) {
   static const cudaError_t configured = [&] {
     cudaFuncAttributes kernel;
-    cudaError_t error = cudaFuncGetAttributes(&kernel, kKernel);
-    if (error != cudaSuccess) return error;
-    error = cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 grid.shared_percent);
+    const cudaError_t error = cudaFuncGetAttributes(&kernel, kKernel);
     if (error != cudaSuccess) return error;
     return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                 kMaxSharedBytes - static_cast<int>(kernel.sharedSizeBytes));
   }();
   if (configured != cudaSuccess) return configured;
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   unsigned count = 0;
+  attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[count++].val.sharedMemCarveout = grid.shared_percent;
   if (launch.dependent) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;

@@ -19,6 +19,14 @@ CUTE_DEVICE int ThreadInWarpgroup() { return threadIdx.x % kWarpgroupThreads; }
 // A value that all lanes hold. Saying so lets the compiler keep it in a uniform register.
 CUTE_DEVICE int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// threadIdx.x, read anew. The compiler would keep all that follows from an earlier read in
+// registers.
+CUTE_DEVICE uint32_t OpaqueThread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Hands a ring of buffers back and forth between producer warps and consumer warps.
 template <int kStages>
 class Pipeline {

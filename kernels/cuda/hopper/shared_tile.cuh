@@ -77,9 +77,10 @@ struct alignas(1024) SharedTile {
   }
 
   // Called by a whole warp. The tensor cores see the zeros after any barrier that follows.
-  CUTE_DEVICE void ClearRowsFrom(int first_row) {
+  CUTE_DEVICE void ClearRows(int first_row, int end_row = kRows) {
 #pragma unroll 1
-    for (int unit = first_row * kPanelRowUnits + Lane(); unit < kPanelUnits; unit += 32) {
+    for (int unit = first_row * kPanelRowUnits + Lane(); unit < end_row * kPanelRowUnits;
+         unit += 32) {
       for (auto& panel : units) panel[unit / kPanelRowUnits][unit % kPanelRowUnits] = {};
     }
     cute::tma_store_fence();

@@ -12,9 +12,14 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+CUtensorMapSwizzle SwizzleFor(int box_bytes) {
+  if (box_bytes == kPanelBytes) return CU_TENSOR_MAP_SWIZZLE_128B;
+  return box_bytes == kPanelBytes / 2 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+}
+
 }  // namespace
 
-cudaError_t EncodeTensorMap(const RowLayout& layout, int box_rows, CUtensorMap* map) {
+cudaError_t EncodeTensorMap(const RowLayout& layout, Box box, CUtensorMap* map) {
   static const auto encode = FindEncoder();
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
@@ -26,13 +31,14 @@ cudaError_t EncodeTensorMap(const RowLayout& layout, int box_rows, CUtensorMap* 
     dims[i + 1] = axis.size;
     stride_bytes[i] = axis.stride_bytes;
   }
-  const std::array<cuuint32_t, 4> box = {kPanelBytes, static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> box_dims = {static_cast<cuuint32_t>(box.bytes),
+                                              static_cast<cuuint32_t>(box.rows),
+                                              static_cast<cuuint32_t>(box.heads), 1};
   const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
-  const CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, dims.size(), const_cast<void*>(layout.data),
-             dims.data(), stride_bytes.data(), box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(
+      map, CU_TENSOR_MAP_DATA_TYPE_UINT8, dims.size(), const_cast<void*>(layout.data), dims.data(),
+      stride_bytes.data(), box_dims.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      SwizzleFor(box.bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

@@ -23,8 +23,14 @@ struct RowLayout {
   std::array<Axis, 3> axes;  // Rows, heads and outer, as Coordinate calls them.
 };
 
-// Describes a tensor to TMA, to be copied in boxes of `box_rows` rows of one panel. Whatever a box
-// holds outside the tensor reads as 0 and is not written.
-cudaError_t EncodeTensorMap(const RowLayout& layout, int box_rows, CUtensorMap* map);
+// What one TMA instruction copies. In shared memory it is swizzled, and lies as [head][row].
+struct Box {
+  int rows = 0;
+  int bytes = kPanelBytes;  // Or a half or a quarter of that.
+  int heads = 1;
+};
+
+// Describes a tensor to TMA. Whatever a box holds outside it reads as 0 and is not written.
+cudaError_t EncodeTensorMap(const RowLayout& layout, Box box, CUtensorMap* map);
 
 }  // namespace kernelwire::cuda::hopper

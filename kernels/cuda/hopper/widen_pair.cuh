@@ -29,6 +29,24 @@ CUTE_DEVICE uint32_t MultiplyPairs(uint32_t x, uint32_t y) {
   return x;
 }
 
+template <DataType kType>
+CUTE_DEVICE uint32_t MultiplyAddPairs(uint32_t x, uint32_t y, uint32_t z) {
+  if constexpr (kType == DataType::kFloat16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  }
+  return x;
+}
+
+// Half `index` of a pair, twice. The instruction that uses the result does this for free.
+CUTE_DEVICE uint32_t Twice(uint32_t pair, int index) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[index]));
+  return pair;
+}
+
 // The bits of each half of `codes` under kMask, flipped by kFlip, plus a constant: they become the
 // last bits of a number so large that those count ones. The constant cancels in a difference.
 template <DataType kType, uint32_t kMask, uint32_t kFlip = 0>

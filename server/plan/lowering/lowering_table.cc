@@ -27,11 +27,11 @@ Lowerings LoweringTable(DeviceKind kind) {
             cpu::ElementwiseLowerings(), cpu::RowwiseLowerings(), cpu::TopKLowerings(),
             cpu::CumsumLowerings(), cpu::IndexingLowerings(), CopyLowerings()}));
   static const absl::NoDestructor kCuda(
-      Join({cuda::HopperLinearLowerings(), cuda::HopperSampleLowerings(),
-            cuda::HopperFusedRowLowerings(), cuda::HopperRopeLowerings(), cuda::MatmulLowerings(),
-            cuda::GroupedMatmulLowerings(), cuda::AttentionLowerings(),
-            cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(), cuda::TopKLowerings(),
-            cuda::CumsumLowerings(), cuda::IndexingLowerings(), CopyLowerings()}));
+      Join({cuda::HopperLinearLowerings(), cuda::SampleLowerings(), cuda::HopperFusedRowLowerings(),
+            cuda::HopperRopeLowerings(), cuda::MatmulLowerings(), cuda::GroupedMatmulLowerings(),
+            cuda::AttentionLowerings(), cuda::ElementwiseLowerings(), cuda::RowwiseLowerings(),
+            cuda::TopKLowerings(), cuda::CumsumLowerings(), cuda::IndexingLowerings(),
+            CopyLowerings()}));
   return kind == DeviceKind::kCuda ? *kCuda : *kCpu;
 }
 

@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <utility>
 
 #include "gtest/gtest.h"
 #include "kernels/cuda/matmul/hopper/swap_ab/tiling.h"
@@ -7,23 +8,60 @@ namespace kernelwire::cuda::hopper::swap_ab {
 namespace {
 
 Product Int4(int64_t rows, int64_t columns, int64_t k) {
-  return {rows, columns, k, DataType::kInt4, /*gated=*/false, /*multiprocessors=*/132};
+  return {rows,
+          columns,
+          k,
+          DataType::kInt4,
+          /*gated=*/false,
+          /*has_blocks=*/true,
+          /*multiprocessors=*/132};
 }
 
 TEST(SwapAbTiling, SplitsKOnlyWhereTilesAreFew) {
-  EXPECT_EQ(Int4(32, 28672, 4096).BestTiling().splits, 1);
+  EXPECT_TRUE(Int4(32, 28672, 4096).BestTiling().is_persistent());
+  EXPECT_GT(Int4(32, 4096, 14336).BestTiling().ways(), 1);
   EXPECT_GT(Int4(32, 4096, 14336).BestTiling().splits, 1);
 }
 
-TEST(SwapAbTiling, GivesEverySplitAPanel) {
+TEST(SwapAbTiling, GivesEverySplitAStep) {
   for (int64_t k = 32; k < 4096; k += 32) {
-    EXPECT_LE(Int4(20, 8, k).BestTiling().splits, CeilDiv(k, 256)) << k;
+    const Product product = Int4(20, 8, k);
+    const Tiling tiling = product.BestTiling();
+    const int64_t split_k = product.Steps(tiling) * StepK(DataType::kInt4, tiling.rows);
+    EXPECT_LT((tiling.splits - 1) * split_k, k) << k;
   }
 }
 
-TEST(SwapAbTiling, GrowsItsTilesWithTheRowsUpToALimit) {
+TEST(SwapAbTiling, GrowsItsTilesWithTheRows) {
   for (const int rows : kTileRows) EXPECT_EQ(Int4(rows, 28672, 4096).BestTiling().rows, rows);
-  EXPECT_EQ(Int4(4096, 28672, 4096).BestTiling(/*max_tile_rows=*/64).rows, 64);
+}
+
+TEST(SwapAbTiling, Reads16BitWeightsOnce) {
+  for (const int rows : {16, 24, 64}) {
+    for (const auto [columns, k] : {std::pair{6144, 4096}, {28672, 4096}, {4096, 14336}}) {
+      Product product = Int4(rows, columns, k);
+      product.weight_type = DataType::kBFloat16;
+      EXPECT_GE(product.BestTiling().rows, rows) << columns << " x " << k;
+    }
+  }
+}
+
+TEST(SwapAbTiling, KeepsTilesShortForBlocksOf8BitWeights) {
+  Product product = Int4(256, 28672, 4096);
+  product.weight_type = DataType::kFp8E4M3;
+  EXPECT_EQ(product.BestTiling().rows, kMaxRowsForStepSums);
+}
+
+TEST(SwapAbTiling, KeepsHeadsWhole) {
+  for (const int head_dim : {32, 96, 128, 192, 256}) {
+    for (const int64_t columns : {768, 6144, 768000}) {
+      Product product = Int4(100, columns, 4096);
+      product.column_multiple = head_dim;
+      const int tile_columns = product.BestTiling().columns();
+      EXPECT_GT(tile_columns, 0);
+      EXPECT_EQ(tile_columns % head_dim, 0) << head_dim << " of " << columns;
+    }
+  }
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelwire as kw
-from support.linear_layers import NORM, SKINNY, TILED, compile_formula, normal, weights
+from support.linear_layers import NORM, SKINNY, SWAP_AB, TILED, compile_formula, normal, weights
 from support.one_call import BFLOAT16, INT4, assert_same_bits, random_codes
 
 K, PAGE_SIZE, PAGES_EACH = 160, 4, 3
@@ -32,7 +32,8 @@ class Qkv:
 
     def kernels(self, *after):
         """Only one row is normalized in the matmul's launch. The copy of q stands for attention."""
-        return [*([NORM] if self.batch * self.tokens > 1 else []), SKINNY, *(after or ["copy"])]
+        many_rows = [NORM, SWAP_AB if self.quantized else SKINNY]
+        return [*(many_rows if self.batch * self.tokens > 1 else [SKINNY]), *(after or ["copy"])]
 
     def inputs(self, rng):
         columns = (self.heads + 2 * self.kv_heads) * self.head_dim

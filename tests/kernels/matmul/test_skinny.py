@@ -113,7 +113,7 @@ def test_large_blocks_take_every_type_of_scale(layers, rng, kind, scale_type):
 )
 def test_small_blocks_need_scales_that_float16_holds(layers, rng, kind, scale_type, kernel):
     inputs = quantized(
-        rng, kind, normal(rng, np.float16, 2, 256), 40, (8, 40), scale_type=scale_type
+        rng, kind, normal(rng, np.float16, 2, 256), 44, (8, 44), scale_type=scale_type
     )
     layers.check(scaled_product, [kernel], **inputs)
 

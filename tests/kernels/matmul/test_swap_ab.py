@@ -8,6 +8,7 @@ from support.linear_layers import (
     ACTIVATIONS,
     HALVES,
     QUANTIZED,
+    SKINNY,
     SWAP_AB,
     compile_formula,
     normal,
@@ -21,6 +22,11 @@ from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits
 
 KINDS = [*QUANTIZED, "int8"]
 FOUR_BIT_KINDS = ["int4", "int4_zero_points", "fp4"]
+
+
+def scaled_swiglu(g, x, w, scale):
+    h = g.matmul(x, w.T, b_scale=scale)
+    return {"y": g.swish(h[:, :192]) * h[:, 192:]}
 
 
 def usual(rng, kind, x, columns, order="F"):
@@ -40,6 +46,7 @@ def usual(rng, kind, x, columns, order="F"):
         pytest.param(63, 8456, 544, marks=pytest.mark.sanitize),
         pytest.param(120, 16648, 1056, marks=pytest.mark.gpu),
         pytest.param(500, 8200, 1312, marks=pytest.mark.gpu),
+        pytest.param(300, 8200, 96, marks=pytest.mark.sanitize),
         (40, 8, 32),
         (33, 264, 2880),
         (100, 72, 14336),
@@ -80,11 +87,40 @@ def test_scales_that_do_not_vary_along_k_have_any_type(layers, rng, kind, scale_
     )
 
 
+@pytest.mark.parametrize("kind", ["e4m3", "int8"])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "k", "block", "scale_type", "order"),
+    [
+        pytest.param(BFLOAT16, 3, 136, 1280, 128, np.float32, "F", marks=pytest.mark.sanitize),
+        (np.float16, 16, 72, 4096, 256, np.float32, "C"),
+        (BFLOAT16, 30, 264, 1152, 128, BFLOAT16, "C"),
+        (np.float16, 60, 1032, 768, 128, E8M0, "F"),
+        (BFLOAT16, 256, 40, 256, 128, np.float16, "F"),
+        pytest.param(BFLOAT16, 200, 20000, 640, 128, np.float32, "F", marks=pytest.mark.gpu),
+    ],
+)
+def test_8_bit_weights_with_blocks_of_scales(
+    layers, rng, kind, dtype, rows, columns, k, block, scale_type, order
+):
+    x = normal(rng, dtype, rows, k)
+    inputs = quantized(rng, kind, x, columns, (k // block, columns), order, scale_type)
+    layers.check(scaled_product, [SWAP_AB], **inputs)
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, SKINNY), (5, SWAP_AB), (70, SWAP_AB)])
+@pytest.mark.parametrize("scale_shape", [(4, 3), (4, 96), (1, 6)], ids=str)
+def test_a_scale_of_fp8_weights_may_span_columns(layers, rng, rows, kernel, scale_shape):
+    x = normal(rng, BFLOAT16, rows, 512)
+    inputs = quantized(rng, "e4m3", x, 384, scale_shape, "F", np.float32)
+    layers.check(scaled_product, [kernel], **inputs)
+    layers.check(scaled_swiglu, [kernel, "pointwise"], **inputs)
+
+
 @pytest.mark.parametrize(
     ("kind", "scale_type"), [("int4_zero_points", np.float32), ("e4m3", BFLOAT16)]
 )
 def test_other_block_scales_are_dequantized_for_cublaslt(layers, rng, kind, scale_type):
-    x = normal(rng, BFLOAT16, 20, 1280)
+    x = normal(rng, BFLOAT16, 257, 1280)
     layers.check(
         scaled_product, ["cublaslt"], **quantized(rng, kind, x, 88, (10, 88), "F", scale_type)
     )
@@ -118,7 +154,7 @@ def test_a_gate_with_biases_and_a_residual(layers, rng, activation, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("rows", [9, 16, 30, 64])
+@pytest.mark.parametrize("rows", [2, 16, 30, 64, 128])
 def test_large_16_bit_weights_with_a_gate_or_a_residual(layers, rng, dtype, rows):
     def with_residual(g, x, w, residual):
         return {"y": g.matmul(x, w.T) + residual}
@@ -126,6 +162,43 @@ def test_large_16_bit_weights_with_a_gate_or_a_residual(layers, rng, dtype, rows
     x, w = normal(rng, dtype, rows, 2120), weights(rng, dtype, 4112, 2120)
     layers.check(swiglu, [SWAP_AB], x=x, w=w)
     layers.check(with_residual, [SWAP_AB], x=x, w=w, residual=normal(rng, dtype, rows, 4112))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("rows", "dtype"), [(2, BFLOAT16), (16, np.float16), (30, BFLOAT16)])
+def test_few_rows_of_a_large_product(layers, rng, kind, rows, dtype):
+    x = normal(rng, dtype, rows, 2176)
+    blocks = 17 if kind in FOUR_BIT_KINDS else 1
+    layers.check(scaled_product, [SWAP_AB], **quantized(rng, kind, x, 2056, (blocks, 2056), "F"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [17, 60, 700])
+def test_a_block_goes_on_to_further_tiles(layers, rng, rows):
+    x = normal(rng, BFLOAT16, rows, 384)
+    columns = 70000 if rows < 100 else 12000
+    inputs = quantized(rng, "int4_zero_points", x, columns, (3, columns), "F")
+    layers.check(scaled_product, [SWAP_AB], **inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns", "k"), [(1000, 9000, 512), (250, 4096, 4096)])
+def test_the_tallest_tiles_with_a_residual(layers, rng, rows, columns, k):
+    def formula(g, x, w, scale, residual):
+        return {"y": g.matmul(x, w.T, b_scale=scale) + residual}
+
+    inputs = usual(rng, "int4", normal(rng, BFLOAT16, rows, k), columns)
+    layers.check(formula, [SWAP_AB], **inputs, residual=normal(rng, BFLOAT16, rows, columns))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_computed_bias_has_any_alignment(layers, rng, offset):
+    def formula(g, x, w, scale, terms):
+        return {"y": g.matmul(x, w.T, b_scale=scale) + g.relu(terms)[offset : offset + 136]}
+
+    inputs = usual(rng, "int4", normal(rng, BFLOAT16, 4, 256), 136)
+    layers.check(formula, ["pointwise", SWAP_AB], **inputs, terms=normal(rng, BFLOAT16, 144))
 
 
 def test_a_nan_stays_in_its_own_row_or_column(layers, rng):

@@ -4,7 +4,7 @@
 
 namespace kernelwire::cuda::hopper {
 
-cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, int box_rows,
+cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, Box box,
                             CUtensorMap* map) {
   const auto bytes = [&](int64_t elements) { return BytesOf(tensor.type, elements); };
   return EncodeTensorMap({.data = tensor.data,
@@ -12,20 +12,23 @@ cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, 
                           .axes = {{{extent.rows, bytes(tensor.row_stride)},
                                     {extent.heads, bytes(tensor.head_stride)},
                                     {extent.outer, bytes(tensor.outer_stride)}}}},
-                         box_rows, map);
+                         box, map);
 }
 
-cudaError_t CacheMaps::Encode(const AttentionParams& params, int block_keys) {
+cudaError_t CacheMaps::Encode(const AttentionParams& params, int block_keys, int block_heads) {
   const bool paged = params.page_table != nullptr;
   const int32_t outer = paged ? params.pages : params.batch;
-  box_rows = paged && params.kv_rows > 0 ? std::gcd(params.kv_rows, block_keys) : block_keys;
+  const Box box = {
+      .rows = paged && params.kv_rows > 0 ? std::gcd(params.kv_rows, block_keys) : block_keys,
+      .heads = block_heads};
+  box_rows = box.rows * box.heads;
   const auto encode = [&](AttentionTensor cache, int32_t columns, CUtensorMap* map) {
     // TMA cannot describe an empty tensor. No key is visible then, so any memory can stand in.
     if (outer == 0 || params.kv_rows == 0) {
       cache = {.data = params.q.data, .type = DataType::kUint8};
       columns = 1;
     }
-    return EncodeTensorMap(cache, {outer, params.kv_rows, params.kv_heads, columns}, box_rows, map);
+    return EncodeTensorMap(cache, {outer, params.kv_rows, params.kv_heads, columns}, box, map);
   };
   const cudaError_t error = encode(params.k, params.head_dim, &k);
   return error != cudaSuccess ? error : encode(params.v, params.v_head_dim, &v);

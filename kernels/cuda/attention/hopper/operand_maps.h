@@ -19,12 +19,13 @@ struct TensorExtent {
 
 // Describes an operand to TMA as [bytes, rows, heads, outer]. The zeros that a box reads outside it
 // pad both the last rows and a head_dim below the kernel's.
-cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, int box_rows,
+cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, Box box,
                             CUtensorMap* map);
 
 // The keys and values of a call, to be read in blocks.
 struct CacheMaps {
-  cudaError_t Encode(const AttentionParams& params, int block_keys);
+  // A block of several heads must lie in one page.
+  cudaError_t Encode(const AttentionParams& params, int block_keys, int block_heads = 1);
 
   CUtensorMap k;
   CUtensorMap v;

@@ -34,6 +34,8 @@ struct BlockTable {
   DataType type = DataType::kUnset;
   int64_t column_stride = 0;
   int64_t block_stride = 0;
+  int column_shift =
+      0;  // With 8-bit weights, 2 to this power adjacent columns share their numbers.
 };
 
 // Stands for (values - zero_point) * scale. Each column is contiguous along K, and starts
@@ -133,6 +135,9 @@ inline constexpr int kSplitPairsMultiple = 16;
 // A block of scales, unless it is all of K, is a power of two of at least this many bytes of
 // weights.
 inline constexpr int kLeastBlockBytes = 16;
+
+// What a block's scale multiplies inside a main loop. Scaling its sum rounds nothing.
+enum class Scaling : uint8_t { kNone, kAccumulators, kWeights };
 
 // Whether scales multiply the accumulators, in float32. Otherwise they multiply the weights, in a's
 // type.

@@ -3,6 +3,7 @@
 // Single numbers whose type is known only at run time. These are far shorter than base/element.h's,
 // which take every type, and have no branches, so that many loads can be in flight at once.
 
+#include <algorithm>
 #include <cstdint>
 #include <cute/config.hpp>
 
@@ -17,6 +18,21 @@ CUTE_DEVICE float DecodeFloat16(uint32_t code) {
   DecodePair<DataType::kFloat16>(code, number, unused);
   return number;
 }
+
+// Where scales or zero points lie. Strides count bytes, but for INT4 nibbles.
+struct Table {
+  static Table Of(const BlockTable& table) {
+    const int unit = std::max(BitsOf(table.type) / 8, 1);
+    return {static_cast<const uint8_t*>(table.data),
+            static_cast<uint32_t>(unit * table.column_stride),
+            static_cast<uint32_t>(unit * table.block_stride), table.column_shift};
+  }
+
+  const uint8_t* data;
+  uint32_t column_stride;
+  uint32_t block_stride;
+  int32_t column_shift;
+};
 
 // Calls visit(decode), where decode(code) is a scale of that type. Without a type all are 1.
 template <typename Visit>
@@ -37,21 +53,18 @@ CUTE_DEVICE void VisitDecoder(DataType type, Visit visit) {
   }
 }
 
-// The first block's scales, for the columns from `column` on.
-template <int kCount>
-CUTE_DEVICE void LoadScales(const BlockTable& table, int column, float (&scales)[kCount]) {
-  const auto load = [&](const auto* codes) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      scales[i] = __uint_as_float(codes[(column + i) * table.column_stride]);
-  };
-  if (table.type == DataType::kFloat32) return load(static_cast<const uint32_t*>(table.data));
-  IsHalf(table.type) ? load(static_cast<const uint16_t*>(table.data))
-                     : load(static_cast<const uint8_t*>(table.data));
-  VisitDecoder(table.type, [&](auto decode) {
-#pragma unroll
-    for (float& scale : scales) scale = decode(__float_as_uint(scale));
-  });
+// Starts to load a code. L2 fetches its neighbours too.
+template <int kBytes>
+CUTE_DEVICE uint32_t FetchBytes(const uint8_t* from) {
+  uint32_t code;
+  if constexpr (kBytes == 1) {
+    asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(code) : "l"(from));
+  } else if constexpr (kBytes == 2) {
+    asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(code) : "l"(from));
+  } else {
+    asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(code) : "l"(from));
+  }
+  return code;
 }
 
 CUTE_DEVICE uint32_t FetchCode(const Rows& rows, int64_t index) {

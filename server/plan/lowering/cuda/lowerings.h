@@ -8,7 +8,7 @@ namespace kernelwire::cuda {
 // The Hopper families go before the general ones.
 // Matmuls with their prologue and epilogue, and norms of few rows.
 Lowerings HopperLinearLowerings();
-Lowerings HopperSampleLowerings();
+Lowerings SampleLowerings();
 // What the passes fuse between matmuls.
 Lowerings HopperFusedRowLowerings();
 Lowerings HopperRopeLowerings();

@@ -73,6 +73,6 @@ constexpr std::array kLowerings = {
 
 }  // namespace
 
-Lowerings HopperSampleLowerings() { return kLowerings; }
+Lowerings SampleLowerings() { return kLowerings; }
 
 }  // namespace kernelwire::cuda

@@ -136,4 +136,4 @@ def test_no_layer_takes_a_fallback_kernel(plan, model, format_name):
 
 
 def test_fp8_blocks_are_dequantized_only_in_large_steps(plan):
-    assert list(map(fallbacks, plan("Qwen3-8B", "fp8 blocks"))) == [set(), *[{"cublaslt"}] * 2]
+    assert list(map(fallbacks, plan("Qwen3-8B", "fp8 blocks"))) == [set(), set(), {"cublaslt"}]

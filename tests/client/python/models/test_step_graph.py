@@ -68,8 +68,7 @@ DECODE, PREFILL = "flash_attn/hopper/decode", "flash_attn/hopper"
 FALLBACKS = ("mem_efficient", "math", "plain_matmul", "copy")
 LAYERS = {
     1: [SKINNY, DECODE, SKINNY, SKINNY, SKINNY],
-    16: [NORM, SKINNY, DECODE, SWAP_AB, NORM, SWAP_AB, SWAP_AB],
-    64: [NORM, "cublaslt", "rope", *2 * ["cache_append"], DECODE, SWAP_AB, NORM, SWAP_AB, SWAP_AB],
+    **{rows: [NORM, SWAP_AB, DECODE, SWAP_AB, NORM, SWAP_AB, SWAP_AB] for rows in (16, 64)},
 }
 
 

@@ -131,22 +131,26 @@ TEST_F(MatmulFusionTest, ADecodeLayerIsFourMatmulsAndAttention) {
 TEST_F(MatmulFusionTest, SeveralRowsAreNormalizedApart) {
   sketch_.Output(LlamaLayer(x_));
   const Summary plan = PlanAt(16);
-  EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode", kSwapAb,
+  EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSwapAb, "flash_attn/hopper/decode", kSwapAb,
                                         "row_norm", kSwapAb, kSwapAb));
   EXPECT_THAT(plan.notes,
               Contains(HasSubstr("skinny_matmul declined: it normalizes only one row")));
-  EXPECT_THAT(PlanAt(8).kernels, ElementsAre("row_norm", kSkinny, "flash_attn/hopper/decode",
-                                             kSkinny, "row_norm", kSkinny, kSkinny));
+  EXPECT_EQ(PlanAt(2).kernels, plan.kernels);
+  EXPECT_EQ(PlanAt(128).kernels, plan.kernels);
 }
 
-TEST_F(MatmulFusionTest, QuantizedWeightsLeaveTheSkinnyKernelSoonerIfTheyAreWide) {
-  for (const int64_t columns : {4096, 28672}) {
-    const int64_t weights = sketch_.Input({columns, kHidden}, "data_type: DATA_TYPE_INT4");
-    sketch_.Output(sketch_.Matmul(x_, sketch_.View("transpose", weights, "permutation: [1, 0]")));
-  }
-  EXPECT_THAT(PlanAt(8).kernels, ElementsAre(kSkinny, kSkinny));
-  EXPECT_THAT(PlanAt(16).kernels, UnorderedElementsAre(kSkinny, kSwapAb));
-  EXPECT_THAT(PlanAt(4096).kernels, ElementsAre(kSwapAb, kSwapAb));
+TEST_F(MatmulFusionTest, ALargeProductLeavesTheSkinnyKernelWithItsSecondRow) {
+  for (const int64_t columns : {1024, 4096}) sketch_.Output(Linear(x_, kHidden, columns));
+  EXPECT_THAT(PlanAt(1).kernels, ElementsAre(kSkinny, kSkinny));
+  EXPECT_THAT(PlanAt(2).kernels, UnorderedElementsAre(kSkinny, kSwapAb));
+}
+
+TEST_F(MatmulFusionTest, SoDoQuantizedWeightsOfAnySize) {
+  const int64_t weights = sketch_.Input({64, kHidden}, "data_type: DATA_TYPE_INT4");
+  sketch_.Output(sketch_.Matmul(x_, sketch_.View("transpose", weights, "permutation: [1, 0]")));
+  EXPECT_THAT(PlanAt(1).kernels, ElementsAre(kSkinny));
+  EXPECT_THAT(PlanAt(2).kernels, ElementsAre(kSwapAb));
+  EXPECT_THAT(PlanAt(4096).kernels, ElementsAre(kSwapAb));
 }
 
 TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGateIntoAMatmul) {
@@ -157,10 +161,10 @@ TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGateIntoAMatmul) {
 }
 
 TEST_F(MatmulFusionTest, WithoutAKernelNothingIsFused) {
-  sketch_.Output(SwiGlu(Norm(x_), 14336));
+  sketch_.Output(SwiGlu(Norm(x_), 11008));
   const auto is_apart = ElementsAre("rms_norm", "cublaslt", kPointwise);
-  EXPECT_THAT(PlanAt(65).kernels, ElementsAre("row_norm", "cublaslt", kPointwise));
-  EXPECT_THAT(PlanAt(65).notes, Contains("fused: 2 pointwise nodes"));
+  EXPECT_THAT(PlanAt(129).kernels, ElementsAre("row_norm", "cublaslt", kPointwise));
+  EXPECT_THAT(PlanAt(129).notes, Contains("fused: 2 pointwise nodes"));
   EXPECT_THAT(PlanAt(1, {.disabled_kernels = {"skinny_matmul", "row_norm"}}).kernels, is_apart);
   gpu_.compute_capability = 80;
   EXPECT_THAT(PlanAt(1).kernels, is_apart);
@@ -174,11 +178,11 @@ TEST_F(MatmulFusionTest, TheFlagTurnsFusionOff) {
 }
 
 TEST_F(MatmulFusionTest, WhatIsNeverStoredTakesNoWorkspace) {
-  sketch_.Output(SwiGlu(x_, 14336));
+  sketch_.Output(SwiGlu(x_, 11008));
   EXPECT_EQ(PlanAt(4096).workspace_bytes, 0);
   EXPECT_EQ(PlanAt(1).workspace_bytes, 0);
   EXPECT_EQ(PlanAt(64).workspace_bytes, 0);
-  EXPECT_EQ(PlanAt(128).workspace_bytes, 128 * 2 * 14336 * 2);
+  EXPECT_EQ(PlanAt(256).workspace_bytes, 256 * 2 * 11008 * 2);
 }
 
 TEST_F(MatmulFusionTest, AFusedLaunchNeverWritesOverItsInputs) {
@@ -195,7 +199,7 @@ TEST_F(MatmulFusionTest, AnOpThatIsRefusedDoesNotHoldBackTheOthers) {
   sketch_.Append(Cache(), Rope(Range(heads, 0, 8), "data_type: DATA_TYPE_INT64"));
   sketch_.Append(Cache(), Range(heads, 8, 16));
   const Summary plan = PlanAt(2);
-  EXPECT_THAT(plan.kernels, ElementsAre(kSkinny, "rope", "cache_append"));
+  EXPECT_THAT(plan.kernels, ElementsAre(kSwapAb, "rope", "cache_append"));
   EXPECT_THAT(plan.notes, Contains(HasSubstr("RoPE needs int32 positions")));
 }
 
@@ -263,7 +267,7 @@ TEST_F(MatmulFusionTest, AShortKIsTiledWhereThatSavesAPass) {
   sketch_.Output(sketch_.Pointwise("ADD", {x, Linear(x, 2048, 2048)}));
   sketch_.Output(sketch_.Pointwise("GELU", {Linear(x, 2048, 64)}));
   sketch_.Output(sketch_.Pointwise("GELU_TANH", {Linear(x, 2048, 64)}));
-  EXPECT_THAT(PlanAt(128).kernels, UnorderedElementsAre(kTiled, kTiled, "cublaslt"));
+  EXPECT_THAT(PlanAt(256).kernels, UnorderedElementsAre(kTiled, kTiled, "cublaslt"));
   EXPECT_THAT(PlanAt(32).notes, Contains("fused: exact GELU"));
   gpu_.compute_capability = 80;
   EXPECT_THAT(PlanAt(32).notes, Not(Contains(HasSubstr("exact GELU"))));
@@ -279,6 +283,12 @@ TEST_F(MatmulFusionTest, ManyShortRowsDoNotGetABlockEach) {
   sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d y: $ }", PerSequence({1, 128}))));
   EXPECT_THAT(PlanAt(16).kernels, ElementsAre("row_norm"));
   EXPECT_THAT(PlanAt(17).kernels, ElementsAre("rms_norm"));
+}
+
+TEST_F(MatmulFusionTest, ThousandsOfRowsMustBeLongerForABlockEach) {
+  sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d y: $ }", PerSequence({1, 384}))));
+  EXPECT_THAT(PlanAt(2048).kernels, ElementsAre("row_norm"));
+  EXPECT_THAT(PlanAt(4096).kernels, ElementsAre("rms_norm"));
 }
 
 TEST_F(MatmulFusionTest, FewColumnsOfALongKStayWithBlas) {

@@ -30,17 +30,19 @@ inline constexpr double kMostKeysPerQuery = 8;
 
 template <typename Config>
 CUTE_DEVICE void InitPipelines(typename Config::Shared& shared) {
-  constexpr int kWidenerWarps = Config::kWidensValues ? kWarpgroupWarps : 0;
+  constexpr int kWidenerWarps = Config::kFp8Cache ? kWarpgroupWarps : 0;
   shared.tile_pipeline.Init(Config::kConsumerWarps + Producer<Config>::kFollowerWarps +
                             kWidenerWarps);
   for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
     shared.q_pipelines[consumer].Init(kWarpgroupWarps);
     if constexpr (Config::kGeneral) shared.mask_pipelines[consumer].Init(kWarpgroupWarps);
   }
-  shared.k.Init(Config::kConsumerWarps, Config::kWidensKeys ? kWidenerWarps : 1);
-  shared.v.Init(Config::kConsumerWarps, Config::kWidensValues ? kWidenerWarps : 1);
-  if constexpr (Config::kWidensKeys) shared.fp8_k.Init(kWidenerWarps);
-  if constexpr (Config::kWidensValues) shared.fp8_v.Init(kWidenerWarps);
+  shared.k.Init(Config::kConsumerWarps, std::max(kWidenerWarps, 1));
+  shared.v.Init(Config::kConsumerWarps, std::max(kWidenerWarps, 1));
+  if constexpr (Config::kFp8Cache) {
+    shared.fp8_k.Init(kWidenerWarps);
+    shared.fp8_v.Init(kWidenerWarps);
+  }
   cutlass::arch::fence_barrier_init();
 }
 
@@ -66,7 +68,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   const int warpgroup = warp / kWarpgroupWarps;
   if (warpgroup < Config::kFirstConsumer) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    if constexpr (Config::kWidensValues) {
+    if constexpr (Config::kFp8Cache) {
       if (warpgroup == 1) return Widener<Config>(arguments.params, shared).Run();
     }
     Producer<Config>(arguments, shared).Run(warp);
@@ -93,7 +95,7 @@ inline cudaError_t EncodeMaskMap(const AttentionParams& params, int box_warps, C
   const MaskShape shape = MaskShape::Of(params);
   const int32_t columns = mask.last_stride != 0 ? shape.keys : kPanelBytes * 8 / BitsOf(mask.type);
   return EncodeTensorMap(mask, {shape.outer, shape.rows, shape.heads, columns},
-                         MaskBoxRows(mask, box_warps), map);
+                         {MaskBoxRows(mask, box_warps)}, map);
 }
 
 template <DataType kType, Tiling kTiling>
@@ -130,12 +132,12 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
   if (error == cudaSuccess) {
     error =
         EncodeTensorMap(params.q, {params.batch, params.q_rows, params.q_heads, params.head_dim},
-                        arguments.q_box_warps * kWarpRows, &arguments.q_map);
+                        {arguments.q_box_warps * kWarpRows}, &arguments.q_map);
   }
   if (Config::kStagesOutput && error == cudaSuccess) {
     error =
         EncodeTensorMap(params.o, {params.batch, params.q_rows, params.q_heads, params.v_head_dim},
-                        kWarpRows, &arguments.o_map);
+                        {kWarpRows}, &arguments.o_map);
   }
   if (error != cudaSuccess) return error;
 

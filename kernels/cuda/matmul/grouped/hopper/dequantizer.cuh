@@ -101,14 +101,6 @@ class Dequantizer {
     return __byte_perm(halves[0], halves[1], 0x5410);
   }
 
-  // In this form the instruction that uses the pair does it for free.
-  CUTE_DEVICE static uint32_t Twice(uint32_t pair, int which) {
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
-    return pair;
-  }
-
   // The block of one of this lane's two half steps.
   CUTE_DEVICE uint32_t BlockOf(const FactorTable& table, uint32_t step, int half) const {
     const uint32_t half_step =
@@ -143,20 +135,6 @@ class Dequantizer {
     ForEachZeroPoint(step, [&](int i, uint32_t index) {
       zero_codes_[i] = FetchBytes<1>(arguments_.zero_points.data + index / (8 / Config::kBits));
     });
-  }
-
-  // Starts to load a code. L2 fetches its neighbours too.
-  template <int kBytes>
-  CUTE_DEVICE static uint32_t FetchBytes(const uint8_t* from) {
-    uint32_t code;
-    if constexpr (kBytes == 1) {
-      asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(code) : "l"(from));
-    } else if constexpr (kBytes == 2) {
-      asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(code) : "l"(from));
-    } else {
-      asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(code) : "l"(from));
-    }
-    return code;
   }
 
   // A column's two codes share a word. A narrow E8M0 scale also makes up for the 2^-126 by which

@@ -99,7 +99,7 @@ cudaError_t Run(const GroupedProduct& product, const SortedPairs& sorted, const 
                                              .row_bytes = BytesOf(b.type, b.dim(1)),
                                              .axes = {{{b.dim(2), BytesOf(b.type, b.stride(2))},
                                                        {b.dim(0), BytesOf(b.type, b.stride(0))}}}},
-                                            Config::kColumns / 2, &arguments.weights);
+                                            {Config::kColumns / 2}, &arguments.weights);
   if (error != cudaSuccess) return error;
   Grid grid = GridOf<Config>(std::min(sorted.max_tiles * arguments.column_tiles,
                                       launch.multiprocessors * Config::kBlocksPerMultiprocessor));

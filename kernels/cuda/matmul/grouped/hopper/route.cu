@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/cuda/hopper/cluster_group.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
 #include "kernels/cuda/matmul/grouped/hopper/experts.h"
 #include "kernels/cuda/matmul/grouped/hopper/interleave.cuh"
@@ -107,7 +107,7 @@ CUTE_DEVICE int2 ScanBlock(int2 own, int2& total) {
   __syncthreads();
   const auto first_warps = [&](int count) -> int2 {
     const int2 term = Lane() < count ? of_warps[Lane()] : int2{};
-    return {__reduce_add_sync(~0U, term.x), __reduce_add_sync(~0U, term.y)};
+    return make_int2(__reduce_add_sync(~0U, term.x), __reduce_add_sync(~0U, term.y));
   };
   total = first_warps(blockDim.x / kWarpSize);
   const int2 before = first_warps(Warp());
@@ -121,10 +121,9 @@ CUTE_DEVICE void Sort(const SortedPairs& sorted, ForEachPair for_each_pair) {
   __shared__ int counts[kMaxExperts];  // Of this block's pairs.
   __shared__ int places[kMaxExperts];  // Where its next one goes.
   const int blocks = Cluster::count();
-  const auto sync = [&] { blocks == 1 ? __syncthreads() : Cluster::Sync(); };
+  const auto sync = [&] { blocks == 1 ? __syncthreads() : Cluster::SyncAll(); };
   const auto expert = static_cast<int>(threadIdx.x);
   counts[expert] = 0;
-  if (threadIdx.x < SortedPairs::kMaxProducts) sorted.items_taken[threadIdx.x] = 0;
   __syncthreads();
   for_each_pair([&](int, int chosen) { atomicAdd(&counts[chosen], 1); });
   sync();
@@ -162,11 +161,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int blocks = Cluster::count();
   AwaitEarlierKernels();
   if (blockIdx.x >= blocks) return CopyRows(arguments, blockIdx.x - blocks, gridDim.x - blocks);
+  if (threadIdx.x < SortedPairs::kMaxProducts) sorted.items_taken[threadIdx.x] = 0;
 
   if constexpr (kLaneExperts > 0) {
     const int token = Warp() * blocks + blockIdx.x;
     const bool has_token = token < sorted.tokens;
     const int expert = has_token ? Choose<kLaneExperts>(arguments.top, sorted, token) : 0;
+    if (sorted.tokens == 1) {  // Its experts differ, so each pair is a tile.
+      if (!has_token || Lane() >= sorted.slots) return;
+      sorted.tiles[Lane()] = {.expert = expert, .begin = Lane(), .rows = 1, .first_tile = Lane()};
+      sorted.pairs[Lane()] = Lane();
+      return;
+    }
     Sort(sorted, [&](auto visit) {
       if (has_token && Lane() < sorted.slots) visit(token * sorted.slots + Lane(), expert);
     });

@@ -6,17 +6,15 @@
 #include <cute/config.hpp>
 
 #include "kernels/cuda/matmul/hopper/linear.h"
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
 
 namespace kernelwire::cuda::hopper {
 
 // What a lane loads at once, all of one column.
 inline constexpr int kFragmentBytes = 16;
 
-// When quantized weights meet their scales. The tensor cores add up the fragments of four
-// neighbouring lanes, so only a block that covers all four can have its sum scaled, which rounds
-// nothing.
-enum class Scaling : uint8_t { kNone, kAccumulators, kWeights };
-
+// The tensor cores add up the fragments of four neighbouring lanes, so only a block that covers all
+// four can have its sum scaled.
 template <DataType kRowType, DataType kStoredType, Scaling kScaled>
 struct WeightFormat {
   static constexpr DataType kType = kRowType;
@@ -73,13 +71,6 @@ struct ShapeOf {
 struct TileColumns {
   int first[2];
   bool paired;  // Whether the halves belong together, and not neighbouring columns.
-};
-
-// Where one half's weights, scales or zero points lie. Strides count bytes, but for INT4 nibbles.
-struct Table {
-  const uint8_t* data;
-  uint32_t column_stride;
-  uint32_t block_stride;
 };
 
 struct Half {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/common/matmul.h"
+#include "kernels/cuda/matmul/hopper/heads.cuh"
 #include "kernels/cuda/matmul/hopper/numbers.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/config.cuh"
 
@@ -24,41 +25,9 @@ struct ColumnPair {
     for (int i = 0; i < 2; ++i) StoreNumber(to, row_offset + columns[i], numbers[i]);
   }
 
-  CUTE_DEVICE bool IsIn(HeadRange heads) const {
-    return static_cast<uint32_t>(columns[0] - heads.first_column) <
-           static_cast<uint32_t>(heads.columns);
-  }
-
   int columns[2];
   float numbers[2];
 };
-
-// A row as a token of a sequence.
-struct Token {
-  CUTE_DEVICE Token(const Linear& linear, uint32_t row)
-      : sequence(linear.tokens == 1 ? row : row / linear.tokens),
-        index(row - sequence * linear.tokens) {}
-
-  CUTE_DEVICE int32_t LookUp(const TokenTable& table, uint32_t entry) const {
-    return table.data[sequence * table.sequence_stride + entry * table.token_stride];
-  }
-
-  uint32_t sequence;
-  uint32_t index;
-};
-
-// Where a token's row of the cache begins, or -1 after a bad index.
-CUTE_DEVICE int64_t CacheRow(const CacheWrite& append, Token token, int start, int tokens) {
-  if (!append.faults.Check(IndexKind::kPosition, start, 0, append.capacity - tokens)) return -1;
-  int outer = static_cast<int>(token.sequence);
-  uint32_t slot = start + token.index;
-  if (append.page_table.data != nullptr) {
-    outer = token.LookUp(append.page_table, slot / append.page_size);
-    slot %= append.page_size;
-    if (!append.faults.Check(IndexKind::kPage, outer, 0, append.pages - 1)) return -1;
-  }
-  return outer * append.outer_stride + slot * append.cache.stride;
-}
 
 // RoPE and the cache appends.
 CUTE_DEVICE void WriteHeads(const SkinnyArguments& arguments, int row, const ColumnPair& pair) {
@@ -67,7 +36,7 @@ CUTE_DEVICE void WriteHeads(const SkinnyArguments& arguments, int row, const Col
   const Token token(linear, row);
 
   ColumnPair rotated = pair;
-  if (pair.IsIn(rotation.heads)) {
+  if (IsIn(rotation.heads, pair.columns[0])) {
     const int position = token.LookUp(rotation.positions, token.index);
     const int in_head =
         pair.columns[0] - arguments.head_pairs.div(pair.columns[0] / 2) * linear.head_dim;
@@ -84,7 +53,7 @@ CUTE_DEVICE void WriteHeads(const SkinnyArguments& arguments, int row, const Col
   }
 #pragma unroll 1
   for (const CacheWrite& append : linear.appends) {
-    if (!pair.IsIn(append.heads)) continue;
+    if (!IsIn(append.heads, pair.columns[0])) continue;
     const int64_t offset = CacheRow(append, token, token.LookUp(append.starts, 0), linear.tokens);
     const ColumnPair written = append.rotated ? rotated : pair;
     if (offset >= 0) written.Store(append.cache, offset - append.heads.first_column);

@@ -97,17 +97,10 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerMultiprocess
 }
 
 Half HalfOf(const Weights& weights, DataType type) {
-  const auto table = [](const void* data, int64_t column_stride, int64_t block_stride) {
-    return Table{static_cast<const uint8_t*>(data), static_cast<uint32_t>(column_stride),
-                 static_cast<uint32_t>(block_stride)};
-  };
-  const BlockTable& scale = weights.scale;
-  const BlockTable& zero = weights.zero_point;
-  const int scale_bytes = BitsOf(scale.type) / 8;
-  return {.values = table(weights.values, BytesOf(type, weights.column_stride), 0),
-          .scales = table(scale.data, scale_bytes * scale.column_stride,
-                          scale_bytes * scale.block_stride),
-          .zero_points = table(zero.data, zero.column_stride, zero.block_stride)};
+  return {.values = {.data = static_cast<const uint8_t*>(weights.values),
+                     .column_stride = static_cast<uint32_t>(BytesOf(type, weights.column_stride))},
+          .scales = Table::Of(weights.scale),
+          .zero_points = Table::Of(weights.zero_point)};
 }
 
 template <typename Format, typename Shape>

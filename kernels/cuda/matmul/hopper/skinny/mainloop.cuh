@@ -136,7 +136,8 @@ class Mainloop {
   // A lane past the column's end may share a sum with one that is not, so it needs the scale too.
   CUTE_DEVICE uint32_t EntryOf(const Table& table, uint32_t step_byte, Place place) const {
     const uint32_t byte = min(ByteOf(step_byte, place.fragment), arguments_.column_bytes - 1);
-    return ColumnOf(place) * table.column_stride +
+    const int shift = BitsOf(Format::kWeightType) == 8 ? table.column_shift : 0;
+    return (ColumnOf(place) >> shift) * table.column_stride +
            (byte >> arguments_.scale_shift) * table.block_stride;
   }
 

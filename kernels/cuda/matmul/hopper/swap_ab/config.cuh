@@ -1,141 +1,140 @@
 #pragma once
 
 #include <cuda.h>
+#include <cutlass/fast_math.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <cute/arch/cluster_sm90.hpp>
-#include <type_traits>
 
 #include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 #include "kernels/cuda/matmul/hopper/activate.cuh"
 #include "kernels/cuda/matmul/hopper/linear.h"
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
 #include "kernels/cuda/matmul/hopper/schedule.h"
 #include "kernels/cuda/matmul/hopper/swap_ab/tiling.h"
 
 namespace kernelwire::cuda::hopper::swap_ab {
 
-// Each consumer warpgroup has one half of a tile: adjacent columns of the weights, or the same
-// columns of the weights and of `up`.
-inline constexpr int kHalfColumns = kWarpgroupRows;
-inline constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
-inline constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
-// Of the producer warpgroup. The last warp brings the rows of a.
-inline constexpr int kWeightWarps = 3;
-// One stage of a, and one batch of wgmma instructions.
-inline constexpr int kStepK = kPanelBytes / sizeof(uint16_t);
-inline constexpr int kLeastBlockK = 32;
-// Of the accumulators in shared memory. The padding spreads a quad's rows over the banks.
-inline constexpr int kPartialColumns = kTileColumns + 4;
+inline constexpr int kWarpColumns = kConsumerColumns / kWarpgroupWarps;
+// A persistent block's accumulators pass through shared memory so many rows at a time.
+inline constexpr int kChunkRows = 64;
 
-static_assert(kTileColumns == 2 * kHalfColumns);
+static_assert(kConsumerColumns == kWarpgroupRows);
 
-// The scale and the zero point of one block of a column, in a's type.
-struct alignas(4) BlockFactors {
-  uint16_t scale;
-  uint16_t zero;  // See OffsetInt4.
-};
-
+// A stage of the ring is one step along K: a RowTile of a, and then kColumnBytes of each column.
 template <DataType kRowType, DataType kStoredType, int kBlockRows>
 struct Config {
   static constexpr DataType kType = kRowType;
   static constexpr DataType kWeightType = kStoredType;
   static constexpr int kRows = kBlockRows;
   static constexpr bool kIsQuantized = kWeightType != kType;
-  static constexpr bool kHasBlocks = BitsOf(kWeightType) == 4;
-  // A stage of weights is one panel of each column.
-  static constexpr int kPanelK = kPanelBytes * 8 / BitsOf(kWeightType);
-  static constexpr int kStepsPerPanel = kPanelK / kStepK;
-  static constexpr int kMaxBlocksPerPanel = kPanelK / kLeastBlockK;
+  static constexpr int kStepK = StepK(kWeightType, kRows);
+  static constexpr int kColumnBytes = BytesOf(kWeightType, kStepK);
 
+  static constexpr int kConsumers = Consumers(kRows);
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
-  static constexpr int kBlocksPerMultiprocessor = BlocksPerMultiprocessor(kRows);
-  static constexpr int kProducerRegisters = kBlocksPerMultiprocessor == 2 ? 48 : 56;
-  static constexpr int kConsumerRegisters = kBlocksPerMultiprocessor == 2 ? 96 : 224;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 112;
+  static constexpr int kProducerRegisters = 32;
 
-  using RowStage = SharedTile<kRows, kPanelBytes>;
-  struct CodeStage {
-    SharedTile<kHalfColumns, kPanelBytes> halves[2];
-  };
-  // A thread's two columns, 8 apart, lie side by side.
-  struct alignas(8) FactorPair {
-    BlockFactors columns[2];
-  };
-  struct BlockStage : CodeStage {
-    FactorPair factors[kMaxBlocksPerPanel][kTileColumns / 2];
-  };
-  using WeightStage = std::conditional_t<kHasBlocks, BlockStage, CodeStage>;
-
-  static constexpr int kRingBytes = (kBlocksPerMultiprocessor == 2 ? 112 : 226) << 10;
-  static constexpr int kRowStages =
-      kIsQuantized ? std::min<int>(8, ((kRows <= 64 ? 32 : 160) << 10) / sizeof(RowStage))
-                   : kRingBytes / (sizeof(RowStage) + sizeof(WeightStage));
-  static constexpr int kWeightStages =
-      (kRingBytes - kRowStages * sizeof(RowStage)) / sizeof(WeightStage);
-  static_assert(kWeightStages >= kWeightWarps, "or a warp could mistake one lap for another");
-
-  struct Rings {
-    WeightStage weights[kWeightStages];
-    RowStage rows[kRowStages];
-  };
-  using Partials = float[kRows][kPartialColumns];
-
-  struct Shared {
-    union {
-      Rings rings;
-      Partials partials;
-    };
-    Pipeline<kWeightStages> weight_pipeline;
-    Pipeline<kRowStages> row_pipeline;
-  };
+  using RowTile = SharedTile<kRows, BytesOf(kType, kStepK)>;
 };
 
+// A tile's weights are two halves: adjacent ranges of columns, or the same range of the weights and
+// of `up`.
 struct Half {
-  CUtensorMap values;
-  Weights weights;
-  int32_t first_column;  // Counted from the tile's.
+  const uint8_t* values;
+  uint32_t column_stride;  // In bytes.
+  int32_t first_column;    // Counted from the tile's.
+  Table scales, zero_points;
+  Rows bias;
 };
 
 struct Arguments {
-  CUtensorMap a;
-  Half halves[2];
-  Rows residual;
-  Rows c;
+  CUtensorMap a_map;
+  CUtensorMap weight_maps[2];
+
+  Tiling tiling;
   Schedule schedule;
-  int32_t splits;
-  int32_t rows;
-  int32_t columns;
-  int32_t panels;
+  int32_t tiles;
+  bool has_one_row_of_tiles;
+  bool weights_are_constant;
+  int32_t ways;
+  int32_t steps;  // Along all of K.
+  int32_t split_steps;
+  int32_t stages;
+  int32_t stage_bytes;
+  int32_t chunk_rows;
+  int32_t partials_offset;  // Into the ring's memory.
+
+  Half halves[2];
   int32_t block_shift;  // From an index along K to its block of scales.
   int32_t last_block;
-  bool weights_are_constant;
+  // Of one scale, or 0. They apply either block by block or to whole columns.
+  uint32_t block_scale_bytes;
+  uint32_t column_scale_bytes;
+
   bool gated;
   FastActivation activation;
-
-  CUTE_DEVICE bool scales_by_block() const { return last_block > 0; }
+  int32_t split_pairs;  // The first so many pairs of a head have their columns this far apart.
+  cutlass::FastDivmod head_dim;
+  int32_t row_shift;  // From a thread to its first row in the epilogue.
+  Linear linear;
 };
 
-// What one block works on. A cluster is the splits of one tile.
-struct Work {
-  CUTE_DEVICE explicit Work(const Arguments& arguments)
-      : Work(arguments, arguments.schedule[cute::cluster_id_in_grid().x],
-             cute::block_rank_in_cluster()) {}
+// A block takes split blockIdx.x of tile blockIdx.y, and if persistent of every gridDim.y-th after.
+template <typename Visit>
+CUTE_DEVICE void ForEachTile(const Arguments& arguments, Visit visit) {
+  int tile = blockIdx.y;
+#pragma unroll 1
+  do {
+    // With few rows, the schedule's divisions would noticeably delay the first load.
+    Corner corner = {0, tile * arguments.schedule.tile_columns()};
+    if (!arguments.has_one_row_of_tiles) [[unlikely]]
+      corner = arguments.schedule[tile];
+    visit(corner);
+    tile += gridDim.y;
+  } while (tile < arguments.tiles);
+}
 
-  int row;
-  int column;
-  int split;
-  int first_panel;
-  int panels;
+// The steps of this block's split.
+struct StepRange {
+  CUTE_DEVICE explicit StepRange(const Arguments& arguments)
+      : begin(blockIdx.x * arguments.split_steps),
+        end(min(begin + arguments.split_steps, arguments.steps)) {}
 
- private:
-  CUTE_DEVICE Work(const Arguments& arguments, Corner corner, uint32_t rank)
-      : row(corner.row),
-        column(corner.column),
-        split(rank),
-        first_panel(arguments.panels * rank / arguments.splits),
-        panels(arguments.panels * (rank + 1) / arguments.splits - first_panel) {}
+  int begin;
+  int end;
+};
+
+// A consumer warp's share of each tile. With a width of three, the fourth consumer has none.
+struct Share {
+  CUTE_DEVICE Share(const Arguments& arguments, uint32_t warp, uint32_t warps)
+      : way(warp * arguments.ways / warps),
+        first_index(warp * kWarpColumns - way * arguments.tiling.columns()),
+        is_idle(first_index >= arguments.tiling.columns()) {}
+
+  int way;
+  int first_index;  // Of its columns in the tile.
+  bool is_idle;
+};
+
+// Which of the weights' columns a warp has: two groups of eight, of which each quad has one each.
+// Groups past the last repeat it.
+struct WarpColumns {
+  CUTE_DEVICE WarpColumns(const Arguments& arguments, Corner tile, Share share)
+      : half(arguments.halves[2 * share.first_index >= arguments.tiling.columns()]) {
+    const int half_columns = arguments.tiling.columns() / 2;
+    const int in_half = share.first_index - (share.first_index < half_columns ? 0 : half_columns);
+    const int first = tile.column + half.first_column + in_half;
+    for (int i = 0; i < 2; ++i) groups[i] = min(first + 8 * i, arguments.linear.columns - 8);
+  }
+
+  const Half& half;
+  uint32_t groups[2];  // Their first columns.
 };
 
 }  // namespace kernelwire::cuda::hopper::swap_ab

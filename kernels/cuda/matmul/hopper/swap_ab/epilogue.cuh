@@ -1,175 +1,152 @@
 #pragma once
 
-// Each block leaves its accumulators in shared memory, the right way round. The blocks of a cluster
-// then share out the rows, and add up each one's splits in order, so results repeat bit for bit.
+// The consumers leave their accumulators in shared memory, the right way round. The blocks of a
+// cluster then share out the rows, and add up each one's parts in order, so results repeat bit for
+// bit.
 
 #include <cstdint>
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "kernels/cuda/hopper/launch.cuh"
-#include "kernels/cuda/matmul/hopper/numbers.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/config.cuh"
+#include "kernels/cuda/matmul/hopper/swap_ab/patch.cuh"
+#include "kernels/cuda/matmul/hopper/swap_ab/ring.cuh"
 
 namespace kernelwire::cuda::hopper::swap_ab {
 
-// A thread finishes a patch at a time: adjacent columns of a few rows, whose loads overlap.
-inline constexpr int kPatchColumns = 4;
-inline constexpr int kPatchRows = 4;
-using Patch = float[kPatchRows * kPatchColumns];
-using PartialRow = float[kPartialColumns];
+// Floats in a row of partial sums. The padding spreads a quad's rows over the banks.
+constexpr int PartialStride(int tile_rows) { return Consumers(tile_rows) * kConsumerColumns + 4; }
 
-CUTE_DEVICE void SyncConsumers() { cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0); }
-
-// A patch's place in the tile. Rows past the last repeat it, and are not stored.
-struct PatchPlace {
-  CUTE_DEVICE int Row(int i) const { return min(top + i * row_step, rows - 1); }
-  CUTE_DEVICE bool HasRow(int i) const { return top + i * row_step < rows; }
-
-  int top;
-  int row_step;
-  int rows;
-  int column;
-};
-
-CUTE_DEVICE uint2* VectorAt(const Rows& rows, int row, int column) {
-  return reinterpret_cast<uint2*>(static_cast<uint16_t*>(rows.data) + row * rows.stride + column);
-}
-
-template <DataType kType>
-CUTE_DEVICE void AddToRow(uint2 pairs, int row, Patch& patch) {
-  float terms[kPatchColumns];
-  DecodePair<kType>(pairs.x, terms[0], terms[1]);
-  DecodePair<kType>(pairs.y, terms[2], terms[3]);
-#pragma unroll
-  for (int i = 0; i < kPatchColumns; ++i) patch[row * kPatchColumns + i] += terms[i];
-}
-
-// The scales and biases of a thread's columns, in the weights or in `up`.
-template <DataType kType>
-class Columns {
+template <typename Config>
+class TileEpilogue {
  public:
-  CUTE_DEVICE void Fetch(const Arguments& arguments, const Weights& weights, int column) {
-    if (weights.bias.data != nullptr) bias_ = *VectorAt(weights.bias, 0, column);
-    if (weights.scale.data == nullptr || arguments.scales_by_block()) return;
-    LoadScales(weights.scale, column, scales_);
-  }
+  CUTE_DEVICE TileEpilogue(const Arguments& arguments, Shared& shared, Corner tile)
+      : arguments_(arguments),
+        partials_(reinterpret_cast<float*>(&shared.memory[arguments.partials_offset])),
+        tile_(tile),
+        rows_(min(Config::kRows, static_cast<int>(arguments.linear.rows) - tile.row)) {}
 
-  // Adds up the splits, in order, and applies the scales and the biases.
-  CUTE_DEVICE void Total(const PartialRow* partials, int splits, PatchPlace place, int half,
-                         Patch& patch) const {
-#pragma unroll
-    for (float& x : patch) x = 0;
-    const float* first = &partials[0][half * kHalfColumns + place.column];
-    const auto load = [&](int split, int row) {
-      float4 part = {};
-      if (split >= splits || !place.HasRow(row)) return part;
-      const float* address = first + place.Row(row) * kPartialColumns;
-      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
-                   : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(address), split)));
-      return part;
-    };
-    // Loads are in flight together across the splits, or if those are few, across the rows.
-    const auto add = [&]<int kSplits, int kRows>(int top) {
-      float4 parts[kSplits * kRows];
-#pragma unroll
-      for (int i = 0; i < kSplits * kRows; ++i) parts[i] = load(i / kRows, top + i % kRows);
-#pragma unroll
-      for (int i = 0; i < kSplits * kRows; ++i) {
-        float* row = &patch[(top + i % kRows) * kPatchColumns];
-        row[0] += parts[i].x;
-        row[1] += parts[i].y;
-        row[2] += parts[i].z;
-        row[3] += parts[i].w;
-      }
-    };
-    if (splits <= 2) {
-      add.template operator()<2, kPatchRows>(0);
-    } else {
-#pragma unroll
-      for (int row = 0; row < kPatchRows; ++row) {
-        if (place.HasRow(row)) add.template operator()<kSplits.back(), 1>(row);
-      }
+  // Called by every consumer thread of the cluster.
+  CUTE_DEVICE void Run(Accumulator<Config::kRows>& accumulators) const {
+    const bool is_split = arguments_.tiling.splits > 1;
+    Publish<0>(0, accumulators);
+    if (is_split && arguments_.ways > 1) FoldWays();
+#pragma unroll 1
+    for (int top = 0;;) {
+      is_split ? Cluster::SyncShared() : SyncConsumers();
+      Finish(top);
+      top += arguments_.chunk_rows;
+      if (!kHasChunks || top >= rows_) break;
+      Publish<1>(top, accumulators);
     }
-#pragma unroll
-    for (int row = 0; row < kPatchRows; ++row) {
-#pragma unroll
-      for (int i = 0; i < kPatchColumns; ++i) patch[row * kPatchColumns + i] *= scales_[i];
-      AddToRow<kType>(bias_, row, patch);
+    // A block's shared memory must outlive the others' reads of it.
+    if (is_split) {
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
     }
   }
 
  private:
-  float scales_[kPatchColumns] = {1, 1, 1, 1};
-  uint2 bias_ = {};
-};
+  static constexpr bool kHasChunks = Config::kRows > 128;
+  static constexpr int kConsumerThreads = Config::kConsumerThreads;
+  static constexpr int kPartialStride = PartialStride(Config::kRows);
 
-template <typename Config>
-CUTE_DEVICE void Publish(Accumulator<Config::kRows>& accumulators, int half,
-                         typename Config::Partials& partials) {
-  // They take the place of the rings, which the other warpgroup may still be reading.
-  SyncConsumers();
-#pragma unroll
-  for (int i = 0; i < accumulators.kSize; ++i) {
-    const int row = FirstColumn() + accumulators.ColumnOf(i);
-    partials[row][half * kHalfColumns + RowOf(accumulators.HalfOf(i))] = accumulators[i];
+  CUTE_DEVICE static void SyncConsumers() {
+    cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0);
   }
-}
 
-// Called by every consumer thread of the cluster, after Publish.
-template <DataType kType>
-CUTE_DEVICE void Finish(const Arguments& arguments, const Work& work, int tile_rows,
-                        const PartialRow* partials) {
-  const bool is_split = arguments.splits > 1;
-  const uint32_t row_threads = (arguments.gated ? kHalfColumns : kTileColumns) / kPatchColumns;
-  PatchPlace place = {
-      .top = static_cast<int>(threadIdx.x / row_threads * arguments.splits + work.split),
-      .row_step = static_cast<int>(kConsumerThreads / row_threads * arguments.splits),
-      .rows = min(tile_rows, arguments.rows - work.row),
-      .column = static_cast<int>(threadIdx.x % row_threads * kPatchColumns)};
-  const int column = work.column + place.column;
-  if (column >= arguments.columns) place.rows = 0;
-
-  if (is_split) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-  AwaitEarlierKernels();
-  Columns<kType> weights;
-  Columns<kType> up;
-  if (place.HasRow(0)) weights.Fetch(arguments, arguments.halves[0].weights, column);
-  if (place.HasRow(0) && arguments.gated) up.Fetch(arguments, arguments.halves[1].weights, column);
-  is_split ? cute::cluster_wait() : SyncConsumers();
-
-#pragma unroll 1
-  for (; place.HasRow(0); place.top += kPatchRows * place.row_step) {
-    uint2 residuals[kPatchRows] = {};
-    if (arguments.residual.data != nullptr) {
+  // A row of partial sums has each consumer's columns in turn, and so each way's.
+  // The chunks before kFirst are done, which frees their registers.
+  template <int kFirst>
+  CUTE_DEVICE void Publish(int top, Accumulator<Config::kRows>& accumulators) const {
+    SyncConsumers();  // The memory was the ring's, or the last chunk's.
+    const uint32_t thread = OpaqueThread();
+    float* first = partials_ + (static_cast<int>(thread % 4 * 2) - top) * kPartialStride +
+                   thread / kWarpSize * kWarpColumns + thread % kWarpSize / 4;
+    constexpr int kChunkSize = std::min(Config::kRows, int{kChunkRows}) / 2;
 #pragma unroll
-      for (int i = 0; i < kPatchRows; ++i) {
-        residuals[i] = *VectorAt(arguments.residual, work.row + place.Row(i), column);
+    for (int begin = kFirst * kChunkSize; begin < accumulators.kSize; begin += kChunkSize) {
+      if (kHasChunks && static_cast<uint32_t>(2 * begin - top) >= arguments_.chunk_rows) continue;
+#pragma unroll
+      for (int i = begin; i < begin + kChunkSize; ++i) {
+        first[accumulators.ColumnOf(i) * kPartialStride + 8 * accumulators.HalfOf(i)] =
+            accumulators[i];
       }
     }
-    Patch patch;
-    weights.Total(partials, arguments.splits, place, 0, patch);
-    arguments.activation.ApplyTo(patch);
-    if (arguments.gated) {
-      Patch factors;
-      up.Total(partials, arguments.splits, place, 1, factors);
+  }
+
+  // Adds the other ways to the first, since another block's memory is slow to read.
+  CUTE_DEVICE void FoldWays() const {
+    SyncConsumers();
+    const int shift = arguments_.row_shift + 1;
+    const int vectors = 1 << shift;  // Of one way, in a row.
+#pragma unroll 1
+    for (int i = OpaqueThread(); i >> shift < rows_; i += kConsumerThreads) {
+      auto* first = reinterpret_cast<float4*>(partials_ + (i >> shift) * kPartialStride) +
+                    (i & (vectors - 1));
+      float4 sum = *first;
 #pragma unroll
-      for (int i = 0; i < kPatchRows * kPatchColumns; ++i) patch[i] *= factors[i];
-    }
-#pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) {
-      AddToRow<kType>(residuals[i], i, patch);
-      const float* row = &patch[i * kPatchColumns];
-      if (!place.HasRow(i)) continue;
-      *VectorAt(arguments.c, work.row + place.Row(i), column) = {EncodePair<kType>(row[0], row[1]),
-                                                                 EncodePair<kType>(row[2], row[3])};
+      for (int way = 1; way < Config::kConsumers; ++way) {
+        const float4 term = way < arguments_.ways ? first[way * vectors] : float4{};
+        sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+      }
+      *first = sum;
     }
   }
-  // A block's shared memory must outlive the others' reads of it.
-  if (is_split) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
+
+  // A thread has the same patch of every row that it takes.
+  CUTE_DEVICE void Finish(int top) const {
+    const uint32_t thread = OpaqueThread();
+    const int slot = thread >> arguments_.row_shift;
+    int in_row = thread - (slot << arguments_.row_shift);
+    if (in_row * kPatchColumns >= arguments_.tiling.columns()) return;
+    const int splits = arguments_.tiling.splits;
+    const int first_row = tile_.row + top;
+    const int end = first_row + min(arguments_.chunk_rows, rows_ - top);
+    const int step = (kConsumerThreads >> arguments_.row_shift) * splits;
+#pragma unroll 1
+    for (int row = first_row + slot * splits + blockIdx.x; row < end;
+         row += Patch<Config>::kRows * step) {
+      asm volatile("" : "+r"(in_row));  // Or every table's addresses would stay in registers.
+      Patch<Config> patch(arguments_, tile_.column, in_row);
+      patch.Begin(row, step, end);
+      AddParts(first_row, patch);
+      patch.Write();
+    }
   }
-}
+
+  // A row's parts are the splits, or else the ways.
+  CUTE_DEVICE void AddParts(int first_row, Patch<Config>& patch) const {
+    const auto add = [&]<int kMaxParts>(int parts, auto part) {
+#pragma unroll
+      for (int row = 0; row < Patch<Config>::kRows; ++row) {
+        const float* own = partials_ + (patch.row(row) - first_row) * kPartialStride;
+        float4 terms[2 * kMaxParts];
+#pragma unroll
+        for (int i = 0; i < 2 * kMaxParts; ++i) {
+          terms[i] = i / 2 < parts
+                         ? *reinterpret_cast<const float4*>(part(own, i / 2) + patch.index(i % 2))
+                         : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kMaxParts; ++i) patch.Add(row, i % 2, terms[i]);
+      }
+    };
+    const auto split = [](const float* own, int i) { return Cluster::Peer(own, i); };
+    const auto way = [&](const float* own, int i) { return own + i * arguments_.tiling.columns(); };
+    if (arguments_.tiling.splits > 1) {
+      add.template operator()<kMaxSplits>(arguments_.tiling.splits, split);
+    } else if (arguments_.ways > 1) {
+      add.template operator()<Config::kConsumers>(arguments_.ways, way);
+    } else {
+      add.template operator()<1>(1, way);
+    }
+  }
+
+  const Arguments& arguments_;
+  float* const partials_;
+  const Corner tile_;
+  const int rows_;
+};
 
 }  // namespace kernelwire::cuda::hopper::swap_ab

@@ -1,103 +1,183 @@
 #pragma once
 
-// A consumer warpgroup's way along K. Its half of the weights is wgmma's 64-row A operand, widened
+// A consumer warpgroup's way along K. Its 64 columns of the weights are wgmma's A operand, widened
 // in registers if they are quantized, and the rows of a are its B operand, so the accumulators hold
-// a tile's transpose.
+// a tile's transpose. A consumer finishes each step before it starts the next: the other three keep
+// the multiprocessor busy meanwhile.
 
 #include <cstdint>
-#include <type_traits>
 
-#include "kernels/cuda/hopper/widen_pair.cuh"
+#include "kernels/cuda/hopper/widen_operand.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/config.cuh"
+#include "kernels/cuda/matmul/hopper/swap_ab/factors.cuh"
+#include "kernels/cuda/matmul/hopper/swap_ab/ring.cuh"
 
 namespace kernelwire::cuda::hopper::swap_ab {
 
-// In this form the instruction that uses the pair does it for free.
-CUTE_DEVICE uint32_t Twice(uint16_t half) {
-  uint32_t pair;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
-  return pair;
+// The rows of a stage as wgmma's B operand. Unlike a SharedTile's, each instruction's descriptor is
+// one addition away, which counts where instructions are this small.
+struct RowOperand {
+  uint64_t descriptor;
+};
+
+// StartProduct finds it by its argument's type.
+template <Major kMajor>
+CUTE_DEVICE uint64_t Slice(const RowOperand& rows, int step) {
+  return rows.descriptor + step * kStepBytes / 16;
 }
 
 template <typename Config>
 class Mainloop {
  public:
-  CUTE_DEVICE Mainloop(const Arguments& arguments, Config::Shared& shared, int half)
-      : shared_(shared), half_(half), block_shift_(arguments.block_shift) {}
+  using Accumulators = Accumulator<Config::kRows>;
 
-  // Each step's weights are widened while the tensor cores work on the step before.
-  CUTE_DEVICE void Run(int panels, Accumulator<Config::kRows>& accumulators) {
+  CUTE_DEVICE Mainloop(const Arguments& arguments, Shared& shared, Share share)
+      : arguments_(arguments), share_(share), ring_(arguments, shared, share.way) {}
+
+  // Sums this consumer's steps, and applies the scales and the bias.
+  CUTE_DEVICE void Run(const WarpColumns& own, Accumulators& accumulators) {
     accumulators.Clear();
     accumulators.Pin();
-    Operand operands[2];
-#pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel) {
-      shared_.weight_pipeline.Wait(next_weights_);
-      auto& stage = shared_.rings.weights[next_weights_.stage];
-      next_weights_.Advance();
-#pragma unroll
-      for (int step = 0; step < Config::kStepsPerPanel; ++step) {
-        const auto& weights = OperandOf(stage, step, operands[step % 2]);
-        shared_.row_pipeline.Wait(next_rows_);
-        StartProduct<kType, Major::K>(accumulators, /*accumulate=*/true, weights,
-                                      shared_.rings.rows[next_rows_.stage]);
-        next_rows_.Advance();
-        cute::warpgroup_wait<1>();
-        if (step > 0 || panel > 0) shared_.row_pipeline.Release(oldest_rows_);
-      }
-      // Quantized weights are all in registers by now. Of others, the last panel is still in use.
-      if (Config::kIsQuantized || panel > 0) shared_.weight_pipeline.Release(oldest_weights_);
-    }
-    AwaitProduct<0>(accumulators);
+    ColumnFactors<Config> factors;
+    VisitBlocks(own, [&]<typename Blocks>() {
+      // Beside more sums than these, there are no registers for the factors until the end.
+      constexpr bool kFetchesEarly = SumRows<Blocks>() <= 64;
+      const bool takes_bias = blockIdx.x == 0 && share_.way == 0;
+      if (kFetchesEarly) factors.Fetch(arguments_, own, takes_bias);
+      RunWith<Blocks>(own, accumulators);
+      if (!kFetchesEarly) factors.Fetch(arguments_, own, takes_bias);
+    });
+    factors.ApplyTo(arguments_, accumulators);
   }
 
  private:
   static constexpr DataType kType = Config::kType;
-  static constexpr DataType kWeightType = Config::kWeightType;
-  using Operand = RegisterTile<kType, kStepK>;
+  static constexpr int kStepK = Config::kStepK;
+  static constexpr int kColumnBytes = Config::kColumnBytes;
+  // A batch of wgmma instructions runs while the next is widened. Tall tiles have few registers.
+  static constexpr int kBatchK = Config::kRows >= 32 ? 32 : 64;
+  using RowTile = Config::RowTile;
+  using Widener = OperandWidener<Config::kWeightType, kType>;
+  using Operand = RegisterTile<kType, kBatchK>;
 
-  CUTE_DEVICE const auto& OperandOf(Config::WeightStage& stage, int step,
-                                    Operand& registers) const {
-    if constexpr (Config::kIsQuantized) {
-      Widen(stage, step, registers);
-      return registers;
+  // Of all the accumulators that a thread holds.
+  template <typename Blocks>
+  static constexpr int SumRows() {
+    return Config::kRows * (Blocks::kScaling == Scaling::kAccumulators ? 2 : 1);
+  }
+
+  // Calls visit<Blocks>() with the one that suits the scales.
+  template <typename Visit>
+  CUTE_DEVICE void VisitBlocks(const WarpColumns& own, Visit visit) const {
+    if constexpr (BitsOf(Config::kWeightType) == 4) {
+      const bool are_small = 1U << arguments_.block_shift < kStepK;
+      if constexpr (Config::kWeightType == DataType::kInt4) {
+        if (own.half.zero_points.data != nullptr) {
+          return are_small ? visit.template operator()<NibbleBlocks<Config, true, true>>()
+                           : visit.template operator()<NibbleBlocks<Config, false, true>>();
+        }
+      }
+      are_small ? visit.template operator()<NibbleBlocks<Config, true, false>>()
+                : visit.template operator()<NibbleBlocks<Config, false, false>>();
     } else {
-      return stage.halves[half_];
+      if constexpr (Config::kIsQuantized && Config::kRows <= kMaxRowsForStepSums) {
+        if (arguments_.block_scale_bytes != 0)
+          return visit.template operator()<ByteBlocks<Config>>();
+      }
+      visit.template operator()<NoBlocks>();
     }
   }
 
-  // Each word of the operand is two adjacent weights, so a thread loads just those two codes. That
-  // spares the weights a repacking, and the swizzle keeps the loads free of bank conflicts.
-  CUTE_DEVICE void Widen(Config::WeightStage& stage, int step, Operand& operand) const {
-    using Codes = std::conditional_t<Config::kHasBlocks, uint8_t, uint16_t>;
-    constexpr int kUnitPairs = sizeof(uint4) / sizeof(Codes);
+  template <typename Blocks>
+  CUTE_DEVICE void RunWith(const WarpColumns& own, Accumulators& accumulators) {
+    const StepRange steps(arguments_);
+    int step = steps.begin + share_.way;
+    Blocks blocks(arguments_, own, step);
+#pragma unroll 1
+    for (uint32_t turn = 0; step < steps.end; step += arguments_.ways, ++turn) {
+      blocks.BeginStep(step, turn);
+      ring_.Wait();
+      Step(blocks, accumulators);
+      ring_.Release();
+      ring_.Advance(arguments_.ways);
+    }
+  }
+
+  template <typename Blocks>
+  CUTE_DEVICE void Step(Blocks& blocks, Accumulators& accumulators) const {
+    const auto& rows = *reinterpret_cast<const RowTile*>(ring_.stage());
+    const uint8_t* weights = ring_.stage() + weights_offset_;
+    if constexpr (!Config::kIsQuantized) {
+      using WeightTile = SharedTile<kConsumerColumns, kColumnBytes>;
+      StartProduct<kType, Major::K>(accumulators, /*accumulate=*/true,
+                                    *reinterpret_cast<const WeightTile*>(weights), rows);
+      AwaitProduct<0>(accumulators);
+    } else {
+      constexpr bool kScalesSums = Blocks::kScaling == Scaling::kAccumulators;
+      constexpr int kBatches = SumRows<Blocks>() == 128 ? 1 : 2;  // In flight.
+      Accumulators step_sums;
+      Accumulators& sums = kScalesSums ? step_sums : accumulators;
+      uint64_t descriptor = wgmma_internal::Slice<Major::K>(rows, 0);
+      asm("" : "+l"(descriptor));
+      Operand operands[kBatches];
 #pragma unroll
-    for (int i = 0; i < Operand::kWords; ++i) {
-      const int quad_pair = step * kStepK / 2 + i / 2 * 4;
-      const uint4& unit = stage.halves[half_].At(RowOf(i % 2), quad_pair / kUnitPairs);
-      const uint32_t codes =
-          reinterpret_cast<const Codes*>(&unit)[quad_pair % kUnitPairs + Lane() % 4];
-      if constexpr (Config::kHasBlocks) {
-        const int block = 2 * quad_pair / kLeastBlockK * kLeastBlockK >> block_shift_;
-        const auto both = stage.factors[block][half_ * kHalfColumns / 2 + ThreadInWarpgroup() / 4];
-        const BlockFactors factors = both.columns[i % 2];
-        // The product copies the high nibble into the upper half.
-        const uint32_t pair =
-            WidenNibbles<kWeightType, kType>(codes * 0x1001, 0, Twice(factors.zero));
-        operand.words[i] = MultiplyPairs<kType>(pair, Twice(factors.scale));
-      } else if constexpr (kWeightType == DataType::kInt8) {
-        operand.words[i] = WidenInt8<kType>(codes);
-      } else {
-        operand.words[i] = WidenPair<kWeightType, kType, 0>(codes);
+      for (int batch = 0; batch < kStepK / kBatchK; ++batch) {
+        if (batch >= kBatches) cute::warpgroup_wait<kBatches - 1>();
+        Widen(batch, blocks, operands[batch % kBatches]);
+        const int byte = batch * Operand::kRowBytes;
+        const int unit = byte / kPanelBytes * RowTile::kPanelUnits + byte % kPanelBytes / 16;
+        StartProduct<kType, Major::K>(sums, /*accumulate=*/!kScalesSums || batch > 0,
+                                      operands[batch % kBatches], RowOperand{descriptor + unit});
+      }
+      AwaitProduct<0>(sums);
+      if constexpr (kScalesSums) {
+        const auto [left, right] = blocks.scales();
+#pragma unroll
+        for (int i = 0; i < sums.kSize; ++i)
+          accumulators[i] += sums[i] * (sums.HalfOf(i) == 0 ? left : right);
       }
     }
   }
 
-  Config::Shared& shared_;
-  const int half_;
-  const int block_shift_;
-  Pipeline<Config::kWeightStages>::Cursor next_weights_, oldest_weights_;
-  Pipeline<Config::kRowStages>::Cursor next_rows_, oldest_rows_;
+  template <typename Blocks>
+  CUTE_DEVICE void Widen(int batch, Blocks& blocks, Operand& operand) const {
+    constexpr int kUnits = BytesOf(Config::kWeightType, kBatchK) / sizeof(uint4);
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) {
+      const int unit = batch * kUnits + i;
+      blocks.BeginUnit(unit);
+#pragma unroll
+      for (int column = 0; column < 2; ++column) {
+        const uint8_t* codes =
+            ring_.stage() + (first_unit_ ^ unit * 16) + column * 8 * kColumnBytes;
+        uint32_t pairs[Widener::kPairs];
+        widener_.Widen(*reinterpret_cast<const uint4*>(codes), blocks.offset(widener_, column),
+                       pairs);
+#pragma unroll
+        for (int j = 0; j < Widener::kPairs; ++j) {
+          if constexpr (Blocks::kScaling == Scaling::kWeights) {
+            pairs[j] = MultiplyPairs<kType>(pairs[j], blocks.scale_pair(column));
+          }
+          operand.words[2 * (i * Widener::kPairs + j) + column] = pairs[j];
+        }
+      }
+    }
+  }
+
+  // TMA's swizzle permutes the 16-byte units of a column by the number of their 128-byte line.
+  CUTE_DEVICE static uint32_t Swizzled(uint32_t byte) {
+    return byte ^ byte / 128 * 16 % kColumnBytes;
+  }
+
+  const Arguments& arguments_;
+  const Share share_;
+  Ring ring_;
+  const uint32_t weights_offset_ = sizeof(RowTile) + static_cast<uint32_t>(share_.first_index) /
+                                                         kConsumerColumns * kConsumerColumns *
+                                                         kColumnBytes;
+  const Widener widener_;
+  const uint32_t first_unit_ =
+      Pinned(Swizzled(RowOf(0) * kColumnBytes) + (Config::kIsQuantized ? weights_offset_ : 0));
 };
 
 }  // namespace kernelwire::cuda::hopper::swap_ab

@@ -266,7 +266,7 @@ cudaError_t Run(const Linear& linear, const Launch& launch) {
     error = EncodeTensorMap({.data = data,
                              .row_bytes = BytesOf(linear.a.type, length),
                              .axes = {{{count, BytesOf(linear.a.type, stride)}}}},
-                            box_rows, &map);
+                            {box_rows}, &map);
   };
   describe(linear.a.data, linear.a.stride, rows, linear.k, kWarpgroupRows, arguments.a);
   describe(linear.weights.values, linear.weights.column_stride, linear.columns, linear.k,

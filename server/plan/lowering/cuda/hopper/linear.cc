@@ -36,14 +36,15 @@ constexpr int64_t kMaxPlainElements = int64_t{1} << 22;
 constexpr int64_t kFewColumns = 512;
 constexpr int64_t kLongK = 65536;
 
-// Up to these rows the skinny kernel beats the swap-AB one, which also needs a large product to
-// make up for its slower start, and a wide one where both read only quantized weights.
-constexpr int64_t kBestSkinnyRows = 8;
+// The swap-AB kernel needs a product this large along N and K to make up for its slower start.
 constexpr int64_t kLeastSwapAbSide = 2048;
-constexpr int64_t kWideColumns = 16384;
 
 // The row norm starts a block for each row, which takes longer than a shorter row does.
-constexpr int64_t kLeastNormLength = 256;
+constexpr int64_t kManyNormRows = 2048;
+constexpr int64_t LeastNormLength(int64_t rows) {
+  if (rows <= hopper::kMaxSkinnyRows) return 0;
+  return rows <= kManyNormRows ? 256 : 512;
+}
 
 // A refusal that is not worth a note.
 absl::Status NotExpected() { return Decline(""); }
@@ -193,9 +194,7 @@ absl::Status CheckTmaOperands(const Operation& operation, const VariantBuilder& 
   const MatmulFusion& fusion = operation.fusion;
   const Value& a = builder.value(operation.node.matmul().a());
   const Value& c = builder.value(operation.node.matmul().c());
-  if (fusion.norm || fusion.rotation || !fusion.appends.empty()) {
-    return Decline("it takes no norm, RoPE or cache append");
-  }
+  if (fusion.norm) return Decline("it takes no norm");
   ABSL_RETURN_IF_ERROR(LinearOperands::OfMatmul(operation, builder).status());
 
   const WeightValues weights = WeightsOf(operation);
@@ -226,41 +225,73 @@ bool IsQuantized(const Operation& operation, const VariantBuilder& builder) {
   return BitsOf(builder.value(operation.node.matmul().b()).type) <= 8;
 }
 
+bool HasHeads(const MatmulFusion& fusion) { return fusion.rotation || !fusion.appends.empty(); }
+
 absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& builder) {
   if (IsQuantized(operation, builder) || !TiledPays(operation, builder)) return NotExpected();
+  if (HasHeads(operation.fusion)) return Decline("it takes no RoPE or cache append");
   return CheckTmaOperands(operation, builder);
 }
 
-// On quantized weights it beats every kernel but the skinny one. On others it keeps up with
-// cuBLASLt for a few dozen rows, and so is chosen there if it saves a pass over c.
+absl::Status CheckSwapAbHeads(const Operation& operation, int64_t rows,
+                              const VariantBuilder& builder) {
+  if (rows > hopper::kMaxSwapAbHeadRows) {
+    return Decline("it takes RoPE and cache appends for at most ", hopper::kMaxSwapAbHeadRows,
+                   " rows");
+  }
+  const MatmulFusion& fusion = operation.fusion;
+  ABSL_ASSIGN_OR_RETURN(const LinearOperands operands,
+                        LinearOperands::OfMatmul(operation, builder));
+  const int head_dim = operands.fixed().head_dim;
+  const auto is_like_c = [&](int64_t id) {
+    const Value& value = builder.value(id);
+    return value.type == builder.value(operation.node.matmul().c()).type &&
+           value.HasAlignedRows(hopper::kRowAlignmentBytes);
+  };
+  if (head_dim % hopper::kSwapAbHeadMultiple != 0 ||
+      (fusion.rotation && !is_like_c(fusion.rotation->rope.y())) ||
+      !std::ranges::all_of(fusion.appends, is_like_c,
+                           [](const auto& fused) { return fused.append.cache(); })) {
+    return Decline("heads need c's type, and must start and end on a multiple of 16 bytes");
+  }
+  if (!fusion.rotation) return absl::OkStatus();
+  const v1::Rope& rope = fusion.rotation->rope;
+  if (!builder.value(rope.cos()).dim(-1).IsMultipleOf(hopper::kSwapAbPairsMultiple) ||
+      (!rope.interleaved() && !hopper::SwapAbTilesHold(head_dim))) {
+    return Decline("RoPE must rotate a multiple of ", hopper::kSwapAbPairsMultiple,
+                   " pairs, and be interleaved or have heads that divide 192 or 256");
+  }
+  return absl::OkStatus();
+}
+
+// From two rows on it beats every other kernel on quantized weights, and the skinny kernel on a
+// large product. On 16-bit weights it keeps up with cuBLASLt, and so is chosen if it saves a pass.
+bool SwapAbPays(const Operation& operation, int64_t rows, const VariantBuilder& builder) {
+  const MatmulFusion& fusion = operation.fusion;
+  const bool is_skinny = SupportsSkinny(operation, builder).ok();
+  if (is_skinny && rows == 1) return false;
+  if (IsQuantized(operation, builder)) return true;
+  const auto last_dim = [&](int64_t id) { return builder.Largest(builder.value(id).dim(-1)); };
+  const v1::Matmul& matmul = operation.node.matmul();
+  const bool saves_a_pass = fusion.up || fusion.residual || HasHeads(fusion);
+  return std::min(last_dim(matmul.a()), last_dim(matmul.c())) >= kLeastSwapAbSide &&
+         (is_skinny || (saves_a_pass && rows <= hopper::kMaxUnquantizedSwapAbRows));
+}
+
 absl::Status SupportsSwapAb(const Operation& operation, const VariantBuilder& builder) {
   const Value& a = builder.value(operation.node.matmul().a());
   const int64_t rows = RowsOnHopper(operation, a, builder);
-  if (rows == 0 || rows > hopper::kMaxTiledExtent) return NotExpected();
-  const int64_t columns = builder.Largest(builder.value(operation.node.matmul().c()).dim(-1));
-  const bool is_large = std::min(columns, builder.Largest(a.dim(-1))) >= kLeastSwapAbSide;
-  if (SupportsSkinny(operation, builder).ok()) {
-    const bool is_wide = columns * (operation.fusion.up ? 2 : 1) >= kWideColumns;
-    if (rows <= kBestSkinnyRows || !is_large || (IsQuantized(operation, builder) && !is_wide)) {
-      return NotExpected();
-    }
-  } else if (!IsQuantized(operation, builder)) {
-    const bool saves_a_pass = operation.fusion.up || operation.fusion.residual;
-    if (rows > hopper::kMaxUnquantizedSwapAbRows || !is_large || !saves_a_pass)
-      return NotExpected();
+  if (rows == 0 || rows > hopper::kMaxTiledExtent || !SwapAbPays(operation, rows, builder)) {
+    return NotExpected();
   }
-
   ABSL_RETURN_IF_ERROR(CheckTmaOperands(operation, builder));
-  const WeightValues weights = WeightsOf(operation);
-  for (const auto bias : {weights.bias, operation.fusion.up.value_or(weights).bias}) {
-    if (bias && !builder.value(*bias).HasAlignedRows(hopper::kRowAlignmentBytes)) {
-      return Decline("a bias must start on a multiple of 16 bytes");
-    }
-  }
+  if (HasHeads(operation.fusion)) ABSL_RETURN_IF_ERROR(CheckSwapAbHeads(operation, rows, builder));
   ABSL_RETURN_IF_ERROR(CheckWithin32Bits(operation, builder));
   return CheckScales(operation, builder, [&](const hopper::Linear& linear, DataType type) {
-    return linear.block_k == linear.k ||
-           (BitsOf(linear.weight_type) == 4 && hopper::ScalesFit(a.type, type));
+    if (linear.block_k == linear.k) return true;
+    if (BitsOf(linear.weight_type) == 4) return hopper::ScalesFit(a.type, type);
+    return linear.block_k >= hopper::kLeastSwapAbByteBlock &&
+           rows <= hopper::kMaxSwapAbByteBlockRows;
   });
 }
 
@@ -273,10 +304,7 @@ absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
   const int64_t rows = RowsOnHopper(operation, builder.value(x), builder);
   const std::optional<MatmulFusion::Norm> norm = AsRowNorm(node, builder.value(x));
   if (!norm || rows == 0 || rows > hopper::kMaxNormRows) return NotExpected();
-  if (rows > hopper::kMaxSkinnyRows &&
-      builder.Largest(builder.value(x).dim(-1)) < kLeastNormLength) {
-    return NotExpected();
-  }
+  if (builder.Largest(builder.value(x).dim(-1)) < LeastNormLength(rows)) return NotExpected();
   if (builder.value(y).type != builder.value(x).type ||
       !builder.value(y).HasAlignedRows(hopper::kRowAlignmentBytes)) {
     return Decline("y needs x's type, and rows that start on a multiple of 16 bytes");

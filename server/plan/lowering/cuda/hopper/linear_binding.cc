@@ -25,7 +25,8 @@ hopper::BlockTable LinearOperands::Table::AsBlocks(const StepContext& context) c
   return {.data = tensor.data,
           .type = tensor.type,
           .column_stride = context.Evaluate(outer_stride),
-          .block_stride = context.Evaluate(inner_stride)};
+          .block_stride = context.Evaluate(inner_stride),
+          .column_shift = column_shift};
 }
 
 hopper::TokenTable LinearOperands::Table::AsTokens(const StepContext& context) const {

@@ -72,8 +72,9 @@ class LinearOperands::Reader {
     WeightValues weights = WeightsOf(operation);
     std::optional<ValueId> residual = fusion.residual;
     // The residual of a single row looks like a bias. As one, it would hold up the weights.
-    // Only the skinny kernel can repeat a residual's row.
+    // The tiled kernel, which takes more rows, cannot repeat a residual's row.
     if (weights.bias && !builder_.IsReadOnly(*weights.bias) && !residual && !fusion.up &&
+        builder_.value(*weights.bias).HasAlignedRows(kAlignment) &&
         builder_.Largest(operands_.rows_) <= hopper::kMaxSkinnyRows &&
         operation.epilogue.activation == Activation::kNone) {
       residual = std::exchange(weights.bias, std::nullopt);
@@ -184,8 +185,10 @@ class LinearOperands::Reader {
   absl::StatusOr<Table> Blocks(std::optional<ValueId> id) {
     if (!id) return Table{};
     const Value& value = builder_.value(*id);
-    if (value.dim(-1) != 1 && value.dim(-1) != fixed().columns) {
-      return Decline("it takes no block of scales that spans some of the columns");
+    ABSL_ASSIGN_OR_RETURN(const int32_t across, Extent(value.dim(-1), "the number of blocks"));
+    const uint32_t span = across <= 1 ? 1 : fixed().columns / across;
+    if (span != 1 && (BitsOf(fixed().weight_type) != 8 || !std::has_single_bit(span))) {
+      return Decline("a block of scales may span only a power of two of columns, of an 8-bit b");
     }
     if (value.rank() > 1 && value.dim(-2) != 1) {
       ABSL_ASSIGN_OR_RETURN(const int32_t blocks, Extent(value.dim(-2), "the number of blocks"));
@@ -198,8 +201,10 @@ class LinearOperands::Reader {
       }
       fixed().block_k = k;
     }
-    return Table{
-        .id = id, .outer_stride = StrideAlong(value, -1), .inner_stride = StrideAlong(value, -2)};
+    return Table{.id = id,
+                 .outer_stride = StrideAlong(value, -1),
+                 .inner_stride = StrideAlong(value, -2),
+                 .column_shift = std::countr_zero(span)};
   }
 
   absl::StatusOr<hopper::HeadRange> Heads(const Value& heads, int64_t first_column) {

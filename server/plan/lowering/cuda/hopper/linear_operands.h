@@ -36,6 +36,7 @@ class LinearOperands {
     std::optional<ValueId> id;
     Dim outer_stride;
     Dim inner_stride;
+    int column_shift = 0;
   };
   struct Weights {
     hopper::Weights Bind(const StepContext& context) const;

@@ -17,7 +17,7 @@ FAST = {
     *("rope_append", "residual_norm"),
 }
 # As narrow as row_norm takes.
-WIDE = {"hidden_size": 256, "intermediate_size": 512}
+WIDE = {"hidden_size": 512, "intermediate_size": 512}
 SIZES = [{"batch": 100, "seq": 125, "tokens": 9999}, {"batch": 1, "seq": 7, "tokens": 7}]
 
 
@@ -36,7 +36,7 @@ def kernels_of_layers(graph, path, sizes):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_layer_takes_a_fallback_kernel(oracle, tmp_path, family):
-    wide = {"dim": 256, "hidden_dim": 512} if family == "distilbert" else WIDE
+    wide = {"dim": 512, "hidden_dim": 512} if family == "distilbert" else WIDE
     settings = oracle.FAMILIES[family] | wide
     oracle.save_random(tmp_path, family, "SequenceClassification", **settings)
     # For rows as short as one head, that is the faster norm.

@@ -1,0 +1,236 @@
+#pragma once
+
+// The scales, zero points and biases of a consumer thread's two columns. Their tables have any
+// strides, which TMA could not follow, so threads load them, well before they need them.
+//
+// The main loop takes NoBlocks, ByteBlocks or NibbleBlocks for what varies along K. Each is made
+// for a consumer's first step, and told of every step before its weights are widened.
+
+#include <cstdint>
+
+#include "kernels/cuda/hopper/widen_operand.cuh"
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
+#include "kernels/cuda/matmul/hopper/swap_ab/config.cuh"
+
+namespace kernelwire::cuda::hopper::swap_ab {
+
+// A number for each of the two columns, on its way from memory.
+struct ColumnCodes {
+  template <int kBytes>
+  CUTE_DEVICE void Fetch(const void* first, uint32_t stride, int shift, const WarpColumns& own) {
+    for (int i = 0; i < 2; ++i) {
+      codes[i] = FetchBytes<kBytes>(static_cast<const uint8_t*>(first) +
+                                    ((own.groups[i] + Lane() / 4) >> shift) * stride);
+    }
+  }
+
+  CUTE_DEVICE void FetchScales(uint32_t bytes, uint32_t block, const WarpColumns& own) {
+    const Table& table = own.half.scales;
+    const uint8_t* first = table.data + block * table.block_stride;
+    if (bytes == 4) return Fetch<4>(first, table.column_stride, table.column_shift, own);
+    if (bytes == 2) return Fetch<2>(first, table.column_stride, table.column_shift, own);
+    if (bytes == 1) return Fetch<1>(first, table.column_stride, table.column_shift, own);
+  }
+
+  CUTE_DEVICE void DecodeScales(DataType type, float (&scales)[2]) const {
+    for (int i = 0; i < 2; ++i) scales[i] = __uint_as_float(codes[i]);
+    VisitDecoder(type, [&](auto decode) {
+      for (int i = 0; i < 2; ++i) scales[i] = decode(codes[i]);
+    });
+  }
+
+  uint32_t codes[2] = {};
+};
+
+struct NoBlocks {
+  static constexpr Scaling kScaling = Scaling::kNone;
+
+  CUTE_DEVICE NoBlocks(const Arguments&, const WarpColumns&, int /*step*/) {}
+  CUTE_DEVICE void BeginStep(int /*step*/, uint32_t /*turn*/) {}
+  CUTE_DEVICE void BeginUnit(int /*unit*/) {}
+  CUTE_DEVICE uint32_t offset(const auto& widener, int /*column*/) const {
+    return widener.offset();
+  }
+};
+
+// For 8-bit weights. A block is whole steps, and its scale has any type.
+template <typename Config>
+class ByteBlocks : public NoBlocks {
+ public:
+  static constexpr Scaling kScaling = Scaling::kAccumulators;
+
+  CUTE_DEVICE ByteBlocks(const Arguments& arguments, const WarpColumns& own, int step)
+      : NoBlocks(arguments, own, step), arguments_(arguments), own_(own) {
+    Fetch(step);
+  }
+
+  CUTE_DEVICE void BeginStep(int step, uint32_t /*turn*/) {
+    next_.DecodeScales(arguments_.linear.weights.scale.type, scales_);
+    Fetch(step + arguments_.ways);
+  }
+
+  CUTE_DEVICE float2 scales() const { return {scales_[0], scales_[1]}; }
+
+ private:
+  CUTE_DEVICE void Fetch(int step) {
+    const int block = min(step * Config::kStepK >> arguments_.block_shift, arguments_.last_block);
+    next_.FetchScales(arguments_.block_scale_bytes, block, own_);
+  }
+
+  const Arguments& arguments_;
+  const WarpColumns& own_;
+  ColumnCodes next_;
+  float scales_[2];
+};
+
+// For 4-bit weights. The four lanes of a quad have the same columns, so they share the fetching:
+// each takes one of four steps, or with small blocks one of a step's units of 16 bytes.
+template <typename Config, bool kSmallBlocks, bool kHasZeroPoints>
+class NibbleBlocks {
+  static constexpr DataType kType = Config::kType;
+
+ public:
+  // With few rows, it takes fewer instructions to scale a step's sums than its weights.
+  static constexpr Scaling kScaling =
+      !kSmallBlocks && Config::kRows <= 32 ? Scaling::kAccumulators : Scaling::kWeights;
+
+  CUTE_DEVICE NibbleBlocks(const Arguments& arguments, const WarpColumns& own, int step)
+      : arguments_(arguments), own_(own) {
+    const Table& scales = own.half.scales;
+    for (int i = 0; i < 2; ++i) {
+      first_scales_[i] = scales.data + (own.groups[i] + Lane() / 4) * scales.column_stride;
+      // Or every fetch would work it out again. Tiles of 128 rows have no registers for that.
+      if (Config::kRows != 128) asm volatile("" : "+l"(first_scales_[i]));
+    }
+    Fetch(step);
+  }
+
+  CUTE_DEVICE void BeginStep(int step, uint32_t turn) {
+    if (turn % kPeriod == 0) {
+      Decode();
+      Fetch(step + kPeriod * arguments_.ways);
+    }
+    first_lane_ = turn % kPeriod * kStepBlocks;
+    if (!kSmallBlocks) Select(turn);
+  }
+
+  CUTE_DEVICE void BeginUnit(int unit) {
+    if (kSmallBlocks) Select(first_lane_ + unit);
+  }
+
+  CUTE_DEVICE float2 scales() const {
+    float2 both;
+    DecodePair<kType>(selected_scales_, both.x, both.y);
+    return both;
+  }
+  CUTE_DEVICE uint32_t scale_pair(int column) const { return Twice(selected_scales_, column); }
+  CUTE_DEVICE uint32_t offset(const auto& widener, int column) const {
+    return kHasZeroPoints ? widener.OffsetFor(Twice(selected_zeros_, column)) : widener.offset();
+  }
+
+ private:
+  static constexpr int kUnitK = 32;
+  static constexpr uint32_t kStepBlocks = kSmallBlocks ? Config::kStepK / kUnitK : 1;
+  static constexpr uint32_t kPeriod = 4 / kStepBlocks;  // The steps that one fetch serves.
+  static constexpr uint32_t kOne = kType == DataType::kFloat16 ? 0x3C00 : 0x3F80;
+
+  CUTE_DEVICE void Fetch(int step) {
+    const int k = step * Config::kStepK + lane_k_;
+    const uint32_t block = min(k >> arguments_.block_shift, arguments_.last_block);
+    const auto scale = [&](int i) {
+      return first_scales_[i] + uint64_t{block} * own_.half.scales.block_stride;
+    };
+    if (arguments_.block_scale_bytes == 2) {
+      for (int i = 0; i < 2; ++i) scale_codes_[i] = FetchBytes<2>(scale(i));
+    } else if (arguments_.block_scale_bytes == 1) {
+      for (int i = 0; i < 2; ++i) scale_codes_[i] = FetchBytes<1>(scale(i));
+    }
+    if constexpr (kHasZeroPoints) {
+      const Table& zeros = own_.half.zero_points;
+      const uint32_t nibble = Lane() / 4 * zeros.column_stride + block * zeros.block_stride;
+      for (int i = 0; i < 2; ++i) {
+        zero_codes_[i] =
+            FetchBytes<1>(zeros.data + own_.groups[i] / 2 * zeros.column_stride + nibble / 2);
+      }
+      zero_nibble_ = nibble % 2;
+    }
+  }
+
+  // Waits for the last Fetch, and makes its results those that Select takes.
+  CUTE_DEVICE void Decode() {
+    scales_ = __byte_perm(scale_codes_[0], scale_codes_[1], 0x5410);
+    if (arguments_.block_scale_bytes == 1) {
+      if (kType == DataType::kBFloat16 &&
+          arguments_.linear.weights.scale.type == DataType::kFp8E8M0) {
+        // Code 0 is a subnormal. The last code shifts to infinity, which times 0 is its NaN.
+        const uint32_t powers = __vmaxu2(scales_ << 7, 0x00400040);
+        scales_ = MultiplyAddPairs<kType>(powers, 0, powers);
+      } else {
+        scales_ = WidenPair<DataType::kFp8E4M3, kType, 0>(__byte_perm(scales_, 0, 0x20));
+      }
+    }
+    if constexpr (kHasZeroPoints) {
+      zeros_ = WidenNibbles<DataType::kInt4, kType>(
+          __byte_perm(zero_codes_[0], zero_codes_[1], 0x5410), zero_nibble_, OffsetInt4<kType>(0));
+    }
+  }
+
+  // Moves on to the block that this lane of the quad fetched.
+  CUTE_DEVICE void Select(int lane) {
+    selected_scales_ = __shfl_sync(~0U, scales_, lane, 4);
+    if constexpr (kHasZeroPoints) selected_zeros_ = __shfl_sync(~0U, zeros_, lane, 4);
+  }
+
+  const Arguments& arguments_;
+  const WarpColumns& own_;
+  const int lane_k_ =
+      Lane() % 4 / kStepBlocks * arguments_.ways * Config::kStepK + Lane() % kStepBlocks * kUnitK;
+  const uint8_t* first_scales_[2];
+  // On their way from memory.
+  uint32_t scale_codes_[2] = {kOne, kOne};
+  uint32_t zero_codes_[2] = {};
+  int zero_nibble_ = 0;
+  // This lane's block, as pairs of both columns.
+  uint32_t scales_ = 0;
+  uint32_t zeros_ = 0;
+  int first_lane_ = 0;  // Of those that have the current step.
+  // The selected block.
+  uint32_t selected_scales_ = 0;
+  uint32_t selected_zeros_ = 0;
+};
+
+// What is the same all along K, and so is applied to the accumulators.
+template <typename Config>
+class ColumnFactors {
+ public:
+  // Of the consumers whose accumulators will be added up, only one may take the bias.
+  CUTE_DEVICE void Fetch(const Arguments& arguments, const WarpColumns& own, bool takes_bias) {
+    const Rows& bias = own.half.bias;
+    if (takes_bias && bias.data != nullptr) biases_.Fetch<2>(bias.data, 2, 0, own);
+    if constexpr (Config::kIsQuantized) scales_.FetchScales(arguments.column_scale_bytes, 0, own);
+  }
+
+  CUTE_DEVICE void ApplyTo(const Arguments& arguments, Accumulator<Config::kRows>& accumulators) {
+    float scales[2] = {1, 1};
+    if constexpr (Config::kIsQuantized) {
+      if (arguments.column_scale_bytes != 0)
+        scales_.DecodeScales(arguments.linear.weights.scale.type, scales);
+      for (float& scale : scales) scale *= OperandWidener<Config::kWeightType, kType>::kDivisor;
+    }
+    float biases[2];
+    DecodePair<kType>(biases_.codes[0] | biases_.codes[1] << 16, biases[0], biases[1]);
+#pragma unroll
+    for (int i = 0; i < accumulators.kSize; ++i) {
+      const int column = accumulators.HalfOf(i);
+      accumulators[i] = fmaf(accumulators[i], scales[column], biases[column]);
+    }
+  }
+
+ private:
+  static constexpr DataType kType = Config::kType;
+
+  ColumnCodes scales_;
+  ColumnCodes biases_;
+};
+
+}  // namespace kernelwire::cuda::hopper::swap_ab
