@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from harness.compiled_graph import CompiledGraph, Tensors
-from harness.timing import OURS, Report, Work, check, microseconds, rand
+from harness.timing import OURS, Report, Work, check, memory_bytes_per_us, microseconds, rand
 
 EXPERTS, SLOTS, N, K = 128, 8, 1536, 2048
 TOKENS = (1, 32, 512, 4096)
@@ -28,12 +28,6 @@ FORMATS: dict[str, dict[str, str]] = {
 }
 # With one token, this many routings between them read every expert, and far more than L2 holds.
 ROUTINGS = EXPERTS // SLOTS
-
-
-def memory_bytes_per_us() -> float:
-    """The speed of a plain read."""
-    data = torch.zeros(2**28, device="cuda")
-    return data.nbytes / microseconds(torch.sum, [{"input": data}])
 
 
 def _routings(tokens: int) -> list[torch.Tensor]:
@@ -95,7 +89,7 @@ def _dequantized(form: str, weights: Tensors, ids: torch.Tensor) -> torch.Tensor
 
 
 def _expert_bytes(ids: torch.Tensor, weights: Tensors) -> int:
-    return len(ids.unique()) * sum(w[0].nbytes for w in weights.values())
+    return len(ids.unique()) * sum(int(w[0].nbytes) for w in weights.values())
 
 
 def _work(ids: torch.Tensor, weights: Tensors) -> Work:
@@ -252,7 +246,8 @@ def expert_blocks(report: Report) -> None:
 
 def _block_bytes(block: Block, inputs: Tensors) -> int:
     stacked = {name: w for name, w in inputs.items() if name.startswith(("up", "down"))}
-    return _expert_bytes(block.route(inputs["x"], inputs)[2], stacked) + inputs["router"].nbytes
+    *_, ids = block.route(inputs["x"], inputs)
+    return _expert_bytes(ids, stacked) + int(inputs["router"].nbytes)
 
 
 def experts(report: Report) -> None:

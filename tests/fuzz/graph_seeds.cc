@@ -93,6 +93,21 @@ Cases ExpertCases() {
   return {
       {"top_k {x: 1 values: 91 indices: 50 k: 3} | grouped_matmul {a: 2 b: 3 groups: 50 c: 90}",
        "[9*n,6]; [9*n,1,72]; [6,72,40] strides: [2880, 1, 72]"},
+      {"top_k {x: 1 values: 50 indices: 51 k: 2} | grouped_matmul {a: 2 b: 3 groups: 51 c: 90}",
+       "[n,4]; [n,1,64]; fp8_e5m2[4,64,24] strides: [1536, 1, 64]"},
+      {"top_k {x: 1 values: 90 indices: 91 k: 20}", "[b,8200]"},
+      {"top_k {x: 1 values: 50 indices: 51 k: 2} | softmax {x: 50 y: 52} |"
+       "grouped_matmul {a: 2 b: 3 groups: 51 c: 53} |"
+       "slice {input: 53 output: 54 ranges {axis: 2 end: 24}} |"
+       "slice {input: 53 output: 55 ranges {axis: 2 begin: 24}} |"
+       "pointwise {mode: SWISH inputs: 54 output: 56} |"
+       "pointwise {mode: MUL inputs: [56, 55] output: 57} |"
+       "grouped_matmul {a: 57 b: 4 groups: 51 c: 58} |"
+       "reshape {input: 52 output: 59 dims: [0, 0, 1]} |"
+       "pointwise {mode: MUL inputs: [58, 59] output: 60} |"
+       "reduce {mode: SUM x: 60 axes: 1 y: 61} | pointwise {mode: ADD inputs: [5, 61] output: 90}",
+       "[9*n,4]; [9*n,1,72]; [4,72,48] strides: [3456, 1, 72]; [4,24,40] strides: [960, 1, 24]; "
+       "[9*n,40]"},
       {"grouped_matmul {a: 1 b: 2 groups: 3 bias: 4 b_scale: 5 b_zero_point: 6 c: 90}",
        "[n,2,96]; int4[3,96,24] strides: [2304, 1, 96]; int32[n,2]; [3,24]; [3,3,24]; "
        "int4[3,3,24]"},

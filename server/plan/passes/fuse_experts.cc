@@ -185,24 +185,25 @@ class ExpertPass {
   }
 
   bool IsReadByMatmul(ValueId id, int first, int last) const {
-    return absl::c_any_of(std::span(instructions_).subspan(first, last - first),
-                          [&](const Instruction& each) {
-                            return each.Runs(v1::Node::kMatmul) && each.reads.front() == id;
-                          });
+    return absl::c_any_of(
+        std::span(instructions_).subspan(first, last - first), [&](const Instruction& each) {
+          return each.Runs(v1::Node::kMatmul) && each.operation.node.matmul().a() == id;
+        });
   }
 
-  // The block whose result, with its dims, goes into a lone pointwise node of this mode.
+  // The last block whose result, with its dims, goes into a lone pointwise node of this mode.
   std::optional<int> BlockUnder(int position, v1::PointwiseMode mode) const {
     const v1::Pointwise& node = NodeAt(position).pointwise();
     if (node.mode() != mode || !instructions_[position].operation.chain.empty())
       return std::nullopt;
+    std::optional<int> last;
     for (const int64_t input : node.inputs()) {
       const std::optional<int> block = Producer(input, v1::Node::kGroupedMatmul);
       if (block && BlockAt(*block) && values_[input].dims == values_[node.output()].dims) {
-        return block;
+        last = std::max(last, block);
       }
     }
-    return std::nullopt;
+    return last;
   }
 
   // The instruction whose first result is `id`, if it runs `op`.

@@ -12,7 +12,7 @@ from reference.quantization import saturate
 from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits, random_codes
 
 WIDTH, INNER = 288, 160
-LIMIT, BETA = 1.5, 1.702
+LIMIT, BETA, EPSILON = 1.5, 1.702, 0.1
 # The weights' type and spread, and the type of their scales.
 FORMATS = {
     "16 bits": (None, 1, None),
@@ -32,6 +32,7 @@ class Block:
     clamped: bool = False
     softmax: bool = True
     residual: bool = True
+    normalizes: bool = False  # The logits then come from a router.
 
     def inputs(self, rng, tokens):
         """Logits are whole numbers, so many tie."""
@@ -65,9 +66,13 @@ class Block:
             scale = t[f"{name}_scale"].T if f"{name}_scale" in t else None
             return g.grouped_matmul(rows, t[name].T, t["ids"], t.get(f"{name}_bias"), b_scale=scale)
 
+        h = t["x"]
+        if self.normalizes:
+            h = g.rms_norm(h, t["scale"], epsilon=EPSILON)
+            t["logits"] = g.matmul(h, t["router"].T, dtype="float32")
         best, t["ids"] = g.top_k(t["logits"], self.slots, index_dtype="int32")
         t["shares"] = g.softmax(best) if self.softmax else best
-        t["both"] = project("up", t["x"][:, None])
+        t["both"] = project("up", h[:, None])
         gate, up = t["both"][..., :INNER], t["both"][..., INNER:]
         if self.clamped:
             gate, up = g.minimum(gate, LIMIT), g.relu(up, lower=-LIMIT, upper=LIMIT) + 1
@@ -90,12 +95,15 @@ class Block:
                 reference.grouped_matmul(rows, rounded(b), ids, values.get(f"{name}_bias"))
             )
 
-        x = values["x"].astype(np.float64)
-        ids = np.argsort(-values["logits"], 1, kind="stable")[:, : self.slots]
-        shares = np.take_along_axis(values["logits"].astype(np.float64), ids, 1)
+        h = x = values["x"].astype(np.float64)
+        if self.normalizes:
+            h = rounded(x / np.sqrt((x * x).mean(1, keepdims=True) + EPSILON) * values["scale"])
+        logits = h @ values["router"].T if self.normalizes else values["logits"]
+        ids = np.argsort(-logits, 1, kind="stable")[:, : self.slots]
+        shares = np.take_along_axis(logits.astype(np.float64), ids, 1)
         if self.softmax:
             shares = np.exp(shares) / np.exp(shares).sum(1, keepdims=True)
-        gate, up = np.split(project("up", x[:, None]), 2, -1)
+        gate, up = np.split(project("up", h[:, None]), 2, -1)
         if self.clamped:
             gate, up = gate.clip(max=LIMIT), rounded(up.clip(-LIMIT, LIMIT) + 1)
         swish = rounded(gate / (1 + np.exp(-(BETA if self.clamped else 1) * gate)))
@@ -136,6 +144,17 @@ def test_weights_without_a_softmax_and_a_sum_without_a_residual(client, rng):
 def test_an_intermediate_may_be_an_output(client, rng, also):
     block = Block()
     block.check(client, block.inputs(rng, 5), also)
+
+
+@pytest.mark.parametrize("form", ["16 bits", "mxfp4"])
+def test_one_token_through_a_norm_and_a_router(client, rng, form):
+    block = Block(experts=32, form=form, normalizes=True)
+    values = block.inputs(rng, 1)
+    values["x"][0, [5, 17, 30]] = 6, 8, 4.5  # No rounding can change this choice.
+    values["scale"] = saturate(rng.uniform(0.9, 1.1, WIDTH), BFLOAT16)
+    values["router"] = np.eye(32, WIDTH, dtype=BFLOAT16)
+    del values["logits"]
+    block.check(client, values)
 
 
 def test_logits_that_are_not_finite_affect_only_their_tokens(client, rng):

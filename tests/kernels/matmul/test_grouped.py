@@ -224,3 +224,25 @@ def test_an_expert_layer(client, rng):
     dense = np.einsum("te,etn->tn", shares / shares.sum(1, keepdims=True), (x @ up).clip(0) @ down)
     y = call(client, layer, x, router, up, down, dtype=np.float64).y
     assert_accurate(y, dense, sum_length=16 * 24)
+
+
+@pytest.mark.gpu
+def test_weights_in_l2_do_not_overtake_the_reads_of_their_stage(client, rng):
+    """A few of millions of results would show it, so the server counts them."""
+    tokens, count, k, n = 16384, 12, 1024, 1024
+    g = kw.Graph(BFLOAT16)
+    a, b = g.input("a", [tokens, 1, k]), g.input("b", [count, n, k]).T
+    groups = g.input("groups", [tokens, 4], np.int32)
+    c = g.grouped_matmul(a, b, groups)
+    reverse = g.input("reverse", [4], np.int32)
+    again = g.gather(g.grouped_matmul(a, b, g.gather(groups, reverse, 1)), reverse, 1)
+    g.output("differences", g.reduce("sum", g.pointwise("ne", c, again), [0, 1, 2]))
+    plan = client.compile(g).bind(
+        a=rng.standard_normal((tokens, 1, k), np.float32).astype(BFLOAT16),
+        b=rng.standard_normal((count, n, k), np.float32).astype(BFLOAT16),
+        reverse=np.int32([3, 2, 1, 0]),
+    )
+    for _ in range(20):
+        assert (
+            plan(groups=rng.integers(count, size=(tokens, 4), dtype=np.int32))["differences"] == 0
+        )

@@ -1,7 +1,7 @@
 // The grouped matmul's product. A block takes one tile of sorted pairs and some columns of their
 // group's weights. It computes the transposed product: the weights are mma.sync's 16-row operand,
 // widened in registers, and the pairs its 8-column one. Each warp has its own columns and all the
-// pairs, so no weight is widened twice. See docs/matmul-kernels.md.
+// pairs, so no weight is widened twice. See docs/expert-kernels.md.
 
 #include <algorithm>
 #include <cstddef>

@@ -24,20 +24,18 @@ struct SortedPairs {
       : tile_rows(tile_rows),
         tile_count(
             static_cast<int>(std::min(args.pairs(), args.count() + args.pairs() / tile_rows))),
-        groups(scratch),
-        pairs(scratch + args.pairs()),
-        tiles(reinterpret_cast<RowTile*>(scratch + 2 * args.pairs())) {
-    static_assert(2 + sizeof(RowTile) / sizeof(int32_t) == kScratchWordsPerPair);
+        pairs(scratch),
+        tiles(reinterpret_cast<RowTile*>(scratch + args.pairs())) {
+    static_assert(1 + sizeof(RowTile) / sizeof(int32_t) == kScratchWordsPerPair);
   }
 
   int tile_rows;
   int tile_count;
-  int32_t* groups;  // By pair: its checked id.
   int32_t* pairs;
   RowTile* tiles;
 };
 
-// Fills `sorted`. Pairs of one group keep their order.
+// Fills `sorted`. The order of a group's pairs is left to chance, and changes no result.
 cudaError_t LaunchSortPairs(const GroupedMatmulArgs& args, const SortedPairs& sorted,
                             cudaStream_t stream);
 

@@ -33,6 +33,10 @@ class ExpertFusionTest : public testing::Test {
     sketch_.proto().set_io_data_type(v1::DATA_TYPE_BFLOAT16);
     sketch_.proto().set_intermediate_data_type(v1::DATA_TYPE_BFLOAT16);
     const int64_t x = sketch_.Input({4096, kHidden}, R"(dim_names: ["tokens", ""])");
+    y_ = sketch_.Output(Layer(x, activation, gate_begin));
+  }
+
+  int64_t Layer(int64_t x, std::string_view activation = "SWISH", int64_t gate_begin = 0) {
     const int64_t h = sketch_.Node(
         absl::StrFormat("rms_norm { x: %d scale: %d y: $ }", x, sketch_.Input({kHidden})));
     const int64_t logits = sketch_.Matmul(
@@ -59,7 +63,7 @@ class ExpertFusionTest : public testing::Test {
         sketch_.Pointwise("MUL", {terms_, sketch_.View("reshape", shares_, "dims: [0, 0, 1]")});
     const int64_t sum = sketch_.Node(
         absl::StrFormat("reduce { mode: REDUCE_MODE_SUM x: %d axes: 1 y: $ }", weighted));
-    sketch_.Output(sketch_.Pointwise("ADD", {x, sum}));
+    return sketch_.Pointwise("ADD", {x, sum});
   }
 
   int64_t Project(int64_t a, int64_t k, int64_t n) {
@@ -85,6 +89,7 @@ class ExpertFusionTest : public testing::Test {
   }
 
   Sketch sketch_;
+  int64_t y_ = 0;
   int64_t ids_ = 0;
   int64_t shares_ = 0;
   int64_t terms_ = 0;
@@ -100,6 +105,12 @@ TEST_F(ExpertFusionTest, AllButTheNormAndTheRouterIsOneBlock) {
 TEST_F(ExpertFusionTest, OneTokenNeedsNoLaunchForItsNorm) {
   Build();
   EXPECT_THAT(KernelsAt(1), ElementsAre("skinny_matmul", kBlock));
+}
+
+TEST_F(ExpertFusionTest, AResidualMayComeFromTheBlockBefore) {
+  Build();
+  sketch_.Output(Layer(y_));
+  EXPECT_THAT(KernelsAt(1), ElementsAre("skinny_matmul", kBlock, "skinny_matmul", kBlock));
 }
 
 TEST_F(ExpertFusionTest, ATopKWhoseWeightsAreOutputsStaysOutside) {

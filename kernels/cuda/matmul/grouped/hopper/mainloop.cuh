@@ -96,7 +96,10 @@ class Mainloop {
     Operand operands[kSlabs];
     ForEachIndex<kSlabs>([&](int slab) {
       widen(slab, operands[slab]);
-      if (slab == 0) shared_.row_pipeline.Wait(rows_);
+      if (slab == 0) {
+        shared_.row_pipeline.Wait(rows_);
+        cute::tma_store_fence();  // The rows came by cp.async.
+      }
       StartProduct<Config::kType, Major::K>(sums(slab), /*accumulate=*/true, operands[slab],
                                             shared_.rows[rows_.stage][0]);
     });

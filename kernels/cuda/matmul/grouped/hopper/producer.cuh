@@ -56,6 +56,7 @@ CUTE_DEVICE void LoadWeights(const Arguments& arguments, typename Config::Shared
     for (int stage = 0; stage < stages; ++stage, at.Advance()) {
       uint64_t* full = shared.weight_pipeline.Acquire(at);
       if (Lane() != 0) continue;
+      cute::tma_store_fence();  // A barrier alone does not keep TMA behind the consumers' ldmatrix.
       Barrier::arrive_and_expect_tx(full, sizeof(Stage));
       for (const int box : {0, 1}) {
         Stage& to = shared.weights[at.stage];
