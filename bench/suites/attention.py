@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from harness.timing import OURS, Report
@@ -108,6 +109,24 @@ def decode(report: Report) -> None:
                 _variant(report, f"q{queries}", replace(case, q_len=queries, causal=True), plain)
     mixed = Attention(64, 1, max(MIXED_LENGTHS), 32, 8, 128, kv_lens=MIXED_LENGTHS)
     mixed.time_ours(report, "decode b64 kv128-32768", OURS)
+
+
+def _lengths(batch: int, least: int, most: int) -> tuple[int, ...]:
+    return tuple(np.random.default_rng(0).integers(least, most, batch, endpoint=True).tolist())
+
+
+SERVING = [
+    Attention(batch, 1, most, *heads, page_size=64, kv_lens=_lengths(batch, least, most))
+    for heads in ((32, 8, 128), (64, 8, 64))
+    for batch, least, most in ((16, 1024, 3072), (64, 256, 768), (512, 128, 256))
+]
+
+
+def serving(report: Report) -> None:
+    """Decode steps as a server has them: paged, and with sequences of many lengths."""
+    for case in SERVING:
+        case.time_ours(report, _name(case), OURS)
+        replace(case, kv_dtype=FP8).time_ours(report, f"{_name(case)} fp8-cache", OURS)
 
 
 def _mixed_step(report: Report) -> None:

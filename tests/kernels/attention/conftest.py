@@ -34,6 +34,11 @@ def hopper_client(client):
 
 
 @pytest.fixture
+def prefill_client(hopper_client, client_without):
+    return client_without(DECODE)
+
+
+@pytest.fixture
 def decode_kernel(hopper_client):
     return Kernel(DECODE, hopper_client)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, poisoned, qkv, ragged
-from support.attention_kernels import check_fp8
+from support.attention_kernels import DECODE, HOPPER, Kernel, check_fp8
 from support.one_call import BFLOAT16, E4M3
 
 pytestmark = pytest.mark.gpu
@@ -64,10 +64,17 @@ def test_decode_takes_several_tiles_of_rows(decode_kernel, rng, queries, heads, 
 @pytest.mark.parametrize(
     "q_lens", [[1, 1, 1, 1, 1], [1, 0, 64, 3, 0], [1, 200, 64, 65, 2], [0, 0, 66, 0, 0]], ids=str
 )
-@pytest.mark.parametrize("cache_type", [None, E4M3])
-def test_decode_takes_ragged_queries_of_any_lengths(decode_kernel, rng, keys, q_lens, cache_type):
+@pytest.mark.parametrize(
+    ("cache_type", "heads"), [(None, (6, 2)), (None, (40, 2)), (E4M3, (40, 5))]
+)
+def test_decode_takes_ragged_queries_of_any_lengths(
+    decode_kernel, rng, keys, q_lens, cache_type, heads
+):
+    """With few heads it keeps the long sequences, and with many it leaves them to prefill."""
+    if keys == "gathered":
+        heads = 6, 2  # Prefill takes no such pages, so the call must suit decode as a whole.
     kv_lens = np.array([3000, 700, 1500, 65, 0], np.int32)
-    q, k, v = qkv(rng, 200, 3000, batch=5, heads=(6, 2))
+    q, k, v = qkv(rng, 200, 3000, batch=5, heads=heads)
     k, v = (poisoned(x.astype(cache_type or x.dtype), kv_lens) for x in (k, v))
     options = {"kv_lens": kv_lens, "q_ragged_offsets": offsets_of(q_lens), "causal": True}
     if keys == "ragged":
@@ -76,6 +83,55 @@ def test_decode_takes_ragged_queries_of_any_lengths(decode_kernel, rng, keys, q_
     elif keys != "padded":
         k, v, options["page_table"] = paged(rng, k, v, kv_lens, 32 if keys == "paged" else 5)
     decode_kernel.check(ragged(q, q_lens, spare_rows=sum(q_lens) % 2), k, v, **options)
+
+
+@pytest.mark.parametrize("layout", ["padded", "paged", "ragged queries"])
+@pytest.mark.parametrize(
+    ("head_dim", "cache_type", "heads", "queries"),
+    [
+        pytest.param(128, None, (32, 8), 1, marks=pytest.mark.sanitize),
+        (128, E4M3, (8, 8), 3),
+        (64, None, (24, 8), 5),
+        (64, E4M3, (16, 8), 2),
+        (80, None, (128, 8), 1),
+        (256, None, (16, 8), 1),
+        (256, E4M3, (8, 8), 1),
+    ],
+)
+def test_decode_gives_each_warp_a_kv_head_in_a_large_batch(
+    decode_kernel, rng, layout, head_dim, cache_type, heads, queries
+):
+    batch, keys = 40, 300
+    lengths = np.int32([0, 1, keys, *rng.integers(0, keys, batch - 3)])
+    q, k, v = qkv(rng, queries, keys, batch=batch, heads=heads, head_dims=(head_dim,) * 2)
+    k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))
+    scales = {
+        name: rng.uniform(0.5, 1.5, heads[1]).astype(np.float32) for name in ("k_scale", "v_scale")
+    }
+    options = {
+        "kv_lens": lengths,
+        "causal": True,
+        "sinks": normal(rng, heads[0], np.float32),
+        **scales,
+    }
+    if layout == "padded":
+        options["mask"] = rng.random((batch, heads[0], queries, keys)) < 0.9
+    elif layout == "paged":
+        k, v, options["page_table"] = paged(rng, k, v, lengths, 64)
+        options["window"] = 200, 0
+    else:
+        q_lens = [1] * (batch - 2) + [0, queries]
+        q, options["q_ragged_offsets"] = ragged(q, q_lens), offsets_of(q_lens)
+    decode_kernel.check(q, k, v, **options)
+
+
+@pytest.mark.parametrize("dtype", FP8S)
+@pytest.mark.parametrize(("queries", "name"), [(2, DECODE), (150, HOPPER)])
+def test_fp8_queries_are_widened_for_what_the_fp8_kernel_lacks(
+    hopper_client, rng, dtype, queries, name
+):
+    q, k, v = qkv(rng, queries, 300, dtype=dtype)
+    Kernel(name, hopper_client).check(q, k, v, softcap=3.0, dtype=BFLOAT16)
 
 
 @pytest.mark.parametrize("size", [2.0**-100, 1, 2.0**100])
@@ -112,17 +168,17 @@ def test_decode_gives_the_same_bits_whichever_split_finishes_last(decode_kernel,
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("head_dims", [(40, 64), (128, 128), (192, 128), (256, 256)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_every_tiling_in_fp8(hopper_client, rng, dtype, head_dims, causal):
+def test_every_tiling_in_fp8(prefill_client, rng, dtype, head_dims, causal):
     q, k, v = qkv(rng, 200, 1300, heads=(2, 1), head_dims=head_dims, dtype=E4M3)
-    check_fp8(hopper_client, q, k, v, dtype, causal=causal)
+    check_fp8(prefill_client, q, k, v, dtype, causal=causal)
 
 
 @pytest.mark.parametrize("k_scale", [0.5, 0.0, -1.0])
-def test_fp8_takes_lengths_windows_scales_and_sinks(hopper_client, rng, k_scale):
+def test_fp8_takes_lengths_windows_scales_and_sinks(prefill_client, rng, k_scale):
     q_lens, kv_lens = [150, 0, 300], np.array([500, 9, 101], np.int32)
     q, k, v = qkv(rng, 300, 500, batch=3, dtype=E4M3)
     check_fp8(
-        hopper_client,
+        prefill_client,
         ragged(q, q_lens, spare_rows=7),
         poisoned(k, kv_lens),
         poisoned(v, kv_lens),
@@ -137,10 +193,10 @@ def test_fp8_takes_lengths_windows_scales_and_sinks(hopper_client, rng, k_scale)
 
 @pytest.mark.parametrize("head_dim", [128, 256])
 @pytest.mark.parametrize("growth", [0, 12])
-def test_long_fp8_rows_keep_adding_up(hopper_client, rng, head_dim, growth):
+def test_long_fp8_rows_keep_adding_up(prefill_client, rng, head_dim, growth):
     q, k, v = qkv(
         rng, 70, 30000, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
     )
-    # Values of one sign grow the accumulators, and growing scores rescale what was carried out.
+    # Values of one sign grow the accumulators, and growing scores rescale them.
     q[..., 0], k[..., 0] = 8, np.linspace(0, growth, 30000)[:, None]
-    check_fp8(hopper_client, *(x.astype(E4M3) for x in (q, k, v + 2)))
+    check_fp8(prefill_client, *(x.astype(E4M3) for x in (q, k, v + 2)))

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, poisoned, qkv, ragged
-from support.attention_kernels import HOPPER, check_fp8, only_on
+from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, qkv, ragged
+from support.attention_kernels import DECODE, HOPPER, check_fp8, only_on
 from support.one_call import BFLOAT16, E4M3
 
 pytestmark = pytest.mark.gpu
@@ -96,22 +96,26 @@ def test_chunks_from_a_paged_fp8_cache(kernel, rng, dtype, cache_type, head_dim,
     )
 
 
-def test_fp8_queries_take_pages(hopper_client, rng):
-    lengths = np.int32([500, 101])
-    q, k, v = qkv(rng, 100, 500, dtype=E4M3)
-    k, v, table = paged(rng, poisoned(k, lengths), poisoned(v, lengths), lengths, 16)
-    check_fp8(hopper_client, q, k, v, kv_lens=lengths, page_table=table, causal=True)
+def test_fp8_queries_take_ragged_keys(prefill_client, rng):
+    lengths = [300, 101]
+    operands = (ragged(x, lengths, spare_rows=9) for x in qkv(rng, 300, 300, dtype=E4M3))
+    offsets = offsets_of(lengths)
+    check_fp8(prefill_client, *operands, q_ragged_offsets=offsets, kv_ragged_offsets=offsets)
 
 
 @pytest.mark.parametrize("head_dim", [128, 256])
-def test_fp8_attention_over_many_values_near_one_is_not_biased(hopper_client, rng, head_dim):
+@pytest.mark.parametrize("name", [DECODE, f"{HOPPER}/fp8"])
+def test_fp8_attention_over_many_values_near_one_is_not_biased(
+    hopper_client, prefill_client, rng, head_dim, name
+):
+    client = hopper_client if name == DECODE else prefill_client
     q, k, v = qkv(
         rng, 70, 131_072, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
     )
     q, k, v = (x.astype(E4M3) for x in (q, k, 1 + v / 8))
-    explanation = hopper_client.explain_attention(q, k, v, dtype=np.float16)
-    assert explanation.kernels == [f"{HOPPER}/fp8"], explanation
-    o = hopper_client.attention(q, k, v, dtype=np.float16)
+    explanation = client.explain_attention(q, k, v, dtype=np.float16)
+    assert explanation.kernels == [name], explanation
+    o = client.attention(q, k, v, dtype=np.float16)
     # The values are independent of the scores, so the outputs scatter around their mean.
     assert o.mean(dtype=np.float64) == pytest.approx(v.astype(np.float64).mean(), rel=1e-3)
 

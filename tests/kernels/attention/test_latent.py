@@ -129,6 +129,12 @@ def test_the_cache_may_be_fp8(latent, rng, dtype, cache_type, head_dim):
     latent.check(q, pool, k_scale=np.float32([0.5]), v_scale=np.float32([0.5]), **pages)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_scores_from_an_fp8_cache_may_be_changed(latent, rng, dtype):
+    q, cache = operands(rng, 2, 300, batch=2, heads=16, dtype=dtype)
+    latent.check(q, cache.astype(FP8S[0]), softcap=2.0)
+
+
 @pytest.mark.parametrize(("head_dim", "v_head_dim"), [(320, 256), (264, 8), (512, 488)])
 def test_heads_may_be_narrower(latent, rng, head_dim, v_head_dim):
     q, cache = operands(rng, 2, 300, batch=2, heads=20, head_dim=head_dim)

@@ -117,6 +117,8 @@ class Case:
             counts = [self._pick(1, 2, 5, 33, 70), self._pick(1, 2, 3), self._pick(1, 2, 4, 5, 16)]
             self._q_len = int(self._pick(1, 1, 64 // counts[2], self._between(1, 64 // counts[2])))
             self._kv_len *= self._pick(1, 1, 5)
+            if self._q_len > 8 and counts[0] == 70:
+                counts[1] = 1  # More short sequences than multiprocessors would go to prefill.
         work = self._q_len * self._kv_len + (self._q_len + self._kv_len) * max(head_dims) // 2
         while math.prod(counts) > 2 and work * math.prod(counts) > WORK_LIMIT:
             index = self._rng.integers(3)

@@ -56,14 +56,13 @@ def test_hopper_with_ragged_sequences(hopper_client, rng, head_dim, general):
 
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(128, np.float16), (256, BFLOAT16)])
-def test_hopper_in_fp8(hopper_client, rng, head_dim, dtype):
+def test_hopper_in_fp8(prefill_client, rng, head_dim, dtype):
     batch = MULTIPROCESSORS // 7 + 1
     q, k, v = qkv(
         rng, 10, 1100, batch=batch, heads=(7, 1), head_dims=(head_dim,) * 2, dtype=FP8S[0]
     )
-    # The first sequence is long enough for its accumulators to be carried out.
     lengths = np.int32([1100] + [40] * (batch - 1))
-    check_fp8(hopper_client, q, k, v, dtype, kv_lens=lengths)
+    check_fp8(prefill_client, q, k, v, dtype, kv_lens=lengths)
 
 
 # The head_dim, the type of the cache, and the keys in a block.

@@ -50,21 +50,25 @@ class BlockLoader {
                           const int32_t& box_rows, Ring& ring)
       : params_(params), map_(map), box_rows_(box_rows), ring_(ring) {}
 
-  // Loads params.k or params.v as it is, with whatever lies past the sequence.
-  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyBlocks& key_blocks) {
+  // Loads params.k or params.v as it is, with whatever lies past the sequence. A block has fewer
+  // keys than the tile has rows if it spans several heads.
+  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyBlocks& key_blocks,
+                        int block_keys = Tile::kRows) {
 #pragma unroll 1
     for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
-      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
-      Copy(from, ring_.pipeline.Acquire(at_));
+      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * block_keys);
+      uint64_t* full = ring_.pipeline.Acquire(at_);
+      cute::tma_store_fence();  // A barrier alone does not keep TMA behind a consumer's ldmatrix.
+      Copy(from, full);
     }
   }
 
   // Prefetches the first `blocks` blocks into L2.
   CUTE_DEVICE void Prefetch(const AttentionTensor& cache, const KeyBlocks& key_blocks,
-                            int blocks) const {
+                            int block_keys, int blocks) const {
 #pragma unroll 1
     for (int block = 0; block < min(key_blocks.blocks, blocks); ++block) {
-      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
+      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * block_keys);
       if (Lane() * box_rows_ < Tile::kRows) Tile::Prefetch(map_, from);
     }
   }
@@ -84,21 +88,8 @@ class BlockLoader {
       if (!is_tail) continue;
 
       Barrier::wait(&ring_.tail_loaded, tails_++ % 2);
-      ring_.tiles[at_.stage].ClearRowsFrom(key_blocks.kv_len - key);
+      ring_.tiles[at_.stage].ClearRows(key_blocks.kv_len - key);
       if (Lane() == 0) Barrier::arrive(full);
-    }
-  }
-
-  // From what TransposeValues wrote, which has zeros past each sequence. A row of a tile may be
-  // longer than a block.
-  CUTE_DEVICE void LoadTransposedValues(const KeyBlocks& key_blocks, int block_keys) {
-    for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
-      uint64_t* full = ring_.pipeline.Acquire(at_);
-      if (Lane() != 0) continue;
-      const Coordinate from{0, key_blocks.kv_head, key_blocks.batch,
-                            key_blocks.first_key + block * block_keys};
-      Barrier::arrive_and_expect_tx(full, Tile::kBytes);
-      ring_.tiles[at_.stage].Load(map_, from, 0, full);
     }
   }
 

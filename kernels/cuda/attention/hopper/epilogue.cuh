@@ -11,6 +11,14 @@
 
 namespace kernelwire::cuda::hopper {
 
+// To global memory. The compiler would split some plain stores into words.
+CUTE_DEVICE void StoreUnit(void* to, uint4 unit) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(unit.x), "r"(unit.y), "r"(unit.z), "r"(unit.w)
+               : "memory");
+}
+
 // Transposes the 4 x 4 words of a quad, so that each lane gets 8 neighbouring columns.
 CUTE_DEVICE uint4 TransposeQuad(uint32_t (&words)[4]) {
 #pragma unroll
@@ -93,8 +101,7 @@ CUTE_DEVICE void WriteRows(const AttentionParams& params, const Tile& tile, Quer
         words[word] = NormalizedPair<kType>(output, column / 2 + word * 4 + half * 2, factors);
       }
       const uint4 unit = TransposeQuad(words);
-      // The compiler would split some plain stores into words.
-      if (column < columns[half]) __stwb(reinterpret_cast<uint4*>(to + column), unit);
+      if (column < columns[half]) StoreUnit(to + column, unit);
     }
   }
 }
@@ -140,7 +147,7 @@ CUTE_DEVICE void StageRows(const AttentionParams& params, const CUtensorMap& map
 #pragma unroll
   for (int row = 0; row < kWarpRows; row += 4, to += 4 * params.o.row_stride) {
     if (row + Lane() / 8 >= rows || unit * 8 >= params.v_head_dim) continue;
-    __stwb(reinterpret_cast<uint4*>(to), buffer.At(row + Lane() / 8, unit));
+    StoreUnit(to, buffer.At(row + Lane() / 8, unit));
   }
 }
 

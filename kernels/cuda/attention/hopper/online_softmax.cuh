@@ -18,9 +18,7 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 //
 // Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
 // one FMA. Prescaled scores may be too large to multiply at all, as with a mask of -3e38.
-//
-// A new reference gives the maximum a probability of 2^kLift, to use more of FP8's narrow range.
-template <bool kPrescaled, int kLift = 0>
+template <bool kPrescaled>
 class OnlineSoftmax {
  public:
   // How to bring accumulators over the earlier blocks to the new reference.
@@ -119,7 +117,6 @@ class OnlineSoftmax {
       maximum = fmaxf(maximum, __shfl_xor_sync(~0U, maximum, 2));
       // Each row decides for itself, so that its result does not depend on the other rows.
       if (maximum - references_[half] > kSlack / kUnit) {
-        if constexpr (kLift != 0) maximum -= kLift / kUnit;
         rescale.factors[half] = Ratio(references_[half], maximum);
         sums_[half] *= rescale.factors[half];
         references_[half] = maximum;

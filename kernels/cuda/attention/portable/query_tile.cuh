@@ -125,20 +125,20 @@ class QueryTile {
   // blocks that it has no use for get no keys.
   __device__ __forceinline__ void KeepOwnKeys(const AttentionParams& params,
                                               const KeySplits& splits) {
-    const auto length = [&](const Sequence& of) {
+    const auto length = [&](const Sequence& of) -> uint32_t {
       const KeyRange seen = VisibleKeys(params, of, 0, of.q_len - 1);
-      return static_cast<float>(of.q_len > 0 ? seen.end - seen.begin : 0);
+      return of.q_len > 0 ? CeilDiv(seen.end - seen.begin, kSplitKeys) : 0;
     };
     float share = 1;
     if (params.sequences != nullptr) {
-      float total = 0;
-      for (int32_t of = Lane(); of < params.batch; of += kWarpSize) {
-        total += length(params.sequences[of]);
+      uint32_t total = 0;
+      for (int32_t first = 0; first < params.batch; first += kWarpSize) {
+        if (first + Lane() < params.batch) total += length(params.sequences[first + Lane()]);
       }
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        total += __shfl_xor_sync(~0U, total, distance);
-      }
-      share = __fdividef(length(sequence) * static_cast<float>(params.batch), total + 1);
+      // Unlike shuffles, this shows the compiler that all lanes will loop over the same keys.
+      total = max(__reduce_add_sync(~0U, total), 1U);
+      share = __fdividef(static_cast<float>(length(sequence)) * static_cast<float>(params.batch),
+                         static_cast<float>(total));
     }
     const int32_t first = keys.begin / kSplitKeys;
     const int32_t units = CeilDiv(keys.end, kSplitKeys) - first;

@@ -143,8 +143,8 @@ Lowerings AttentionLowerings() {
   static constexpr std::array<Lowering, 8> kLowerings = {{
       {v1::Node::kAttention, "flash_attn/hopper/decode", Flash<HopperDecodeSupports>,
        LowerHopperDecode},
-      {v1::Node::kAttention, "flash_attn/hopper", Flash<HopperPrefillSupports>, LowerHopperPrefill},
       {v1::Node::kAttention, "flash_attn/hopper/fp8", Flash<HopperFp8Supports>, LowerHopperFp8},
+      {v1::Node::kAttention, "flash_attn/hopper", Flash<HopperPrefillSupports>, LowerHopperPrefill},
       {v1::Node::kAttention, "flash_attn/hopper/latent", LatentSupports, LowerHopperLatent},
       {v1::Node::kAttention, "flash_attn/portable", Flash<PortableSupports>, LowerFlash},
       {v1::Node::kAttention, "mem_efficient", MemEfficientSupports, LowerMemEfficient},

@@ -36,6 +36,8 @@ struct Call {
   std::string type = "BFLOAT16";
   std::string cache_type = type;
   std::string compute_type = "FLOAT32";
+  std::string query_type = type;
+  int64_t batch = 1;
   int64_t length = 256;
   int64_t keys = length;
   int64_t head_dim = 64;
@@ -48,13 +50,13 @@ struct Call {
 absl::StatusOr<std::shared_ptr<const Variant>> PlanFor(const Call& call) {
   const Graph graph = ParseGraph(absl::StrFormat(
       R"(io_data_type: DATA_TYPE_%1$s compute_data_type: DATA_TYPE_%2$s
-         tensors { uid: 1 dims: [1, %4$d, 8, %5$d] }
-         tensors { uid: 2 dims: [1, %9$d, 2, %5$d] data_type: DATA_TYPE_%3$s }
-         tensors { uid: 3 dims: [1, %9$d, 2, %6$d] data_type: DATA_TYPE_%3$s }
+         tensors { uid: 1 dims: [%10$d, %4$d, 8, %5$d] data_type: DATA_TYPE_%11$s }
+         tensors { uid: 2 dims: [%10$d, %9$d, 2, %5$d] data_type: DATA_TYPE_%3$s }
+         tensors { uid: 3 dims: [%10$d, %9$d, 2, %6$d] data_type: DATA_TYPE_%3$s }
          tensors { uid: 4 } %7$s
          nodes { attention { q: 1 k: 2 v: 3 o: 4 %8$s } })",
       call.type, call.compute_type, call.cache_type, call.length, call.head_dim, call.v_head_dim,
-      call.tensors, call.node, call.keys));
+      call.tensors, call.node, call.keys, call.batch, call.query_type));
   ABSL_ASSIGN_OR_RETURN(
       const auto plan,
       Plan::Compile(graph, call.device, {.disabled_kernels = call.disabled_kernels}));
@@ -108,6 +110,22 @@ TEST(AttentionBackend, SplitsALongCacheThatPrefillWouldLeaveToFewBlocks) {
   EXPECT_EQ(KernelFor({.length = 64, .keys = 512}), "flash_attn/hopper");
   EXPECT_EQ(KernelFor({.length = 512, .keys = 32768}), "flash_attn/hopper/decode");
   EXPECT_EQ(KernelFor({.length = 2048, .keys = 32768}), "flash_attn/hopper");
+}
+
+TEST(AttentionBackend, LeavesManyShortSequencesToPrefill) {
+  EXPECT_EQ(KernelFor({.batch = 256, .length = 16}), "flash_attn/hopper");
+  EXPECT_EQ(KernelFor({.batch = 256, .length = 1, .keys = 16}), "flash_attn/hopper/decode");
+  EXPECT_EQ(KernelFor({.batch = 256, .length = 16, .keys = 4096}), "flash_attn/hopper/decode");
+}
+
+TEST(AttentionBackend, WidensFp8QueriesUnlessItMultipliesInFp8) {
+  Call call = {.cache_type = "FP8_E4M3", .query_type = "FP8_E4M3"};
+  EXPECT_EQ(KernelFor(call), "flash_attn/hopper/fp8");
+  call.node = "softcap: 30";
+  EXPECT_EQ(KernelFor(call), "flash_attn/hopper");
+  call.length = 1;
+  EXPECT_EQ(KernelFor(call), "flash_attn/hopper/decode");
+  EXPECT_THAT(NotesFor(call), AllOf(HasSubstr("copied q"), Not(HasSubstr("copied k"))));
 }
 
 // For 64 sequences whose queries and keys are both ragged.

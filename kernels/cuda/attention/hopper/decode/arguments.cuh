@@ -11,11 +11,14 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The grid is [KV heads, splits, tiles]. Thread blocks that differ only in their tile of query rows
-// read the same keys at about the same time, so that all but one find them in L2.
-CUTE_DEVICE int KvHead() { return blockIdx.x; }
+// The grid is [head sets, splits, tiles]. Thread blocks that differ only in their tile of query
+// rows read the same keys at about the same time, so that all but one find them in L2.
+//
+// A head set is usually one KV head, whose keys the consumer warps divide among them. For many
+// sequences it has a KV head for each warp, so that a thread block goes through fewer segments.
+CUTE_DEVICE int HeadSet() { return blockIdx.x; }
 CUTE_DEVICE int Split() { return blockIdx.y; }
-CUTE_DEVICE int BlockInGrid() { return (blockIdx.z * gridDim.y + Split()) * gridDim.x + KvHead(); }
+CUTE_DEVICE int BlockInGrid() { return (blockIdx.z * gridDim.y + Split()) * gridDim.x + HeadSet(); }
 
 // A thread block's unit of work: a tile of query rows, and those of its sequence's blocks of keys
 // that fall into one split.
@@ -25,7 +28,7 @@ struct Segment {
   Sequence sequence;
   KeyBlocks key_blocks;
   int32_t end_key;    // No row sees a key from here on.
-  int32_t first_row;  // Among the KV head's query rows in the sequence.
+  int32_t first_row;  // Among the head set's query rows in the sequence.
   int32_t rows;
   int32_t first_split;  // Of those that the tile is spread over.
   int32_t splits;
@@ -43,10 +46,17 @@ struct EvenSplits {
 };
 
 struct DecodeArguments {
+  CUTE_DEVICE bool has_head_per_warp() const { return kv_head_bits != 0; }
+  CUTE_DEVICE int first_kv_head() const { return HeadSet() << kv_head_bits; }
+  CUTE_DEVICE int block_keys() const { return 1 << key_bits; }
+
   CacheMaps cache;
   AttentionParams params;
   SequenceCheck check;
   cutlass::FastDivmod group;      // The query heads of a KV head.
+  cutlass::FastDivmod set_heads;  // Those of a head set.
+  int32_t kv_head_bits;           // Log2 of a head set's KV heads.
+  int32_t key_bits;               // Log2 of a block's keys.
   cutlass::FastDivmod page_size;  // If it gathers rows.
   cutlass::FastDivmod pass_rows;  // The rows of one tile for each blockIdx.z.
   cutlass::FastDivmod splits;
@@ -66,11 +76,11 @@ struct DecodeArguments {
   bool gathers_rows;  // Instead of loading boxes.
 };
 
-// A row of a tile: the query heads of a KV head vary fastest, and then the queries.
+// A row of a tile: the query heads of a head set vary fastest, and then the queries.
 struct PackedRow {
   CUTE_DEVICE PackedRow(const DecodeArguments& arguments, const Segment& segment, int row) {
-    arguments.group(query, head, segment.first_row + row);
-    head += KvHead() * arguments.group.divisor;
+    arguments.set_heads(query, head, segment.first_row + row);
+    head += HeadSet() * arguments.set_heads.divisor;
   }
 
   int query;

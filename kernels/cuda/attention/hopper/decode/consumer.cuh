@@ -18,12 +18,12 @@ class DecodeConsumer {
       : arguments_(arguments), shared_(shared) {}
 
   CUTE_DEVICE void Attend(const Segment& segment) {
-    const Teams<Config> teams(Uniform(segment.rows));
-    const int first_slice = teams.mine() * kSliceKeys;
-    const QueryRows<Config> rows(arguments_, segment, teams.Row(0), first_slice, &shared_.unread);
+    const Teams<Config> teams(arguments_, Uniform(segment.rows));
+    const QueryRows<Config> rows(arguments_, segment, teams, &shared_.unread);
     DecodeOutput<Config>(arguments_, segment, shared_).MarkUnwritten();
     const int first_key = Uniform(segment.key_blocks.first_key);
-    const int last_key = first_key + Uniform(segment.key_blocks.blocks - 1) * kBlockKeys;
+    const int block_keys = Config::kWarpgroups ? kBlockKeys : arguments_.block_keys();
+    const int last_key = first_key + Uniform(segment.key_blocks.blocks - 1) * block_keys;
 
     DecodeSoftmax softmax;
     Output output;
@@ -36,10 +36,16 @@ class DecodeConsumer {
       }
     } else {
       const int end_key = Uniform(teams.FirstRow() < segment.rows ? segment.end_key : 0);
+      // A warp with a head of its own has one slice of each block, which holds all the block's
+      // keys.
+      const int origin = teams.kv_head() * kSliceKeys;
+      const int first_slice = Uniform(origin + teams.mine() * kSliceKeys);
 #pragma unroll 1
-      for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) {
-        const Slices slices{Uniform(first_slice), end_key - key, teams.count() * kSliceKeys};
-        slices.first < slices.end ? AttendAsWarp(rows, key, slices, softmax, output) : Skip();
+      for (int key = first_key; key <= last_key; key += block_keys, at_.Advance()) {
+        const Slices slices{first_slice, origin + min(end_key - key, block_keys),
+                            teams.count() * kSliceKeys};
+        slices.first < slices.end ? AttendAsWarp(rows, key - origin, slices, softmax, output)
+                                  : Skip();
       }
     }
     DecodeOutput<Config>(arguments_, segment, shared_).Write(softmax, output);
@@ -53,22 +59,23 @@ class DecodeConsumer {
   using Probabilities = RegisterTile<Config::kType, kSliceKeys>;
   using Output = Accumulator<Config::kHeadDim>;
 
-  // A warp's keys in one block, counted from its start. No row sees those from `end` on.
+  // A warp's rows of a block in shared memory. No query sees those from `end` on.
   struct Slices {
     int first;
     int end;
     int stride;
   };
 
-  CUTE_DEVICE void AttendAsWarp(const QueryRows<Config>& rows, int block_key, Slices slices,
+  // Row i of a slice holds the key `key_offset` + i.
+  CUTE_DEVICE void AttendAsWarp(const QueryRows<Config>& rows, int key_offset, Slices slices,
                                 DecodeSoftmax& softmax, Output& output) const {
     bool is_last = false;
 #pragma unroll 1
     for (int slice = slices.first; !is_last; slice += slices.stride) {
-      is_last = slice + slices.stride >= min(slices.end, kBlockKeys);
+      is_last = slice + slices.stride >= slices.end;
       Scores scores;
       WarpProducts<Config>::Scores(rows.queries(), Await(kKeys, at_), slice, scores);
-      rows.Apply(block_key + slice, scores);
+      rows.Apply(key_offset + slice, scores);
       const auto rescale = softmax.Update(scores, /*scale=*/1);
       if (is_last) Release(kKeys, at_);
       if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
@@ -78,7 +85,7 @@ class DecodeConsumer {
       auto& values = Await(kValues, at_);
       // A probability of 0 would not cancel a NaN.
       if (slice + kSliceKeys > slices.end) [[unlikely]]
-        values.ClearRowsFrom(slices.end);
+        values.ClearRows(slices.end, slice + kSliceKeys);
       WarpProducts<Config>::AddOutput(probabilities, values, slice, output);
     }
     Release(kValues, at_);

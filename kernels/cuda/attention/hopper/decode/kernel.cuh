@@ -37,7 +37,8 @@ CUTE_DEVICE void PrefetchEarly(const DecodeArguments& arguments, typename Config
     const CacheMaps& maps = arguments.cache;
     DecodeLoader<Config>(arguments.params, job == kKeys ? maps.k : maps.v, maps.box_rows,
                          shared.rings[job])
-        .Prefetch(job == kKeys ? arguments.params.k : arguments.params.v, key_blocks, blocks);
+        .Prefetch(job == kKeys ? arguments.params.k : arguments.params.v, key_blocks,
+                  arguments.block_keys(), blocks);
   }
   blocks -= key_blocks.blocks;
   __syncwarp();
@@ -51,9 +52,9 @@ CUTE_DEVICE void PrefetchEvenSplit(const DecodeArguments& arguments) {
   if (block >= arguments.even.prefetched_blocks || blockIdx.z != 0) return;
   int batch, in_sequence;
   arguments.even.sequence_blocks(batch, in_sequence, Split() * arguments.even.size + block);
-  Config::Ring::Tile::Prefetch(
-      Lane() % 2 == kKeys ? arguments.cache.k : arguments.cache.v,
-      {arguments.even.first_key + in_sequence * Config::kBlockKeys, KvHead(), batch});
+  Config::Ring::Tile::Prefetch(Lane() % 2 == kKeys ? arguments.cache.k : arguments.cache.v,
+                               {arguments.even.first_key + in_sequence * arguments.block_keys(),
+                                arguments.first_kv_head(), batch});
 }
 
 template <typename Config>
@@ -70,7 +71,7 @@ CUTE_DEVICE void ScheduleSegments(const DecodeArguments& arguments,
       if (arguments.unmerged != nullptr && Lane() < kSharedTilesPerSplit) unmerged[Lane()].rows = 0;
       __syncwarp();
     }
-    SplitKv<Config::kBlockKeys>(arguments).ForEachSegment([&](const Segment& segment, int lane) {
+    SplitKv(arguments).ForEachSegment([&](const Segment& segment, int lane) {
       if (is_early) [[unlikely]] {
         PrefetchEarly<Config>(arguments, shared, segment, lane, early_blocks);
         return early_blocks > 0;
@@ -105,7 +106,7 @@ CUTE_DEVICE void LoadBlocks(const DecodeArguments& arguments, typename Config::S
     const KeyBlocks key_blocks = segment.key_blocks;
     if (Config::kWarpgroups && !Config::kFp8 && job == kValues)
       return loader.LoadValues(key_blocks);
-    loader.Load(cache, key_blocks);
+    loader.Load(cache, key_blocks, arguments.block_keys());
   });
   AdmitNextKernel();
 }
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
     Decode(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Config::Shared*>(memory);
-  const int warp = Uniform(Warp());
+  const int warp = Uniform(OpaqueThread() / kWarpSize);
   const int job = warp - Config::kFirstProducerWarp;
   // All that use the rings wait until their barriers are set up. The scheduler does not have to.
   const auto meet = [] { cutlass::arch::NamedBarrier::sync(Config::kThreads, 0); };
@@ -168,9 +169,17 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
 struct DecodeKernel {
   template <typename Config>
   static DecodeKernel Of() {
-    return {Config::kHeadDim, Config::kBlockKeys, Config::kTileRows, Config::kConsumerThreads,
-            [](const DecodeArguments& arguments, dim3 blocks, const Launch& launch) {
-              return LaunchKernel<Decode<Config>>(GridOf<Config>(blocks), launch, arguments);
+    return {.head_dim = Config::kHeadDim,
+            .block_keys = Config::kBlockKeys,
+            .tile_rows = Config::kTileRows,
+            .consumer_warps = Config::kConsumerWarps,
+            .has_warpgroups = Config::kWarpgroups,
+            .shares_multiprocessor = Config::kSharesMultiprocessor,
+            .launch = [](const DecodeArguments& arguments, dim3 blocks, const Launch& launch) {
+              Grid grid = GridOf<Config>(blocks);
+              if (blocks.x * blocks.y * blocks.z > launch.multiprocessors)
+                grid.shared_percent = kAllSharedMemoryPercent;
+              return LaunchKernel<Decode<Config>>(grid, launch, arguments);
             }};
   }
 
@@ -190,7 +199,9 @@ struct DecodeKernel {
   int head_dim;
   int block_keys;
   int tile_rows;
-  int consumer_threads;
+  int consumer_warps;
+  bool has_warpgroups;
+  bool shares_multiprocessor;
   cudaError_t (*launch)(const DecodeArguments& arguments, dim3 blocks, const Launch& launch);
 };
 

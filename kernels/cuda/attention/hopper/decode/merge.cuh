@@ -175,7 +175,7 @@ class Destination {
   }
 
  private:
-  CUTE_DEVICE static int Tile() { return blockIdx.z * gridDim.x + KvHead(); }
+  CUTE_DEVICE static int Tile() { return blockIdx.z * gridDim.x + HeadSet(); }
 
   const DecodeArguments& arguments_;
   const AttentionParams& params_;
@@ -191,7 +191,10 @@ __global__ void __launch_bounds__(kMergeThreads)
     MergeSplits(const __grid_constant__ DecodeArguments arguments) {
   AdmitNextKernel();
   AwaitEarlierKernels();
-  __shared__ Segment segments[kSharedTilesPerSplit];
+  using Segments = Segment[kSharedTilesPerSplit];
+  __shared__ int32_t
+      words[sizeof(Segments) / sizeof(int32_t)];  // Shared memory has no constructors.
+  auto& segments = reinterpret_cast<Segments&>(words);
   if (threadIdx.x < kSharedTilesPerSplit) {
     segments[threadIdx.x] = arguments.unmerged[BlockInGrid() * kSharedTilesPerSplit + threadIdx.x];
   }

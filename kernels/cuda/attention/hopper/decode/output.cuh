@@ -5,29 +5,12 @@
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/attention/hopper/decode/merge.cuh"
 #include "kernels/cuda/attention/hopper/decode/products.cuh"
+#include "kernels/cuda/attention/hopper/decode/teams.cuh"
 
 namespace kernelwire::cuda::hopper {
 
 // Of partial rows, for each thread of the last split.
 inline constexpr int kMostLoadsInFlight = 16;
-
-// How the consumer warps share a tile. Its rows take a power of two of them, a team, and the teams
-// take the slices of each block of keys in turn.
-template <typename Config>
-struct Teams {
-  CUTE_DEVICE explicit Teams(int rows) {
-    size_bits = Config::kWarpgroups ? (Config::kConsumerWarps == 8 ? 3 : 2)
-                                    : 32 - __clz((rows - 1) / kRowsPerWarp);
-  }
-
-  CUTE_DEVICE int count() const { return Config::kConsumerWarps >> size_bits; }
-  CUTE_DEVICE int mine() const { return Config::kWarpgroups ? 0 : Warp() >> size_bits; }
-  // This warp's first row in the tile, and this thread's two.
-  CUTE_DEVICE int FirstRow() const { return (Warp() & ((1 << size_bits) - 1)) * kRowsPerWarp; }
-  CUTE_DEVICE int Row(int half) const { return FirstRow() + half * 8 + Lane() / 4; }
-
-  int size_bits;
-};
 
 // Writes one segment's result. The teams merge theirs in shared memory. If the tile is split, each
 // split then leaves partial rows in scratch, and the last to finish merges them, unless a second
@@ -44,7 +27,7 @@ class DecodeOutput {
       : arguments_(arguments),
         destination_(arguments, segment),
         rows_(segment.rows),
-        teams_(rows_),
+        teams_(arguments, rows_),
         exchange_(shared.exchange) {}
 
   // Called by all the consumer warps, before the segment's first block.
@@ -54,8 +37,8 @@ class DecodeOutput {
 #pragma unroll 1
     for (uint32_t unit = Lane(); unit < rows_ * kRowUnits; unit += kWarpSize) {
       Row* row = destination_.Partials(unit / kRowUnits) + destination_.my_part();
-      __stcg(reinterpret_cast<uint4*>(row) + unit % kRowUnits,
-             uint4{kUnwritten, kUnwritten, kUnwritten, kUnwritten});
+      StoreUnit(reinterpret_cast<uint4*>(row) + unit % kRowUnits,
+                uint4{kUnwritten, kUnwritten, kUnwritten, kUnwritten});
     }
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
     __syncwarp();

@@ -7,6 +7,7 @@
 #include "kernels/common/half_pair.h"
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
 #include "kernels/cuda/attention/hopper/decode/products.cuh"
+#include "kernels/cuda/attention/hopper/decode/teams.cuh"
 
 namespace kernelwire::cuda::hopper {
 
@@ -17,20 +18,21 @@ class QueryRows {
  public:
   using Scores = Accumulator<Config::kSliceKeys>;
 
-  CUTE_DEVICE QueryRows(const DecodeArguments& arguments, const Segment& segment, int upper_row,
-                        int first_slice, uint32_t* unread)
+  CUTE_DEVICE QueryRows(const DecodeArguments& arguments, const Segment& segment,
+                        const Teams<Config>& teams, uint32_t* unread)
       : arguments_(arguments),
         params_(arguments.params),
         sequence_(segment.sequence),
         unread_(unread) {
     const int batch = segment.key_blocks.batch;
     float scale = arguments.scale;
-    if (params_.k_scale.present()) scale *= PerHead(params_.k_scale, batch, KvHead());
+    const int kv_head = arguments.first_kv_head() + teams.kv_head();
+    if (params_.k_scale.present()) scale *= PerHead(params_.k_scale, batch, kv_head);
     int heads[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // A row past the tile repeats the last, so that no load is conditional.
-      const int row = upper_row + half * 8;
+      const int row = teams.Row(half);
       const auto [query, head] = PackedRow(arguments, segment, min(row, segment.rows - 1));
       Load(half, params_.q.Offset(batch, sequence_.q_begin + query, head));
       rows_[half] = {.query = row < segment.rows ? query : kAbsent, .scale = scale};
@@ -48,7 +50,8 @@ class QueryRows {
       }
 #pragma unroll 1
       for (int block = 0; block < kMaskBlocksAhead; ++block) {
-        PrefetchMask(segment.key_blocks.first_key + first_slice + block * Config::kBlockKeys);
+        PrefetchMask(segment.key_blocks.first_key + teams.mine() * Config::kSliceKeys +
+                     block * Config::kBlockKeys);
       }
     }
     if (Config::kFp8 && params_.q.type != Config::kType) {

@@ -64,7 +64,8 @@ class RowGatherer {
   CUTE_DEVICE uintptr_t Locate(uint32_t page, int key) const {
     if (page >= params_.pages) return reinterpret_cast<uintptr_t>(params_.q.data) | kAbsent;
     return reinterpret_cast<uintptr_t>(cache_.data) +
-           cache_.Offset(page, arguments_.page_size.rem(key), KvHead()) * kElementBytes;
+           cache_.Offset(page, arguments_.page_size.rem(key), arguments_.first_kv_head()) *
+               kElementBytes;
   }
 
   // The rows that the lanes have located, to `first_row` of the tile and on.

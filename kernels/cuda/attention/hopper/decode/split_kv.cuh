@@ -45,12 +45,11 @@ CUTE_DEVICE bool Decodes(const AttentionParams& params, const Sequence& sequence
 
 // Split-KV scheduling. Lays the visible key blocks of all sequences end to end, and cuts them into
 // equal splits, however the lengths differ. A sequence with more tiles of rows than the grid is
-// laid down in several passes. Each thread block takes one split of one KV head, so the heads of a
+// laid down in several passes. Each thread block takes one split of one head set, so the heads of a
 // key are read at about the same time.
 //
 // One warp works this out, 32 sequences at a time, before anything can be loaded. A lone warp runs
 // only some 300 instructions a microsecond, so this path is kept short.
-template <int kBlockKeys>
 class SplitKv {
  public:
   CUTE_DEVICE explicit SplitKv(const DecodeArguments& arguments)
@@ -67,7 +66,7 @@ class SplitKv {
 #pragma unroll 1
     for (int first = (batch_ - 1) & -kWarpSize; first >= 0; first -= kWarpSize) {
       mine = Measure(first + Lane());
-      total += mine.passes * mine.blocks;
+      total += mine.passes * mine.cost();
       in_order &= (mine.sequence.q_len | mine.sequence.kv_len) >= 0;
     }
     // Sequences that overlap could be any amount of work, and fail their call anyway.
@@ -78,8 +77,8 @@ class SplitKv {
 
 #pragma unroll 1
     for (int first = 0, passed = 0;; mine = Measure(first + Lane())) {
-      const int my_end = passed + SumUpToLane(mine.passes * mine.blocks);
-      const int my_begin = my_end - mine.passes * mine.blocks;
+      const int my_end = passed + SumUpToLane(mine.passes * mine.cost());
+      const int my_begin = my_end - mine.passes * mine.cost();
       uint32_t lanes = __ballot_sync(~0U, min(my_end, end) > max(my_begin, begin));
 #pragma unroll 1
       for (; lanes != 0; lanes &= lanes - 1) {
@@ -101,7 +100,13 @@ class SplitKv {
   // A tile of so few blocks goes whole to the split where it begins: a merge would take longer.
   static constexpr int kMostWholeBlocks = 3;
 
+  // Beginning and ending a segment takes as long as a few blocks, so none counts as less than this.
+  static constexpr int kLeastCost = kMostWholeBlocks + 1;
+
   struct Extent {
+    CUTE_DEVICE bool is_whole() const { return blocks <= kMostWholeBlocks; }
+    CUTE_DEVICE int cost() const { return max(blocks, kLeastCost); }
+
     Sequence sequence;
     KeyRange keys;
     int blocks = 0;
@@ -114,29 +119,29 @@ class SplitKv {
     const Sequence sequence = arguments_.check.Clamped(batch);
     KeyRange keys = VisibleKeys(params_, sequence, 0, sequence.q_len - 1);
     keys.begin &= arguments_.key_mask;
-    const int blocks = static_cast<uint32_t>(keys.end - keys.begin + kBlockKeys - 1) / kBlockKeys;
-    const int rows = Decodes(params_, sequence) ? sequence.q_len * arguments_.group.divisor : 0;
+    const int blocks = (keys.end - keys.begin + arguments_.block_keys() - 1) >> arguments_.key_bits;
+    const int rows = Decodes(params_, sequence) ? sequence.q_len * arguments_.set_heads.divisor : 0;
     return {sequence, keys, max(blocks, 1),
             arguments_.pass_rows.div(rows + arguments_.pass_rows.divisor - 1)};
   }
 
   // This thread block's part of one pass over a sequence whose blocks start at `origin`.
   CUTE_DEVICE Segment Cut(const Extent& extent, int batch, int pass, int origin, int size) const {
-    const int begin = origin + pass * extent.blocks;
-    const bool is_whole = extent.blocks <= kMostWholeBlocks;
+    const int begin = origin + pass * extent.cost();
+    const bool is_whole = extent.is_whole();
     const int end = begin + (is_whole ? 1 : extent.blocks);
     const int from = max(begin, Split() * size);
     const int blocks = min(end, Split() * size + size) - from;
     const int first_row = pass * arguments_.pass_rows.divisor + blockIdx.z * arguments_.tile_rows;
-    const int rows = extent.sequence.q_len * arguments_.group.divisor - first_row;
+    const int rows = extent.sequence.q_len * arguments_.set_heads.divisor - first_row;
     const int first_split = begin / static_cast<uint32_t>(size);
     const int last_split = (end - 1) / static_cast<uint32_t>(size);
     return {.sequence = extent.sequence,
             .key_blocks = {.batch = batch,
-                           .kv_head = KvHead(),
+                           .kv_head = arguments_.first_kv_head(),
                            .kv_begin = extent.sequence.kv_begin,
                            .kv_len = extent.sequence.kv_len,
-                           .first_key = extent.keys.begin + (from - begin) * kBlockKeys,
+                           .first_key = extent.keys.begin + ((from - begin) << arguments_.key_bits),
                            .blocks = is_whole && blocks > 0 ? extent.blocks : blocks},
             .end_key = extent.keys.end,
             .first_row = first_row,

@@ -22,8 +22,8 @@ constexpr int kScorerRegisters = 152;
 constexpr int kLoaderRegisters = 40;
 static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
-// The general variant adds softcap, ALiBi, masks and FP8 caches.
-template <DataType kType, bool kGeneral>
+// The general variant adds softcap, ALiBi and masks. FP8 caches have no other.
+template <DataType kType, bool kFp8Cache, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, 1) Attend(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -43,11 +43,11 @@ __global__ void __launch_bounds__(kThreads, 1) Attend(const __grid_constant__ Ar
     split.ForEachSegment([&](const Segment& segment) { accumulator.Attend(segment); });
   } else if (warpgroup == kAccumulators) {
     cutlass::arch::warpgroup_reg_alloc<kScorerRegisters>();
-    Scorer<kType, kGeneral> scorer(arguments, shared);
+    Scorer<kType, kFp8Cache, kGeneral> scorer(arguments, shared);
     split.ForEachSegment([&](const Segment& segment) { scorer.Attend(segment); });
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-    Loader<kType, kGeneral> loader(arguments, shared);
+    Loader<kType, kFp8Cache> loader(arguments, shared);
     split.ForEachSegment([&](const Segment& segment) { loader.Load(segment); });
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
@@ -81,6 +81,16 @@ int TilesPerItem(const AttentionParams& params) {
 }
 
 template <DataType kType>
+cudaError_t LaunchAttend(const Grid& grid, const Launch& launch, const Arguments& arguments) {
+  if (arguments.params.k.type != kType) {
+    return LaunchKernel<Attend<kType, true, true>>(grid, launch, arguments);
+  }
+  return AltersScores(arguments.params)
+             ? LaunchKernel<Attend<kType, false, true>>(grid, launch, arguments)
+             : LaunchKernel<Attend<kType, false, false>>(grid, launch, arguments);
+}
+
+template <DataType kType>
 cudaError_t LaunchBoth(const AttentionParams& params, const SequenceCheck& check,
                        std::byte* scratch, Launch launch) {
   const int tiles = TilesPerItem(params);
@@ -106,9 +116,7 @@ cudaError_t LaunchBoth(const AttentionParams& params, const SequenceCheck& check
             .threads = kThreads,
             .shared_bytes = sizeof(Shared),
             .shared_percent = kAllSharedMemoryPercent};
-  const cudaError_t error = AltersScores(params) || params.k.type != kType
-                                ? LaunchKernel<Attend<kType, true>>(grid, launch, arguments)
-                                : LaunchKernel<Attend<kType, false>>(grid, launch, arguments);
+  const cudaError_t error = LaunchAttend<kType>(grid, launch, arguments);
   if (error != cudaSuccess) return error;
   grid.shared_bytes = 0;
   launch.dependent = true;

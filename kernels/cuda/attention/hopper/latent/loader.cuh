@@ -13,7 +13,7 @@ namespace kernelwire::cuda::hopper::latent {
 // The warpgroup that fills the ring. Rows are so long that gathering them with cp.async takes few
 // instructions, and serves any page size and any strides. A thread copies 16 bytes of each panel of
 // three rows. Padding, keys outside the item's range and pages outside the pool become zeros.
-template <DataType kType, bool kGeneral>
+template <DataType kType, bool kFp8Cache>
 class Loader {
  public:
   CUTE_DEVICE Loader(const Arguments& arguments, Shared& shared)
@@ -27,15 +27,12 @@ class Loader {
       Fill(LocateQueries(item, row));
     const Keys keys{Uniform(item.batch), Uniform(item.sequence.kv_begin), Uniform(item.keys.end)};
     int key = Uniform(segment.first_key());
+    if constexpr (kFp8Cache) {
+      LoadFp8(keys, key, segment.blocks);
+    } else {
 #pragma unroll 1
-    for (int block = 0; block < segment.blocks; ++block, key += Stage::kRows) {
-      const Rows rows = LocateKeys(keys, key + FirstRow());
-      if (!kGeneral || params_.k.type == kType) {
-        Fill(rows);
-      } else if (params_.k.type == DataType::kFp8E4M3) {
-        FillWidening<DataType::kFp8E4M3>(rows);
-      } else {
-        FillWidening<DataType::kFp8E5M2>(rows);
+      for (int block = 0; block < segment.blocks; ++block, key += Stage::kRows) {
+        Fill(LocateKeys(keys, key + FirstRow()));
       }
     }
   }
@@ -54,7 +51,9 @@ class Loader {
     int end;
   };
 
-  CUTE_DEVICE static int FirstRow() { return ThreadInWarpgroup() / kThreadsPerRow; }
+  CUTE_DEVICE static int Thread() { return OpaqueThread() % kWarpgroupThreads; }
+  CUTE_DEVICE static int Unit() { return Thread() % kThreadsPerRow; }
+  CUTE_DEVICE static int FirstRow() { return Thread() / kThreadsPerRow; }
 
   CUTE_DEVICE Rows LocateQueries(const WorkItem& item, int row) const {
     Rows rows;
@@ -81,12 +80,12 @@ class Loader {
       slots[pass] = paged ? arguments_.page_size.Take(key) : keys.first_row + key;
       if (paged && outers[pass] != ~0U) outers[pass] = table[key];
     }
-    const int element_bytes = !kGeneral || params_.k.type == kType ? 2 : 1;
+    constexpr int kElementBytes = kFp8Cache ? 1 : 2;
     Rows rows;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto* from = static_cast<const std::byte*>(params_.k.data) +
-                         element_bytes * params_.k.Offset(outers[pass], slots[pass], 0);
+                         kElementBytes * params_.k.Offset(outers[pass], slots[pass], 0);
       rows[pass] = outers[pass] < (paged ? params_.pages : params_.batch) ? from : nullptr;
     }
     return rows;
@@ -94,7 +93,7 @@ class Loader {
 
   // The rows were looked up before it waits for the stage, which hides the page table's latency.
   CUTE_DEVICE void Fill(const Rows& rows) {
-    const int unit = ThreadInWarpgroup() % kThreadsPerRow;
+    const int unit = Unit();
     uint64_t* full = shared_.ring.Acquire(at_);
     uint4* const to = &shared_.stages[at_.stage].At(FirstRow(), unit);
 #pragma unroll
@@ -109,42 +108,69 @@ class Loader {
     at_.Advance();
   }
 
-  // For an FP8 cache. A thread's 16 bytes land in one of the two units that they become. Half of a
-  // row's threads take the odd panels and land in the second unit, which avoids bank conflicts.
-  template <DataType kFrom>
-  CUTE_DEVICE void FillWidening(const Rows& rows) {
-    constexpr int kCopies = CeilDiv(Stage::kPanels, 2);
-    const int unit = ThreadInWarpgroup() % kThreadsPerRow;
+  // Widens each block in its stage, while the next one arrives.
+  CUTE_DEVICE void LoadFp8(Keys keys, int key, int blocks) {
+    uint64_t* full = nullptr;
+    int stage = 0;
+#pragma unroll 1
+    for (int block = 0; block <= blocks; ++block, key += Stage::kRows) {
+      uint64_t* const earlier_full = full;
+      Stage& earlier = shared_.stages[stage];
+      stage = at_.stage;
+      if (block < blocks) full = StartFp8(LocateKeys(keys, key + FirstRow()));
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      if (block == 0) continue;
+      asm volatile("cp.async.wait_group 1;" ::: "memory");
+      params_.k.type == DataType::kFp8E4M3 ? Widen<DataType::kFp8E4M3>(earlier)
+                                           : Widen<DataType::kFp8E5M2>(earlier);
+      cute::tma_store_fence();
+      Barrier::arrive(earlier_full);
+    }
+  }
+
+  // A thread's 16 bytes of FP8 land in one of the two units that they become. Half of a row's
+  // threads take the odd panels and land in the second unit, which avoids bank conflicts.
+  CUTE_DEVICE uint64_t* StartFp8(const Rows& rows) {
+    const int unit = Unit();
     const int odd = unit / 4;
     uint64_t* full = shared_.ring.Acquire(at_);
-    uint4* const own = &shared_.stages[at_.stage].At(FirstRow(), 2 * unit + odd);
-    uint4* const other = &shared_.stages[at_.stage].At(FirstRow(), 2 * unit + 1 - odd);
+    uint4* const to = &shared_.stages[at_.stage].At(FirstRow(), 2 * unit + odd);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int bytes = rows[pass] != nullptr ? params_.head_dim - 16 * unit : 0;
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) {
-        if (2 * i + odd >= Stage::kPanels) break;
-        Copy(rows[pass] + 16 * unit, i * kPanelBytes, bytes, own + Distance(pass, 2 * i));
+      for (int panel = 0; panel < Stage::kPanels; panel += 2) {
+        if (panel + odd == Stage::kPanels) break;
+        Copy(rows[pass] + 16 * unit, panel / 2 * kPanelBytes, bytes, to + Distance(pass, panel));
       }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    at_.Advance();
+    return full;
+  }
+
+  template <DataType kFrom>
+  CUTE_DEVICE static void Widen(Stage& stage) {
+    const int row = FirstRow();
+    const int unit = Unit();
+    const int odd = unit / 4;
+    uint4* const own = &stage.At(row, 2 * unit + odd);
+    uint4* const other = &stage.At(row, 2 * unit + 1 - odd);
     const auto widen = [](uint32_t low, uint32_t high) -> uint4 {
       return {WidenPair<kFrom, kType, 0>(low), WidenPair<kFrom, kType, 2>(low),
               WidenPair<kFrom, kType, 0>(high), WidenPair<kFrom, kType, 2>(high)};
     };
 #pragma unroll 1
     for (int panel = 0; panel + odd < Stage::kPanels; panel += 2) {
+      uint4 codes[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) codes[pass] = own[Distance(pass, panel)];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const auto [x, y, z, w] = own[Distance(pass, panel)];
+        const auto [x, y, z, w] = codes[pass];
         own[Distance(pass, panel)] = widen(odd ? z : x, odd ? w : y);
         other[Distance(pass, panel)] = widen(odd ? x : z, odd ? y : w);
       }
     }
-    cute::tma_store_fence();
-    Barrier::arrive(full);
-    at_.Advance();
   }
 
   // In units, from a thread's first in a stage.

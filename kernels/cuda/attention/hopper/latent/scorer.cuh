@@ -14,7 +14,7 @@
 namespace kernelwire::cuda::hopper::latent {
 
 // The warpgroup that computes q x k and the softmax, and leaves the probabilities in shared memory.
-template <DataType kType, bool kGeneral>
+template <DataType kType, bool kFp8Cache, bool kGeneral>
 class Scorer {
  public:
   CUTE_DEVICE Scorer(const Arguments& arguments, Shared& shared)
@@ -31,6 +31,9 @@ class Scorer {
     Queries queries;
     TakeQueries(QueryStages(arguments_, item), queries);
 
+    // A block is published only after the next q x k was issued, so that its p x v runs under the
+    // next softmax. With an FP8 cache, the loader needs the stage back sooner.
+    constexpr bool kLags = !kFp8Cache;
     Softmax softmax;
 #pragma unroll 1
     for (int block = 0; block < segment.blocks; ++block, key += kLatentBlockKeys) {
@@ -41,8 +44,7 @@ class Scorer {
       StartProduct<kType, Major::K>(scores, /*accumulate=*/false, queries, keys);
       StartProduct<kType, Major::K>(scores, /*accumulate=*/true, query_tail(),
                                     keys.Columns<kTailColumns>(kRegisterColumns));
-      // Only now does the last block's p x v start, so that it runs under this block's softmax.
-      if (block > 0) Publish(at_.stage == 0 ? kStages - 1 : at_.stage - 1);
+      if (kLags && block > 0) Publish(at_.stage == 0 ? kStages - 1 : at_.stage - 1);
       if constexpr (kGeneral)
         Mods(item).template PrefetchMask<kLatentBlockKeys>(key + kLatentBlockKeys);
       AwaitProduct<0>(scores);
@@ -58,7 +60,7 @@ class Scorer {
         shared_.rescale[at_.stage][RowOf(1)] = rescale.factors[1];
       }
       StoreProbabilities(scores, shared_.probabilities[at_.stage]);
-      if (block + 1 == segment.blocks) Publish(at_.stage);
+      if (!kLags || block + 1 == segment.blocks) Publish(at_.stage);
       at_.Advance();
     }
     Finish(segment, softmax);

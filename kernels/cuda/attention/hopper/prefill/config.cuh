@@ -34,8 +34,7 @@ struct PrefillConfig {
   static constexpr DataType kType = kQueryType;
   static constexpr bool kFp8 = kType == DataType::kFp8E4M3;
   static constexpr DataType kValueType = kFp8 ? DataType::kFloat16 : kType;
-  static constexpr bool kWidensValues = kTiling.fp8_stages > 0;
-  static constexpr bool kWidensKeys = kWidensValues && !kFp8;
+  static constexpr bool kFp8Cache = kTiling.fp8_stages > 0;
 
   static constexpr int kHeadDim = kTiling.head_dim;
   static constexpr int kValueDim = kTiling.v_head_dim;
@@ -50,7 +49,7 @@ struct PrefillConfig {
   static constexpr bool kStagesOutput = kValueDim == 64;
 
   // The producer, and maybe the widener, come first. They give their spare registers away.
-  static constexpr int kFirstConsumer = kWidensValues ? 2 : 1;
+  static constexpr int kFirstConsumer = kFp8Cache ? 2 : 1;
   static constexpr int kWarpgroups = kFirstConsumer + kConsumers;
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
@@ -88,14 +87,14 @@ struct PrefillConfig {
   struct Shared {
     // Where TMA puts the keys and the values.
     CUTE_DEVICE auto& loaded_k() {
-      if constexpr (kWidensKeys) {
+      if constexpr (kFp8Cache) {
         return fp8_k;
       } else {
         return k;
       }
     }
     CUTE_DEVICE auto& loaded_v() {
-      if constexpr (kWidensValues) {
+      if constexpr (kFp8Cache) {
         return fp8_v;
       } else {
         return v;
@@ -105,8 +104,8 @@ struct PrefillConfig {
     QTile q[kConsumers][kTiling.q_stages];
     KRing k;
     VRing v;
-    [[no_unique_address]] MemberIf<kWidensKeys, Fp8Ring<kHeadDim>, 0> fp8_k;
-    [[no_unique_address]] MemberIf<kWidensValues, Fp8Ring<kValueDim>, 1> fp8_v;
+    [[no_unique_address]] MemberIf<kFp8Cache, Fp8Ring<kHeadDim>, 0> fp8_k;
+    [[no_unique_address]] MemberIf<kFp8Cache, Fp8Ring<kValueDim>, 1> fp8_v;
     [[no_unique_address]] MemberIf<kGeneral, MaskStage<kBlockKeys>[kConsumers][kMaskStages], 2>
         mask;
     [[no_unique_address]] MemberIf<kStagesOutput, OutputBuffer[kConsumerWarps], 3> output;

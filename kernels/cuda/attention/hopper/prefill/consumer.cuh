@@ -57,7 +57,7 @@ class Consumer {
   static constexpr int kBlockKeys = Config::kBlockKeys;
   // One instruction's operands must fit the registers that a thread has at launch, and a widener
   // leaves only 128.
-  static constexpr int kOutputParts = Config::kWidensValues && Config::kValueDim > 128 ? 2 : 1;
+  static constexpr int kOutputParts = Config::kFp8Cache && Config::kValueDim > 128 ? 2 : 1;
   // Where the softmax bounds the kernel, it is left out for all but the first few keys of a block
   // whose others the warp cannot see: above the diagonal, or when a length just exceeds a block.
   static constexpr bool kSkipsHiddenKeys = Config::kHeadDim == 64;

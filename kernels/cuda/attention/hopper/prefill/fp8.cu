@@ -9,15 +9,10 @@ constexpr Tiling kFp8Tiling128{.head_dim = 128,
                                .consumers = 2,
                                .block_keys = 128,
                                .q_stages = 1,
-                               .kv_stages = 3,
-                               .fp8_stages = 3,
+                               .kv_stages = 4,
                                .q_in_registers = true};
-constexpr Tiling kFp8Tiling256{.head_dim = 256,
-                               .consumers = 2,
-                               .block_keys = 64,
-                               .q_stages = 1,
-                               .kv_stages = 3,
-                               .fp8_stages = 2};
+constexpr Tiling kFp8Tiling256{
+    .head_dim = 256, .consumers = 2, .block_keys = 96, .q_stages = 2, .kv_stages = 2};
 
 }  // namespace
 

@@ -15,7 +15,7 @@ inline constexpr int kMaxGeneralFp8CacheHeadDim = 128;
 
 // Takes pages of a multiple of kPageSizeMultiple, and either
 // - q and o of one 16-bit type, k and v of that type or of one OCP FP8 type, and every variant; or
-// - q, k and v in E4M3 and a 16-bit o, without softcap, ALiBi, a mask or dropout.
+// - q and k in E4M3, v in float16 and a 16-bit o, without softcap, ALiBi, a mask or dropout.
 cudaError_t LaunchPrefill(const AttentionParams& params, const MaskScratch& scratch,
                           const Launch& launch);
 

@@ -50,7 +50,7 @@ class Producer {
   CUTE_DEVICE void LoadValues() {
     BlockLoader loader(params_, arguments_.cache.v, arguments_.cache.box_rows, shared_.loaded_v());
     Config::FollowTiles(shared_, [&](const Tile& tile, const WarpTile*) {
-      if constexpr (Config::kWidensValues) {
+      if constexpr (Config::kFp8Cache) {
         loader.Load(params_.v, KeyBlocksOf(tile));
       } else {
         loader.LoadValues(KeyBlocksOf(tile));

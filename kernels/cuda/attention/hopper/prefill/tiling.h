@@ -10,7 +10,7 @@ struct Tiling {
   int block_keys;
   int q_stages;
   int kv_stages;
-  int fp8_stages = 0;  // For blocks that wait to be widened. With 0, k and v are 16-bit.
+  int fp8_stages = 0;  // For the blocks of an FP8 cache, which wait to be widened.
   int blocks_per_sm = 1;
   bool q_in_registers = false;
   bool general = false;  // Takes softcap, ALiBi, masks and dropout.

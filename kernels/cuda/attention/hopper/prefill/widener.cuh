@@ -7,7 +7,8 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The warpgroup that turns FP8 blocks into 16-bit ones, between the producer and the consumers.
+// The warpgroup that turns the blocks of an FP8 cache into 16-bit ones, between the producer and
+// the consumers.
 template <typename Config>
 class Widener {
  public:
@@ -26,13 +27,9 @@ class Widener {
 #pragma unroll 1
       for (int block = 0; block < tile.blocks; ++block) {
         const int rows = max(tile.sequence.kv_len - tile.first_key - block * kBlockKeys, 0);
-        if constexpr (Config::kWidensKeys) {
-          WidenBlock(shared_.fp8_k, fp8_k_at, kBlockKeys, shared_.k, k_at);
-          if (waiting_rows >= 0) widen_values(waiting_rows);
-          waiting_rows = rows;
-        } else {
-          widen_values(rows);
-        }
+        WidenBlock(shared_.fp8_k, fp8_k_at, kBlockKeys, shared_.k, k_at);
+        if (waiting_rows >= 0) widen_values(waiting_rows);
+        waiting_rows = rows;
       }
     });
     if (waiting_rows >= 0) widen_values(waiting_rows);
@@ -46,7 +43,7 @@ class Widener {
                               To::Cursor& to_at) const {
     auto& codes = from.Wait(from_at);
     uint64_t* full = to.pipeline.Acquire(to_at);
-    if (Config::kFp8 || params_.v.type == DataType::kFp8E4M3) {
+    if (params_.v.type == DataType::kFp8E4M3) {
       WidenRows<DataType::kFp8E4M3>(codes, rows, to.tiles[to_at.stage]);
     } else {
       WidenRows<DataType::kFp8E5M2>(codes, rows, to.tiles[to_at.stage]);

@@ -124,10 +124,11 @@ absl::StatusOr<AttentionOperands> AttentionOperands::Prepare(const Operation& op
   self.dropout_offset_ = Optional(attention.has_dropout_offset(), attention.dropout_offset());
 
   const DataType q_type = needs.q_type != DataType::kUnset ? needs.q_type : problem.q_type;
+  const DataType v_type = needs.v_type != DataType::kUnset ? needs.v_type : problem.v_type;
   Stager stager(needs, q_type, builder);
   ABSL_ASSIGN_OR_RETURN(self.q_, stager.Input(attention.q(), q_type, "q"));
   ABSL_ASSIGN_OR_RETURN(self.k_, stager.Input(attention.k(), problem.k_type, "k"));
-  ABSL_ASSIGN_OR_RETURN(self.v_, stager.Input(attention.v(), problem.v_type, "v"));
+  ABSL_ASSIGN_OR_RETURN(self.v_, stager.Input(attention.v(), v_type, "v"));
 
   // Two threads cannot write the same byte, so a sub-byte o goes through a temporary.
   const bool writes_o_type =

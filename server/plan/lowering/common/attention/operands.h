@@ -26,6 +26,8 @@ class AttentionOperands {
     bool distinct_rows = false;
     // If set, q has this type, and o has this type or float32.
     DataType q_type = DataType::kUnset;
+    // If set, v has this type.
+    DataType v_type = DataType::kUnset;
     // The kernel validates lengths and pages itself, from ResolveCheck, so no step does so first.
     // It ignores the params' sequences.
     bool checks_sequences = false;

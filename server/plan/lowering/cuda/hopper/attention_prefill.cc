@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/attention/hopper/attention.h"
+#include "kernels/cuda/attention/hopper/prefill/length_check.h"
 #include "kernels/cuda/attention/hopper/prefill/prefill.h"
 #include "server/plan/lowering/common/attention/axes.h"
 #include "server/plan/lowering/cuda/hopper/attention.h"
@@ -18,13 +20,38 @@ bool HasPlainScores(const HopperAttentionProblem& problem) {
          !problem.drops();
 }
 
-absl::Status CheckDeviceAndPages(const HopperAttentionProblem& problem, const DeviceInfo& device) {
-  ABSL_RETURN_IF_ERROR(problem.CheckDeviceAndSize(device));
-  if (problem.attention.has_page_table() &&
-      !problem.k.dim(kVectorAxes.row).IsMultipleOf(hopper::kPageSizeMultiple)) {
-    return Decline("it needs a page size that is a multiple of ", hopper::kPageSizeMultiple);
+// Whether lengths or offsets are tensor data, and there are no pages to check as well.
+bool HasOnlyLengthsToCheck(const HopperAttentionProblem& problem) {
+  const v1::Attention& attention = problem.attention;
+  return !attention.has_page_table() &&
+         (problem.q.ragged || problem.k.ragged || attention.has_q_lens() ||
+          attention.has_kv_lens() || attention.has_q_offset());
+}
+
+absl::Status Lower(const Operation& operation, AttentionOperands::Needs needs,
+                   VariantBuilder& builder) {
+  const HopperAttentionProblem problem(operation, builder);
+  const HopperPrefill prefill(problem, builder);
+  std::optional<ValueId> sequences;
+  if (HasOnlyLengthsToCheck(problem)) {
+    needs.checks_sequences = true;
+    constexpr int64_t kWords = sizeof(Sequence) / sizeof(int32_t);
+    sequences = builder.Temporary(DataType::kInt32, {problem.batch, kWords});
   }
-  return absl::OkStatus();
+  return LowerHopperAttention(
+      operation, needs, builder,
+      [prefill, sequences](auto& operands, auto& context, hopper::Launch launch) {
+        AttentionParams params = operands.Resolve(context);
+        if (sequences) {
+          SequenceCheck check = operands.ResolveCheck(context);
+          check.sequences = static_cast<Sequence*>(context[sequences].data);
+          if (check.batch > 0) params.sequences = check.sequences;
+          const cudaError_t error = hopper::LaunchLengthCheck(check, launch);
+          if (error != cudaSuccess) return error;
+          launch.dependent = true;
+        }
+        return prefill.Launch(params, context, launch);
+      });
 }
 
 }  // namespace
@@ -66,46 +93,45 @@ cudaError_t HopperPrefill::Launch(const AttentionParams& params, const StepConte
 
 absl::Status HopperPrefillSupports(const Operation& operation, const VariantBuilder& builder) {
   const HopperAttentionProblem problem(operation, builder);
-  ABSL_RETURN_IF_ERROR(CheckDeviceAndPages(problem, builder.device()));
-  if (!IsHalf(problem.q_type) || problem.o_type != problem.q_type ||
-      problem.v_type != problem.k_type ||
-      (problem.k_type != problem.q_type && !IsOcpFp8(problem.k_type))) {
-    return problem.DeclineTypes("one 16-bit type, or k and v of one FP8 type");
+  ABSL_RETURN_IF_ERROR(problem.CheckDeviceAndSize(builder.device()));
+  if (problem.attention.has_page_table() &&
+      !problem.k.dim(kVectorAxes.row).IsMultipleOf(hopper::kPageSizeMultiple)) {
+    return Decline("it needs a page size that is a multiple of ", hopper::kPageSizeMultiple);
   }
-  if (!IsOcpFp8(problem.k_type)) return absl::OkStatus();
-  if (!HasPlainScores(problem) && problem.widest_head_dim() > hopper::kMaxGeneralFp8CacheHeadDim) {
+  if (IsOcpFp8(problem.k_type) && !HasPlainScores(problem) &&
+      problem.widest_head_dim() > hopper::kMaxGeneralFp8CacheHeadDim) {
     return Decline("with an FP8 cache it takes softcap, ALiBi, a mask or dropout only up to ",
                    "head_dim ", hopper::kMaxGeneralFp8CacheHeadDim);
   }
-  return problem.CheckFp8CacheRows();
+  return problem.CheckHalfTypes();
 }
 
 absl::Status LowerHopperPrefill(const Operation& operation, VariantBuilder& builder) {
-  const HopperPrefill prefill(HopperAttentionProblem(operation, builder), builder);
-  return LowerHopperAttention(operation, kHopperAttentionNeeds, builder,
-                              [prefill](auto& operands, auto& context, auto launch) {
-                                return prefill.Launch(operands.Resolve(context), context, launch);
-                              });
+  return Lower(operation, HopperAttentionProblem(operation, builder).HalfNeeds(), builder);
 }
 
 absl::Status HopperFp8Supports(const Operation& operation, const VariantBuilder& builder) {
   const HopperAttentionProblem problem(operation, builder);
-  ABSL_RETURN_IF_ERROR(CheckDeviceAndPages(problem, builder.device()));
-  if (problem.q_type != DataType::kFp8E4M3 || problem.k_type != problem.q_type ||
-      problem.v_type != problem.q_type || !IsHalf(problem.o_type)) {
+  if (problem.q_type != DataType::kFp8E4M3) return Decline();
+  ABSL_RETURN_IF_ERROR(problem.CheckDeviceAndSize(builder.device()));
+  if (problem.k_type != problem.q_type || problem.v_type != problem.q_type ||
+      !IsHalf(problem.o_type)) {
     return problem.DeclineTypes("fp8_e4m3 with a 16-bit o");
   }
   if (problem.rows_per_kv_head() <= hopper::kDecodeTileRows) {
-    return Decline("a KV head has ", problem.rows_per_kv_head(), " query rows, and multiplying ",
-                   "in FP8 pays only for more than ", hopper::kDecodeTileRows);
+    return Decline("a KV head has ", problem.rows_per_kv_head(), " query rows, and widening v ",
+                   "pays only for more than ", hopper::kDecodeTileRows);
   }
+  if (problem.attention.has_page_table()) return Decline("it takes no paged keys");
   if (!HasPlainScores(problem)) return Decline("it takes no softcap, ALiBi, mask or dropout");
   return absl::OkStatus();
 }
 
 absl::Status LowerHopperFp8(const Operation& operation, VariantBuilder& builder) {
   builder.Note("multiplies q and k in fp8_e4m3, whose sums keep 14 bits");
-  return LowerHopperPrefill(operation, builder);
+  AttentionOperands::Needs needs = kHopperAttentionNeeds;
+  needs.v_type = DataType::kFloat16;
+  return Lower(operation, needs, builder);
 }
 
 }  // namespace kernelwire::cuda

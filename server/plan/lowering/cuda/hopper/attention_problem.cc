@@ -18,7 +18,13 @@ absl::Status HopperAttentionProblem::CheckDeviceAndSize(const DeviceInfo& device
   return absl::OkStatus();
 }
 
-absl::Status HopperAttentionProblem::CheckFp8CacheRows() const {
+absl::Status HopperAttentionProblem::CheckHalfTypes() const {
+  const auto fits = [&](DataType type) { return type == o_type || IsOcpFp8(type); };
+  if (!IsHalf(o_type) || !fits(q_type) || !fits(k_type) || v_type != k_type) {
+    return DeclineTypes("a 16-bit o, and inputs of its type or FP8, with k and v alike");
+  }
+  if (!IsOcpFp8(k_type)) return absl::OkStatus();
+  // Copying an FP8 cache would cost more than a kernel saves.
   for (const Value* cache : {&k, &v}) {
     if (!cache->HasAlignedRows(hopper::kRowAlignmentBytes) ||
         !cache->dim(-1).IsMultipleOf(hopper::kRowAlignmentBytes)) {
@@ -27,6 +33,12 @@ absl::Status HopperAttentionProblem::CheckFp8CacheRows() const {
     }
   }
   return absl::OkStatus();
+}
+
+AttentionOperands::Needs HopperAttentionProblem::HalfNeeds() const {
+  AttentionOperands::Needs needs = kHopperAttentionNeeds;
+  needs.q_type = o_type;
+  return needs;
 }
 
 absl::Status HopperAttentionProblem::DeclineTypes(std::string_view taken) const {

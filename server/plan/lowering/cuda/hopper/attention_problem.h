@@ -31,8 +31,9 @@ struct HopperAttentionProblem : AttentionProblem {
 
   // What every one of the kernels needs.
   absl::Status CheckDeviceAndSize(const DeviceInfo& device) const;
-  // Copying an FP8 cache would cost more than a kernel saves.
-  absl::Status CheckFp8CacheRows() const;
+  // For the kernels that multiply in o's 16-bit type, and what those need of their operands.
+  absl::Status CheckHalfTypes() const;
+  AttentionOperands::Needs HalfNeeds() const;
   absl::Status DeclineTypes(std::string_view taken) const;
 
   const v1::Attention& attention;
