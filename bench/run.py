@@ -19,8 +19,10 @@ from harness import loopback
 from harness.timing import Report
 from suites import (
     attention,
+    attention_prefill,
     attention_sweep,
     batching,
+    decoder_layer,
     dense,
     encoders,
     experts,
@@ -44,8 +46,12 @@ from suites import (
 SUITES = {
     "prefill": attention.prefill,
     "decode": attention.decode,
+    "serving": attention.serving,
     "variants": attention.variants,
     "options": attention.options,
+    "masks": attention_prefill.masks,
+    "short": attention_prefill.short,
+    "prompts": attention_prefill.prompts,
     "uneven": attention.uneven,
     "portable": attention.portable,
     "portable_decode": portable_attention.portable_decode,
@@ -53,6 +59,7 @@ SUITES = {
     "latent": latent_attention.latent,
     "sweep": attention_sweep.sweep,
     "gemm": dense.gemm,
+    "decoder_layer": decoder_layer.decoder_layer,
     "matmul_sweep": matmul_sweep.sweep,
     "layouts": layouts.layouts,
     "quantized": quantized.quantized,

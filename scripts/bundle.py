@@ -40,8 +40,8 @@ CHECKS_SOURCES = {"check": "scripts/bundled/check"} | {
     )
 }
 THOROUGH = {"id": lzma.FILTER_LZMA2, "preset": 6}
-# The dictionary spans several programs, so the code that they share is stored once.
-QUICK = {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}
+# The dictionary is larger than a program, so the code that they share is stored once.
+QUICK = {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 128 << 20}
 
 
 def built_files(checks: bool) -> Files:

@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import re
 import subprocess
 import tempfile
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,11 +50,6 @@ class ServedModel:
             duration="0.6s",
         )
         return float(step["between_tokens_ms"]["p50"]) * 1e3
-
-    def metric(self, name: str) -> float:
-        with urllib.request.urlopen(f"http://{self.server.metrics}/metrics") as page:
-            text = page.read().decode()
-        return float(re.findall(rf"^kernelwire_{name} (.+)$", text, re.MULTILINE)[0])
 
 
 @contextlib.contextmanager

@@ -63,6 +63,13 @@ def microseconds(function: Callable[..., torch.Tensor], sets: Sequence[Tensors])
     return statistics.median(times[WARM_UP_REPLAYS:])
 
 
+@functools.cache
+def memory_bytes_per_us() -> float:
+    """The speed of a plain read."""
+    data = torch.zeros(2**28, device="cuda")
+    return int(data.nbytes) / microseconds(torch.sum, [{"input": data}])
+
+
 def wall_microseconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()

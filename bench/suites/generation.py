@@ -108,9 +108,9 @@ def time_idle(report: Report, served: ServedModel) -> None:
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(served.load, **TOP_P, **traffic, prompt_tokens=128, new_tokens=128)
         time.sleep(0.5)
-        began, busy = time.perf_counter(), -served.metric("device_seconds_sum")
+        began, busy = time.perf_counter(), -served.server.metric("device_seconds_sum")
         time.sleep(2.5)
-        busy = (busy + served.metric("device_seconds_sum")) / (time.perf_counter() - began)
+        busy = (busy + served.server.metric("device_seconds_sum")) / (time.perf_counter() - began)
     step_us = running.result()["between_tokens_ms"]["p50"] * 1e3
     report.row("256 callers of 128 + 128", "a step", step_us, f"GPU idle {1 - busy:.1%}")
 

@@ -7,12 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 import kernelwire as kw
 from harness.random_models import step_graph
 from harness.served_model import ServedModel, serving
-from harness.timing import OURS, Report
+from harness.timing import OURS, Report, memory_bytes_per_us
 from kernelwire._tensors.dtypes import size_bytes
 from suites import llama
 
@@ -111,18 +109,12 @@ def step_bytes(graph: kw.StepGraph, batch: int, keys: int) -> float:
     return total
 
 
-def memory_bytes_per_second() -> float:
-    """As the maker states it."""
-    device = torch.cuda.get_device_properties(0)
-    return float(2e3 * device.memory_clock_rate * device.memory_bus_width / 8)
-
-
 def time_token(report: Report, served: ServedModel, graph: kw.StepGraph, batch: int) -> None:
     microseconds = served.decode_microseconds(batch, KEYS[batch])
-    speed = step_bytes(graph, batch, KEYS[batch]) / microseconds * 1e6
-    share = f"{speed / memory_bytes_per_second():.1%} of the memory's speed"
+    speed = step_bytes(graph, batch, KEYS[batch]) / microseconds
+    share = f"{speed / memory_bytes_per_us():.1%} of the memory's speed"
     report.row(
-        f"{served.name} token b{batch}", OURS, microseconds, f"{speed / 1e9:.0f} GB/s", share
+        f"{served.name} token b{batch}", OURS, microseconds, f"{speed / 1e3:.0f} GB/s", share
     )
 
 

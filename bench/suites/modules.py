@@ -77,7 +77,7 @@ def _case(
     report.compare("modules' GPU time against torch.compile", theirs, ours)
 
 
-class _MeanPooled(torch.nn.Module):
+class _MeanPooled(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, encoder: torch.nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
