@@ -67,6 +67,9 @@ def test_the_wheels_run_the_first_example_with_nothing_else(wheels, tmp_path):
     create_venv(venv, *wheels)
     [package] = venv.glob("lib/*/site-packages/kernelwire_server")
 
+    assert "math" in run_in(
+        venv, "python", "-c", manual.block("README.md", "import numpy"), CUDA_VISIBLE_DEVICES=""
+    )
     example = manual.block("getting-started.md", "import numpy")
     output = run_in(venv, "python", "-c", example + REPORT)
     assert output.startswith("(3, 256)\n")
