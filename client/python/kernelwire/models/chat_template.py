@@ -6,7 +6,8 @@ import datetime
 import functools
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,31 +19,38 @@ from kernelwire._error import invalid
 from kernelwire._generation.conventions import Messages
 from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.config import Config
+from kernelwire.models.tokenizer import TEMPLATE_FILES, named_tokens
 
-TEMPLATE_FILE = "chat_template.jinja"
+# Marks the end of a message that the model is to continue. Its space shows whether that is trimmed.
+_CUT = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatTemplate:
     """It comes with a download, so it runs in Jinja's sandbox."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = checkpoint.settings("tokenizer_config.json")
-        if not config.has("added_tokens_decoder"):
-            config.update(checkpoint.settings("special_tokens_map.json"))
         self._name = checkpoint.name
-        self.sources = _sources(checkpoint, config)
-        self._special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        self.sources = _sources(checkpoint)
+        self._special_tokens = named_tokens(checkpoint)
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        for index, message in enumerate(messages):
-            is_message = isinstance(message, Mapping) and "role" in message
-            if not is_message or not message.keys() & {"content", "tool_calls"}:
-                expected = 'expected a dict with "role" and "content"'
-                raise invalid(f"message {index} is {reprlib.repr(message)}; {expected}")
+        _check(messages, variables.get("tools"))
+        if not variables.get("continue_final_message"):
+            return self._run(messages, variables)
+        *earlier, last = messages
+        if not isinstance(last.get("content"), str) or variables.get("add_generation_prompt"):
+            raise invalid(
+                "continue_final_message needs a last message whose content is a string,"
+                " and no add_generation_prompt"
+            )
+        marked = [*earlier, {**last, "content": last["content"] + _CUT}]
+        whole = self._run(marked, {**variables, "add_generation_prompt": False})
+        text, cut, rest = whole.rpartition(_CUT.rstrip())
+        if not cut:
+            raise invalid(f"the chat template of {self._name} drops the message to be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _run(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         uses_tools = variables.get("tools") is not None and "tool_use" in self.sources
         source = self.sources.get("tool_use" if uses_tools else "default")
         if source is None:
@@ -57,14 +65,30 @@ class ChatTemplate:
             raise invalid(f"the chat template of {self._name} fails: {error}") from error
 
 
-def _sources(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
-    """By name. The file wins over tokenizer_config.json."""
-    if checkpoint.has(TEMPLATE_FILE):
-        path = checkpoint.path(TEMPLATE_FILE)
-        try:
-            return {"default": path.read_text("utf-8")}
-        except (OSError, UnicodeError) as error:
-            raise invalid(f"cannot read {path}: {error}") from None
+def _check(messages: Messages, tools: Any) -> None:
+    """Jinja renders what is missing as nothing, so a template would let these mistakes pass."""
+    for index, message in enumerate(messages):
+        is_message = isinstance(message, Mapping) and "role" in message
+        if not is_message or not message.keys() & {"content", "tool_calls"}:
+            expected = 'expected a dict with "role" and "content"'
+            raise invalid(f"message {index} is {reprlib.repr(message)}; {expected}")
+    are_schemas = isinstance(tools, Sequence) and all(isinstance(t, Mapping) for t in tools)
+    if tools is not None and not are_schemas:
+        raise invalid(f"tools is {reprlib.repr(tools)}; expected a list of JSON schemas, as dicts")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise invalid(f"cannot read {path}: {error}") from None
+
+
+def _sources(checkpoint: Checkpoint) -> dict[str, str]:
+    """By name. Files win over tokenizer_config.json."""
+    if files := {name: file for name, file in TEMPLATE_FILES.items() if checkpoint.has(file)}:
+        return {name: _read(checkpoint.path(file)) for name, file in files.items()}
+    config = checkpoint.settings("tokenizer_config.json")
     if isinstance(config.get("chat_template"), str):
         return {"default": config["chat_template"]}
     entries = (Config(f"{config.place}: chat_template", e) for e in config.array("chat_template"))

@@ -15,12 +15,13 @@ from kernelwire._error import invalid
 from kernelwire._generation.conventions import Conventions, Messages
 from kernelwire._generation.sampling import GREEDY, Sampling
 from kernelwire._tensors.dtypes import to_python
-from kernelwire.models.chat_template import TEMPLATE_FILE, ChatTemplate
+from kernelwire.models.chat_template import ChatTemplate
 from kernelwire.models.checkpoint import Checkpoint
 from kernelwire.models.generation import GENERATION_FILE, GenerationConfig
 from kernelwire.models.tokenizer import TOKENIZER_FILES, encode, encode_prompt, single_token
 
-_FILES = ["config.json", GENERATION_FILE, TEMPLATE_FILE, *TOKENIZER_FILES]
+# By their names in a saved model, which has no subfolders.
+_FILES = {f.replace("/", "."): f for f in ("config.json", GENERATION_FILE, *TOKENIZER_FILES)}
 
 
 class CheckpointConventions(Conventions):
@@ -67,7 +68,11 @@ class CheckpointConventions(Conventions):
         """For a saved model, under the checkpoint's own names, by which other tools know them."""
         checkpoint = self._checkpoint
         try:
-            files = {f: checkpoint.path(f).read_bytes() for f in _FILES if checkpoint.has(f)}
+            files = {
+                name: checkpoint.path(file).read_bytes()
+                for name, file in _FILES.items()
+                if checkpoint.has(file)
+            }
         except OSError as error:
             raise invalid(f"cannot read {error.filename}: {error.strerror}") from None
         if self._is_overridden:
@@ -82,7 +87,9 @@ def served_conventions(model: str, files: Mapping[str, bytes]) -> CheckpointConv
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelwire-")))
         for name, content in {"config.json": b"{}", **files}.items():
             if name in _FILES:
-                (folder / name).write_bytes(content)
+                path = folder / _FILES[name]
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
         checkpoint = Checkpoint(folder)
         checkpoint.name = model
         conventions = CheckpointConventions(checkpoint, {})

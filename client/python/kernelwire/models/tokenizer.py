@@ -24,9 +24,13 @@ if TYPE_CHECKING:
 
 # What older checkpoints of BERT have instead of tokenizer.json.
 _WORD_LIST = "vocab.txt"
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json", _WORD_LIST, "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", _WORD_LIST, *TEMPLATE_FILES.values()),
 ]
 _Frame: TypeAlias = Callable[[Tokenizer, Config], processors.PostProcessor]
 _NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -39,15 +43,13 @@ _QWEN2_WORDS = (
 
 def load_tokenizer(checkpoint: Checkpoint, max_length: int | None) -> Tokenizer:
     stored = _stored_tokenizer(checkpoint)
-    config = checkpoint.settings("tokenizer_config.json")
+    config = _settings(checkpoint)
     for setting in ("auto_map", "fast_tokenizer_files", "init_inputs"):
         config.require_default(setting)
     config.require_default("fix_mistral_regex", False)
     kind = _class_of(checkpoint.config, config, stored)
     if not checkpoint.has("tokenizer.json"):
         require("the model of tokenizer_class", kind.model, ["WordPiece"], stored.place)
-    if not config.has("added_tokens_decoder"):
-        config.update(checkpoint.settings("special_tokens_map.json"))
     for name, token in kind.special_tokens.items():
         config.setdefault(name, token)
 
@@ -72,6 +74,20 @@ def load_tokenizer(checkpoint: Checkpoint, max_length: int | None) -> Tokenizer:
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
     return checkpoint.has("tokenizer.json") or checkpoint.has(_WORD_LIST)
+
+
+def named_tokens(checkpoint: Checkpoint) -> dict[str, str | None]:
+    """The texts of `bos_token` and the like, which a chat template may use."""
+    config = _settings(checkpoint)
+    kind = _CLASSES.get(_class_name(checkpoint.config, config), _TokenizerClass())
+    extra = config.get("extra_special_tokens")
+    tokens = kind.special_tokens | {k: v for k, v in config.items() if k.endswith("_token")}
+    tokens |= extra if isinstance(extra, dict) else {}
+    return {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in tokens.items()
+        if isinstance(token, str | dict)
+    }
 
 
 def gives_token_types(checkpoint: Checkpoint) -> bool:
@@ -124,6 +140,14 @@ def _blaming(subject: str) -> Iterator[None]:
         raise
     except BaseException as error:
         raise invalid(f"{subject}: {error}") from error
+
+
+def _settings(checkpoint: Checkpoint) -> Config:
+    """tokenizer_config.json, with the special tokens that older checkpoints keep beside it."""
+    config = checkpoint.settings("tokenizer_config.json")
+    if not config.has("added_tokens_decoder"):
+        config.update(checkpoint.settings("special_tokens_map.json"))
+    return config
 
 
 def _stored_tokenizer(checkpoint: Checkpoint) -> Config:

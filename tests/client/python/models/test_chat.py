@@ -1,10 +1,13 @@
 """Chat templates and text against transformers."""
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from kernelwire.models import Checkpoint, Sampling
 from kernelwire.models.chat_template import ChatTemplate
+from kernelwire.models.conventions import CheckpointConventions, served_conventions
 from support.checkpoints import edit_json, load, refused, save_words
+from support.scripted_model import scripted
 
 CHAT = [
     {"role": "system", "content": "cat"},
@@ -56,6 +59,50 @@ def test_the_template_is_the_one_that_transformers_picks(reference, folder):
     assert_renders_as_transformers(reference, folder, tools=TOOLS)
     (folder / "chat_template.jinja").write_text("from the file é\n", "utf-8")
     assert_renders_as_transformers(reference, folder, tools=TOOLS)
+
+
+def test_a_file_with_a_template_for_tools_is_used_and_saved(reference, folder):
+    tokenizer = reference.tokenizer(folder)
+    tokenizer.chat_template = {"default": "cat", "tool_use": "dog"}
+    tokenizer.save_pretrained(folder)
+    files = CheckpointConventions(Checkpoint(folder), {}).files()
+    graph, weights = scripted(b"a")
+    graph.save_model(folder / "saved", weights, files)
+    for tools in (None, TOOLS):
+        assert_renders_as_transformers(reference, folder, tools=tools)
+        expected = tokenizer.apply_chat_template(CHAT, tools=tools)["input_ids"]
+        assert served_conventions("saved", files).encode_chat(CHAT, {"tools": tools}) == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "GPT2Tokenizer"},
+        {"tokenizer_class": "GPT2Tokenizer", "unk_token": None},
+        {"extra_special_tokens": {"image_token": "cat"}},
+    ],
+    ids=str,
+)
+def test_a_template_knows_the_tokens_that_transformers_names(reference, tmp_path, settings):
+    edit_json(tmp_path / "config.json", model_type="llama")
+    Tokenizer(models.BPE({"c": 0}, [])).save(str(tmp_path / "tokenizer.json"))
+    template = "{{ eos_token }}|{{ unk_token }}|{{ image_token }}"
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=template, **settings)
+    assert_renders_as_transformers(reference, tmp_path)
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_a_final_message_is_continued_as_in_transformers(reference, folder, content):
+    template = (
+        "{% for m in messages %}[{{ " + content + " }}]{% endfor %}{{ add_generation_prompt }}"
+    )
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    chat, variables = (
+        [*CHAT, {"role": "assistant", "content": "a "}],
+        {"continue_final_message": True},
+    )
+    expected = reference.tokenizer(folder).apply_chat_template(chat, tokenize=False, **variables)
+    assert ChatTemplate(Checkpoint(folder)).render(chat, variables) == expected
 
 
 @pytest.mark.parametrize(
