@@ -153,9 +153,12 @@ class GenerationRunner:
             raise TypeError(f"unexpected keyword arguments {sorted(unknown)}")
         conventions = self.conventions
         prompt: Any = source
+        variables = options.get("template_variables") or {}
+        if not isinstance(variables, Mapping):
+            raise invalid(f"template_variables is {reprlib.repr(variables)}; expected a dict")
         if is_chat(source):
-            prompt = conventions.encode_chat(source, options.get("template_variables") or {})
-        elif options.get("template_variables"):
+            prompt = conventions.encode_chat(source, variables)
+        elif variables:
             raise invalid("template_variables are for a chat's messages, and this is a prompt")
         (request,) = self._requests(
             [prompt],
@@ -171,7 +174,8 @@ class GenerationRunner:
             request.stop_tokens.extend(i for i, t in added if t.special and t.content in stops)
         decode = conventions.tokenizer.decode if conventions.has_tokenizer else None
         calls = self._calls([request], options.get("timeout"), is_live=is_live or bool(stops))
-        return self._pieces(calls, Transcript(decode, stops))
+        is_new_text = is_chat(source) and not variables.get("continue_final_message")
+        return self._pieces(calls, Transcript(decode, stops, () if is_new_text else request.prompt))
 
     async def _pieces(
         self, calls: Calls, transcript: Transcript

@@ -17,6 +17,8 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 }
 # What the bytes of a character decode to until the last of them has come.
 _INCOMPLETE = "\ufffd"
+# A character has up to 4 bytes, and special tokens may follow the last.
+_MAX_CONTEXT_TOKENS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +53,11 @@ def join(pieces: Sequence[Completion]) -> Completion:
 class Transcript:
     """Holds back text that may turn out to be part of a character or of a stop string."""
 
-    def __init__(self, decode: Decode | None, stops: Sequence[str]) -> None:
-        self._detokenizer = None if decode is None else _Detokenizer(decode)
+    def __init__(
+        self, decode: Decode | None, stops: Sequence[str], prompt: Sequence[int] = ()
+    ) -> None:
+        """Many tokenizers drop a text's first space. Text that continues a `prompt` keeps it."""
+        self._detokenizer = None if decode is None else _Detokenizer(decode, prompt)
         self._stops = stops
         self._held = ""
 
@@ -86,11 +91,14 @@ class Transcript:
 class _Detokenizer:
     """Decodes each token after a few earlier ones, on which its text may depend."""
 
-    def __init__(self, decode: Decode) -> None:
+    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._context: list[int] = []
+        # The shortest end of the prompt that has whole characters, if there is one.
+        ends = (list(prompt[-count:]) for count in range(1, _MAX_CONTEXT_TOKENS + 1))
+        self._context = next((e for e in ends if (t := decode(e)) and _INCOMPLETE not in t), [])
         self._pending: list[int] = []
-        self._given = 0  # How many characters of the two lists' text `add` has returned.
+        # How many characters of the two lists' text are not new.
+        self._given = len(decode(self._context))
 
     def add(self, token: int) -> str:
         self._pending.append(token)

@@ -59,6 +59,14 @@ def test_nothing_from_a_stop_string_on_is_given(tokenizer, group, stop):
     assert whole.tokens == tokens[:count]
 
 
+def test_the_text_goes_on_where_its_prompt_ends(tokenizer):
+    tokens = tokenizer.encode(TEXT).ids
+    for count in range(1, len(tokens)):
+        if TEXT.startswith(start := tokenizer.decode(tokens[:count])) and start:
+            reply = proto.GenerateResponse(tokens=tokens[count:])
+            assert start + Transcript(tokenizer.decode, [], tokens[:count]).add(reply).text == TEXT
+
+
 def test_a_character_that_the_length_cuts_short_is_left_out(tokenizer):
     tokens = tokenizer.encode(TEXT).ids
     texts = [join(pieces_of(tokenizer, tokens[:n], 1)).text for n in range(1, len(tokens))]
