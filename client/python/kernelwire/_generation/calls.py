@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -23,12 +24,16 @@ from kernelwire._rpc.transport import raise_if_set
 _MAX_OPEN_CALLS = 640
 # A signal that reaches another thread does not wake the main one, which has to look for it.
 _POLL_SECONDS = 0.2
+# Longer is as good as for ever, and gRPC would take a much later deadline to have passed.
+_MAX_TIMEOUT_SECONDS = 1e9
 
 
 class Calls:
     """They start at the first `next`. Leaving this context cancels those that have not ended.
 
     The caller only waits for a queue, since gRPC's iterator over replies does not survive Ctrl-C.
+    Each worker makes one call at a time. One for which the server has no room leaves its request to
+    the others, so their number falls to what the server takes.
     """
 
     def __init__(
@@ -44,11 +49,13 @@ class Calls:
         self._waiting = collections.deque(enumerate(requests))
         self._unfinished = len(requests)
         self._open: dict[int, Any] = {}
+        self._answered: set[int] = set()  # These can never be sent again.
         self._abandoned = Abandoned()
         self._arrivals: collections.deque[tuple[int, proto.GenerateResponse | Exception]]
         self._arrivals = collections.deque()
         self._wakeups = self._transport.new_semaphore()
-        self._workers = 0
+        self._workers = self._unstarted_workers = min(len(requests), _MAX_OPEN_CALLS)
+        self._lock = threading.Lock()  # Among the workers, for `_waiting` and `_workers`.
 
     def __enter__(self) -> Calls:
         return self
@@ -64,8 +71,8 @@ class Calls:
         """A request's index and its next reply, or None after the last. Any failure is raised."""
         if not self._unfinished:
             return None
-        while self._workers < min(self._unfinished, _MAX_OPEN_CALLS):
-            self._workers += 1
+        while self._unstarted_workers:
+            self._unstarted_workers -= 1
             self._transport.spawn("kw-generate", self._work())
         while not self._arrivals:
             await self._wakeups.wait(_POLL_SECONDS)
@@ -81,30 +88,44 @@ class Calls:
         return index, arrival
 
     async def _work(self) -> None:
-        while not self._abandoned.is_set():
-            try:
-                index, request = self._waiting.popleft()
-            except IndexError:
-                return
+        while not self._abandoned.is_set() and (job := self._take_or_retire()):
+            index, request = job
             try:
                 await self._call(index, request)
             except Exception as failure:  # noqa: BLE001 - `next` raises it.
-                self._deliver(index, failure)
+                is_full = getattr(failure, "code", None) == grpc.StatusCode.RESOURCE_EXHAUSTED
+                if not is_full or index in self._answered or not self._hand_back(*job):
+                    self._deliver(index, failure)
                 return
+
+    def _take_or_retire(self) -> tuple[int, proto.GenerateRequest] | None:
+        with self._lock:
+            if self._waiting:
+                return self._waiting.popleft()
+            self._workers -= 1
+            return None
+
+    def _hand_back(self, index: int, request: proto.GenerateRequest) -> bool:
+        """Retires a worker, and tells whether another is left to make its request."""
+        with self._lock:
+            self._waiting.appendleft((index, request))
+            self._workers -= 1
+            return self._workers > 0
 
     async def _call(self, index: int, request: proto.GenerateRequest) -> None:
         transport = self._transport
-        last_reply = None
+        has_finished = False
 
         async def take(reply: proto.GenerateResponse) -> None:
-            nonlocal last_reply
-            last_reply = reply
+            nonlocal has_finished
+            has_finished = bool(reply.finish_reason)
+            self._answered.add(index)
             self._deliver(index, reply)
 
         async def attempt(seconds: float | None, metadata: Metadata) -> Error | None:
             """Raises only what may be retried: the caller cannot give tokens back."""
             raise_if_set(self._abandoned)
-            timeout = None if seconds == math.inf else seconds
+            timeout = None if seconds is None or seconds > _MAX_TIMEOUT_SECONDS else seconds
             rpc = transport.method("Generate")(request, timeout=timeout, metadata=metadata)
             self._open[index] = rpc
             transport.open_rpcs.add(rpc)
@@ -112,7 +133,7 @@ class Calls:
                 raise_if_set(self._abandoned)
                 await transport.read_all(rpc, take)
             except Error as error:
-                if last_reply is None:
+                if index not in self._answered:
                     raise
                 return error
             finally:
@@ -123,7 +144,7 @@ class Calls:
 
         idempotence = Idempotence.STATELESS if self._lease_id is None else Idempotence.READ_ONLY
         error = await transport.run(attempt, idempotence, self._deadline - time.monotonic())
-        if last_reply is None or not last_reply.finish_reason:
+        if not has_finished:
             message = "the call ended before its sequence did"
             raise error or Error(grpc.StatusCode.INTERNAL, message, run_began=True)
 

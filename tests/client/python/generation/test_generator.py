@@ -9,12 +9,13 @@ import threading
 
 import numpy as np
 import pytest
+from tokenizers import decoders
 
 import kernelwire as kw
 from kernelwire import proto
 from kernelwire._generation import calls
 from support.checkpoints import refused
-from support.scripted_model import END, endless, scripted, tokenizer_files
+from support.scripted_model import END, byte_tokenizer, endless, scripted, tokenizer_files
 from support.wire import wait_until
 
 pytestmark = pytest.mark.cpu
@@ -56,6 +57,22 @@ def test_a_stream_ends_before_a_stop_string(model):
     *pieces, last = model.stream("?", stop="🙂\n\n")
     assert "".join(piece.text for piece in (*pieces, last)) == "Zoë "
     assert [piece.finish_reason for piece in (*pieces, last)] == [None] * len(pieces) + ["stop"]
+
+
+def test_a_continuation_keeps_its_first_space_and_an_answer_does_not(start_server, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]  # As Llama 2's.
+    )
+    files = tokenizer_files(chat_template="{{ messages[0].content }}")
+    save(
+        tmp_path / "spaced", [*b" no", END], files | {"tokenizer.json": tokenizer.to_str().encode()}
+    )
+    model = start_server(f"--model_dir={tmp_path}").connect().language_model("spaced")
+    assert model.complete("?").text == " no"
+    assert model.complete("?", stop=" n").text == ""
+    assert model.chat(HI).text == "no"
+    assert model.chat(HI, template_variables={"continue_final_message": True}).text == " no"
 
 
 def test_a_special_token_works_as_a_stop_string(model):
@@ -102,6 +119,8 @@ def test_token_ids_need_no_optional_dependency(serving):
         ("?", {"timeout": -1}, "timeout is -1"),
         ("?", {"sampling": {"top_k": 1}}, "expected a Sampling"),
         ("?", {"template_variables": {"tools": []}}, "this is a prompt"),
+        (HI, {"template_variables": ["tools"]}, "expected a dict"),
+        (HI, {"template_variables": {"tools": [print]}}, "expected a list of JSON schemas"),
         ([{"role": "user", "text": "?"}], {}, "message 0 is"),
     ],
 )
@@ -127,6 +146,26 @@ def test_more_prompts_than_the_server_takes_at_once_are_sent_in_turn(start_serve
     )
     assert outputs == [[SCRIPT[index % 3]] for index in range(100)]
     assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("limit", ["max_inflight_calls", "max_open_streams"])
+def test_prompts_that_the_server_has_no_room_for_wait_for_the_others(start_server, limit):
+    with kw.Client(start_server(f"--{limit}=4").address, retry_timeout=0.1) as client:
+        outputs = endless(client).generate([[0] * (1 + index % 3) for index in range(12)], 1000)
+    assert outputs == [list(b"abcdefg" * 150)[index % 3 :][:1000] for index in range(12)]
+
+
+def test_a_server_that_has_room_for_no_prompt_is_an_error(start_server):
+    with kw.Client(start_server("--max_inflight_calls=1").address, retry_timeout=0.1) as client:
+        model = endless(client)
+        other = model.stream([0])
+        next(other)
+        with refused("RESOURCE_EXHAUSTED", "max_inflight_calls"):
+            model.generate([[0]] * 3, 1)
+
+
+def test_a_timeout_may_be_as_long_as_one_likes(model):
+    assert model.generate([[0]], 30, timeout=sys.maxsize) == [SCRIPT]
 
 
 def raise_key_error(*_):
