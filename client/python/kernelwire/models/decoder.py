@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import kernelwire as kw
 from kernelwire._generation.step_graph import StepOptions
+from kernelwire._tensors.dim import maximum_of
 from kernelwire.models.layers.architecture import Architecture, Sequences
 from kernelwire.models.network import Network
 from kernelwire.models.weights import Weights
@@ -25,6 +27,12 @@ class Decoder(Network, kw.StepGraph):
             embedding, head = self.checkpoint.tensors.tie(embedding, head, shape)
         x = self.last(model.layers(model.embed(embedding)))
         self.output_logits(model.logits(model.final_norm(x), head))
+
+    def cache(self, rows: kw.Tensor) -> kw.Tensor:
+        pool = super().cache(rows)
+        row_bytes = math.prod(map(maximum_of, rows.shape[1:])) * pool.dtype.itemsize
+        self._cache_bytes += self.generation.cache_tokens * row_bytes
+        return pool
 
 
 def build_decoder(family: type[Architecture], weights: Weights, step: StepOptions) -> Decoder:

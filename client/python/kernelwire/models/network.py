@@ -56,6 +56,7 @@ class Network(kw.Graph):
         self.checkpoint, self.config = weights.checkpoint, weights.checkpoint.config
         self._weights = weights
         self._declared: dict[str, tuple[kw.Tensor, LazyWeight]] = {}
+        self._cache_bytes = 0  # Of a KV cache whose size the caller has set.
 
     def weight(self, name: str, shape: Sequence[int | None], dtype: DTypeLike = None) -> kw.Tensor:
         """A weight of the checkpoint, which must have this shape. None stands for any size."""
@@ -145,13 +146,19 @@ class Network(kw.Graph):
 
     def bind(self) -> kw.BoundPlan:
         """Compiles the graph, and binds its weights."""
-        return self.compile().bind(self.upload())
+        with self._weights.released_on_failure():
+            return self.compile().bind(self.upload())
+
+    def lazy_weights(self) -> dict[str, LazyWeight]:
+        """By the name of their input. Refuses a checkpoint that has tensors left over."""
+        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        return {name: weight for name, (_, weight) in self._declared.items()}
 
     def check(self) -> None:
         """Refuses a checkpoint with tensors left over, or one that the server has no room for."""
-        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        weights = self.lazy_weights()
         if client := self._weights.client:
-            self._weights.require_room(self._lazy_weights(), client.server_info())
+            self._weights.require_room(weights, client.server_info(), self._cache_bytes)
 
     def compile(self) -> kw.Plan:
         """Comes before `upload`, so that a refused model costs no upload."""
@@ -160,8 +167,11 @@ class Network(kw.Graph):
 
     def upload(self) -> dict[str, kw.ResidentTensor]:
         """The graph's weights by name. It uploads those that are not yet resident."""
-        missing = self._weights.missing(self._lazy_weights())
-        with self._progress("Uploading", missing.values()) as bar:
+        missing = self._weights.missing(self.lazy_weights())
+        with (
+            self._weights.released_on_failure(),
+            self.progress("Uploading", missing.values()) as bar,
+        ):
             for name, weight in missing.items():
                 self._weights.upload(name, weight, bar.update)
         return {name: self._weights.resident[name] for name in self._declared}
@@ -175,18 +185,15 @@ class Network(kw.Graph):
         **batching: Unpack[BatchOptions],
     ) -> None:
         """Writes a saved model from the checkpoint, one weight at a time. It asks no server."""
-        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
-        with self._progress("Saving", (w for _, w in self._declared.values())) as bar:
+        with self.progress("Saving", self.lazy_weights().values()) as bar:
             weights = {
                 IoTensor(tensor.descriptor): _counted(weight, bar)
                 for tensor, weight in self._declared.values()
             }
             block(saved_model.save(folder, self.proto, weights, batching, files, generation))
 
-    def _lazy_weights(self) -> dict[str, LazyWeight]:
-        return {name: weight for name, (_, weight) in self._declared.items()}
-
-    def _progress(self, activity: str, weights: Iterable[LazyWeight]) -> Any:
+    def progress(self, activity: str, weights: Iterable[LazyWeight]) -> Any:
+        """A bar that counts their bytes."""
         total = total_bytes(weights)
         hidden = not (self.checkpoint.progress and total)
         return tqdm.tqdm(desc=activity, total=total, unit="B", unit_scale=True, disable=hidden)

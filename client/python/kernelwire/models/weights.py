@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import grpc
 
@@ -83,19 +84,24 @@ class Weights:
         return {name: weight for name, weight in weights.items() if name not in self.resident}
 
     def require_room(
-        self, weights: Mapping[str, LazyWeight], info: proto.GetServerInfoResponse
+        self,
+        weights: Mapping[str, LazyWeight],
+        info: proto.GetServerInfoResponse,
+        cache_bytes: int = 0,
     ) -> None:
-        """Refuses weights that exceed what the server's limits have left for this caller."""
+        """Refuses a model that exceeds what the server's limits have left for this caller."""
         held = {
             "max_resident_bytes": info.memory.resident_bytes,
             "max_tenant_resident_bytes": info.memory.tenant_resident_bytes,
         }
         flag = min(held, key=lambda flag: info.limits[flag] - held[flag])
         needed, room = total_bytes(self.missing(weights).values()), info.limits[flag] - held[flag]
-        if needed > room:
+        if needed + cache_bytes > room:
+            cache = f", its cache_tokens take {_readable(cache_bytes)}" if cache_bytes else ""
             message = (
-                f"the weights of {self.checkpoint.name} take {_readable(needed)}, and the server"
-                f" has room for {_readable(room)} of its --{flag}, {_readable(info.limits[flag])}"
+                f"the weights of {self.checkpoint.name} take {_readable(needed)}{cache}, and the"
+                f" server has room for {_readable(room)} of its --{flag},"
+                f" {_readable(info.limits[flag])}"
             )
             raise refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "OUT_OF_MEMORY", message)
 
@@ -105,15 +111,24 @@ class Weights:
             self.resident[name] = client.upload(weight.load())
             on_bytes(total_bytes([weight]))
             return
-        tensor = client.allocate(weight.shape, weight.dtype)
+        tensor = self.resident[name] = client.allocate(weight.shape, weight.dtype)
         for place, part in places(weight.parts):
             tensor.view(part.shape, offset=place.start).write(part.load())
             on_bytes(total_bytes([part]))
-        self.resident[name] = tensor
 
     def release(self) -> None:
         while self.resident:
             self.resident.popitem()[1].release()
+
+    @contextlib.contextmanager
+    def released_on_failure(self) -> Iterator[None]:
+        """Leaves the room to the next attempt. The error's traceback would keep the weights."""
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(kw.Error):
+                self.release()
+            raise
 
 
 def total_bytes(weights: Iterable[LazyWeight]) -> int:

@@ -104,6 +104,34 @@ def test_a_local_model_that_does_not_fit_is_refused_before_any_upload(start_serv
         assert client.server_info().memory.resident_tensors == 0
 
 
+def test_a_cache_that_does_not_fit_is_refused_before_the_download(start_server, hub):
+    # A token has a key and a value in each of 2 layers, of 2 heads of 16 floats: 512 bytes.
+    with start_server(f"--max_resident_bytes={8 << 20}").connect() as client:
+        with refused("RESOURCE_EXHAUSTED", "6.1. MiB, its cache_tokens take 2.00 MiB.*8.00 MiB"):
+            load(client, "someone/model", cache_tokens=4096)
+        assert not (hub.snapshot / "model.safetensors").exists()
+        load(client, "someone/model", cache_tokens=4096, cache_dtype="float16")
+
+
+@pytest.mark.parametrize("kind", [load, Encoder])
+def test_a_load_that_fails_halfway_leaves_nothing_on_the_server(start_server, llama, kind):
+    write_tensors(llama, read_tensors(llama) | {"model.norm.weight": np.full(64, 1e5, np.float32)})
+    with start_server().connect() as client:
+        with refused("INVALID_ARGUMENT", "too large for float16"):
+            kind(client, llama, dtype="float16")
+        assert client.server_info().memory.resident_bytes == 0
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_an_upload_from_asyncio_shows_its_progress(server, llama, capsys, progress):
+    async def upload():
+        async with aio.Client(server.address) as client:
+            await AsyncEncoder.load(client, llama, progress=progress)
+
+    asyncio.run(upload())
+    assert ("Uploading: 100%" in capsys.readouterr().err) == progress
+
+
 @pytest.mark.parametrize("cause", ["hidden_act", "v_head.weight"])
 def test_an_unknown_setting_or_tensor_is_refused_before_the_download(client, hub, cause):
     write_tensors(hub.source, read_tensors(hub.source) | {"v_head.weight": np.ones(4)})

@@ -18,7 +18,7 @@ from kernelwire.models.encoders.handles import Handle
 from kernelwire.models.encoders.layouts import Ragged
 from kernelwire.models.encoders.preprocessor import TextOrPair
 from kernelwire.models.encoders.recipe import ClassifierRecipe, EmbedderRecipe, LoadOptions, Recipe
-from kernelwire.models.weights import Weights
+from kernelwire.models.weights import Weights, total_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -42,9 +42,11 @@ class AsyncUploaded(Handle):
         plan = await client.compile(graph)
         async with contextlib.AsyncExitStack() as held:
             resident = {}
-            for name, weight in lazy_weights.items():
-                tensor = await client.upload(await asyncio.to_thread(weight.load))
-                resident[name] = await held.enter_async_context(tensor)
+            with graph.progress("Uploading", lazy_weights.values()) as bar:
+                for name, weight in lazy_weights.items():
+                    tensor = await client.upload(await asyncio.to_thread(weight.load))
+                    resident[name] = await held.enter_async_context(tensor)
+                    bar.update(total_bytes([weight]))
             bound = await held.enter_async_context(await plan.bind(resident))
             model = cls(recipe.preprocessor, BatchRunner(bound._runner, Ragged, graph.limits))
             model._recipe, model._weights, model._held = recipe, weights, held.pop_all()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import kernelwire as kw
-from kernelwire._saving.saved_model import LazyWeight
 from kernelwire.models.config import Config
 from kernelwire.models.encoders.layouts import Layout, Limits
 from kernelwire.models.layers.architecture import Sequences
@@ -40,11 +39,6 @@ class Backbone(Network, abc.ABC):
     @abc.abstractmethod
     def logits(self, labels: int) -> kw.Tensor:
         """[batch, labels], as the family's ForSequenceClassification gives of texts or pairs."""
-
-    def lazy_weights(self) -> dict[str, LazyWeight]:
-        """By the name of their input, for a client that uploads them itself."""
-        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
-        return {name: weight for name, (_, weight) in self._declared.items()}
 
     def sequences(self, attend: Callable[..., kw.Tensor]) -> Sequences:
         """The batch, as the layers of language models take it."""
