@@ -15,6 +15,7 @@ from kernelwire._saving import saved_model
 from kernelwire._saving.saved_model import BatchOptions, Folder, LazyWeight
 from kernelwire._tensors.dtypes import Array, DTypeLike, as_dtype
 from kernelwire.models.config import Config
+from kernelwire.models.formats import unused_scales
 from kernelwire.models.formats.stored_layer import StoredLayer
 from kernelwire.models.matrix import Matrix, join
 from kernelwire.models.weights import Weights, total_bytes
@@ -151,7 +152,8 @@ class Network(kw.Graph):
 
     def lazy_weights(self) -> dict[str, LazyWeight]:
         """By the name of their input. Refuses a checkpoint that has tensors left over."""
-        self.checkpoint.tensors.require_all_claimed(self.HARMLESS_TENSORS)
+        harmless = [*self.HARMLESS_TENSORS, *unused_scales(self.config)]
+        self.checkpoint.tensors.require_all_claimed(harmless)
         return {name: weight for name, (_, weight) in self._declared.items()}
 
     def check(self) -> None:

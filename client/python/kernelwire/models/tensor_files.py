@@ -52,6 +52,10 @@ class TensorFiles:
         prefix = f"{name}."
         return any(each.startswith(prefix) for each in self._stored)
 
+    def key(self, name: str) -> str:
+        """Its name in the file."""
+        return self._find(name).key
+
     def shape(self, name: str) -> list[int]:
         return self._find(name).shape
 

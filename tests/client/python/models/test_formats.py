@@ -1,5 +1,6 @@
 """A quantized checkpoint gives what transformers gives for the weights that it stands for."""
 
+import itertools
 import re
 import shutil
 import zlib
@@ -80,8 +81,10 @@ FORMATS = {
     ),
     "fp8 by tensor": (FP8, partial(writers.fp8, block="tensor")),
     "fp8 by block": (FP8_BLOCKS, partial(writers.fp8, block=(48, 64), scale="weight_scale_inv")),
+    "fp8 by half": (FP8, lambda rng, shape: writers.fp8(rng, shape, (shape[0] // 2, shape[1]))),
     "mxfp4": ({"quant_method": "mxfp4"}, writers.mxfp4),
 }
+ONLY_FOR_EXPERTS = ["fp8 by half", "mxfp4"]
 
 
 @pytest.fixture
@@ -115,7 +118,7 @@ def save(decoders, rng, tmp_path):
     return save
 
 
-@pytest.mark.parametrize("format_name", [name for name in FORMATS if name != "mxfp4"])
+@pytest.mark.parametrize("format_name", [name for name in FORMATS if name not in ONLY_FOR_EXPERTS])
 def test_a_format_gives_the_weights_that_it_stands_for(assert_generates_alike, save, format_name):
     assert_generates_alike(*save("llama", format_name))
 
@@ -128,6 +131,8 @@ def test_a_format_gives_the_weights_that_it_stands_for(assert_generates_alike, s
         ("mixtral", "awq", {}),
         ("mixtral", "gptq desc_act", {"own_orders": True}),
         ("mixtral", "fp8 by block", {"stacked": True}),
+        ("mixtral", "fp8 by tensor", {"stacked": True}),
+        ("mixtral", "fp8 by half", {"stacked": True, "layers": "gate_up_proj"}),
         ("deepseek_v3", "fp8 by block", {}),
         ("deepseek_v3", "gptq desc_act", {}),
         ("gpt_oss", "mxfp4", {"layers": r"experts\..*_proj"}),
@@ -163,11 +168,10 @@ def test_weights_stay_quantized_on_the_device_and_in_a_saved_model(
     [
         ({**GPTQ, "bits": 3}, "bits is 3"),
         ({**GPTQ, "checkpoint_format": "marlin"}, "marlin"),
-        ({**GPTQ, "dynamic": {"+:.*down_proj": {"bits": 8}}}, "dynamic"),
+        ({**GPTQ, "dynamic": {"+:.*down_proj": {"bits": 2}}}, "down_proj: bits is 2"),
         ({**AWQ, "version": "gemv"}, "gemv"),
         ({**FP8, "fmt": "e5m2"}, "e5m2"),
         ({**INT4, "format": "marlin-24"}, "marlin-24"),
-        ({**INT4, "kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ({**INT4, "transform_config": {"config_groups": {}}}, "transform_config"),
         ({**INT4, "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed("float", num_bits=4, strategy="tensor_group"), "num_bits is 4"),
@@ -184,6 +188,7 @@ def test_a_format_is_refused_by_name_without_the_weights(client, tmp_path, setti
     [
         ("gptq", {"sym": True}, "UNIMPLEMENTED", "qzeros contradicts"),
         ("gptq desc_act", {"desc_act": False}, "UNIMPLEMENTED", "g_idx contradicts"),
+        ("gptq", {"dynamic": {"+:*down": {}}}, "INVALID_ARGUMENT", "no regular expression"),
         ("gptq", {"group_size": 64}, "INVALID_ARGUMENT", r"scales is \[4, 128\]"),
         ("fp8 by block", {"weight_block_size": [128, 128]}, "INVALID_ARGUMENT", "weight_scale_inv"),
         ("fp8 by tensor", {"quant_method": "awq"}, "UNIMPLEMENTED", "F8_E4M3"),
@@ -206,6 +211,60 @@ def test_gptq_may_store_a_bias_of_zeros_for_a_layer_that_has_none(
     assert_generates_alike(folder, plain)
     write_tensors(folder, read_tensors(folder) | {f"{QUERY}.bias": np.ones(128, np.float16)})
     with refused("UNIMPLEMENTED", "q_proj.bias contradicts"):
+        load(client, folder)
+
+
+def test_gptq_layers_take_the_first_dynamic_rule_that_matches(assert_generates_alike, save, rng):
+    folder, plain = save("llama", "gptq", layers=r"mlp\..*_proj")
+    dynamic = {
+        "-:.*self_attn.*": {},
+        "up_proj": {"group_size": 16},  # A pattern must match from the start of a name.
+        r"+:model\.layers\.1\..*up_proj$": {"bits": 8, "sym": True},
+        ".*(up|down)_proj": {"group_size": 64},
+    }
+    tensors, weights = read_tensors(folder), read_tensors(plain)
+    for index, projection in itertools.product((0, 1), ("up", "down")):
+        layer = f"model.layers.{index}.mlp.{projection}_proj"
+        is_wide = (index, projection) == (1, "up")
+        options = {"bits": 8, "symmetric": True} if is_wide else {"group_size": 64}
+        weight = weights[f"{layer}.weight"]
+        parts, weight[...] = writers.gptq(rng, weight.shape, **options)
+        tensors |= {f"{layer}.{part}": tensor.copy() for part, tensor in parts.items()}
+    write_tensors(folder, tensors)
+    write_tensors(plain, weights)
+    edit_json(folder / "config.json", quantization_config=GPTQ | {"dynamic": dynamic})
+    assert_generates_alike(folder, plain)
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({**FP8, "kv_cache_scheme": "static"}, ["kv_scale", "k_proj.output_scale"]),
+        (
+            {
+                **compressed("float"),
+                "config_groups": {
+                    "group_0": {"weights": None, "input_activations": {"type": "float"}},
+                    "group_1": {"weights": {"type": "float"}},
+                },
+                "kv_cache_scheme": {"num_bits": 8, "type": "float"},
+            },
+            ["q_scale", "k_scale", "v_scale", "k_zero_point"],
+        ),
+    ],
+)
+def test_the_scales_of_a_kv_cache_go_unused(assert_generates_alike, save, settings, names):
+    folder, plain = save("llama", "fp8 by tensor", layers="none")
+    scales = {f"model.layers.1.self_attn.{name}": np.float32([0.3]) for name in names}
+    write_tensors(folder, read_tensors(folder) | scales)
+    edit_json(folder / "config.json", quantization_config=settings)
+    assert_generates_alike(folder, plain)
+
+
+def test_an_input_scale_is_refused_where_the_format_has_none(client, save):
+    folder, _ = save("llama", "awq")
+    write_tensors(folder, read_tensors(folder) | {f"{QUERY}.input_scale": np.float32([0.3])})
+    with refused("UNIMPLEMENTED", "q_proj.input_scale"):
         load(client, folder)
 
 

@@ -17,6 +17,12 @@ _METHODS = {
     "gptq": gptq,
     "mxfp4": mxfp4,
 }
+# These formats store scales for rounding activations and the cache, which never take them here.
+_ROUND_ACTIVATIONS = ("compressed-tensors", "fbgemm_fp8", "fp8")
+_ACTIVATION_SCALES = [
+    r".*[._](activation|input)_scale",
+    r".*\.self_attn\.(q|k|v|kv|k_proj\.output|v_proj\.output)_(scale|zero_point)",
+]
 
 
 def reader_of(config: Config) -> Reader | None:
@@ -24,3 +30,9 @@ def reader_of(config: Config) -> Reader | None:
     if settings := config.section("quantization_config"):
         return _METHODS[settings.choice("quant_method", _METHODS)](settings)
     return None
+
+
+def unused_scales(config: Config) -> list[str]:
+    """Patterns of the tensors that the checkpoint's format may hold to no effect."""
+    method = config.section("quantization_config").get("quant_method")
+    return _ACTIVATION_SCALES if method in _ROUND_ACTIVATIONS else []

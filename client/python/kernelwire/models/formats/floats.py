@@ -19,7 +19,6 @@ _MXFP4_GROUP = 32
 def fp8(settings: Config) -> Reader:
     settings.choice("activation_scheme", ["dynamic", "static"], "dynamic")
     settings.choice("fmt", ["e4m3"], "e4m3")
-    settings.require_default("kv_cache_scheme")
     blocks = [block_of(settings, "weight_block_size")] if settings.get("weight_block_size") else []
     return lambda layer: scaled_fp8(layer, blocks)
 
@@ -40,15 +39,14 @@ def scaled_fp8(layer: StoredLayer, blocks: Collection[tuple[int, int]]) -> Matri
     outputs, inputs = layer.claim("weight", [layer.outputs, layer.inputs], ["F8_E4M3"])
     stored = layer.claim(part, layer.shape_of(part), [*FLOAT_TYPES, "F8_E8M0"])
     shape = (*stored, 1, 1)[: max(2, len(stored))]
-    for block in (*blocks, (outputs, inputs), (1, inputs)):
+    # Stacked experts may have a scale for the gate, and one for the up projection.
+    halves = [(count_blocks(outputs, 2), inputs)] if layer.expert else []
+    for block in (*blocks, (outputs, inputs), (1, inputs), *halves):
         if shape == (count_blocks(outputs, block[0]), count_blocks(inputs, block[1])):
             break
     else:
         expected = f"one scale for each tensor, output or block of a [{outputs}, {inputs}] weight"
         raise invalid(f"{layer.name_of(part)} is {stored}; expected {expected}")
-    # Activations are never rounded to FP8, so they need no scale.
-    for unused in filter(layer.has, ("input_scale", "activation_scale")):
-        layer.claim(unused, layer.shape_of(unused))
     scales = layer.by_group(outputs, block, FLOAT32, lambda: layer.read(part).reshape(shape))
     matrix = layer.matrix(outputs, _E4M3, lambda: layer.read("weight"))
     return dataclasses.replace(matrix, scales=scales)

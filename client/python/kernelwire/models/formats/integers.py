@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -21,17 +22,38 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def gptq(settings: Config) -> Reader:
+    """The first pattern of `dynamic` that matches a layer's name overrides its settings."""
+    usual, dynamic = _uniform_gptq(settings), settings.section("dynamic")
+    rules = []
+    for pattern in dynamic:
+        if pattern.startswith("-:"):  # Its layers are stored unquantized.
+            continue
+        try:
+            matches = re.compile(pattern.removeprefix("+:")).match
+        except re.error as error:
+            raise invalid(f"{dynamic.place}: {pattern} is no regular expression: {error}") from None
+        overrides = dynamic.section(pattern)
+        rules.append((matches, _uniform_gptq(Config(overrides.place, settings | overrides))))
+
+    def read(layer: StoredLayer) -> Matrix | None:
+        if not layer.has("qweight"):
+            return None
+        name = layer.tensors.key(layer.name_of("qweight")).removesuffix(".qweight")
+        return next((reader for matches, reader in rules if matches(name)), usual)(layer)
+
+    return read
+
+
+def _uniform_gptq(settings: Config) -> Reader:
     bits, group_size = bits_of(settings, "bits"), _group_size(settings)
     is_symmetric, is_sorted = settings.flag("sym", True), settings.flag("desc_act")
     setting = "checkpoint_format" if settings.has("checkpoint_format") else "format"
     # The first version stores each zero point less one.
     zero_offset = int(settings.choice(setting, ["gptq", "gptq_v2"], "gptq") == "gptq")
-    for name, default in {"dynamic": None, "is_marlin_format": False, "rotation": None}.items():
-        settings.require_default(name, default)
+    settings.require_default("is_marlin_format", False)
+    settings.require_default("rotation")
 
-    def read(layer: StoredLayer) -> Matrix | None:
-        if not layer.has("qweight"):
-            return None
+    def read(layer: StoredLayer) -> Matrix:
         size = group_size or layer.inputs
         outputs = layer.claim("qweight", [_words(layer.inputs, bits), layer.outputs], _WORDS)[1]
         groups = layer.claim("scales", [count_blocks(layer.inputs, size), outputs])[0]
