@@ -155,6 +155,18 @@ def test_deepseek_as_it_was_first_published(assert_generates_alike, save):
     assert_generates_alike(folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("gemma2", ["hidden_activation"]), ("mixtral", ["rms_norm_eps", "rope_theta"])],
+)
+def test_a_null_setting_takes_the_default_of_its_family(client, decoders, save, family, settings):
+    folder = save(family)
+    respell(folder, ["rope_parameters", *settings])
+    expected = decoders.next_logits(folder, PROMPTS, "float32")
+    respell(folder, [], **dict.fromkeys(settings))
+    assert_accurate(load(client, folder).logits(PROMPTS), *expected)
+
+
 def test_long_rope_ends_a_sequence_where_transformers_would_change_factors(client, decoders, save):
     folder, longest = save("phi3", **{ORIGINAL: 18}), PROMPTS[0][:18]
     with pytest.warns(UserWarning, match="sequences end at 18 tokens"):

@@ -11,6 +11,14 @@ import kernelwire as kw
 from kernelwire.models.config import Config
 from kernelwire.models.network import Network
 
+# Null turns other settings off, such as a window. These cannot be off, so null is their default.
+_ALWAYS_SET = (
+    "hidden_activation",
+    "original_max_position_embeddings",
+    "rms_norm_eps",
+    "rope_theta",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
@@ -42,7 +50,8 @@ class Architecture(abc.ABC):
 
     @classmethod
     def settings(cls, stored: Config) -> Config:
-        return Config(stored.place, {**cls.DEFAULTS, **stored})
+        given = {k: v for k, v in stored.items() if v is not None or k not in _ALWAYS_SET}
+        return Config(stored.place, {**cls.DEFAULTS, **given})
 
     @classmethod
     def max_length(cls, stored: Config) -> int:
