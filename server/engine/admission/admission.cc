@@ -30,7 +30,7 @@ void Admission::Ticket::Refund() {
 Admission::Admission(const Limits& limits)
     : calls_("calls in progress", limits, &Limits::max_inflight_calls, Reason::kOverloaded),
       bytes_("bytes in flight", limits, &Limits::max_inflight_bytes, Reason::kOverloaded),
-      streams_("open streams", limits, &Limits::max_open_streams),
+      streams_("open streams", limits, &Limits::max_open_streams, Reason::kOverloaded),
       watches_("health watches", limits, &Limits::max_open_streams) {}
 
 absl::StatusOr<std::shared_ptr<Admission::Ticket>> Admission::IssueTicket(std::string_view tenant,
@@ -48,23 +48,26 @@ absl::StatusOr<std::shared_ptr<Admission::Ticket>> Admission::IssueTicket(std::s
 }
 
 absl::StatusOr<Quota::Share> Admission::ReserveCall(std::string_view tenant) {
-  absl::StatusOr<Quota::Share> share = calls_.Take(tenant, 1);
-  if (!share.ok()) return WithPushback(share.status());
-  return share;
+  return TakeOrPushBack(calls_, tenant, 1);
 }
 
 absl::StatusOr<Quota::Share> Admission::ReserveBytes(std::string_view tenant, int64_t bytes) {
-  absl::StatusOr<Quota::Share> share = bytes_.Take(tenant, bytes);
-  if (!share.ok()) return WithPushback(share.status());
-  return share;
+  return TakeOrPushBack(bytes_, tenant, bytes);
 }
 
 absl::StatusOr<Quota::Share> Admission::OpenStream(std::string_view tenant) {
-  return streams_.Take(tenant, 1);
+  return TakeOrPushBack(streams_, tenant, 1);
 }
 
 absl::StatusOr<Quota::Share> Admission::OpenWatch(std::string_view tenant) {
   return watches_.Take(tenant, 1);
+}
+
+absl::StatusOr<Quota::Share> Admission::TakeOrPushBack(Quota& quota, std::string_view tenant,
+                                                       int64_t amount) const {
+  absl::StatusOr<Quota::Share> share = quota.Take(tenant, amount);
+  if (!share.ok()) return WithPushback(share.status());
+  return share;
 }
 
 absl::Status Admission::WithPushback(absl::Status status) const {

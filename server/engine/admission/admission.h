@@ -85,6 +85,8 @@ class Admission {
                                                       const Request& request);
   // Adds to a quota's refusal how long to wait, if that can help.
   absl::Status WithPushback(absl::Status status) const;
+  absl::StatusOr<Quota::Share> TakeOrPushBack(Quota& quota, std::string_view tenant,
+                                              int64_t amount) const;
   void Enter(Phase phase, const absl::Status& reason);
 
   Quota calls_;

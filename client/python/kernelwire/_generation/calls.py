@@ -24,8 +24,6 @@ from kernelwire._rpc.transport import raise_if_set
 _MAX_OPEN_CALLS = 640
 # A signal that reaches another thread does not wake the main one, which has to look for it.
 _POLL_SECONDS = 0.2
-# Longer is as good as for ever, and gRPC would take a much later deadline to have passed.
-_MAX_TIMEOUT_SECONDS = 1e9
 
 
 class Calls:
@@ -125,8 +123,7 @@ class Calls:
         async def attempt(seconds: float | None, metadata: Metadata) -> Error | None:
             """Raises only what may be retried: the caller cannot give tokens back."""
             raise_if_set(self._abandoned)
-            timeout = None if seconds is None or seconds > _MAX_TIMEOUT_SECONDS else seconds
-            rpc = transport.method("Generate")(request, timeout=timeout, metadata=metadata)
+            rpc = transport.method("Generate")(request, timeout=seconds, metadata=metadata)
             self._open[index] = rpc
             transport.open_rpcs.add(rpc)
             try:

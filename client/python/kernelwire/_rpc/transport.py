@@ -28,6 +28,8 @@ _T = TypeVar("_T")
 
 # Until a server has answered, a failure most likely means a wrong address or certificate.
 _FIRST_CONTACT_PATIENCE_SECONDS = 0.25
+# Longer is as good as for ever, and gRPC would take a much later deadline to have passed.
+_MAX_TIMEOUT_SECONDS = 1e9
 
 
 class Transport(abc.ABC):
@@ -106,6 +108,8 @@ class Transport(abc.ABC):
     ) -> _T:
         """Awaits attempt(seconds left, metadata), and again for as long as Retry says."""
         left = self.timeout if timeout is None else timeout
+        if left is not None and left > _MAX_TIMEOUT_SECONDS:
+            left = None
         deadline = math.inf if left is None else time.monotonic() + left
         metadata, retry = self.metadata, None
         while True:

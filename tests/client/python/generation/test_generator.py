@@ -155,17 +155,21 @@ def test_prompts_that_the_server_has_no_room_for_wait_for_the_others(start_serve
     assert outputs == [list(b"abcdefg" * 150)[index % 3 :][:1000] for index in range(12)]
 
 
-def test_a_server_that_has_room_for_no_prompt_is_an_error(start_server):
-    with kw.Client(start_server("--max_inflight_calls=1").address, retry_timeout=0.1) as client:
+@pytest.mark.parametrize("limit", ["max_inflight_calls", "max_open_streams"])
+def test_a_server_that_has_room_for_no_prompt_says_when_to_try_again(start_server, limit):
+    with kw.Client(start_server(f"--{limit}=1").address, retry_timeout=0.1) as client:
         model = endless(client)
         other = model.stream([0])
         next(other)
-        with refused("RESOURCE_EXHAUSTED", "max_inflight_calls"):
+        with pytest.raises(kw.Error, match=limit) as refusal:
             model.generate([[0]] * 3, 1)
+    assert (refusal.value.reason, refusal.value.retry_after > 0) == ("OVERLOADED", True)
 
 
-def test_a_timeout_may_be_as_long_as_one_likes(model):
+def test_a_timeout_may_be_as_long_as_one_likes(model, start_server):
     assert model.generate([[0]], 30, timeout=sys.maxsize) == [SCRIPT]
+    with kw.Client(start_server().address, timeout=sys.maxsize) as client:
+        assert client.matmul(np.float32([[2]]), np.float32([[3]])) == 6
 
 
 def raise_key_error(*_):

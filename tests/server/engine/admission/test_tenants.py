@@ -83,7 +83,8 @@ def test_a_tenant_cannot_take_every_stream(tenants):
     assert floats(next(held).result) == -1
 
     second = alice.start("Download", proto.DownloadRequest())
-    assert failure(second) == ("RESOURCE_EXHAUSTED", "LIMIT_EXCEEDED")
+    assert failure(second) == ("RESOURCE_EXHAUSTED", "OVERLOADED")
+    assert "grpc-retry-pushback-ms" in dict(second.trailing_metadata())
     assert "--max_open_streams is 2 and --tenant_share_percent is 50" in second.details()
     assert len(list(bob.start("ExecuteStream", iter([call])))) == 1
     calls.put(None)
