@@ -85,8 +85,10 @@ class LanguageModel(kw.Generator):
         graph.generation.stop_tokens.extend(t for t in end_tokens if t < graph.vocabulary)
         if client is not None:
             self._plan = graph.compile()
-            binding = bind_language_model(client._session, graph, graph.upload(), self._conventions)
-            super().__init__(block(binding))
+            with self._weights.released_on_failure():
+                weights = graph.upload()
+                binding = bind_language_model(client._session, graph, weights, self._conventions)
+                super().__init__(block(binding))
 
     @property
     def _runner(self) -> GenerationRunner:

@@ -122,6 +122,16 @@ def test_a_load_that_fails_halfway_leaves_nothing_on_the_server(start_server, ll
         assert client.server_info().memory.resident_bytes == 0
 
 
+def test_a_model_that_the_server_refuses_to_bind_leaves_nothing_there(start_server, llama):
+    with start_server("--max_bound_plans=1").connect() as client:
+        first = load(client, llama, cache_tokens=64)
+        held = client.server_info().memory.resident_bytes
+        with refused("RESOURCE_EXHAUSTED", "max_bound_plans"):
+            load(client, llama, cache_tokens=64)
+        assert client.server_info().memory.resident_bytes == held
+        first.release()
+
+
 @pytest.mark.parametrize("progress", [True, False])
 def test_an_upload_from_asyncio_shows_its_progress(server, llama, capsys, progress):
     async def upload():
