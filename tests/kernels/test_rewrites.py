@@ -112,6 +112,13 @@ def with_groups(g, q, k, v, bias):
     return joined((g.softmax(scores) @ v).reshape(B, H, Q, D))
 
 
+def with_unit_axes(g, q, k, v):
+    """As PyTorch spells einsum."""
+    scores = (heads(q) @ swap(heads(k))).reshape(B, H, Q, 1, K).transpose(0, 1, 2, 4, 3)
+    probabilities = g.softmax(scores.reshape(B, H, Q, K) / 4).reshape(B, H, Q, K, 1)
+    return joined(probabilities.transpose(0, 1, 4, 2, 3).reshape(B, H, Q, K) @ heads(v))
+
+
 def with_one_projection(g, qkv):
     return attend(g, *(qkv[:, :, i * H * D : (i + 1) * H * D] for i in range(3)))
 
@@ -120,6 +127,7 @@ QKV = (B, Q, H * D), (B, K, H * D), (B, K, H * D)
 GROUPED_QKV = (B, Q, H * D), (B, K, 2 * D), (B, K, 2 * D)
 ATTENTIONS = {
     "plain": (attend, *QKV),
+    "unit axes": (with_unit_axes, *QKV),
     "one projection": (with_one_projection, (B, Q, 3 * H * D)),
     "matrices": (lambda g, q, k, v: g.softmax(q @ k * -0.25) @ v, (Q, D), (D, K), (K, 24)),
     "scaled q and k": (
@@ -279,6 +287,16 @@ def test_a_cast_to_a_narrower_type_still_rounds(check):
     # Their products are exact in float32, so every device rounds the same scores.
     q, k = (np.arange(math.prod(shape)).reshape(shape) % 61 / 64 for shape in QKV[:2])
     assert check(formula, np.float32, q.astype(np.float32), k.astype(np.float32), QKV[2]) == []
+
+
+def test_scores_that_views_shuffle_stay(check):
+    def formula(g, q, k, v):
+        def shuffled(scores):
+            return scores.reshape(B, H, Q, 7, 10).transpose(0, 1, 2, 4, 3).reshape(B, H, Q, K)
+
+        return attend(g, q, k, v, shuffled)
+
+    assert check(formula, np.float32, *QKV) == []
 
 
 def test_probabilities_with_a_second_reader_stay(check):

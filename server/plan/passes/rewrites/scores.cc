@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 namespace kernelwire::rewrites {
@@ -152,6 +153,17 @@ class Reader {
   int steps_ = 2 * kMaxSteps;  // For all branches together.
 };
 
+// The input of a reshape, or of a transpose that moves only axes of size 1, as einsum's do.
+std::optional<ValueId> InSameOrder(const Pattern& pattern, ValueId id) {
+  const v1::Node& node = pattern.Producer(id);
+  if (node.has_reshape()) return Id(node.reshape().input());
+  if (!node.has_transpose()) return std::nullopt;
+  const ValueId input = Id(node.transpose().input());
+  auto moved = node.transpose().permutation() |
+               std::views::filter([&](int axis) { return pattern[input].dim(axis) != 1; });
+  return std::ranges::is_sorted(moved) ? std::optional(input) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<ValueId> Scale::Take(const Pattern& pattern, ValueId id) {
@@ -200,15 +212,18 @@ Layout OverBatch(const Layout& operand, const Value& product) {
 }
 
 std::optional<ValueId> Regrouped(const Pattern& pattern, ValueId id) {
-  const v1::Node& node = pattern.Producer(id);
-  if (!node.has_reshape()) return std::nullopt;
-  const Value& input = pattern[node.reshape().input()];
   const Value& output = pattern[id];
-  if (input.type != output.type || input.rank() < 2 || output.rank() < 2 ||
-      input.dim(-1) != output.dim(-1) || input.dim(-2) != output.dim(-2)) {
-    return std::nullopt;
+  if (output.rank() < 2) return std::nullopt;
+  for (int step = 0; step < kMaxSteps; ++step) {
+    const std::optional<ValueId> source = InSameOrder(pattern, id);
+    if (!source || pattern[*source].type != output.type) break;
+    id = *source;
+    const Value& input = pattern[id];
+    if (input.rank() >= 2 && input.dim(-1) == output.dim(-1) && input.dim(-2) == output.dim(-2)) {
+      return id;
+    }
   }
-  return Id(node.reshape().input());
+  return std::nullopt;
 }
 
 }  // namespace kernelwire::rewrites

@@ -43,7 +43,7 @@ std::optional<Pattern::Pair> Factors(const Pattern& pattern, ValueId id);
 // Stretches a matmul's operand over the batch of its `product`.
 Layout OverBatch(const Layout& operand, const Value& product);
 
-// The input of a reshape that regroups only the batch dimensions.
+// The input of a series of views that together regroup only the batch dimensions.
 std::optional<ValueId> Regrouped(const Pattern& pattern, ValueId id);
 
 }  // namespace kernelwire::rewrites
