@@ -18,6 +18,15 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _server_flag(text: str) -> tuple[str, str]:
+    name, equals, value = text.lstrip("-").partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} has no value; expected --NAME=VALUE")
+    if name in ("listen", "model_dir", "device"):
+        raise argparse.ArgumentTypeError(f"this command sets the server's --{name} itself")
+    return name, value
+
+
 def _parser() -> argparse.ArgumentParser:
     converting = argparse.ArgumentParser(add_help=False)
     converting.add_argument("model", help="a hub name or a folder")
@@ -39,6 +48,14 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelwire", "models")
     serve.add_argument("--cache_dir", type=Path, default=cache, help="for converted models")
+    serve.add_argument(
+        "--server_flag",
+        action="append",
+        type=_server_flag,
+        default=[],
+        metavar="FLAG",
+        help="for kernelwire-server, as in --server_flag=--metrics_listen=127.0.0.1:9090; repeats",
+    )
     serve.add_argument(
         "--gateway_flag",
         action="append",
@@ -69,6 +86,7 @@ def _run(arguments: argparse.Namespace) -> None:
         key=os.environ.get(KEY_VARIABLE, ""),
         device=arguments.device,
         cache=arguments.cache_dir,
+        server_flags=dict(arguments.server_flag),
         gateway_flags=arguments.gateway_flag,
     )
 

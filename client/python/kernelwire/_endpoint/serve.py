@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -42,6 +42,7 @@ def serve(
     key: str,
     device: str,
     cache: Path,
+    server_flags: Mapping[str, str],
     gateway_flags: Sequence[str],
 ) -> NoReturn:
     _refuse_addresses(gateway_flags)
@@ -59,8 +60,8 @@ def serve(
                 device = "cpu"  # Or the next server would say why once more.
                 options = dataclasses.replace(options, dtype=options.dtype or "float32")
             folder = convert_once(model, cache, options)
-        # The gateway cannot present a token.
-        stack.enter_context(server := Server({"model_dir": folder, "device": device}, token=None))
+        settings = {**server_flags, "model_dir": str(folder), "device": device}
+        stack.enter_context(server := Server(settings, token=None))  # The gateway can present none.
         name = _check_served(server, folder)
         aliases = [] if name == model or "=" in model else [f"--model-alias={model}={name}"]
         flags = [*_GATEWAY_FLAGS, *aliases, *gateway_flags]

@@ -73,6 +73,12 @@ def test_it_names_the_settings_that_the_gateway_drops(serve, model):
     assert "ignores logit_bias" in command.log()
 
 
+def test_the_server_takes_flags(serve, model):
+    command = serve(model, "--server_flag=--metrics_listen=127.0.0.1:0")
+    assert command.url
+    assert len(listening_hosts(children_of(command.process.pid))) == 4
+
+
 def test_the_gateway_takes_a_certificate(serve, model, certificates):
     files = {"cert": certificates.server.cert, "key": certificates.server.key}
     url = serve(model, *(f"--gateway_flag=--tls-{k}-path={file}" for k, file in files.items())).url
@@ -105,6 +111,7 @@ def test_when_one_process_dies_the_other_is_stopped(serve, model, victim):
         (["--gateway_flag=--host=127.0.0.2"], "use this command's own --host"),
         (["--gateway_flag=--hos", "--gateway_flag=127.0.0.2"], "use this command's own --host"),
         (["--gateway_flag=--port=0"], "use this command's own --port"),
+        (["--server_flag=--no_such_flag=1"], "Unknown command line flag 'no_such_flag'"),
         (["--dtype=float16"], "converted already"),
         (["--gateway_flag=--no-such-flag"], "unrecognized arguments: --no-such-flag"),
     ],
@@ -114,6 +121,16 @@ def test_a_mistake_is_named(serve, model, arguments, complaint):
     assert command.process.wait() == 1
     assert complaint in command.log()
     assert "Traceback" not in command.log()
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [("--listen=127.0.0.2:0", "sets the server's --listen"), ("--fusion", "--NAME=VALUE")],
+)
+def test_a_server_flag_that_cannot_be_passed_on_is_a_usage_error(serve, model, flag, complaint):
+    command = serve(model, f"--server_flag={flag}")
+    assert command.process.wait() == 2
+    assert complaint in command.log()
 
 
 def test_a_port_that_is_taken_is_refused(serve, model):
