@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
+import string
 import threading
 
 import pytest
@@ -111,13 +113,16 @@ def idle_and_ready(api, replicas):
 
 
 @contextlib.contextmanager
-def under_load(api):
+def under_load(api, tokens):
     """Fails unless every request that is sent meanwhile gets its whole answer."""
     done = threading.Event()
 
     def call():
-        while True:
-            assert complete(api, max_tokens=len(SCRIPT)).choices[0].text == SCRIPT.decode()
+        # Prompts that differ spread over the replicas.
+        for prompt in itertools.cycle(string.ascii_letters):
+            reply = complete(api, prompt, max_tokens=tokens)
+            assert reply.usage.completion_tokens == tokens
+            assert reply.choices[0].text.startswith(SCRIPT.decode())
             if done.wait(0.05):
                 return
 
@@ -172,16 +177,18 @@ def stream_on(api, replica, max_tokens):
 def test_a_killed_replica_fails_only_its_own_streams(api, replicas):
     victim, survivor = replicas
     with stream_on(api, victim, ENDLESS) as lost, stream_on(api, survivor, ENDLESS):
-        victim.kill()
-        with under_load(api), pytest.raises(openai.APIError, match="Stream error"):
-            list(lost)
+        with under_load(api, tokens=1000):
+            wait_until(lambda: victim.requests() > 1)
+            victim.kill()
+            with pytest.raises(openai.APIError, match="Stream error"):
+                list(lost)
         wait_until(lambda: survivor.requests() == 1)
     victim.start()
 
 
 def test_a_rolling_restart_loses_no_request(api, replicas):
     for replica in replicas:
-        with stream_on(api, replica, 500) as stream, under_load(api):
+        with stream_on(api, replica, 500) as stream, under_load(api, tokens=len(SCRIPT)):
             assert replica.server.stop() == 0
             assert list(stream)[-1].choices[0].finish_reason == "length"
             replica.start()
