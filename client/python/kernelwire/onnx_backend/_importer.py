@@ -142,9 +142,7 @@ class Importer:
         _table.check_types(node.op_type, self._opset, operands)
         nodes = self.target.graph.proto.nodes
         first_added = len(nodes)
-        context = _table.Node(
-            self.target, node.op_type, self._opset, node.output, lambda g: self._inline(g, field)
-        )
+        context = _table.Node(self.target, node, self._opset, lambda g: self._inline(g, field))
         result = joined.result(node, operands) or converter(context, *operands, **attributes)
         results = [result] if isinstance(result, Value) else result
         require(not any(node.output[len(results) :]), f"it gives only {len(results)} outputs")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from google.protobuf.message import DecodeError, Message
 
 from kernelwire._error import invalid
 from kernelwire._tensors.dtypes import Array
+from kernelwire.onnx_backend._table import NO_NEGATIVE_INDICES
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
@@ -33,6 +35,8 @@ _READ_ERRORS = (
     onnx.checker.ValidationError,
     onnx.parser.ParseError,
 )
+# These fail for a negative index, such as a label of -100, which ONNX would count from the end.
+_LOOKUP = re.compile(r"target=torch\.ops\.aten\.(embedding|index_select|gather)\.")
 
 
 class Source(NamedTuple):
@@ -87,6 +91,8 @@ def _adapted(node: onnx.NodeProto) -> onnx.NodeProto:
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             node.name = "/".join(filter(None, ast.literal_eval(entry.value)[-2:]))
+        elif entry.key == "pkg.torch.onnx.fx_node" and _LOOKUP.search(entry.value):
+            node.doc_string = NO_NEGATIVE_INDICES
     del node.metadata_props[:]
     for attribute in node.attribute:
         if node.op_type == "Resize" and attribute.s == b"align_corners":

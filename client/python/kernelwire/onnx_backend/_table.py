@@ -25,6 +25,8 @@ from kernelwire.onnx_backend._value import Value
 LATEST_OPSET = 28
 # The two names of the standard ops' domain.
 DOMAINS = "", "ai.onnx"
+# The doc string of a Gather or GatherElements that must fail for one.
+NO_NEGATIVE_INDICES = "kernelwire: no negative indices"
 
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]
 _C = TypeVar("_C", bound=Converter)
@@ -38,10 +40,22 @@ class Node:
     """What a converter may need beside the inputs and attributes."""
 
     target: Target
-    op: str
+    proto: onnx.NodeProto
     opset: int
-    outputs: Sequence[str]  # "" for one that is left out.
     inline: Callable[[onnx.GraphProto], Sequence[Value | None]]  # Converts a subgraph in place.
+
+    @property
+    def op(self) -> str:
+        return self.proto.op_type
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """An empty name stands for one that is left out."""
+        return self.proto.output
+
+    @property
+    def wraps_indices(self) -> bool:
+        return self.proto.doc_string != NO_NEGATIVE_INDICES
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])

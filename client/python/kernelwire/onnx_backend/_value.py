@@ -184,8 +184,8 @@ class Value:
         tensor = self.tensor[index]
         return self.like(tensor, tensor.shape)
 
-    def take(self, indices: Value, axis: int) -> Value:
-        """NumPy's take: negative indices count from the end."""
+    def take(self, indices: Value, axis: int, *, wraps: bool = True) -> Value:
+        """NumPy's take. Unless it `wraps`, a negative index in a call's data fails that call."""
         size = self.shape[axis]
         shape = replace_axis(self.shape, axis, *indices.shape)
         if indices.data is not None and indices.data.size == 1:
@@ -202,7 +202,7 @@ class Value:
             is_inside = np.all((-size <= indices.data) & (indices.data < size))
             require(is_inside, f"an index is outside a dimension of {size}")
             return self.constant(np.take(self.data, indices.data, axis))
-        tensor = self.graph.gather(self.tensor, indices.tensor, axis, wrap_negative=True)
+        tensor = self.graph.gather(self.tensor, indices.tensor, axis, wrap_negative=wraps)
         return self.like(tensor, tensor.shape).reshape(shape)
 
 

@@ -15,7 +15,7 @@ from kernelwire._error import Error, invalid, refusal
 from kernelwire._execution.explanation import Explanation
 from kernelwire._saving.saved_model import BatchOptions
 from kernelwire.torch._calls import ForwardOnly, default_client, to_torch
-from kernelwire.torch._export import converted, export, named_keywords, unsupported
+from kernelwire.torch._export import Decomposer, converted, export, named_keywords, unsupported
 from kernelwire.torch._shapes import DynamicShapes, by_parameter
 from kernelwire.torch._signature import Signature
 from kernelwire.torch._weights import WeightWatch
@@ -70,9 +70,16 @@ def compile(  # noqa: A001
             program = export(source, args, kwargs, dynamic_shapes)
     else:
         program = export(source, args, kwargs, dynamic_shapes)
-    signature = Signature(forward, program.exported_program)
-    client = default_client() if client is None else client
-    return CompiledModule(module, program, signature, dynamic_shapes, client, dtype, allow_tf32)
+    options = dynamic_shapes, default_client() if client is None else client, dtype, allow_tf32
+    decomposer = Decomposer(program)
+    while True:
+        signature = Signature(forward, program.exported_program)
+        try:
+            return CompiledModule(module, program, signature, *options)
+        except Error as error:
+            if (simpler := decomposer.without(error.faults, program)) is None:
+                raise
+        program = simpler
 
 
 class CompiledModule:
@@ -138,7 +145,7 @@ class CompiledModule:
         """Writes a folder for `kernelwire-server --model_dir`, like `Plan.save`."""
         from kernelwire import onnx_backend
 
-        self._check_weights()
+        self._check_weights(reads_all=True)
         if self._shapes.conditions:
             raise invalid(
                 f"the module was traced for {self._shapes.conditions[0]}, which a server cannot "
@@ -156,8 +163,8 @@ class CompiledModule:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
-    def _check_weights(self) -> None:
-        if name := self._weights.first_change():
+    def _check_weights(self, *, reads_all: bool = False) -> None:
+        if name := self._weights.first_change(reads_all=reads_all):
             message = f"{name} changed after the module was compiled; compile it again"
             raise refusal(grpc.StatusCode.FAILED_PRECONDITION, "MODULE_CHANGED", message)
 

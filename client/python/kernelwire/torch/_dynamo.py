@@ -6,8 +6,10 @@ class. So it is compiled in a call, for the weights of that call.
 
 from __future__ import annotations
 
+import functools
+import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -90,13 +92,38 @@ class _Bound(torch.nn.Module):  # type: ignore[misc]
             torch.nn.Parameter(w, w.requires_grad and not w.is_inference())
             for w in (args[place] for place in remote.weights)
         )
+        for node in self.graph.graph.nodes:
+            self.add_module(_scope_of(node), _Scope())
 
     def forward(self, *data: torch.Tensor) -> Any:
         remote = self._remote
         args = dict(zip([*remote.weights, *remote.data], [*self.weights, *data], strict=True))
         args |= {place: args[of].shape[axis] for place, (of, axis) in remote.sizes.items()}
         args |= self._constants
-        return self.graph(*(args[place] for place in range(len(args))))
+        return _ScopedInterpreter(self).run(*(args[place] for place in range(len(args))))
+
+
+class _Scope(torch.nn.Module):  # type: ignore[misc]
+    """Stands for a submodule that Dynamo inlined, so that a refusal can name it."""
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+class _ScopedInterpreter(torch.fx.Interpreter):  # type: ignore[misc]
+    def __init__(self, bound: _Bound) -> None:
+        super().__init__(bound.graph)
+        self._bound = bound
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        return getattr(self._bound, _scope_of(node))(functools.partial(super().run_node, node))
+
+
+def _scope_of(node: torch.fx.Node) -> str:
+    """Such as "module/encoder/warp" for Dynamo's "L['self'].encoder.warp"."""
+    stack = node.meta.get("nn_module_stack")
+    path = next(reversed(stack.values()))[0] if stack else ""
+    return "/".join(["module", *re.findall(r"\w+", path)[2:]])
 
 
 def _is_weight(node: torch.fx.Node) -> bool:

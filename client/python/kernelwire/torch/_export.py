@@ -11,18 +11,21 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
 import torch
 from torch.utils import _pytree as pytree
 
-from kernelwire._error import Error, invalid, refusal
+from kernelwire._error import Error, Fault, invalid, refusal
 
 # The first in which attention and RMSNorm, like LayerNorm and GELU, are single ops.
 OPSET = 23
 _UNTRANSLATED = re.compile(r"No ONNX function found for <OpOverload\(op='(.+?)', overload='(\w+)'")
+
+# The traced node in a fault such as '"encoder.warp/tan_1" (Tan): this op is not supported'.
+_BLAMED = re.compile(r'(\w+)" \(')
 
 
 def export(
@@ -56,6 +59,29 @@ def export(
             translations[op] = stand_in(op)
     _refuse_updates(program.exported_program.graph_signature)
     return program
+
+
+class Decomposer:
+    """Has PyTorch spell the ops that the importer refuses in simpler ones, as einsum in matmuls."""
+
+    def __init__(self, first: torch.onnx.ONNXProgram) -> None:
+        # Each try starts from this: what the exporter makes of a result may not decompose again.
+        self._traced = first.exported_program
+        self._rules: dict[Any, Callable[..., Any]] = {}
+
+    def without(
+        self, faults: Sequence[Fault], refused: torch.onnx.ONNXProgram
+    ) -> torch.onnx.ONNXProgram | None:
+        """The next program to try, if PyTorch has a further rule that works."""
+        names = {name for fault in faults for name in _BLAMED.findall(fault.message)}
+        ops = {node.target for node in refused.exported_program.graph.nodes if node.name in names}
+        known = torch.export.default_decompositions()
+        if not (rules := {op: known[op] for op in ops - self._rules.keys() if op in known}):
+            return None
+        self._rules |= rules
+        with suppress(RuntimeError, Error), _quiet():
+            return export(self._traced.run_decompositions(dict(self._rules)), (), {}, None)
+        return None
 
 
 @contextmanager

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from kernelwire._tensors import dtypes
+from kernelwire._tensors.dtypes import as_array
 
-# A write through `.data` or NumPy leaves no mark on a tensor. Reading all weights would take longer
-# than the call, so about this many elements of each are compared.
-SAMPLES = 32
+# A write through `.data` or NumPy leaves no mark on a tensor, and reading all weights would take
+# longer than the call. So a call compares a few bytes of each tensor, and the next stretch of all.
+SAMPLES = 64
+STRETCH_BYTES = 256 << 10
 
 
 class WeightWatch:
@@ -39,6 +41,8 @@ class WeightWatch:
             if isinstance(member, torch.Tensor) and id(member) not in tensors:
                 tensors[id(member)] = _Watched(name, member)
         self._tensors = list(tensors.values())
+        self._stretches = _stretches(self._tensors)
+        self._turn = 0
 
     def _add_table(self, table: Any, name: str) -> None:
         self._tables.append(table)
@@ -54,7 +58,7 @@ class WeightWatch:
         if is_table and not any(member is each for each in self._tables):
             self._add_table(member, name)
 
-    def first_change(self) -> str | None:
+    def first_change(self, *, reads_all: bool = False) -> str | None:
         if list(map(operator.attrgetter("training"), self._modules)) != self._modes:
             return "the training mode"
         try:
@@ -65,7 +69,15 @@ class WeightWatch:
             return name
         if (lengths := list(map(len, self._tables))) != self._lengths:
             return self._table_names[list(map(operator.eq, lengths, self._lengths)).index(False)]
-        return next((each.name for each in self._tensors if each.state() != each.first), None)
+        for each in self._tensors:
+            if each.state() != each.first:
+                return each.name
+        for _ in self._stretches if reads_all else range(1):
+            for block in self._stretches[turn := self._turn]:
+                if zlib.crc32(block.data) != block.checksum:
+                    return block.name
+            self._turn = (turn + 1) % len(self._stretches)
+        return None
 
     def first_trainable(self) -> torch.Tensor | None:
         return next((each.tensor for each in self._tensors if each.tensor.requires_grad), None)
@@ -83,11 +95,37 @@ class _Watched:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.tensor = name, tensor
         self._has_version = not tensor.is_inference()
-        elements = dtypes.as_array(tensor).ravel("K")
-        # An odd step meets different columns.
-        self._samples = elements[:: elements.size // SAMPLES | 1]
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        memory = tensor.detach().as_strided([last + 1 if tensor.numel() else 0], [1])
+        self.bytes = as_array(memory.view(torch.uint8))
+        # An odd step meets different columns, and each byte of an element.
+        self._samples = self.bytes[:: self.bytes.size // SAMPLES | 1]
         self.first = self.state()
 
     def state(self) -> tuple[object, ...]:
         version = self.tensor._version if self._has_version else 0
         return version, self.tensor.data_ptr(), self.tensor.stride(), self._samples.tobytes()
+
+
+class _Block(NamedTuple):
+    name: str  # Of its tensor.
+    data: memoryview
+    checksum: int
+
+
+def _stretches(tensors: Iterable[_Watched]) -> list[list[_Block]]:
+    """All their bytes, in at least one stretch."""
+    stretches: list[list[_Block]] = [[]]
+    room = STRETCH_BYTES
+    for each in tensors:
+        rest = each.bytes.data
+        while rest:
+            if not room:
+                stretches.append([])
+                room = STRETCH_BYTES
+            data, rest = rest[:room], rest[room:]
+            stretches[-1].append(_Block(each.name, data, zlib.crc32(data)))
+            room -= len(data)
+    return stretches

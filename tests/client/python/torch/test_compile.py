@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import kernelwire as kw
 import kernelwire.torch
 from kernelwire import onnx_backend
+from kernelwire.torch._weights import WeightWatch
 
 
 class Scorer(nn.Module):
@@ -121,10 +122,23 @@ def test_a_change_to_the_module_is_noticed(name, change):
     module = Scorer().eval()
     module.tables = {"rows": [torch.ones(2)]}
     module.tables["itself"] = module.tables
-    watch = kernelwire.torch._weights.WeightWatch(module)
+    watch = WeightWatch(module)
     assert watch.first_change() is None
     change(module)
     assert watch.first_change() == name
+
+
+def test_an_unrecorded_write_to_one_element_is_noticed():
+    module = nn.Sequential(nn.Embedding(4096, 64), nn.Linear(64, 8))
+    small = WeightWatch(module[1])
+    module[1].weight.data[3, 5] += 1
+    assert small.first_change() == "weight"
+
+    saved, large = WeightWatch(module), WeightWatch(module)
+    module[0].weight.data[3000].neg_()
+    assert saved.first_change(reads_all=True) == "0.weight"
+    # A call for each 256 KiB finds it, and every later one does too.
+    assert [large.first_change() for _ in range(8)][4:] == ["0.weight"] * 4
 
 
 def test_a_tensor_from_outside_the_module_is_never_used_stale(client):
@@ -174,6 +188,45 @@ def test_every_missing_op_is_named_with_its_place(client):
     with pytest.raises(kw.Error, match=r'(?s)"0/.*Tan.*"1/.*example\.twice.*"2/.*Asin') as refusal:
         kernelwire.torch.compile(module, (torch.ones(2),), client=client)
     assert len(refusal.value.faults) == 3
+    with pytest.raises(kw.Error, match=r'(?s)"module/0/tan.*"module/1/twice.*"module/2/asin'):
+        torch.compile(module, backend="kernelwire", options={"client": client})(torch.ones(2))
+
+
+def test_ops_that_pytorch_can_spell_in_simpler_ones_run(client):
+    turns = torch.polar(torch.ones(100, 4), torch.randn(100, 4))
+
+    def idioms(self, x):
+        q = x.unflatten(-1, (2, 8))
+        pairs = torch.view_as_complex(q.unflatten(-1, (4, 2)))
+        k = torch.view_as_real(pairs * turns[: x.shape[1]].view(-1, 1, 4)).flatten(-2)
+        probabilities = (torch.einsum("bihd,bjhd->bhij", q, k) / 3).softmax(-1)
+        return [
+            torch.einsum("bhij,bjhd->bihd", probabilities, q),
+            nn.functional.mish(x).logsumexp(1),
+            nn.functional.pad(x.roll(1, 1), (2, 3), "reflect"),
+            self.patches(x.reshape(-1, 1, 2, 2, 4)),
+        ]
+
+    module = Function(idioms, patches=nn.Conv3d(1, 3, 2, 2, bias=False)).eval()
+    x, shapes = torch.randn(2, 7, 16), [({0: "batch", 1: "length"},)]
+    with kernelwire.torch.compile(module, x, None, shapes, client=client) as remote:
+        for x in (torch.randn(1, 5, 16), torch.randn(3, 12, 16)):
+            assert_close(remote(x), module(x))
+        assert "recognized: attention" in remote.explain(batch=2).format(all=True)
+
+
+def test_a_negative_index_fails_where_it_does_in_pytorch(client):
+    def lookups(self, a, b, c, d):
+        table = self.table.weight
+        return self.table(a), table.index_select(0, b), table.gather(0, c[None]), table[d]
+
+    module = Function(lookups, table=nn.Embedding(200, 2)).eval()
+    good, negative = torch.tensor([1, 2]), torch.tensor([1, -100])
+    with kernelwire.torch.compile(module, [good] * 4, client=client) as remote:
+        assert_close(remote(good, good, good, negative), module(good, good, good, negative))
+        for place in range(3):
+            with pytest.raises(kw.Error, match="-100"):
+                remote(*(negative if i == place else good for i in range(4)))
 
 
 def test_a_module_that_updates_itself_is_refused(client):

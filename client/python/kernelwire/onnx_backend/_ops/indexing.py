@@ -92,16 +92,16 @@ def _no_less(x: Value, size: Size, least: Size) -> Size:
 
 
 @converts("Gather")
-def gather(_: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
-    return data.take(indices, _sizes.axis_in(axis, data.rank))
+def gather(node: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return data.take(indices, _sizes.axis_in(axis, data.rank), wraps=node.wraps_indices)
 
 
 @converts("GatherElements")
-def gather_elements(_: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(node: Node, data: Value, indices: Value, *, axis: int = 0) -> Value:
     require(data.rank == indices.rank, f"ranks {data.rank} and {indices.rank} differ")
     places = [coordinates(indices, each, indices.rank) for each in range(indices.rank)]
     places[_sizes.axis_in(axis, data.rank)] = indices
-    return _gather_at(data, places)
+    return _gather_at(data, places, wraps=node.wraps_indices)
 
 
 @converts("GatherND")
@@ -114,18 +114,18 @@ def gather_nd(_: Node, data: Value, indices: Value, *, batch_dims: int = 0) -> V
     return _gather_at(data, batches + picks)
 
 
-def _gather_at(data: Value, places: Sequence[Value]) -> Value:
+def _gather_at(data: Value, places: Sequence[Value], *, wraps: bool = True) -> Value:
     """NumPy's data[*places]."""
     rows = data.reshape([dim.volume(data.shape[: len(places)]), *data.shape[len(places) :]])
-    return rows.take(flat_index(data.shape, places), 0)
+    return rows.take(flat_index(data.shape, places, wraps=wraps), 0)
 
 
-def flat_index(shape: Sequence[Size], places: Sequence[Value]) -> Value:
+def flat_index(shape: Sequence[Size], places: Sequence[Value], *, wraps: bool = True) -> Value:
     """Joins indices along the first axes of `shape` into row-major ones."""
     row = places[0].constant(0, INT64)
     for size, place in zip(shape, places, strict=False):
         # Looking it up wraps a negative one, and fails the call for one that is out of range.
-        checked = Value.iota(place.target, size).take(place, 0)
+        checked = Value.iota(place.target, size).take(place, 0, wraps=wraps)
         row = apply("add", apply("mul", row, size), checked)
     return row
 
