@@ -119,7 +119,8 @@ class DynamicShapes:
                         self.maxima[size.name] = min(self.maxima[size.name], int(most))
                         facts = [each.xreplace({least: size}) for each in facts]
         ranges = {_symbol(n): ValueRanges(min(2, most), most) for n, most in self.maxima.items()}
-        return [f for f in dict.fromkeys(facts) if bound_sympy(f, ranges).lower is not sympy.true]
+        facts = [f for f in dict.fromkeys(facts) if bound_sympy(f, ranges).lower is not sympy.true]
+        return [f for f in facts if not _holds_from_2_up(f)]
 
     def _check_conditions(self, sizes: tuple[tuple[str, int], ...]) -> None:
         values = {_symbol(name): sympy.Integer(size) for name, size in sizes}
@@ -173,6 +174,14 @@ def _in_names(facts: list[Any], names: Mapping[Any, str]) -> list[Any]:
         facts = [*facts, equation]
     known = solved.keys() | set(map(_symbol, names.values()))
     return [fact.xreplace(solved) for fact in facts if fact.free_symbols <= known]
+
+
+def _holds_from_2_up(fact: Any) -> bool:
+    """As n < 4 * batch * n does, which comes of comparing strides and which no ranges can show."""
+    if not isinstance(fact, sympy.Rel):
+        return False
+    sizes = {size: 2 + sympy.Dummy(integer=True, nonnegative=True) for size in fact.free_symbols}
+    return fact.func(sympy.expand((fact.lhs - fact.rhs).xreplace(sizes)), 0) is sympy.true
 
 
 def _symbol(name: str) -> Any:

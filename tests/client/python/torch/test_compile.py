@@ -215,6 +215,18 @@ def test_ops_that_pytorch_can_spell_in_simpler_ones_run(client):
         assert "recognized: attention" in remote.explain(batch=2).format(all=True)
 
 
+def test_attention_in_einsums_can_be_saved(client, tmp_path):
+    def attend(_, x):
+        q, k, v = x.unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4)
+        probabilities = torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1)
+        return torch.einsum("bhij,bhjd->bihd", probabilities, v).flatten(2)
+
+    x, shapes = torch.randn(2, 5, 192), [({0: "batch", 1: "length"},)]
+    with kernelwire.torch.compile(Function(attend), x, None, shapes, client=client) as remote:
+        remote.save(tmp_path / "attend", batch_dim="batch")
+    assert (tmp_path / "attend/model.json").is_file()
+
+
 def test_a_negative_index_fails_where_it_does_in_pytorch(client):
     def lookups(self, a, b, c, d):
         table = self.table.weight
