@@ -74,6 +74,7 @@ class LanguageModel(kw.Generator):
         family = family_of(self.checkpoint.config, long_rope)
         self._conventions = CheckpointConventions(self.checkpoint, generation_config or {})
         self._weights = Weights.of(client, self.checkpoint, dtype, quantize, fp8_activations)
+        self._weights.drop_with(self)
         self.dtype = self._weights.dtype
         self.graph = graph = family(self._weights, step)
         if fp8_activations and not any(node.HasField("quantize") for node in graph.proto.nodes):

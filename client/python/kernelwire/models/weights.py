@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import grpc
@@ -115,6 +116,10 @@ class Weights:
         for place, part in places(weight.parts):
             tensor.view(part.shape, offset=place.start).write(part.load())
             on_bytes(total_bytes([part]))
+
+    def drop_with(self, model: object) -> None:
+        """Its graphs refer to themselves, and would keep the tensors until a garbage collection."""
+        weakref.finalize(model, self.resident.clear)
 
     def release(self) -> None:
         while self.resident:

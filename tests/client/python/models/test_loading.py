@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import json
 import shutil
 import tracemalloc
@@ -16,6 +17,7 @@ import safetensors.numpy
 from kernelwire import aio
 from kernelwire.models import AsyncEncoder, Encoder, weights
 from support.checkpoints import PROMPTS, edit_json, load, read_tensors, refused, write_tensors
+from support.wire import wait_until
 
 # 32 experts in each of two layers, 6 MiB in all.
 MIXTRAL = {"num_local_experts": 32, "intermediate_size": 128}
@@ -130,6 +132,23 @@ def test_a_model_that_the_server_refuses_to_bind_leaves_nothing_there(start_serv
             load(client, llama, cache_tokens=64)
         assert client.server_info().memory.resident_bytes == held
         first.release()
+
+
+@pytest.mark.parametrize("kind", [load, Encoder])
+def test_a_dropped_model_needs_no_garbage_collection(start_server, llama, kind, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with start_server().connect() as client:
+        model = kind(client, llama)
+        assert client.server_info().memory.resident_bytes > 0
+        del model
+        wait_until(lambda: client.server_info().memory.resident_bytes == 0)
+
+
+def test_a_stream_outlives_its_model(client, llama):
+    pieces = load(client, llama).stream(PROMPTS[0], 3, stop_tokens=[])
+    (expected,) = load(client, llama).generate(PROMPTS[:1], 3, stop_tokens=[])
+    assert [token for piece in pieces for token in piece.tokens] == expected
 
 
 @pytest.mark.parametrize("progress", [True, False])

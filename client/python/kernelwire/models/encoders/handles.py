@@ -87,6 +87,7 @@ class Uploaded(Handle):
             raise TypeError(f"expected a kernelwire.Client; {advice}")
         self._recipe, self._preprocessor = recipe, recipe.preprocessor
         self._weights = Weights.of(client, recipe.checkpoint, recipe.dtype)
+        self._weights.drop_with(self)
         self.checkpoint, self.dtype = recipe.checkpoint, self._weights.dtype
         self._bound: list[kw.BoundPlan] = []
         if client is not None:
