@@ -172,6 +172,8 @@ def test_weights_stay_quantized_on_the_device_and_in_a_saved_model(
         ({**AWQ, "version": "gemv"}, "gemv"),
         ({**FP8, "fmt": "e5m2"}, "e5m2"),
         ({**INT4, "format": "marlin-24"}, "marlin-24"),
+        ({**INT4, "kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ({**FP8, "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         ({**INT4, "transform_config": {"config_groups": {}}}, "transform_config"),
         ({**INT4, "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed("float", num_bits=4, strategy="tensor_group"), "num_bits is 4"),
@@ -233,31 +235,6 @@ def test_gptq_layers_take_the_first_dynamic_rule_that_matches(assert_generates_a
     write_tensors(folder, tensors)
     write_tensors(plain, weights)
     edit_json(folder / "config.json", quantization_config=GPTQ | {"dynamic": dynamic})
-    assert_generates_alike(folder, plain)
-
-
-@pytest.mark.parametrize(
-    ("settings", "names"),
-    [
-        ({**FP8, "kv_cache_scheme": "static"}, ["kv_scale", "k_proj.output_scale"]),
-        (
-            {
-                **compressed("float"),
-                "config_groups": {
-                    "group_0": {"weights": None, "input_activations": {"type": "float"}},
-                    "group_1": {"weights": {"type": "float"}},
-                },
-                "kv_cache_scheme": {"num_bits": 8, "type": "float"},
-            },
-            ["q_scale", "k_scale", "v_scale", "k_zero_point"],
-        ),
-    ],
-)
-def test_the_scales_of_a_kv_cache_go_unused(assert_generates_alike, save, settings, names):
-    folder, plain = save("llama", "fp8 by tensor", layers="none")
-    scales = {f"model.layers.1.self_attn.{name}": np.float32([0.3]) for name in names}
-    write_tensors(folder, read_tensors(folder) | scales)
-    edit_json(folder / "config.json", quantization_config=settings)
     assert_generates_alike(folder, plain)
 
 

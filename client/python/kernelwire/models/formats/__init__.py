@@ -17,12 +17,8 @@ _METHODS = {
     "gptq": gptq,
     "mxfp4": mxfp4,
 }
-# These formats store scales for rounding activations and the cache, which never take them here.
+# These formats store scales for rounding activations, which never take them here.
 _ROUND_ACTIVATIONS = ("compressed-tensors", "fbgemm_fp8", "fp8")
-_ACTIVATION_SCALES = [
-    r".*[._](activation|input)_scale",
-    r".*\.self_attn\.(q|k|v|kv|k_proj\.output|v_proj\.output)_(scale|zero_point)",
-]
 
 
 def reader_of(config: Config) -> Reader | None:
@@ -35,4 +31,4 @@ def reader_of(config: Config) -> Reader | None:
 def unused_scales(config: Config) -> list[str]:
     """Patterns of the tensors that the checkpoint's format may hold to no effect."""
     method = config.section("quantization_config").get("quant_method")
-    return _ACTIVATION_SCALES if method in _ROUND_ACTIVATIONS else []
+    return [r".*[._](activation|input)_scale"] if method in _ROUND_ACTIVATIONS else []

@@ -14,13 +14,13 @@ _FORMATS = {"int": ["pack-quantized"], "float": ["float-quantized", "naive-quant
 
 
 def compressed_tensors(settings: Config) -> Reader:
-    settings.require_default("transform_config")
+    for name in ("kv_cache_scheme", "transform_config"):
+        settings.require_default(name)
     settings.section("sparsity_config").require_default("format", "dense")
     integer_schemes, blocks = [], []
     groups = settings.section("config_groups")
     for group in map(groups.section, groups):
-        if not (weights := group.section("weights")):  # A group for attention has none.
-            continue
+        weights = group.section("weights")
         kind = weights.choice("type", _FORMATS, "int")
         (group if group.has("format") else settings).choice("format", _FORMATS[kind])
         group.require_default("output_activations")

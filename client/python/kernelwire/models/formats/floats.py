@@ -19,6 +19,7 @@ _MXFP4_GROUP = 32
 def fp8(settings: Config) -> Reader:
     settings.choice("activation_scheme", ["dynamic", "static"], "dynamic")
     settings.choice("fmt", ["e4m3"], "e4m3")
+    settings.require_default("kv_cache_scheme")
     blocks = [block_of(settings, "weight_block_size")] if settings.get("weight_block_size") else []
     return lambda layer: scaled_fp8(layer, blocks)
 
@@ -40,7 +41,8 @@ def scaled_fp8(layer: StoredLayer, blocks: Collection[tuple[int, int]]) -> Matri
     stored = layer.claim(part, layer.shape_of(part), [*FLOAT_TYPES, "F8_E8M0"])
     shape = (*stored, 1, 1)[: max(2, len(stored))]
     # Stacked experts may have a scale for the gate, and one for the up projection.
-    halves = [(count_blocks(outputs, 2), inputs)] if layer.expert else []
+    has_halves = layer.expert and layer.name.endswith("gate_up_proj") and not layer.transposed
+    halves = [(count_blocks(outputs, 2), inputs)] if has_halves else []
     for block in (*blocks, (outputs, inputs), (1, inputs), *halves):
         if shape == (count_blocks(outputs, block[0]), count_blocks(inputs, block[1])):
             break
