@@ -99,6 +99,7 @@ class CompiledModule:
 
         self._dtype, self._allow_tf32 = dtype, allow_tf32
         self._signature = signature
+        self._weights = WeightWatch(module, program.exported_program.constants.items())
         self._shapes = DynamicShapes(self._signature, program.exported_program, dynamic_shapes)
         self._source = onnx_backend._source.load(program)._replace(
             output_names=self._signature.output_names()
@@ -116,7 +117,6 @@ class CompiledModule:
                 raise
             lines = "".join(f"\n  {f.message.removeprefix(f'{f.field} ')}" for f in error.faults)
             raise Error(error.code, f"the module cannot run:{lines}", error.faults) from None
-        self._weights = WeightWatch(module, program.exported_program.constants.items())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the module does, with tensors on the CPU."""

@@ -64,7 +64,8 @@ class DynamicShapes:
             # As torch.export has it, a trace of larger sizes holds for 0 and 1 too.
             if bounds.lower > 2:
                 facts.append(size.expr >= bounds.lower)
-        facts = [f for f in facts if not (isinstance(f, sympy.Ne) and {0, 1} & set(f.args))]
+        traced = _sizes_in(program)
+        facts = [f for f in facts if not _rules_out_0_or_1(f, traced)]
         # What a call must meet for the module to take the branches that were traced.
         self.conditions = self._beyond_maxima(_in_names(facts, names))
         for each, axis, size in axes:
@@ -120,7 +121,7 @@ class DynamicShapes:
                         facts = [each.xreplace({least: size}) for each in facts]
         ranges = {_symbol(n): ValueRanges(min(2, most), most) for n, most in self.maxima.items()}
         facts = [f for f in dict.fromkeys(facts) if bound_sympy(f, ranges).lower is not sympy.true]
-        return [f for f in facts if not _holds_from_2_up(f)]
+        return [f for f in facts if not _always_holds(f)]
 
     def _check_conditions(self, sizes: tuple[tuple[str, int], ...]) -> None:
         values = {_symbol(name): sympy.Integer(size) for name, size in sizes}
@@ -176,11 +177,26 @@ def _in_names(facts: list[Any], names: Mapping[Any, str]) -> list[Any]:
     return [fact.xreplace(solved) for fact in facts if fact.free_symbols <= known]
 
 
-def _holds_from_2_up(fact: Any) -> bool:
+def _sizes_in(program: torch.export.ExportedProgram) -> set[Any]:
+    """The dynamic sizes of all its tensors."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    sizes = (size for x in values if isinstance(x, torch.Tensor) for size in x.shape)
+    return {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
+
+
+def _rules_out_0_or_1(fact: Any, sizes: set[Any]) -> bool:
+    """Whether it says only that of a tensor's size. `n % 2 != 0` is a branch of the module's."""
+    if not (isinstance(fact, sympy.Ne) and {0, 1} & set(fact.args)):
+        return False
+    differences = fact.lhs - fact.rhs, fact.rhs - fact.lhs
+    return any(each + extra in sizes for each in differences for extra in (0, 1))
+
+
+def _always_holds(fact: Any) -> bool:
     """As n < 4 * batch * n does, which comes of comparing strides and which no ranges can show."""
     if not isinstance(fact, sympy.Rel):
         return False
-    sizes = {size: 2 + sympy.Dummy(integer=True, nonnegative=True) for size in fact.free_symbols}
+    sizes = {size: 1 + sympy.Dummy(integer=True, nonnegative=True) for size in fact.free_symbols}
     return fact.func(sympy.expand((fact.lhs - fact.rhs).xreplace(sizes)), 0) is sympy.true
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import zlib
 from collections.abc import Iterable
@@ -38,7 +39,8 @@ class WeightWatch:
         named = zip((name for _, _, name in self._slots), self._members, strict=True)
         tensors: dict[int, _Watched] = {}
         for name, member in (*named, *constants):
-            if isinstance(member, torch.Tensor) and id(member) not in tensors:
+            is_dense = isinstance(member, torch.Tensor) and member.layout == torch.strided
+            if is_dense and id(member) not in tensors:
                 tensors[id(member)] = _Watched(name, member)
         self._tensors = list(tensors.values())
         self._stretches = _stretches(self._tensors)
@@ -70,13 +72,13 @@ class WeightWatch:
         if (lengths := list(map(len, self._tables))) != self._lengths:
             return self._table_names[list(map(operator.eq, lengths, self._lengths)).index(False)]
         for each in self._tensors:
-            if each.state() != each.first:
+            if each.has_changed():
                 return each.name
-        for _ in self._stretches if reads_all else range(1):
-            for block in self._stretches[turn := self._turn]:
-                if zlib.crc32(block.data) != block.checksum:
-                    return block.name
-            self._turn = (turn + 1) % len(self._stretches)
+        turn = self._turn
+        for block in itertools.chain(*self._stretches) if reads_all else self._stretches[turn]:
+            if zlib.crc32(block.data) != block.checksum:
+                return block.name
+        self._turn = (turn + 1) % len(self._stretches)
         return None
 
     def first_trainable(self) -> torch.Tensor | None:
@@ -95,18 +97,27 @@ class _Watched:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.tensor = name, tensor
         self._has_version = not tensor.is_inference()
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        memory = tensor.detach().as_strided([last + 1 if tensor.numel() else 0], [1])
-        self.bytes = as_array(memory.view(torch.uint8))
+        self.bytes = as_array(_memory_of(tensor))
         # An odd step meets different columns, and each byte of an element.
         self._samples = self.bytes[:: self.bytes.size // SAMPLES | 1]
-        self.first = self.state()
+        self._first_marks, self._first_samples = self._marks(), self._samples.tobytes()
 
-    def state(self) -> tuple[object, ...]:
+    def has_changed(self) -> bool:
+        # The marks come first: once a tensor has moved, its old memory may be gone.
+        return self._marks() != self._first_marks or self._samples.tobytes() != self._first_samples
+
+    def _marks(self) -> tuple[object, ...]:
         version = self.tensor._version if self._has_version else 0
-        return version, self.tensor.data_ptr(), self.tensor.stride(), self._samples.tobytes()
+        return version, self.tensor.data_ptr(), self.tensor.stride()
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes from its first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    count = 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    width = tensor.element_size()
+    return view.set_(tensor.untyped_storage(), tensor.storage_offset() * width, [count * width])
 
 
 class _Block(NamedTuple):

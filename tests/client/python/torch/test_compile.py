@@ -109,6 +109,7 @@ def test_a_saved_module_is_served(shared, start_server, tmp_path):
         ("linear", lambda m: setattr(m, "linear", nn.Linear(8, 256))),
         ("shift", lambda m: m.load_state_dict(Scorer().state_dict())),
         ("shift", lambda m: m.shift.numpy().fill(0)),
+        ("shift", lambda m: m.share_memory()),
         ("the training mode", lambda m: m.train()),
         ("linear.weight", lambda m: setattr(m.linear.weight, "data", m.linear.weight.data.T)),
         ("linear", lambda m: m.linear.register_buffer("gain", torch.ones(1))),
@@ -122,6 +123,7 @@ def test_a_change_to_the_module_is_noticed(name, change):
     module = Scorer().eval()
     module.tables = {"rows": [torch.ones(2)]}
     module.tables["itself"] = module.tables
+    module.odd = [torch.eye(3).to_sparse(), torch.ones(2, dtype=torch.cfloat).conj(), torch.ones(0)]
     watch = WeightWatch(module)
     assert watch.first_change() is None
     change(module)
@@ -172,6 +174,22 @@ def test_an_exported_program_keeps_the_branches_that_it_traced(client):
     for size in (4, 7):
         with pytest.raises(kw.Error, match="was traced for"):
             remote(torch.ones(size))
+
+
+@pytest.mark.parametrize(
+    ("condition", "same", "other"),
+    [
+        (lambda x: x.shape[1] % 2, (3, 9), (2, 8)),
+        (lambda x: x.shape[1] // 8 != 1, (3, 20), (2, 8)),
+        (lambda x: x.numel() != x.shape[1], (3, 9), (1, 7)),
+    ],
+)
+def test_a_call_that_would_take_the_other_branch_is_refused(client, condition, same, other):
+    module, shapes = Function(lambda _, x: x * (2 if condition(x) else 3)), [({0: "m", 1: "n"},)]
+    with kernelwire.torch.compile(module, torch.ones(2, 7), None, shapes, client=client) as remote:
+        assert_close(remote(torch.ones(same)), module(torch.ones(same)))
+        with pytest.raises(kw.Error, match="was traced for"):
+            remote(torch.ones(other))
 
 
 @torch.library.custom_op("example::twice", mutates_args=())
