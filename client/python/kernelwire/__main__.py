@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelwire import Error
 from kernelwire._endpoint.gateway import KEY_VARIABLE
+from kernelwire._local.server import ACCESS_FLAGS
 
 
 def _port(text: str) -> int:
@@ -22,7 +23,7 @@ def _server_flag(text: str) -> tuple[str, str]:
     name, equals, value = text.lstrip("-").partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} has no value; expected --NAME=VALUE")
-    if name in ("listen", "model_dir", "device"):
+    if name in (*ACCESS_FLAGS, "model_dir", "device"):
         raise argparse.ArgumentTypeError(f"this command sets the server's --{name} itself")
     return name, value
 

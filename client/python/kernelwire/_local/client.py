@@ -9,12 +9,7 @@ from typing import Any
 
 from kernelwire._client.client import Client
 from kernelwire._error import invalid
-from kernelwire._local.server import Flag, Server
-
-_ACCESS_FLAGS = (
-    *("listen", "allow_insecure_remote", "token_file"),
-    *("tls_cert", "tls_key", "tls_client_ca"),
-)
+from kernelwire._local.server import ACCESS_FLAGS, Flag, Server
 
 
 class LocalClient(Client):
@@ -48,7 +43,7 @@ def serve(*, client_options: Mapping[str, Any] | None = None, **flags: Flag) -> 
         client_options: Keyword arguments of `Client`, such as `timeout`.
         flags: Flags of kernelwire-server, such as `device="cuda"` or `model_dir="models"`.
     """
-    for name in _ACCESS_FLAGS:
+    for name in ACCESS_FLAGS:
         if name in flags:
             raise invalid(
                 f"serve() starts a private server, and so takes no {name}; "

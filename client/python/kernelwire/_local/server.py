@@ -20,6 +20,11 @@ from kernelwire._local.process import Process
 
 Flag: TypeAlias = str | int | float | os.PathLike[str] | Sequence[str] | None
 
+# They say who can reach a server, which for a private one is not the user's to choose.
+ACCESS_FLAGS = (
+    *("listen", "allow_insecure_remote", "token_file"),
+    *("tls_cert", "tls_key", "tls_client_ca"),
+)
 _PROGRAM = "kernelwire-server"
 _TENANT = "local"
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING}

@@ -125,7 +125,7 @@ def test_a_mistake_is_named(serve, model, arguments, complaint):
 
 @pytest.mark.parametrize(
     ("flag", "complaint"),
-    [("--listen=127.0.0.2:0", "sets the server's --listen"), ("--fusion", "--NAME=VALUE")],
+    [("--token_file=tokens", "sets the server's --token_file"), ("--fusion", "--NAME=VALUE")],
 )
 def test_a_server_flag_that_cannot_be_passed_on_is_a_usage_error(serve, model, flag, complaint):
     command = serve(model, f"--server_flag={flag}")
