@@ -87,7 +87,7 @@ class Pipeline:
         pending = _Pending(call, request, future, retry, transport.new_event())
         with HeldSignals(), self._lock:
             if self._refusal is not None:
-                raise Error(self._refusal.code, self._refusal.message, self._refusal.faults)
+                raise _for_an_unsent_call(self._refusal)
             self._sender_wakeups.post()
             self._pending.append(pending)
             order.record(self._key, call.accesses, pending.ended)
@@ -149,7 +149,7 @@ class Pipeline:
                 self._refusal = self._refusal or ending
                 unanswered, self._pending = self._pending, deque()
             self._sender_wakeups.post()
-            unsent = Error(ending.code, ending.message, ending.faults, run_began=False)
+            unsent = _for_an_unsent_call(ending)
             for place, pending in enumerate(unanswered):
                 pending.settle(ending if place < self._sent_count else unsent)
             self._session.stream_ends.pop(self._key, None)
@@ -200,3 +200,7 @@ class PipelineOwner:
         with HeldSignals():
             self._pipeline = Pipeline(session, on_end)
             weakref.finalize(self, self._pipeline.close_later)
+
+
+def _for_an_unsent_call(error: Error) -> Error:
+    return Error(error.code, error.message, error.faults, retry_after=error.retry_after)

@@ -91,7 +91,7 @@ class Calls:
             try:
                 await self._call(index, request)
             except Exception as failure:  # noqa: BLE001 - `next` raises it.
-                is_full = getattr(failure, "code", None) == grpc.StatusCode.RESOURCE_EXHAUSTED
+                is_full = isinstance(failure, Error) and failure.reason == "OVERLOADED"
                 if not is_full or index in self._answered or not self._hand_back(*job):
                     self._deliver(index, failure)
                 return

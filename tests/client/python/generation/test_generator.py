@@ -166,6 +166,13 @@ def test_a_server_that_has_room_for_no_prompt_says_when_to_try_again(start_serve
     assert (refusal.value.reason, refusal.value.retry_after > 0) == ("OVERLOADED", True)
 
 
+def test_a_prompt_that_is_too_large_does_not_wait_for_the_others(start_server):
+    model, tokens = endless(start_server("--max_message_bytes=65536").connect()), []
+    with pytest.raises(kw.Error, match="RESOURCE_EXHAUSTED"):
+        model.generate([[200] * 100_000, [0]], 20_000, on_token=lambda *token: tokens.append(token))
+    assert len(tokens) < 20_000
+
+
 def test_a_timeout_may_be_as_long_as_one_likes(model, start_server):
     assert model.generate([[0]], 30, timeout=sys.maxsize) == [SCRIPT]
     with kw.Client(start_server().address, timeout=sys.maxsize) as client:

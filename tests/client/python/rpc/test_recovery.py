@@ -178,6 +178,18 @@ def test_calls_that_an_overloaded_server_refuses_all_succeed(start_server, monke
                 assert (outputs["y"] == -i * X).all()
 
 
+def test_a_stream_that_finds_no_room_says_when_to_try_again(start_server):
+    client = start_server("--max_open_streams=1").connect()
+    plan = client.compile(negation())
+    with client.stream() as held:
+        held.submit(plan, {"x": X}).result()
+        with client.stream() as second:
+            for _ in range(2):  # Whether or not the refusal has come yet.
+                with pytest.raises(kw.Error, match="max_open_streams") as refusal:
+                    second.submit(plan, {"x": X}).result()
+                assert refusal.value.retry_after > 0
+
+
 @pytest.fixture
 def proxy(server, start_proxy):
     return start_proxy(server)
