@@ -13,6 +13,8 @@ namespace kernelwire {
 
 // Drops the instructions that lead neither to an output nor to an update.
 void DropUnused(Program& program);
+// The same for a variant, in which an instruction whose results are all empty needs no inputs.
+void DropUnused(absl::FunctionRef<bool(ValueId)> is_empty, Program& program);
 
 // Turns each reshape, transpose, slice and broadcast into a view, or else into copies.
 absl::Status AssignLayouts(const Graph& graph, Program& program);

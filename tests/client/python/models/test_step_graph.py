@@ -75,7 +75,6 @@ LAYERS = {
 @pytest.mark.parametrize("decodes", LAYERS)
 def test_a_step_of_decodes_launches_nothing_for_chunks(explain, decodes):
     kernels = explain(decodes)
-    kernels.remove("pointwise")  # Once a step, for the chunks' offsets.
     layers = ["gather", *2 * LAYERS[decodes]]
     assert kernels[: len(layers)] == layers
     assert len(kernels) <= len(layers) + 3  # The last rows, their norm and the head.
