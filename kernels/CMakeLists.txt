@@ -19,8 +19,8 @@ set(hopper ${portable})
 list(FILTER hopper INCLUDE REGEX "/hopper/")
 list(FILTER portable EXCLUDE REGEX "/hopper/")
 set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS "-arch=compute_80;-code=${KERNELWIRE_GPU_CODE}")
-# The small kernels get a second pass for sm_90, where they use dependent launch and clusters.
-list(FILTER portable INCLUDE REGEX "/(elementwise|indexing|rowwise)/")
+# Some get a second pass for sm_90, where they use dependent launch and clusters.
+list(FILTER portable INCLUDE REGEX "/(elementwise|indexing|rowwise|matmul/portable)/")
 string(REPLACE "," ";" codes ${KERNELWIRE_GPU_CODE})
 list(TRANSFORM codes PREPEND "-gencode=arch=compute_80,code=")
 list(TRANSFORM codes REPLACE "compute_80,code=sm_90$" "compute_90,code=sm_90")

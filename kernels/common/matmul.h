@@ -27,6 +27,7 @@ struct MatmulOutput {
   TensorRef c_scale;
   TensorRef bias;
   Epilogue epilogue;
+  void* residual = nullptr;  // Added after the activation. It has c's type and strides.
 };
 
 struct MatmulArgs {
@@ -194,6 +195,16 @@ KW_HOST_DEVICE void Activate(const Epilogue& epilogue, Numbers& numbers) {
   }
 }
 
+// Adds what `residual`, if there is one, has in the place of a fragment of c's `row`.
+template <typename Real>
+KW_HOST_DEVICE void AddResidual(const StridedSpan& row, void* residual, int64_t column,
+                                Fragment<Real>& fragment) {
+  if (residual == nullptr) return;
+  const StridedSpan alike = {residual, row.type, row.offset, row.stride, row.repeat, row.length};
+  const Fragment<Real> addends = alike.LoadFragment<Real>(column);
+  ForEachIndex([&](int i) { fragment[i] += addends[i]; });
+}
+
 // Takes the accumulators of one matrix of c through the epilogue, rounds them once and stores them.
 class MatmulWriter {
  public:
@@ -201,9 +212,10 @@ class MatmulWriter {
       : c_(output.c, output.c, batch, output.c.dim(-2), output.c.dim(-1)),
         c_scale_(output.c_scale, output.c, batch, c_.rows.size, c_.columns.size),
         bias_(output.bias, output.c, 0, c_.rows.size, c_.columns.size),
-        epilogue_(output.epilogue) {}
+        epilogue_(output.epilogue),
+        residual_(output.residual) {}
 
-  // With integer accumulators there is no c_scale, GELU or Swish.
+  // With integer accumulators there is no c_scale, residual, GELU or Swish.
   template <typename Number>
   KW_HOST_DEVICE void Write(int64_t row, int64_t column, Fragment<Number> accumulators) const {
     if (bias_.present()) {
@@ -213,6 +225,7 @@ class MatmulWriter {
     }
     Activate(epilogue_, accumulators);
     if constexpr (std::is_floating_point_v<Number>) {
+      AddResidual(c_.Row(row), residual_, column, accumulators);
       if (c_scale_.present()) return Quantize(c_.Row(row), c_scale_.Row(row), column, accumulators);
     }
     c_.Row(row).StoreFragment(column, accumulators);
@@ -232,6 +245,7 @@ class MatmulWriter {
   Matrix c_scale_;
   Matrix bias_;
   Epilogue epilogue_;
+  void* residual_;
 };
 
 }  // namespace kernelwire

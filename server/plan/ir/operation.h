@@ -26,7 +26,7 @@ struct Operation {
   // The bias holds one element per column of c, in its last dimension.
   Epilogue epilogue;
   std::optional<ValueId> bias;
-  // Always empty for a lowering that does not set Lowering::takes_fusion.
+  // Always empty for a lowering that sets neither Lowering::takes_fusion nor also_fuses.
   MatmulFusion fusion;
 
   // For a pointwise node: the earlier pointwise nodes fused into it, in order. Their outputs have

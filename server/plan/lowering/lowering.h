@@ -70,6 +70,9 @@ struct Lowering {
   absl::Status (*lower)(const Operation& operation, VariantBuilder& builder);
   // Whether `supports` and `lower` handle Operation::fusion.
   bool takes_fusion = false;
+  // For a general kernel: whether it handles this operation's fusion. It is asked only where it
+  // would run the operation without that too, so that saving a launch never costs a faster kernel.
+  bool (*also_fuses)(const Operation& operation, const VariantBuilder& builder) = nullptr;
 };
 
 using Lowerings = std::span<const Lowering>;

@@ -63,6 +63,10 @@ class VariantPlanner final : public VariantBuilder {
     return absl::UnimplementedError(absl::StrJoin(refusals, "; "));
   }
 
+  bool IsAlwaysEmpty(const Value& value) const {
+    return std::ranges::any_of(value.dims, [this](const Dim& dim) { return Largest(dim) == 0; });
+  }
+
   // Adds the next instruction's steps and its choice.
   absl::Status Add(const Instruction& instruction) {
     node_ = instruction.operation.sources.front();
@@ -196,7 +200,18 @@ class VariantPlanner final : public VariantBuilder {
       if (support.message().empty()) continue;
       refusals.push_back(absl::StrCat(lowering.kernel, " declined: ", support.message()));
     }
-    return nullptr;
+    return has_fusion ? GeneralKernelFor(operation) : nullptr;
+  }
+
+  const Lowering* GeneralKernelFor(const Operation& fused) const {
+    if (!fused.node.has_matmul()) return nullptr;
+    Operation bare = fused;
+    bare.fusion = {};
+    std::vector<std::string> unused;
+    const Lowering* found = FirstToAccept(bare, /*has_fusion=*/false, unused);
+    const bool fuses =
+        found != nullptr && found->also_fuses != nullptr && found->also_fuses(fused, *this);
+    return fuses ? found : nullptr;
   }
 
   absl::StatusOr<const Lowering*> Choose(const Operation& operation) {
@@ -222,10 +237,6 @@ class VariantPlanner final : public VariantBuilder {
       buffer = {.size_bytes = bytes.value_or(0), .first = position};
     }
     buffer.last = position;
-  }
-
-  bool IsAlwaysEmpty(const Value& value) const {
-    return std::ranges::any_of(value.dims, [this](const Dim& dim) { return Largest(dim) == 0; });
   }
 
   std::optional<int64_t> LargestBytes(ValueId storage) const {
@@ -257,6 +268,7 @@ class VariantPlanner final : public VariantBuilder {
 absl::StatusOr<Variant::Parts> PlanVariant(const Graph& graph, Program program,
                                            const Target& target) {
   VariantPlanner planner(program, target);
+  DropUnused([&](ValueId id) { return planner.IsAlwaysEmpty(program.values[id]); }, program);
   if (program.fuses_into_matmuls) {
     const auto supports = [&](const Operation& fused) { return planner.SupportsFused(fused); };
     FuseExperts(supports, program);

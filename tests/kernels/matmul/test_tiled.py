@@ -101,7 +101,9 @@ def test_an_encoder_s_layers_follow_each_other(layers, rng, dtype, rows, width):
 
     w = weights(rng, dtype, 4 * width, width).reshape(2, 2, width, width)
     inputs = {"x": normal(rng, dtype, rows, width), "affine": normal(rng, dtype, 3, width)}
-    layers.check_fusion(formula, 2 * [TILED, TILED, NORM], w=w, **inputs)
+    layers.check_fusion(
+        formula, 2 * [TILED, TILED if width <= 1024 else "cublaslt", NORM], w=w, **inputs
+    )
 
 
 @pytest.mark.sanitize

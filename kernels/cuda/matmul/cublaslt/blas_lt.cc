@@ -67,6 +67,13 @@ uint32_t AlignmentBytes(const BlasMatrix& matrix, uint32_t most) {
   return 1U << std::countr_zero(bits);
 }
 
+// cuBLASLt's C, which it scales by beta and adds. Its D is our c.
+BlasMatrix AddendOf(const BlasProblem& problem) {
+  BlasMatrix addend = problem.c;
+  if (problem.addend != nullptr) addend.data = problem.addend;
+  return addend;
+}
+
 std::pair<cublasComputeType_t, cudaDataType_t> ComputeAndScaleTypes(const BlasProblem& problem) {
   if (problem.a.type == DataType::kFloat64) return {CUBLAS_COMPUTE_64F, CUDA_R_64F};
   if (problem.a.type == DataType::kInt8) return {CUBLAS_COMPUTE_32I, CUDA_R_32I};
@@ -211,7 +218,7 @@ struct BlasLt::Api {
     const uint32_t most = search.max_alignment_bytes;
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentBytes(problem.a, most));
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, AlignmentBytes(problem.b, most));
-    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentBytes(problem.c, most));
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentBytes(AddendOf(problem), most));
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentBytes(problem.c, most));
     return status;
   }
@@ -330,10 +337,12 @@ absl::Status BlasLt::Launch(const BlasProblem& problem, BlasScalings scalings,
       ABSL_ASSIGN_OR_RETURN(const BlasAlgorithm algorithm, api_->Identify(candidate.algo));
       if (errata_.Against(problem, algorithm)) continue;
       constexpr int64_t kZero = 0;  // In every scale type.
-      absl::Status launched = api_->Check(api_->matmul(
-          handle_, &operation, One(ComputeAndScaleTypes(problem).second), problem.a.data, &a,
-          problem.b.data, &b, &kZero, problem.c.data, &c, problem.c.data, &c, &candidate.algo,
-          workspace.data(), workspace.size(), stream));
+      const void* one = One(ComputeAndScaleTypes(problem).second);
+      const void* beta = problem.addend != nullptr ? one : &kZero;
+      absl::Status launched =
+          api_->Check(api_->matmul(handle_, &operation, one, problem.a.data, &a, problem.b.data, &b,
+                                   beta, AddendOf(problem).data, &c, problem.c.data, &c,
+                                   &candidate.algo, workspace.data(), workspace.size(), stream));
       if (!absl::IsUnimplemented(launched)) return launched;
     }
   }

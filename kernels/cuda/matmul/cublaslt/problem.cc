@@ -49,6 +49,11 @@ std::optional<std::array<BlasProblem, 2>> Halves(const BlasProblem& problem) {
   if (problem.bias != nullptr) {
     second.bias = static_cast<const std::byte*>(problem.bias) + BytesOf(problem.c.type, rows);
   }
+  if (problem.addend != nullptr) {
+    second.addend =
+        static_cast<std::byte*>(problem.addend) +
+        (static_cast<std::byte*>(second.c.data) - static_cast<std::byte*>(first.c.data));
+  }
   return std::array{first, second};
 }
 

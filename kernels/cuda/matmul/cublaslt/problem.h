@@ -19,7 +19,7 @@ struct BlasMatrix {
   const void* scale = nullptr;  // Of an FP8 input: one float32 in the device's memory.
 };
 
-// c[m, n] = activation(a[m, k] x b[k, n] + bias[n]), `batch` times. No size is 0.
+// c[m, n] = activation(a[m, k] x b[k, n] + bias[n] + addend[m, n]), `batch` times. No size is 0.
 struct BlasProblem {
   int64_t batch = 1;
   int64_t m = 0;
@@ -30,6 +30,7 @@ struct BlasProblem {
   BlasMatrix c;
   const void* bias = nullptr;                 // Of c's type. Only for a row-major c.
   Activation activation = Activation::kNone;  // None, ReLU or GELU.
+  void* addend = nullptr;                     // Of c's type and layout.
   bool tf32 = false;
 };
 

@@ -13,6 +13,7 @@
 #include "kernels/common/indexing/extent.h"
 #include "kernels/cuda/matmul/portable/batch_offset.cuh"
 #include "kernels/cuda/matmul/portable/matmul.h"
+#include "kernels/cuda/overlapped_launch.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace kernelwire::cuda {
@@ -40,12 +41,12 @@ struct Tiling {
 template <int kBits>
 __device__ auto LoadCodes(const std::byte* address) {
   if constexpr (kBits == 4) {
-    return __ldg(reinterpret_cast<const uint32_t*>(address));
+    return __ldca(reinterpret_cast<const uint32_t*>(address));
   } else if constexpr (kBits == 8) {
-    return __ldg(reinterpret_cast<const uint64_t*>(address));
+    return __ldca(reinterpret_cast<const uint64_t*>(address));
   } else {
     const auto* thirds = reinterpret_cast<const uint16_t*>(address);
-    return __ldg(thirds) | uint64_t{__ldg(thirds + 1)} << 16 | uint64_t{__ldg(thirds + 2)} << 32;
+    return __ldca(thirds) | uint64_t{__ldca(thirds + 1)} << 16 | uint64_t{__ldca(thirds + 2)} << 32;
   }
 }
 
@@ -100,6 +101,7 @@ __global__ void __launch_bounds__(kThreads, 5)
                      (matrix.rows.stride >> 3) * bits);
   };
 
+  FollowEarlierKernels(target.type == DataType::kFloat32);
   const auto from = locate(values, offsets.values, kBits);
   decltype(LoadCodes<kBits>(nullptr)) codes[kLinesPerThread] = {};
   ForEachIndex<kLinesPerThread>([&](int i) {
@@ -143,9 +145,10 @@ __global__ void __launch_bounds__(kThreads, 5)
 }
 
 template <int kBits>
-auto KernelFor(const Tiling& tiling) {
-  return tiling.cell_length_log2 > 0 ? DequantizeKernel<kBits, true>
-                                     : DequantizeKernel<kBits, false>;
+auto LauncherFor(const Tiling& tiling) {
+  return tiling.cell_length_log2 > 0
+             ? LaunchOverlapped<DequantizeKernel<kBits, true>, Tiling, StageArgs>
+             : LaunchOverlapped<DequantizeKernel<kBits, false>, Tiling, StageArgs>;
 }
 
 // Of the largest power of two, up to `most`, that no block of either table ends within.
@@ -166,7 +169,7 @@ bool IsInWholeFragments(const TensorRef& tensor, int line_axis) {
 
 }  // namespace
 
-std::optional<cudaError_t> TryDequantize(const StageArgs& args, cudaStream_t stream) {
+std::optional<cudaError_t> TryDequantize(const StageArgs& args, LaunchSite site) {
   const TensorRef& codes = args.source.values;
   const TensorRef& whole = args.target;
   const int line_axis = whole.stride(-1) == 1 ? -1 : -2;
@@ -192,11 +195,10 @@ std::optional<cudaError_t> TryDequantize(const StageArgs& args, cudaStream_t str
       std::max({tiles, values.rows.size, values.columns.size}) > INT32_MAX) {
     return std::nullopt;
   }
-  const auto kernel = bits == 4   ? KernelFor<4>(tiling)
-                      : bits == 6 ? KernelFor<6>(tiling)
-                                  : KernelFor<8>(tiling);
-  kernel<<<tiles, kThreads, 0, stream>>>(tiling, args);
-  return cudaGetLastError();
+  const auto launch = bits == 4   ? LauncherFor<4>(tiling)
+                      : bits == 6 ? LauncherFor<6>(tiling)
+                                  : LauncherFor<8>(tiling);
+  return launch({static_cast<unsigned>(tiles), kThreads}, site, tiling, args);
 }
 
 }  // namespace kernelwire::cuda

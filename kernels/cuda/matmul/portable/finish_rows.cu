@@ -23,6 +23,7 @@ struct FinishRows {
         splits(args.splits),
         are_integers(args.accumulators.type == DataType::kInt32),
         epilogue(args.output.epilogue),
+        residual(args.output.residual),
         c(Over(args, args.output.c)),
         bias(Over(args, args.output.bias).Row(0)),
         row_scales(Over(args, args.a_scale).Transposed().Row(0)),
@@ -35,13 +36,15 @@ struct FinishRows {
 
   int64_t items() const { return CeilDiv(c.rows.size, kRows) * fragments_per_row.size(); }
 
+  __device__ bool writes_float32() const { return c.type == DataType::kFloat32; }
+
   __device__ void operator()(int64_t item) const {
     const int64_t column = fragments_per_row.Take(item) * kFragmentSize;
     // Past the last row it repeats that one.
     const auto row_of = [&](int r) { return min(item * kRows + r, c.rows.size - 1); };
     const auto load = [&](int r, int split) {
       const float4* first = quads + split * split_quads + row_of(r) * row_quads + (column >> 2);
-      return std::bit_cast<Fragment<float>>(std::array{__ldg(first), __ldg(first + 1)});
+      return std::bit_cast<Fragment<float>>(std::array{__ldca(first), __ldca(first + 1)});
     };
     const auto load_if_present = [&](const StridedSpan& span, float x) {
       if (span.type != DataType::kUnset) return span.LoadFragment<float>(column);
@@ -65,7 +68,7 @@ struct FinishRows {
       row_factors[r] =
           row_scales.type == DataType::kUnset ? 1
           : row_scales.type == DataType::kFloat32 && row_scales.repeat == 1
-              ? __ldg(static_cast<const float*>(row_scales.data) + row_of(r) * row_scales.stride)
+              ? __ldca(static_cast<const float*>(row_scales.data) + row_of(r) * row_scales.stride)
               : row_scales.Load<float>(row_of(r));
     });
     ForEachIndex<kRows>([&](int r) {
@@ -77,6 +80,7 @@ struct FinishRows {
       Activate(epilogue, sums[r]);
       const StridedSpan row = {c.data,           c.type, row_of(r) * c.rows.stride,
                                c.columns.stride, 1,      c.columns.size};
+      AddResidual(row, residual, column, sums[r]);
       row.StoreFragment(column, sums[r]);
     });
   }
@@ -88,6 +92,7 @@ struct FinishRows {
   int splits;
   bool are_integers;
   Epilogue epilogue;
+  void* residual;
   Matrix c;
   StridedSpan bias;
   StridedSpan row_scales;
@@ -113,7 +118,7 @@ bool IsOneRow(const TensorRef& tensor) {
 
 }  // namespace
 
-std::optional<cudaError_t> TryFinishRows(const FinishArgs& unfolded, cudaStream_t stream) {
+std::optional<cudaError_t> TryFinishRows(const FinishArgs& unfolded, LaunchSite site) {
   FinishArgs args = unfolded;
   TensorRef& sums = args.accumulators;
   TensorRef& c = args.output.c;
@@ -128,8 +133,8 @@ std::optional<cudaError_t> TryFinishRows(const FinishArgs& unfolded, cudaStream_
   }
   // Few elements are better spread over many threads.
   constexpr int64_t kManyElements = 1 << 20;
-  return c.volume() < kManyElements ? ForEach(FinishRows<1>(args), stream)
-                                    : ForEach(FinishRows<4>(args), stream);
+  return c.volume() < kManyElements ? ForEach(FinishRows<1>(args), site)
+                                    : ForEach(FinishRows<4>(args), site);
 }
 
 }  // namespace kernelwire::cuda

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kernels/common/matmul.h"
+#include "kernels/cuda/launch_site.h"
 
 namespace kernelwire::cuda {
 
@@ -18,10 +19,10 @@ struct StageArgs {
   ScaledTensor source;
   TensorRef target;
 };
-cudaError_t LaunchStage(const StageArgs& args, cudaStream_t stream);
+cudaError_t LaunchStage(const StageArgs& args, LaunchSite site);
 // LaunchStage's fast path. It launches nothing unless codes of at most 8 bits become 16- or 32-bit
 // floats in the same order, in lines and blocks of multiples of 8.
-std::optional<cudaError_t> TryDequantize(const StageArgs& args, cudaStream_t stream);
+std::optional<cudaError_t> TryDequantize(const StageArgs& args, LaunchSite site);
 
 // Applies to raw accumulators the scales that are constant along K, and then the epilogue.
 struct FinishArgs {
@@ -35,9 +36,9 @@ struct FinishArgs {
   int splits = 1;
   int64_t split_stride = 0;
 };
-cudaError_t LaunchFinish(const FinishArgs& args, cudaStream_t stream);
+cudaError_t LaunchFinish(const FinishArgs& args, LaunchSite site);
 // LaunchFinish's fast path. It launches nothing unless 32-bit accumulators lie in evenly spaced
 // rows of whole fragments, and there is no c_scale.
-std::optional<cudaError_t> TryFinishRows(const FinishArgs& unfolded, cudaStream_t stream);
+std::optional<cudaError_t> TryFinishRows(const FinishArgs& unfolded, LaunchSite site);
 
 }  // namespace kernelwire::cuda

@@ -1,6 +1,6 @@
 // A block multiplies a tile of rows by 128 columns of quantized weights, over one range of K. As in
 // the grouped kernel, the weights are mma.sync's 16-row operand, and each warp widens its own
-// columns in registers. See docs/matmul-kernels.md.
+// columns in registers. See docs/portable-matmul.md.
 
 #include <algorithm>
 #include <array>
@@ -11,8 +11,10 @@
 
 #include "kernels/cuda/matmul/portable/batch_offset.cuh"
 #include "kernels/cuda/matmul/portable/packed.h"
+#include "kernels/cuda/matmul/portable/packed_epilogue.cuh"
 #include "kernels/cuda/matmul/portable/packed_panel.cuh"
 #include "kernels/cuda/matmul/portable/packed_scales.cuh"
+#include "kernels/cuda/overlapped_launch.cuh"
 #include "kernels/cuda/tensor_core.cuh"
 
 namespace kernelwire::cuda {
@@ -33,31 +35,30 @@ struct Config {
   static constexpr int kBlocksPerSm = kRows <= 16 ? 4 : kRows <= 48 ? 3 : 2;
   static constexpr int kStageBytes = Rows::kBytes + Weights::kBytes;
   static constexpr int kStages = (168 << 10) / kBlocksPerSm / kStageBytes;
+  // At the end the sums take the stages' place.
+  static constexpr int kSharedBytes = std::max<int>(kStages * kStageBytes, kRows * sizeof(SumRow));
 };
 
 // Reading a parameter for the first time takes as long as a load from memory, so those that every
 // block needs are few and adjacent.
 struct Params {
-  // A block's index counts these, the fastest first, and then the batch. So blocks that share
-  // weights run together.
+  // A block's x counts these, the fastest first, and then the batch. So blocks that share weights
+  // run together. Its y is its split of K.
   Extent row_tiles;
   Extent column_tiles;
-  Extent splits;
   int m;
   int n;
   int k;
   int split_k;
   const std::byte* a;
   const std::byte* b;
-  void* c;
   int64_t a_stride_bytes;
   int64_t b_stride_bytes;
-  int64_t c_stride;
   int64_t split_stride;
   DataType b_type;
   bool is_k_major;
-  bool writes_float32;
   Scales scales;
+  Output output;
   MatmulArgs batched;
 };
 
@@ -130,31 +131,6 @@ class WarpWeights {
   Pairs pairs_[kLines];
 };
 
-// A lane's lines are two pairs of adjacent columns. `corner` is where the tile begins in c.
-template <typename Config>
-__device__ __forceinline__ void StoreTile(const Params& params, int64_t corner, int rows,
-                                          int columns, const typename Config::Accumulators& sums) {
-  const auto store = [&](auto* pairs, auto encode) {
-    const int first_row = Config::Accumulators::Column(0);
-    const int64_t stride = params.c_stride >> 1;
-    const int column = 32 * Warp() + Config::Weights::Column(0, Lane() / 4);
-    constexpr int kSecond = Config::Weights::Column(2, 0);
-    pairs += ((corner + column) >> 1) + first_row * stride;
-    ForEachIndex<Config::Accumulators::kColumns>([&](int i) {
-      const bool has_row = i / 2 * 8 + i % 2 < rows - first_row;
-      if (has_row && column < columns) pairs[0] = encode(sums.at[0][i], sums.at[1][i]);
-      if (has_row && column + kSecond < columns)
-        pairs[kSecond / 2] = encode(sums.at[2][i], sums.at[3][i]);
-      pairs += i % 2 == 0 ? stride : 7 * stride;
-    });
-  };
-  if (params.writes_float32) {
-    store(static_cast<float2*>(params.c), [](float x, float y) { return float2{x, y}; });
-  } else {
-    store(static_cast<uint32_t*>(params.c), EncodePair<Config::kType>);
-  }
-}
-
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
     PackedMatmulKernel(const __grid_constant__ Params params) {
@@ -164,8 +140,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
   uint32_t batch = blockIdx.x;
   const int first_row = params.row_tiles.Take(batch) * Config::kRows;
   const int first_column = params.column_tiles.Take(batch) * kTileColumns;
-  const int split = params.splits.Take(batch);
-  const int first_k = split * params.split_k;
+  const int first_k = blockIdx.y * params.split_k;
   const int end_k = min(first_k + params.split_k, params.k);
   const TensorRef& whole = params.batched.output.c;
   const ScaledOffsets offsets(params.batched.b, whole, batch);
@@ -188,6 +163,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
+  FollowEarlierKernels(params.output.is_float32 && params.split_stride == 0);
   const Scales& scales = params.scales;
   const uint32_t own_column = min(first_column + static_cast<int>(threadIdx.x), params.n - 1);
   ScaleTable<Config::kType, kBits> table(scales, offsets.scale + scales.scale.Offset(own_column),
@@ -212,31 +188,40 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
     });
     vacant = current;
   }
-  const int64_t corner = c_offset + first_row * params.c_stride + first_column;
-  StoreTile<Config>(params, split * params.split_stride + corner, params.m - first_row,
-                    params.n - first_column, sums);
   asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+  auto* sum_rows = reinterpret_cast<SumRow*>(stages);
+  PublishSums<Config>(sums, sum_rows);
+  const int64_t corner = c_offset + first_row * params.output.row_stride + first_column;
+  FinishTile<Config::kType>(params.output,
+                            {.corner = blockIdx.y * params.split_stride + corner,
+                             .first_column = first_column,
+                             .rows = min(params.m - first_row, Config::kRows),
+                             .columns = params.n - first_column},
+                            sum_rows);
 }
 
 template <typename Config>
-cudaError_t Launch(const Params& params, unsigned blocks, cudaStream_t stream) {
-  constexpr int kBytes = Config::kStages * Config::kStageBytes;
-  const auto kernel = PackedMatmulKernel<Config>;
-  const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+cudaError_t Launch(const Params& params, GridShape grid, LaunchSite site) {
+  constexpr auto kKernel = PackedMatmulKernel<Config>;
+  const cudaError_t error = cudaFuncSetAttribute(
+      kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Config::kSharedBytes);
   if (error != cudaSuccess) return error;
-  kernel<<<blocks, kThreads, kBytes, stream>>>(params);
-  return cudaGetLastError();
+  grid.shared_bytes = Config::kSharedBytes;
+  return LaunchOverlapped<kKernel>(grid, site, params);
 }
 
 template <DataType kType, size_t kIndex = 0>
-auto LauncherFor(int bits, int tile_rows)
-    -> cudaError_t (*)(const Params&, unsigned, cudaStream_t) {
+auto LauncherFor(int bits, int tile_rows) -> cudaError_t (*)(const Params&, GridShape, LaunchSite) {
   constexpr int kRows = kTileRows[kIndex];
   if constexpr (kIndex + 1 < kTileRows.size()) {
     if (tile_rows > kRows) return LauncherFor<kType, kIndex + 1>(bits, tile_rows);
   }
   return bits == 4 ? Launch<Config<kType, 4, kRows>> : Launch<Config<kType, 8, kRows>>;
+}
+
+bool HasClusters() {
+  return HasHopperCode<PackedMatmulKernel<Config<DataType::kBFloat16, 4, kTileRows[0]>>>();
 }
 
 Scales ScalesOf(const ScaledMatrix& b, DataType a_type) {
@@ -258,39 +243,47 @@ Scales ScalesOf(const ScaledMatrix& b, DataType a_type) {
 }  // namespace
 }  // namespace packed
 
-cudaError_t LaunchPackedMatmul(const MatmulArgs& unfolded, int splits, int64_t split_stride,
-                               cudaStream_t stream) {
+cudaError_t LaunchPackedMatmul(const MatmulArgs& unfolded, packed::Tiling tiling,
+                               int64_t split_stride, LaunchSite site) {
   const MatmulArgs args = WithBatchFoldedIntoRows(unfolded);
   const TensorRef& a = args.a.values;
   const TensorRef& b = args.b.values;
   const TensorRef& c = args.output.c;
-  const int tile_rows = packed::TileRows(args.m());
+  const int tile_rows = packed::TileRows(args.m(), tiling.tile_rows);
+  // A build without code for sm_90 has no clusters there.
+  const unsigned splits = split_stride != 0 || packed::HasClusters() ? tiling.splits : 1;
   const bool is_k_major = b.stride(-2) == 1;
   const packed::Params params = {
       .row_tiles = Extent(CeilDiv(args.m(), tile_rows)),
       .column_tiles = Extent(CeilDiv(args.n(), packed::kTileColumns)),
-      .splits = Extent(splits),
       .m = static_cast<int>(args.m()),
       .n = static_cast<int>(args.n()),
       .k = static_cast<int>(args.k()),
-      .split_k = static_cast<int>(RoundUp(CeilDiv(args.k(), splits), packed::kStepK)),
+      .split_k = static_cast<int>(RoundUp(CeilDiv<int64_t>(args.k(), splits), packed::kStepK)),
       .a = static_cast<const std::byte*>(a.data),
       .b = static_cast<const std::byte*>(b.data),
-      .c = c.data,
       .a_stride_bytes = BytesOf(a.type, a.stride(-2)),
       .b_stride_bytes = BytesOf(b.type, b.stride(is_k_major ? -1 : -2)),
-      .c_stride = c.stride(-2),
       .split_stride = split_stride,
       .b_type = b.type,
       .is_k_major = is_k_major,
-      .writes_float32 = c.type == DataType::kFloat32,
       .scales = packed::ScalesOf(ScaledMatrix::Of(args.b, c, 0), a.type),
+      .output = {.c = c.data,
+                 .bias = args.output.bias.data,
+                 .residual = args.output.residual,
+                 .row_stride = c.stride(-2),
+                 .is_float32 = c.type == DataType::kFloat32,
+                 .epilogue = args.output.epilogue},
       .batched = args};
   const auto launch = a.type == DataType::kFloat16
                           ? packed::LauncherFor<DataType::kFloat16>(BitsOf(b.type), tile_rows)
                           : packed::LauncherFor<DataType::kBFloat16>(BitsOf(b.type), tile_rows);
   const int64_t tiles = params.row_tiles.size() * params.column_tiles.size();
-  return launch(params, BatchOf(c) * tiles * splits, stream);
+  return launch(params,
+                {.blocks = {static_cast<unsigned>(BatchOf(c) * tiles), splits},
+                 .threads = packed::kThreads,
+                 .cluster_blocks = split_stride == 0 ? splits : 1},
+                site);
 }
 
 }  // namespace kernelwire::cuda

@@ -114,16 +114,16 @@ cudaError_t LaunchPlainMatmul(const MatmulArgs& args, cudaStream_t stream) {
   return ForEach(Plain<float>(args), stream);
 }
 
-cudaError_t LaunchStage(const StageArgs& args, cudaStream_t stream) {
-  if (const std::optional<cudaError_t> launched = TryDequantize(args, stream)) return *launched;
-  if (args.target.type == DataType::kFloat64) return ForEach(Stage<double>(args), stream);
-  return ForEach(Stage<float>(args), stream);
+cudaError_t LaunchStage(const StageArgs& args, LaunchSite site) {
+  if (const std::optional<cudaError_t> launched = TryDequantize(args, site)) return *launched;
+  if (args.target.type == DataType::kFloat64) return ForEach(Stage<double>(args), site);
+  return ForEach(Stage<float>(args), site);
 }
 
-cudaError_t LaunchFinish(const FinishArgs& args, cudaStream_t stream) {
-  if (const std::optional<cudaError_t> launched = TryFinishRows(args, stream)) return *launched;
-  if (args.accumulator_type == DataType::kFloat64) return ForEach(Finish<double>(args), stream);
-  return ForEach(Finish<float>(args), stream);
+cudaError_t LaunchFinish(const FinishArgs& args, LaunchSite site) {
+  if (const std::optional<cudaError_t> launched = TryFinishRows(args, site)) return *launched;
+  if (args.accumulator_type == DataType::kFloat64) return ForEach(Finish<double>(args), site);
+  return ForEach(Finish<float>(args), site);
 }
 
 }  // namespace kernelwire::cuda

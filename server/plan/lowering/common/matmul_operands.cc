@@ -1,6 +1,9 @@
 #include "server/plan/lowering/common/matmul_operands.h"
 
 #include <algorithm>
+#include <ranges>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "graph/ir/data_type.h"
@@ -34,7 +37,7 @@ DataType SumTypeOf(const MatmulOperands& matmul, DataType compute, const Variant
 }  // namespace
 
 MatmulOperands::MatmulOperands(const Operation& operation, const VariantBuilder& builder)
-    : bias(operation.bias), epilogue(operation.epilogue) {
+    : bias(operation.bias), epilogue(operation.epilogue), residual(operation.fusion.residual) {
   const v1::Matmul& matmul = operation.node.matmul();
   a = {.values = static_cast<ValueId>(matmul.a()),
        .scale = Optional(matmul.has_a_scale(), matmul.a_scale())};
@@ -52,7 +55,8 @@ MatmulArgs MatmulOperands::Bind(const StepContext& context) const {
           .output = {.c = context[c],
                      .c_scale = context[c_scale],
                      .bias = context[bias],
-                     .epilogue = epilogue},
+                     .epilogue = epilogue,
+                     .residual = context[residual].data},
           .accumulator_type = accumulator_type};
 }
 
@@ -63,6 +67,25 @@ absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& bu
                    ", but needs whole bytes: write float32 and quantize it in another node");
   }
   return absl::OkStatus();
+}
+
+bool FitsMatmulOutput(const Operation& operation, const VariantBuilder& builder) {
+  MatmulFusion rest = operation.fusion;
+  const std::optional<ValueId> id = std::exchange(rest.residual, std::nullopt);
+  const Value& c = builder.value(operation.node.matmul().c());
+  const Value& a = builder.value(operation.node.matmul().a());
+  // Fusing may have reshaped c's rows, and these kernels would then broadcast a.
+  const auto rows_of = [](const Value& value) {
+    return std::span(value.dims).first(value.rank() - 1);
+  };
+  if (!rest.empty() || c.type != a.type || !std::ranges::equal(rows_of(a), rows_of(c)))
+    return false;
+  if (!id) return operation.epilogue.activation == Activation::kGelu;
+  const Value& residual = builder.value(*id);
+  const auto lies_alike = [&](int axis) {
+    return c.dim(axis) == 1 || residual.stride(axis) == c.stride(axis);
+  };
+  return residual.type == c.type && std::ranges::all_of(std::views::iota(0, c.rank()), lies_alike);
 }
 
 absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder) {

@@ -31,12 +31,16 @@ struct MatmulOperands {
   std::optional<ValueId> c_scale;
   std::optional<ValueId> bias;
   Epilogue epilogue;
+  std::optional<ValueId> residual;
   // The narrowest of float32, float64 and int64 that honours the compute type and the operands.
   DataType accumulator_type;
 };
 
 // What every matmul kernel asks of an operation.
 absl::Status SupportsMatmul(const Operation& operation, const VariantBuilder& builder);
+// Whether what is fused is exact GELU, or a residual that MatmulOutput can hold, and c has a's type
+// and rows.
+bool FitsMatmulOutput(const Operation& operation, const VariantBuilder& builder);
 // SupportsMatmul, and an accumulator type that BLAS has.
 absl::Status SupportsBlas(const Operation& operation, const VariantBuilder& builder);
 

@@ -12,6 +12,12 @@ inline LaunchSite LaunchSiteIn(const StepContext& context) {
   return {context.launch_context().cuda_stream, context.AnnounceLaunch()};
 }
 
+// The same, right after a kernel that did not announce itself, such as cuBLASLt's.
+inline LaunchSite SecondLaunchSiteIn(const StepContext& context) {
+  context.AnnounceLaunch();
+  return LaunchSiteIn(context);
+}
+
 // See item_lowering.h.
 struct ItemRunner {
   static constexpr int kMaxWordBytes = cuda::kMaxWordBytes;

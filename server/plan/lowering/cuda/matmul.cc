@@ -22,9 +22,21 @@ absl::Status LowerPlain(const Operation& operation, VariantBuilder& builder) {
 
 constexpr std::array<Lowering, 5> kLowerings = {{
     {v1::Node::kMatmul, "scaled_fp8_matmul", SupportsScaledFp8, LowerScaledFp8},
-    {v1::Node::kMatmul, "packed_matmul", PackedMatmulPays, LowerPackedMatmul},
-    {v1::Node::kMatmul, "cublaslt", SupportsBlasLt, LowerToBlas},
-    {v1::Node::kMatmul, "packed_matmul", SupportsPackedMatmul, LowerPackedMatmul},
+    {.op = v1::Node::kMatmul,
+     .kernel = "packed_matmul",
+     .supports = PackedMatmulPays,
+     .lower = LowerPackedMatmul,
+     .also_fuses = PackedMatmulFuses},
+    {.op = v1::Node::kMatmul,
+     .kernel = "cublaslt",
+     .supports = SupportsBlasLt,
+     .lower = LowerToBlas,
+     .also_fuses = BlasLtFuses},
+    {.op = v1::Node::kMatmul,
+     .kernel = "packed_matmul",
+     .supports = SupportsPackedMatmul,
+     .lower = LowerPackedMatmul,
+     .also_fuses = PackedMatmulFuses},
     {v1::Node::kMatmul, "plain_matmul", SupportsMatmul, LowerPlain},
 }};
 

@@ -6,11 +6,13 @@
 #include <optional>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/hopper/launch.h"
 #include "kernels/cuda/matmul/portable/matmul.h"
 #include "kernels/cuda/matmul/portable/packed.h"
 #include "server/plan/ir/strides.h"
 #include "server/plan/lowering/common/matmul_operands.h"
 #include "server/plan/lowering/cuda/cublaslt/matmul.h"
+#include "server/plan/lowering/cuda/item_runner.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire::cuda {
@@ -19,9 +21,39 @@ namespace {
 using enum DataType;
 
 constexpr int64_t kLineBytes = 16;
+constexpr int kMaxClusterBlocks = 8;
+
+// Whether `value` is contiguous along `axis`, in lines that start and end on multiples of 16 bytes.
+bool HasWholeLines(const Value& value, int axis) {
+  const auto is_whole = [&](const Dim& count) {
+    return FillsMultipleOf(kLineBytes, value.type, count);
+  };
+  for (int other = -value.rank(); other < 0; ++other) {
+    if (other != axis && value.dim(other) != 1 && !is_whole(value.stride(other))) return false;
+  }
+  return value.stride(axis) == 1 && is_whole(value.dim(axis)) &&
+         value.alignment_bytes >= kLineBytes;
+}
+
+// Whether the kernel can do all that follows the accumulators.
+bool FinishesItself(const MatmulOperands& matmul, const BlasRecipe& recipe,
+                    const VariantBuilder& builder) {
+  const DataType type = recipe.b.staged.value_or(Value()).type;
+  const Value& c = builder.value(matmul.c);
+  const auto is_readable = [&](std::optional<ValueId> id) {
+    if (!id) return true;
+    const Value& addend = builder.value(*id);
+    return addend.type == type && addend.dim(-1) == c.dim(-1) && HasWholeLines(addend, -1);
+  };
+  return !recipe.a.late_scale && !recipe.b.late_scale && !matmul.c_scale &&
+         (c.type == kFloat32 || c.type == type) && HasWholeLines(c, -1) &&
+         c.dim(-1).IsMultipleOf(kFragmentSize) && is_readable(matmul.bias) &&
+         is_readable(matmul.residual);
+}
 
 // The largest product of a variant. A batch that shares b counts as rows.
-packed::Product ProductOf(const MatmulOperands& matmul, const VariantBuilder& builder) {
+packed::Product ProductOf(const MatmulOperands& matmul, const BlasRecipe& recipe,
+                          const VariantBuilder& builder) {
   const Value& b = builder.value(matmul.b.values);
   const Value& c = builder.value(matmul.c);
   const bool shares_b = RowCount(b, 2) == 1;
@@ -36,20 +68,11 @@ packed::Product ProductOf(const MatmulOperands& matmul, const VariantBuilder& bu
           .k = k,
           .group = k / groups,
           .bits = BitsOf(b.type),
-          .has_epilogue = matmul.bias || matmul.epilogue.activation != Activation::kNone,
+          .fits_epilogue = FinishesItself(matmul, recipe, builder),
+          .most_cluster_blocks = builder.device().compute_capability == hopper::kComputeCapability
+                                     ? kMaxClusterBlocks
+                                     : 1,
           .multiprocessors = builder.device().processors};
-}
-
-// Whether `value` is contiguous along `axis`, in lines that start and end on multiples of 16 bytes.
-bool HasWholeLines(const Value& value, int axis) {
-  const auto is_whole = [&](const Dim& count) {
-    return FillsMultipleOf(kLineBytes, value.type, count);
-  };
-  for (int other = -value.rank(); other < 0; ++other) {
-    if (other != axis && value.dim(other) != 1 && !is_whole(value.stride(other))) return false;
-  }
-  return value.stride(axis) == 1 && is_whole(value.dim(axis)) &&
-         value.alignment_bytes >= kLineBytes;
 }
 
 absl::Status CheckBlocks(const ScaledValue& weights, const VariantBuilder& builder) {
@@ -118,18 +141,19 @@ struct PackedStep {
     const MatmulOutput output = matmul.Bind(context).output;
     const MatmulArgs product = {.a = {.values = context[a]},
                                 .b = b.Bind(context),
-                                .output = {.c = sums ? context[sums] : output.c}};
+                                .output = sums ? MatmulOutput{.c = context[sums]} : output};
     if (product.k() == 0) return LaunchStatus(LaunchPlainMatmul(matmul.Bind(context), stream));
     const int64_t stride = context.Evaluate(split_stride);
-    ABSL_RETURN_IF_ERROR(LaunchStatus(LaunchPackedMatmul(product, splits, stride, stream)));
+    ABSL_RETURN_IF_ERROR(
+        LaunchStatus(LaunchPackedMatmul(product, tiling, stride, LaunchSiteIn(context))));
     if (!sums) return absl::OkStatus();
     return LaunchStatus(LaunchFinish({.accumulators = product.output.c,
                                       .a_scale = context[a_scale],
                                       .b_scale = context[b_scale],
                                       .output = output,
-                                      .splits = splits,
+                                      .splits = tiling.splits,
                                       .split_stride = stride},
-                                     stream));
+                                     LaunchSiteIn(context)));
   }
 
   MatmulOperands matmul;
@@ -138,19 +162,11 @@ struct PackedStep {
   ScaledValue b;
   std::optional<ValueId> a_scale;
   std::optional<ValueId> b_scale;
-  int splits = 1;
+  packed::Tiling tiling;
   // What the first split writes, unless the kernel writes c itself.
   std::optional<ValueId> sums;
   Dim split_stride;
 };
-
-bool WritesC(const PackedStep& step, const VariantBuilder& builder) {
-  const MatmulOperands& matmul = step.matmul;
-  const Value& c = builder.value(matmul.c);
-  return step.splits == 1 && !step.a_scale && !step.b_scale && !matmul.bias && !matmul.c_scale &&
-         matmul.epilogue.activation == Activation::kNone && HasWholeLines(c, -1) &&
-         (c.type == kFloat32 || c.type == builder.value(step.a).type);
-}
 
 }  // namespace
 
@@ -161,10 +177,10 @@ absl::Status SupportsPackedMatmul(const Operation& operation, const VariantBuild
   }
   const absl::StatusOr<BlasRecipe> recipe = ChooseBlasRecipe(matmul, builder);
   if (!recipe.ok() || !recipe->b.staged || !IsHalf(recipe->b.staged->type)) return Decline("");
-  const packed::Product product = ProductOf(matmul, builder);
+  const packed::Product product = ProductOf(matmul, *recipe, builder);
   const int64_t all_rows = builder.Largest(RowCount(builder.value(matmul.c)));
   if (std::max({all_rows, product.columns, product.k}) > packed::kMaxSize ||
-      all_rows * packed::Tiles(1, product.columns) > packed::kMaxSize) {
+      all_rows * CeilDiv(product.columns, packed::kTileColumns) > packed::kMaxSize) {
     return Decline("the product is too large");
   }
   return CheckWeights(recipe->b.source, builder);
@@ -172,11 +188,20 @@ absl::Status SupportsPackedMatmul(const Operation& operation, const VariantBuild
 
 absl::Status PackedMatmulPays(const Operation& operation, const VariantBuilder& builder) {
   ABSL_RETURN_IF_ERROR(SupportsPackedMatmul(operation, builder));
-  const packed::Product product = ProductOf(MatmulOperands(operation, builder), builder);
-  if (product.PackedNanoseconds(product.BestSplits()) <= product.WidenedNanoseconds()) {
+  const MatmulOperands matmul(operation, builder);
+  ABSL_ASSIGN_OR_RETURN(const BlasRecipe recipe, ChooseBlasRecipe(matmul, builder));
+  const packed::Product product = ProductOf(matmul, recipe, builder);
+  if (product.PackedNanoseconds(product.BestTiling()) <= product.WidenedNanoseconds()) {
     return absl::OkStatus();
   }
   return Decline("at these sizes, widening b for cuBLASLt is faster");
+}
+
+bool PackedMatmulFuses(const Operation& operation, const VariantBuilder& builder) {
+  const MatmulOperands matmul(operation, builder);
+  const absl::StatusOr<BlasRecipe> recipe = ChooseBlasRecipe(matmul, builder);
+  return FitsMatmulOutput(operation, builder) && recipe.ok() &&
+         FinishesItself(matmul, *recipe, builder);
 }
 
 absl::Status LowerPackedMatmul(const Operation& operation, VariantBuilder& builder) {
@@ -184,20 +209,20 @@ absl::Status LowerPackedMatmul(const Operation& operation, VariantBuilder& build
   ABSL_ASSIGN_OR_RETURN(const BlasRecipe recipe, ChooseBlasRecipe(matmul, builder));
   const DataType type = recipe.b.staged.value_or(Value()).type;
   ABSL_ASSIGN_OR_RETURN(const ValueId a, ReadableRows(recipe.a.source, type, builder));
-  const packed::Product product = ProductOf(matmul, builder);
+  const packed::Product product = ProductOf(matmul, recipe, builder);
   PackedStep step = {.matmul = matmul,
                      .a = a,
                      .b = recipe.b.source,
                      .a_scale = recipe.a.late_scale,
                      .b_scale = recipe.b.late_scale,
-                     .splits = product.BestSplits()};
-  if (!WritesC(step, builder)) {
+                     .tiling = product.BestTiling()};
+  if (!product.IsOneLaunch(step.tiling)) {
     builder.Note("a second pass reads float32 accumulators and writes c");
     const Dims& dims = builder.value(matmul.c).dims;
     Dims padded = dims;
     padded.back() = RoundUp(product.columns, kFragmentSize);
     step.split_stride = Volume(padded);
-    const ValueId all = builder.Temporary(kFloat32, {step.splits, step.split_stride});
+    const ValueId all = builder.Temporary(kFloat32, {step.tiling.splits, step.split_stride});
     step.sums = builder.View(all, dims, ContiguousStrides(padded));
   }
   builder.Emit(std::move(step));

@@ -9,6 +9,8 @@ namespace kernelwire::cuda {
 absl::Status SupportsPackedMatmul(const Operation& operation, const VariantBuilder& builder);
 // The same, if that is also faster.
 absl::Status PackedMatmulPays(const Operation& operation, const VariantBuilder& builder);
+// Any activation, and a residual.
+bool PackedMatmulFuses(const Operation& operation, const VariantBuilder& builder);
 absl::Status LowerPackedMatmul(const Operation& operation, VariantBuilder& builder);
 
 }  // namespace kernelwire::cuda

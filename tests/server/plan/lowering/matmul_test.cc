@@ -158,7 +158,7 @@ TEST(CudaMatmulTest, QuantizedWeightsAreDequantizedOnlyForManyRows) {
     return PlanFor(sketch);
   };
   EXPECT_THAT(plan(4), AllOf(HasSubstr("packed_matmul: "), HasSubstr("workspace 0.")));
-  EXPECT_THAT(plan(1024), HasSubstr("b is dequantized to bfloat16"));
+  EXPECT_THAT(plan(65536), HasSubstr("b is dequantized to bfloat16"));
 }
 
 // Layouts ask a builder for nothing but the largest of a size.

@@ -31,11 +31,11 @@ struct Product {
   }
   constexpr int64_t Tiles(Shape shape) const { return Down(shape) * Across(shape); }
 
-  // Whether there are so many large tiles for each block that has nothing to do: below an odd last
-  // row of tiles, or in a last round that is not full.
-  constexpr bool FillsLargeTiles(int tiles_per_idle_block = 5) const {
+  // Whether there are five large tiles for each block that has nothing to do: below an odd last row
+  // of tiles, or in a last round that is not full.
+  constexpr bool FillsLargeTiles() const {
     const int64_t blocks = RoundUp(Down(kLarge), kLarge.cluster_blocks) * Across(kLarge);
-    return RoundUp(blocks, multiprocessors) - Tiles(kLarge) <= Tiles(kLarge) / tiles_per_idle_block;
+    return RoundUp(blocks, multiprocessors) - Tiles(kLarge) <= Tiles(kLarge) / 5;
   }
 
   // Small tiles spread a small product over more multiprocessors, and large ones read less from L2.

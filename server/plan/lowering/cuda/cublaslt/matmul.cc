@@ -13,6 +13,7 @@
 #include "kernels/cuda/matmul/portable/matmul.h"
 #include "server/plan/lowering/common/matmul_operands.h"
 #include "server/plan/lowering/cuda/cublaslt/recipe.h"
+#include "server/plan/lowering/cuda/item_runner.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire::cuda {
@@ -41,7 +42,7 @@ struct BlasStep {
                          .output = args.output,
                          .accumulator_type = args.accumulator_type};
     finish.accumulators.dims = args.output.c.dims;  // Without the padding.
-    return LaunchStatus(LaunchFinish(finish, launch_context.cuda_stream));
+    return LaunchStatus(LaunchFinish(finish, SecondLaunchSiteIn(context)));
   }
 
   BlasProblem Problem(const StepContext& context, const MatmulArgs& args) const {
@@ -65,6 +66,7 @@ struct BlasStep {
       problem.a.scale = context[a_scale].data;
       problem.b.scale = context[b_scale].data;
       problem.bias = args.output.bias.data;
+      problem.addend = args.output.residual;
       problem.activation = args.output.epilogue.activation;
     }
     return problem;
@@ -92,6 +94,7 @@ std::vector<std::string_view> FinishingStages(const BlasStep& step) {
   if (step.matmul.bias) stages.emplace_back("bias");
   const Activation activation = step.matmul.epilogue.activation;
   if (activation != Activation::kNone) stages.push_back(NameOf(activation));
+  if (step.matmul.residual) stages.emplace_back("residual");
   if (step.matmul.c_scale) stages.emplace_back("c_scale");
   return stages;
 }
@@ -128,8 +131,9 @@ ValueId Stage(const BlasRecipe::Input& input, std::string_view name, VariantBuil
   }
   const ValueId target = Allocate(*input.staged, builder);
   builder.Emit([source, target](const StepContext& context) {
-    return LaunchStatus(LaunchStage({.source = source.Bind(context), .target = context[target]},
-                                    context.launch_context().cuda_stream));
+    const StageArgs args = {.source = source.Bind(context), .target = context[target]};
+    if (args.target.volume() == 0) return absl::OkStatus();
+    return LaunchStatus(LaunchStage(args, LaunchSiteIn(context)));
   });
   return target;
 }
@@ -137,6 +141,16 @@ ValueId Stage(const BlasRecipe::Input& input, std::string_view name, VariantBuil
 absl::Status SupportsBlasLt(const Operation& operation, const VariantBuilder& builder) {
   ABSL_RETURN_IF_ERROR(SupportsBlas(operation, builder));
   return ChooseBlasRecipe(MatmulOperands(operation, builder), builder).status();
+}
+
+bool BlasLtFuses(const Operation& operation, const VariantBuilder& builder) {
+  // cuBLASLt adds before its activation.
+  if (!FitsMatmulOutput(operation, builder) || operation.epilogue.activation != Activation::kNone) {
+    return false;
+  }
+  const absl::StatusOr<BlasRecipe> recipe =
+      ChooseBlasRecipe(MatmulOperands(operation, builder), builder);
+  return recipe.ok() && !recipe->accumulators;
 }
 
 absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder) {

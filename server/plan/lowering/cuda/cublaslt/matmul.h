@@ -12,6 +12,8 @@ namespace kernelwire::cuda {
 ValueId Stage(const BlasRecipe::Input& input, std::string_view name, VariantBuilder& builder);
 
 absl::Status SupportsBlasLt(const Operation& operation, const VariantBuilder& builder);
+// A residual, through beta.
+bool BlasLtFuses(const Operation& operation, const VariantBuilder& builder);
 absl::Status LowerToBlas(const Operation& operation, VariantBuilder& builder);
 
 }  // namespace kernelwire::cuda

@@ -17,6 +17,7 @@
 #include "server/plan/ir/strides.h"
 #include "server/plan/lowering/common/matmul_operands.h"
 #include "server/plan/lowering/cuda/cublaslt/matmul.h"
+#include "server/plan/lowering/cuda/item_runner.h"
 #include "server/plan/lowering/cuda/launch_status.h"
 
 namespace kernelwire::cuda {
@@ -109,7 +110,7 @@ struct ScaledFp8Step {
     }
     if (c.id == matmul.c) return absl::OkStatus();
     return LaunchStatus(LaunchFinish({.accumulators = context[c.id], .output = args.output},
-                                     context.launch_context().cuda_stream));
+                                     SecondLaunchSiteIn(context)));
   }
 
   absl::Status Multiply(const StepContext& context, const MatmulArgs& args) const {
