@@ -83,21 +83,15 @@ CUTE_DEVICE uint32_t WidenNibbles(uint32_t codes, int index, uint32_t zeros) {
   }
 }
 
-// Bytes 0 and 1 of `codes`: the low seven bits, less 128 for the sign.
-template <DataType kTo>
-CUTE_DEVICE uint32_t WidenInt8(uint32_t codes) {
-  const uint32_t halves = __byte_perm(codes, 0, 0x4140);
-  return SubtractPairs<kTo>(OffsetIntegers<kTo, 0x7F>(halves), OffsetIntegers<kTo, 0x80>(halves));
-}
-
-// FP8 numbers, bytes kFirst and kFirst + 1 of `codes`.
+// FP8 numbers, bytes kFirst and kFirst + 1 of `codes`. kFirst is even.
 template <DataType kFrom, DataType kTo, int kFirst>
 CUTE_DEVICE uint32_t WidenPair(uint32_t codes) {
   uint32_t pair;
   if constexpr (kFrom == DataType::kFp8E4M3) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-        : "=r"(pair)
-        : "h"(static_cast<uint16_t>(codes >> 8 * kFirst)));
+    // The conversion picks half a register for free, if that is not written as a shift.
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kFirst / 2]));
   } else {
     pair = __byte_perm(codes, 0, 0x1404 + 0x1010 * kFirst);  // E5M2 is the upper byte of a float16.
   }

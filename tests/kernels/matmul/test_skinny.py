@@ -36,6 +36,13 @@ def test_every_instantiation(layers, rng, dtype, rows, kind):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("columns", "k", "blocks"), [(72, 400, 1), (40003, 128, 2), (35, 2304, 9)])
+def test_one_row_takes_int8_weights(layers, rng, dtype, columns, k, blocks):
+    inputs = quantized(rng, "int8", normal(rng, dtype, 1, k), columns, (blocks, columns))
+    layers.check(scaled_product, [SKINNY], **inputs)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("rows", "columns", "k"),
     [
@@ -48,6 +55,7 @@ def test_every_instantiation(layers, rng, dtype, rows, kind):
         (1, 4099, 520),
         (16, 9001, 72),
         (1, 300, 14336),
+        (1, 40, 32776),
         (15, 35, 40008),
     ],
 )
@@ -140,6 +148,40 @@ def test_every_code_of_a_quantized_type_is_decoded_exactly(layers, dtype, w_type
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("w_type", [E4M3, np.int8, INT4, E2M1])
+def test_one_row_meets_each_code_in_each_place_exactly(layers, dtype, w_type):
+    codes = np.arange(16 if w_type in (INT4, E2M1) else 256, dtype=np.uint8).view(w_type)
+    finite = codes[np.isfinite(codes.astype(np.float32))]
+    w = np.stack([np.roll(np.resize(finite, 256), -shift) for shift in range(544)], axis=1)
+    rows = np.eye(544, dtype=np.float32).astype(dtype)
+    plan = compile_formula(layers.client, product, {"x": rows[:1], "w": w})
+    for k in range(0, 544, 17):
+        y = plan(x=rows[k : k + 1], w=w)["y"]
+        np.testing.assert_array_equal(y[0].astype(np.float32), w[:, k].astype(np.float32))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scale_type", [BFLOAT16, np.float32, E4M3, E8M0])
+@pytest.mark.parametrize("order", "CF")
+def test_one_row_reads_tables_that_start_inside_a_word(layers, rng, scale_type, order):
+    def formula(g, x, w, scale, zero):
+        return scaled_product(g, x, w[1:], scale[:, 1:], zero)
+
+    x = normal(rng, BFLOAT16, 1, 896)
+    inputs = quantized(rng, "int4_zero_points", x, 44, (7, 44), order, scale_type)
+    inputs["zero"] = np.array(inputs["zero"][:, 1:], order=order)
+    layers.check(formula, [SKINNY], **inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("columns", "k"), [(35000, 544), (4500, 7200), (72, 32768)])
+def test_one_row_with_many_tiles_or_the_longest_k(layers, rng, columns, k):
+    x = normal(rng, BFLOAT16, 1, k)
+    inputs = quantized(rng, "int4_zero_points", x, columns, (k // 32, columns), "F")
+    layers.check(scaled_product, [SKINNY], **inputs)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
 def test_a_float32_result_is_not_rounded_on_its_way(layers, rng, dtype):
     def formula(g, x, w):
         return {"y": g.matmul(x, w.T, dtype=np.float32)}
@@ -173,6 +215,15 @@ def test_a_nan_stays_in_its_own_row_or_column(layers, rng):
     x, w = normal(rng, BFLOAT16, 5, 264), weights(rng, BFLOAT16, 40, 264)
     x[3, 263], w[39, 0] = np.nan, np.nan
     layers.check(product, [SKINNY], x=x, w=w)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_infinite_weight_gives_an_infinite_result(layers, dtype, rows):
+    inputs = {"x": np.ones((rows, 264), dtype), "w": np.zeros((40, 264), dtype)}
+    inputs["w"][7, 100] = -np.inf
+    y = compile_formula(layers.client, product, inputs)(inputs)["y"]
+    assert (y.astype(np.float32) == np.where(np.arange(40) == 7, -np.inf, 0)).all()
 
 
 def test_one_plan_serves_every_number_of_rows(layers, rng):

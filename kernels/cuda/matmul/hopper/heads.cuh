@@ -40,4 +40,35 @@ CUTE_DEVICE int64_t CacheRow(const CacheWrite& append, Token token, int start, i
   return outer * append.outer_stride + slot * append.cache.stride;
 }
 
+// What a column of a row needs of the token's indices.
+struct HeadIndices {
+  // Starts to load them.
+  CUTE_DEVICE void Fetch(const Linear& linear, int row, int column) {
+    const Token token(linear, row);
+    if (IsIn(linear.rotation.heads, column))
+      position = token.LookUp(linear.rotation.positions, token.index);
+    for (int i = 0; i < 2; ++i) {
+      const CacheWrite& append = linear.appends[i];
+      if (IsIn(append.heads, column)) starts[i] = token.LookUp(append.starts, 0);
+    }
+  }
+
+  // Whether RoPE turns the column, by this entry of the tables' row `position`.
+  CUTE_DEVICE bool Turns(const Linear& linear, int column, int angle) const {
+    const Rotation& rotation = linear.rotation;
+    return IsIn(rotation.heads, column) && angle < rotation.pairs &&
+           rotation.faults.Check(IndexKind::kPosition, position, 0, rotation.table_rows - 1);
+  }
+
+  // The CacheRow of append i, or -1 if it does not take the column.
+  CUTE_DEVICE int64_t Slot(const Linear& linear, int i, int row, int column) const {
+    const CacheWrite& append = linear.appends[i];
+    if (!IsIn(append.heads, column)) return -1;
+    return CacheRow(append, Token(linear, row), starts[i], linear.tokens);
+  }
+
+  int position = 0;
+  int starts[2] = {};
+};
+
 }  // namespace kernelwire::cuda::hopper

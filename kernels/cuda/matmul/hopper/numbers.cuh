@@ -34,7 +34,8 @@ struct Table {
   int32_t column_shift;
 };
 
-// Calls visit(decode), where decode(code) is a scale of that type. Without a type all are 1.
+// Calls visit(decode), where decode(code) is the scale of that type in the lowest bits of `code`.
+// Without a type all are 1.
 template <typename Visit>
 CUTE_DEVICE void VisitDecoder(DataType type, Visit visit) {
   if (type == DataType::kBFloat16) {
@@ -43,7 +44,9 @@ CUTE_DEVICE void VisitDecoder(DataType type, Visit visit) {
     visit([](uint32_t code) { return DecodeFloat16(code); });
   } else if (type == DataType::kFp8E8M0) {
     // The ends of its range are a subnormal and NaN, which both need the mantissa's first bit.
-    visit([](uint32_t code) { return __uint_as_float(code << 23 | (code - 1 >= 0xFE) << 22); });
+    visit([](uint32_t code) {
+      return __uint_as_float((code & 0xFF) << 23 | ((code + 1 & 0xFE) == 0) << 22);
+    });
   } else if (type == DataType::kFp8E4M3) {
     visit([](uint32_t code) {
       return DecodeFloat16(WidenPair<DataType::kFp8E4M3, DataType::kFloat16, 0>(code));

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/matmul/hopper/numbers.cuh"
-#include "kernels/cuda/matmul/hopper/skinny/activations.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/config.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/reduction.cuh"
 #include "kernels/cuda/matmul/hopper/skinny/weight_fragment.cuh"
@@ -15,9 +14,11 @@ namespace kernelwire::cuda::hopper {
 // of a step in flight, and Add waits for them.
 template <typename Format, typename Shape>
 class Mainloop {
+  using Widener = Format::Widener;
+
  public:
   static constexpr int kWarpBytes = Shape::kLaneFragments * Shape::kLoadBytes;
-  static constexpr int kStepBytes = Shape::kWarpsAlongK * kWarpBytes;
+  static constexpr int kStepBytes = Shape::kWarps * kWarpBytes;
 
   CUTE_DEVICE explicit Mainloop(const SkinnyArguments& arguments) : arguments_(arguments) {}
 
@@ -33,9 +34,8 @@ class Mainloop {
       // In this order a column's fragments share an address, and differ by constants.
       const uint8_t* first =
           values.data + uint64_t{ColumnOf(place)} * values.column_stride + ByteOf(step_byte, 0);
-      fragment.template FetchCodes<Shape::kOneRow>(
-          first + place.fragment * Shape::kLoadBytes,
-          ByteOf(step_byte, place.fragment) < arguments_.column_bytes);
+      fragment.FetchCodes(first + place.fragment * Shape::kLoadBytes,
+                          ByteOf(step_byte, place.fragment) < arguments_.column_bytes);
     });
     if constexpr (Format::kScaling != Scaling::kNone) {
       const auto fetch_scales = [&](auto code) {
@@ -56,7 +56,7 @@ class Mainloop {
     }
   }
 
-  CUTE_DEVICE void Add(uint32_t step_byte, const Activations<Format, Shape>& a) {
+  CUTE_DEVICE void Add(uint32_t step_byte) {
     if constexpr (Format::kScaling != Scaling::kNone) {
       VisitDecoder(arguments_.scale_type, [&](auto decode) {
         ForEachFragment(
@@ -66,14 +66,14 @@ class Mainloop {
     // Two copies keep the zero points' loads and registers out of the usual case.
     if constexpr (Format::kWeightType == DataType::kInt4) {
       if (arguments_.halves[0].zero_points.data != nullptr) {
-        return AddWith(step_byte, a, [&](Place place) {
+        return AddWith(step_byte, [&](Place place) {
           const Table& table = arguments_.halves[place.half].zero_points;
           const uint32_t nibble = EntryOf(table, step_byte, place);
-          return WeightFragment<Format>::Zeros(table.data[nibble / 2] >> nibble % 2 * 4);
+          return Widener::WithZeroCode(table.data[nibble / 2] >> nibble % 2 * 4);
         });
       }
     }
-    AddWith(step_byte, a, [](Place) { return WeightFragment<Format>::Zeros(0); });
+    AddWith(step_byte, [](Place) { return Widener(); });
   }
 
   // Also clears the accumulators for the next tile.
@@ -83,18 +83,11 @@ class Mainloop {
       const int half = i % 2;
       const int column = half * Shape::kHalfColumns + ColumnInHalf() + i / 2 * Shape::kLoadColumns;
       auto& accumulators = accumulators_[i / 2][half];
-      if constexpr (Shape::kOneRow) {
-        // The diagonal is in lanes 0, 4, 9, 13, 18, 22, 27 and 31.
-        float sum = (threadIdx.x & 4) == 0 ? accumulators[0][0] : accumulators[0][1];
 #pragma unroll
-        for (const int lanes : {4, 9, 18}) sum += __shfl_xor_sync(~0U, sum, lanes);
-        if (Lane() == 0) partial.rows[0].accumulators[WarpAlongK()][column] = sum;
-      } else {
-#pragma unroll
-        for (int j = 0; j < 2 * Shape::kRowGroups; ++j) {
-          const int row = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
-          partial.rows[row].accumulators[WarpAlongK()][column] = accumulators[j / 2][j % 2];
-        }
+      for (int j = 0; j < 2 * Shape::kRowGroups; ++j) {
+        const int row = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
+        partial.rows[row].accumulators[Warp()][column] =
+            accumulators[j / 2][j % 2] * Widener::kDivisor;
       }
       for (auto& group : accumulators) group[0] = group[1] = 0;
     }
@@ -121,17 +114,13 @@ class Mainloop {
     }
   }
 
-  CUTE_DEVICE static uint32_t WarpAlongK() { return threadIdx.x / 32 % Shape::kWarpsAlongK; }
-  CUTE_DEVICE static uint32_t ColumnInHalf() {
-    const uint32_t set = threadIdx.x % Shape::kThreads / (32 * Shape::kWarpsAlongK);
-    return set * Shape::kWarpColumns + threadIdx.x % 32 / Shape::kLanesAlongK;
-  }
+  CUTE_DEVICE static uint32_t ColumnInHalf() { return Lane() / 4; }
   CUTE_DEVICE uint32_t ColumnOf(Place place) const {
     return first_column_[place.half] + place.column * Shape::kLoadColumns;
   }
   CUTE_DEVICE static uint32_t ByteOf(uint32_t step_byte, int fragment) {
-    return step_byte + WarpAlongK() * kWarpBytes + fragment * Shape::kLoadBytes +
-           threadIdx.x % Shape::kLanesAlongK * kFragmentBytes;
+    return step_byte + Warp() * kWarpBytes + fragment * Shape::kLoadBytes +
+           threadIdx.x % 4 * kFragmentBytes;
   }
   // A lane past the column's end may share a sum with one that is not, so it needs the scale too.
   CUTE_DEVICE uint32_t EntryOf(const Table& table, uint32_t step_byte, Place place) const {
@@ -141,9 +130,15 @@ class Mainloop {
            (byte >> arguments_.scale_shift) * table.block_stride;
   }
 
-  template <typename ZerosOf>
-  CUTE_DEVICE void AddWith(uint32_t step_byte, const Activations<Format, Shape>& a,
-                           ZerosOf zeros_of) {
+  // Eight elements of this lane's row of a group, through L1. Rows past the last repeat it.
+  CUTE_DEVICE const uint4* FindRow(int group, uint32_t vector) const {
+    const Linear& linear = arguments_.linear;
+    const int row = min(group * 8 + Lane() / 4, static_cast<int>(linear.rows) - 1);
+    return static_cast<const uint4*>(linear.a.data) + row * (linear.a.stride / 8) + vector;
+  }
+
+  template <typename WidenerOf>
+  CUTE_DEVICE void AddWith(uint32_t step_byte, WidenerOf widener_of) {
     // All of a's loads start before the first product waits for its weights.
     uint4 rows[Shape::kLaneFragments][Format::kVectors][Shape::kRowGroups];
 #pragma unroll
@@ -152,29 +147,30 @@ class Mainloop {
       const int vector = i / Shape::kRowGroups % Format::kVectors;
       const int fragment = i / Shape::kRowGroups / Format::kVectors;
       const uint32_t byte = ByteOf(step_byte, fragment);
-      const uint4* from = a.Find(group, byte / kFragmentBytes * Format::kVectors + vector);
+      const uint4* from = FindRow(group, byte / kFragmentBytes * Format::kVectors + vector);
       rows[fragment][vector][group] =
-          WeightFragment<Format>::Arrange(byte < arguments_.column_bytes ? *from : uint4{});
+          Widener::Permute(byte < arguments_.column_bytes ? *from : uint4{});
     }
 #pragma unroll
     for (int i = 0; i < Shape::kLaneFragments * Shape::kLaneColumns; ++i) {
       const int fragment = i / Shape::kLaneColumns;
       const int column = i % Shape::kLaneColumns;
-      const uint32_t zeros[] = {zeros_of({fragment, column, 0}), zeros_of({fragment, column, 1})};
-      AddColumn(fragments_[fragment][column], zeros, rows[fragment], accumulators_[column]);
+      const Widener wideners[] = {widener_of({fragment, column, 0}),
+                                  widener_of({fragment, column, 1})};
+      AddColumn(fragments_[fragment][column], wideners, rows[fragment], accumulators_[column]);
     }
   }
 
   CUTE_DEVICE static void AddColumn(const WeightFragment<Format> (&fragments)[2],
-                                    const uint32_t (&zeros)[2],
+                                    const Widener (&wideners)[2],
                                     const uint4 (&rows)[Format::kVectors][Shape::kRowGroups],
                                     ColumnAccumulators& accumulators) {
     ColumnAccumulators unscaled = {};
     ColumnAccumulators& to = Format::kScaling == Scaling::kAccumulators ? unscaled : accumulators;
 #pragma unroll
     for (int vector = 0; vector < Format::kVectors; ++vector) {
-      const uint4 upper = fragments[0].Widen(vector, zeros[0]);
-      const uint4 lower = fragments[1].Widen(vector, zeros[1]);
+      const uint4 upper = fragments[0].Widen(vector, wideners[0]);
+      const uint4 lower = fragments[1].Widen(vector, wideners[1]);
 #pragma unroll
       for (int group = 0; group < Shape::kRowGroups; ++group) {
         const uint4 row = rows[vector][group];

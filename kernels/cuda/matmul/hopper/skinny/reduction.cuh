@@ -12,7 +12,7 @@ namespace kernelwire::cuda::hopper {
 template <typename Shape>
 struct WarpAccumulators {
   struct Row {
-    float accumulators[Shape::kWarpsAlongK][Shape::kColumns];
+    float accumulators[Shape::kWarps][Shape::kColumns];
     float padding[4];
   };
 
@@ -51,24 +51,6 @@ class BlockReduction {
 
   WarpAccumulators<Shape> partial_;
   float totals_[Shape::kMaxTiles][Shape::kRows][Shape::kColumns];
-};
-
-// The parts of one row are few enough to keep, so no warp waits for another between tiles.
-template <typename Shape>
-  requires Shape::kOneRow
-class BlockReduction<Shape> {
- public:
-  template <typename Mainloop>
-  CUTE_DEVICE void Keep(int tile, Mainloop& mainloop) {
-    mainloop.Publish(partial_[tile]);
-  }
-
-  CUTE_DEVICE float Total(int tile, int row, int column) const {
-    return partial_[tile].Total(row, column);
-  }
-
- private:
-  WarpAccumulators<Shape> partial_[Shape::kMaxTiles];
 };
 
 }  // namespace kernelwire::cuda::hopper
