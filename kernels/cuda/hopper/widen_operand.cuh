@@ -10,6 +10,7 @@
 #include <cute/config.hpp>
 
 #include "kernels/cuda/hopper/widen_pair.cuh"
+#include "kernels/cuda/hopper/widen_word.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -18,20 +19,16 @@ namespace kernelwire::cuda::hopper {
 // the wrong choice in a loop that is bound by its instructions. Called by a whole warp.
 CUTE_DEVICE uint32_t Pinned(uint32_t value) { return __shfl_sync(~0U, value, Lane()); }
 
-// Integers become floats by lying in a mantissa, and one FMA then takes off their offset. Float16
-// has them beside a large power of two. Bfloat16's mantissa is a bit short of a byte, but its
-// subnormals continue evenly into its first exponent, so there a byte stands alone. The largest
-// factor brings it up to a 64th of its value: see kDivisor.
+// Integers become floats as in WordWidener.
 template <DataType kFrom, DataType kTo>
 class OperandWidener {
   static constexpr bool kIsFloat16 = kTo == DataType::kFloat16;
+  using Word = WordWidener<kFrom, kTo>;
 
  public:
   // What a lane gets from 16 bytes. Pair i belongs to weights 8i to 8i + 7.
   static constexpr int kPairs = 16 / BitsOf(kFrom);
-  // Results are exactly the weights divided by this, so the accumulators must be multiplied by it.
-  static constexpr float kDivisor =
-      !kIsFloat16 && (kFrom == DataType::kInt4 || kFrom == DataType::kInt8) ? 64 : 1;
+  static constexpr float kDivisor = Word::kDivisor;
 
   // What Widen takes for weights without a zero point.
   CUTE_DEVICE uint32_t offset() const { return offset_; }
@@ -61,7 +58,7 @@ class OperandWidener {
     } else if constexpr (kFrom == DataType::kFp4E2M1) {
       FromFp4(Permute(low, high, selector_), offset, pairs[0], pairs[1]);
     } else {
-      pairs[0] = FromInt8(Permute(low, high, selector_), offset);
+      pairs[0] = Word::FromInt8(Permute(low, high, selector_));
     }
   }
 
@@ -81,28 +78,13 @@ class OperandWidener {
   // What the FMA would give for a weight of 0 without it, negated.
   CUTE_DEVICE static uint32_t Offset() {
     if (kFrom == DataType::kInt4) return kIsFloat16 ? 0xD480E408 : 0xBE00BE00;
-    if (kFrom == DataType::kFp4E2M1) return kIsFloat16 ? 0xE00CE00C : 0xC28CC28C;
-    return kIsFloat16 ? 0xE480E480 : 0xC000C000;
-  }
-
-  // The bits under kMask as mantissas. Flipping kSigns makes them unsigned.
-  template <uint32_t kMask, uint32_t kSigns>
-  CUTE_DEVICE static uint32_t Mantissas(uint32_t codes) {
-    asm("lop3.b32 %0, %0, %1, %2, 0x6A;"  // (codes & mask) ^ constant.
-        : "+r"(codes)
-        : "n"(kMask), "n"(kSigns | (kIsFloat16 ? 0x64006400 : 0)));
-    return codes;
+    return kIsFloat16 ? 0xE00CE00C : 0xC28CC28C;
   }
 
   // Both halves have the same byte. The upper keeps its high nibble, and a factor 16 times smaller.
   CUTE_DEVICE static uint32_t FromInt4(uint32_t codes, uint32_t offset) {
-    return MultiplyAddPairs<kTo>(Mantissas<0x00F0000F, 0x00800008>(codes),
+    return MultiplyAddPairs<kTo>(Word::template Mantissas<0x00F0000F, 0x00800008>(codes),
                                  kIsFloat16 ? 0x2C003C00 : 0x7D007F00, offset);
-  }
-
-  CUTE_DEVICE static uint32_t FromInt8(uint32_t codes, uint32_t offset) {
-    return MultiplyAddPairs<kTo>(Mantissas<0x00FF00FF, 0x00800080>(codes),
-                                 kIsFloat16 ? 0x3C003C00 : 0x7F007F00, offset);
   }
 
   // Four codes select from a table of doubled magnitudes, in which a negative code finds 0. The

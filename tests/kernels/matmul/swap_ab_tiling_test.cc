@@ -8,17 +8,16 @@ namespace kernelwire::cuda::hopper::swap_ab {
 namespace {
 
 Product Int4(int64_t rows, int64_t columns, int64_t k) {
-  return {rows,
-          columns,
-          k,
-          DataType::kInt4,
-          /*gated=*/false,
-          /*has_blocks=*/true,
-          /*multiprocessors=*/132};
+  return {.rows = rows,
+          .columns = columns,
+          .k = k,
+          .weight_type = DataType::kInt4,
+          .block_k = 128,
+          .multiprocessors = 132};
 }
 
 TEST(SwapAbTiling, SplitsKOnlyWhereTilesAreFew) {
-  EXPECT_TRUE(Int4(32, 28672, 4096).BestTiling().is_persistent());
+  EXPECT_TRUE(Int4(32, 28672, 4096).BestTiling().has_one_part());
   EXPECT_GT(Int4(32, 4096, 14336).BestTiling().ways(), 1);
   EXPECT_GT(Int4(32, 4096, 14336).BestTiling().splits, 1);
 }
@@ -56,6 +55,7 @@ TEST(SwapAbTiling, KeepsHeadsWhole) {
   for (const int head_dim : {32, 96, 128, 192, 256}) {
     for (const int64_t columns : {768, 6144, 768000}) {
       Product product = Int4(100, columns, 4096);
+      product.has_heads = true;
       product.column_multiple = head_dim;
       const int tile_columns = product.BestTiling().columns();
       EXPECT_GT(tile_columns, 0);

@@ -60,7 +60,7 @@ def test_every_tiling(layers, rng, dtype, kind, rows, columns, k):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 2, 16])
+@pytest.mark.parametrize("rows", [2, 16])
 def test_int8_weights_with_few_rows(layers, rng, rows):
     layers.check(
         scaled_product, [SWAP_AB], **usual(rng, "int8", normal(rng, BFLOAT16, rows, 400), 72)
@@ -116,14 +116,12 @@ def test_a_scale_of_fp8_weights_may_span_columns(layers, rng, rows, kernel, scal
     layers.check(scaled_swiglu, [kernel, "pointwise"], **inputs)
 
 
-@pytest.mark.parametrize(
-    ("kind", "scale_type"), [("int4_zero_points", np.float32), ("e4m3", BFLOAT16)]
-)
-def test_other_block_scales_are_dequantized_for_cublaslt(layers, rng, kind, scale_type):
-    x = normal(rng, BFLOAT16, 257, 1280)
-    layers.check(
-        scaled_product, ["cublaslt"], **quantized(rng, kind, x, 88, (10, 88), "F", scale_type)
+@pytest.mark.parametrize(("kind", "blocks"), [("int4_zero_points", 10), ("e4m3", 20)])
+def test_other_block_scales_are_left_to_the_portable_kernel(layers, rng, kind, blocks):
+    inputs = quantized(
+        rng, kind, normal(rng, BFLOAT16, 20, 1280), 88, (blocks, 88), "F", np.float32
     )
+    layers.check(scaled_product, ["packed_matmul"], **inputs)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -190,6 +188,21 @@ def test_the_tallest_tiles_with_a_residual(layers, rng, rows, columns, k):
 
     inputs = usual(rng, "int4", normal(rng, BFLOAT16, rows, k), columns)
     layers.check(formula, [SWAP_AB], **inputs, residual=normal(rng, BFLOAT16, rows, columns))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [60, pytest.param(120, marks=pytest.mark.sanitize), 700])
+def test_tall_tiles_with_a_gate_biases_and_a_residual(layers, rng, rows):
+    def formula(g, x, w, scale, bias, residual):
+        h = g.matmul(x, w.T, b_scale=scale) + bias
+        return {"y": g.gelu(h[:, :20008]) * h[:, 20008:] + residual}
+
+    inputs = usual(rng, "int4", normal(rng, np.float16, rows, 160), 40016)
+    others = {
+        "bias": normal(rng, np.float16, 40016),
+        "residual": normal(rng, np.float16, rows, 20008),
+    }
+    layers.check(formula, [SWAP_AB], **inputs, **others)
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -17,11 +17,15 @@
 
 namespace kernelwire::cuda::hopper::swap_ab {
 
-inline constexpr int kWarpColumns = kConsumerColumns / kWarpgroupWarps;
-// A persistent block's accumulators pass through shared memory so many rows at a time.
-inline constexpr int kChunkRows = 64;
-
 static_assert(kConsumerColumns == kWarpgroupRows);
+
+// What a consumer has of a row of c.
+constexpr int StoreBytes(bool gated) { return (gated ? 1 : 2) * kConsumerColumns; }
+
+// TMA's swizzle permutes the 16-byte units of a box's rows by the number of their 128-byte line.
+CUTE_DEVICE uint32_t Swizzled(uint32_t byte, uint32_t row_bytes) {
+  return byte ^ (byte / 128 * 16 & row_bytes - 1);
+}
 
 // A stage of the ring is one step along K: a RowTile of a, and then kColumnBytes of each column.
 template <DataType kRowType, DataType kStoredType, int kBlockRows>
@@ -33,11 +37,14 @@ struct Config {
   static constexpr int kStepK = StepK(kWeightType, kRows);
   static constexpr int kColumnBytes = BytesOf(kWeightType, kStepK);
 
+  static constexpr bool kPermutesRows = PermutesRows(kWeightType, kRows);
+
+  // The warpgroups are the consumers, the producer, and the one that permutes the rows.
   static constexpr int kConsumers = Consumers(kRows);
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
-  static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 112;
+  static constexpr int kThreads = kConsumerThreads + (1 + kPermutesRows) * kWarpgroupThreads;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : kPermutesRows ? 104 : 112;
   static constexpr int kProducerRegisters = 32;
 
   using RowTile = SharedTile<kRows, BytesOf(kType, kStepK)>;
@@ -56,19 +63,21 @@ struct Half {
 struct Arguments {
   CUtensorMap a_map;
   CUtensorMap weight_maps[2];
+  CUtensorMap c_map;  // These two only with stores_by_tma.
+  CUtensorMap residual_map;
 
   Tiling tiling;
   Schedule schedule;
   int32_t tiles;
   bool has_one_row_of_tiles;
   bool weights_are_constant;
+  bool stores_by_tma;
   int32_t ways;
   int32_t steps;  // Along all of K.
   int32_t split_steps;
   int32_t stages;
   int32_t stage_bytes;
-  int32_t chunk_rows;
-  int32_t partials_offset;  // Into the ring's memory.
+  int32_t epilogue_offset;  // Into the ring's memory.
 
   Half halves[2];
   int32_t block_shift;  // From an index along K to its block of scales.
@@ -110,31 +119,35 @@ struct StepRange {
   int end;
 };
 
-// A consumer warp's share of each tile. With a width of three, the fourth consumer has none.
+// A consumer warp's share of each tile: two groups of eight columns, of which each quad has one
+// each. They are a gate and its `up`, or else neighbours.
 struct Share {
-  CUTE_DEVICE Share(const Arguments& arguments, uint32_t warp, uint32_t warps)
-      : way(warp * arguments.ways / warps),
-        first_index(warp * kWarpColumns - way * arguments.tiling.columns()),
-        is_idle(first_index >= arguments.tiling.columns()) {}
-
-  int way;
-  int first_index;  // Of its columns in the tile.
-  bool is_idle;
-};
-
-// Which of the weights' columns a warp has: two groups of eight, of which each quad has one each.
-// Groups past the last repeat it.
-struct WarpColumns {
-  CUTE_DEVICE WarpColumns(const Arguments& arguments, Corner tile, Share share)
-      : half(arguments.halves[2 * share.first_index >= arguments.tiling.columns()]) {
-    const int half_columns = arguments.tiling.columns() / 2;
-    const int in_half = share.first_index - (share.first_index < half_columns ? 0 : half_columns);
-    const int first = tile.column + half.first_column + in_half;
-    for (int i = 0; i < 2; ++i) groups[i] = min(first + 8 * i, arguments.linear.columns - 8);
+  CUTE_DEVICE Share(const Arguments& arguments, int warp) {
+    const int way_warps = arguments.tiling.width * kWarpgroupWarps;
+    way = (warp >= way_warps) + (warp >= 2 * way_warps) + (warp >= 3 * way_warps);
+    is_idle = way >= arguments.ways;
+    first_index = (warp - way * way_warps) * (arguments.gated ? 8 : 16);
+    distance = arguments.gated ? arguments.tiling.columns() / 2 : 8;
   }
 
-  const Half& half;
-  uint32_t groups[2];  // Their first columns.
+  int way;
+  bool is_idle;
+  int first_index;  // Of the first group in the tile.
+  int distance;     // From there to the second.
+};
+
+// The first columns of a warp's groups. Group i takes its factors from half i. Those past the last
+// repeat it.
+struct WarpColumns {
+  CUTE_DEVICE WarpColumns(const Arguments& arguments, Corner tile, Share share) {
+    const int first = tile.column + share.first_index;
+    for (int i = 0; i < 2; ++i)
+      groups[i] = min(first + (arguments.gated ? 0 : 8 * i), arguments.linear.columns - 8);
+  }
+
+  CUTE_DEVICE uint32_t OfLane(int group) const { return groups[group] + Lane() / 4; }
+
+  uint32_t groups[2];
 };
 
 }  // namespace kernelwire::cuda::hopper::swap_ab

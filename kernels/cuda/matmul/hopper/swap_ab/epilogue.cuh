@@ -22,22 +22,30 @@ class TileEpilogue {
  public:
   CUTE_DEVICE TileEpilogue(const Arguments& arguments, Shared& shared, Corner tile)
       : arguments_(arguments),
-        partials_(reinterpret_cast<float*>(&shared.memory[arguments.partials_offset])),
+        partials_(reinterpret_cast<float*>(&shared.memory[arguments.epilogue_offset])),
         tile_(tile),
         rows_(min(Config::kRows, static_cast<int>(arguments.linear.rows) - tile.row)) {}
 
   // Called by every consumer thread of the cluster.
   CUTE_DEVICE void Run(Accumulator<Config::kRows>& accumulators) const {
     const bool is_split = arguments_.tiling.splits > 1;
-    Publish<0>(0, accumulators);
+    // The first patch's loads overlap the barriers, as far as there are registers for them.
+    constexpr bool kBeginsFirst = Config::kRows <= 32;
+    Patch<Config> patch(arguments_, tile_.column);
+    int row = FirstRow();
+    if (kBeginsFirst) Begin(row, patch);
+    SyncConsumers();  // The memory was the ring's, or the last tile's.
+    const Share share(arguments_, OpaqueThread() / kWarpSize);
+    if (!share.is_idle) Publish(share, accumulators);
+    if (!kBeginsFirst) Begin(row, patch);
     if (is_split && arguments_.ways > 1) FoldWays();
+    is_split ? Cluster::SyncShared() : SyncConsumers();
 #pragma unroll 1
-    for (int top = 0;;) {
-      is_split ? Cluster::SyncShared() : SyncConsumers();
-      Finish(top);
-      top += arguments_.chunk_rows;
-      if (!kHasChunks || top >= rows_) break;
-      Publish<1>(top, accumulators);
+    while (row < rows_) {
+      AddParts(patch);
+      patch.Write();
+      row += Patch<Config>::kRows * RowStep();
+      Begin(row, patch);
     }
     // A block's shared memory must outlive the others' reads of it.
     if (is_split) {
@@ -47,32 +55,23 @@ class TileEpilogue {
   }
 
  private:
-  static constexpr bool kHasChunks = Config::kRows > 128;
   static constexpr int kConsumerThreads = Config::kConsumerThreads;
   static constexpr int kPartialStride = PartialStride(Config::kRows);
 
   CUTE_DEVICE static void SyncConsumers() {
+    __syncwarp();
     cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0);
   }
 
-  // A row of partial sums has each consumer's columns in turn, and so each way's.
-  // The chunks before kFirst are done, which frees their registers.
-  template <int kFirst>
-  CUTE_DEVICE void Publish(int top, Accumulator<Config::kRows>& accumulators) const {
-    SyncConsumers();  // The memory was the ring's, or the last chunk's.
-    const uint32_t thread = OpaqueThread();
-    float* first = partials_ + (static_cast<int>(thread % 4 * 2) - top) * kPartialStride +
-                   thread / kWarpSize * kWarpColumns + thread % kWarpSize / 4;
-    constexpr int kChunkSize = std::min(Config::kRows, int{kChunkRows}) / 2;
+  // A row of partial sums has each way's columns in turn.
+  CUTE_DEVICE void Publish(Share share, Accumulator<Config::kRows>& accumulators) const {
+    const uint32_t lane = OpaqueThread() % kWarpSize;
+    float* const first = partials_ + lane % 4 * 2 * kPartialStride +
+                         share.way * arguments_.tiling.columns() + share.first_index + lane / 4;
+    float* const columns[] = {first, first + share.distance};
 #pragma unroll
-    for (int begin = kFirst * kChunkSize; begin < accumulators.kSize; begin += kChunkSize) {
-      if (kHasChunks && static_cast<uint32_t>(2 * begin - top) >= arguments_.chunk_rows) continue;
-#pragma unroll
-      for (int i = begin; i < begin + kChunkSize; ++i) {
-        first[accumulators.ColumnOf(i) * kPartialStride + 8 * accumulators.HalfOf(i)] =
-            accumulators[i];
-      }
-    }
+    for (int i = 0; i < accumulators.kSize; ++i)
+      columns[accumulators.HalfOf(i)][accumulators.ColumnOf(i) * kPartialStride] = accumulators[i];
   }
 
   // Adds the other ways to the first, since another block's memory is slow to read.
@@ -95,32 +94,25 @@ class TileEpilogue {
   }
 
   // A thread has the same patch of every row that it takes.
-  CUTE_DEVICE void Finish(int top) const {
-    const uint32_t thread = OpaqueThread();
-    const int slot = thread >> arguments_.row_shift;
-    int in_row = thread - (slot << arguments_.row_shift);
-    if (in_row * kPatchColumns >= arguments_.tiling.columns()) return;
-    const int splits = arguments_.tiling.splits;
-    const int first_row = tile_.row + top;
-    const int end = first_row + min(arguments_.chunk_rows, rows_ - top);
-    const int step = (kConsumerThreads >> arguments_.row_shift) * splits;
-#pragma unroll 1
-    for (int row = first_row + slot * splits + blockIdx.x; row < end;
-         row += Patch<Config>::kRows * step) {
-      asm volatile("" : "+r"(in_row));  // Or every table's addresses would stay in registers.
-      Patch<Config> patch(arguments_, tile_.column, in_row);
-      patch.Begin(row, step, end);
-      AddParts(first_row, patch);
-      patch.Write();
-    }
+  CUTE_DEVICE int PatchNumber() const { return OpaqueThread() & (1 << arguments_.row_shift) - 1; }
+  CUTE_DEVICE int FirstRow() const {
+    if (PatchNumber() * kPatchColumns >= arguments_.tiling.columns()) return rows_;
+    return (OpaqueThread() >> arguments_.row_shift) * arguments_.tiling.splits + blockIdx.x;
+  }
+  CUTE_DEVICE int RowStep() const {
+    return (kConsumerThreads >> arguments_.row_shift) * arguments_.tiling.splits;
+  }
+
+  CUTE_DEVICE void Begin(int row, Patch<Config>& patch) const {
+    if (row < rows_) patch.Begin(PatchNumber(), tile_.row + row, RowStep(), tile_.row + rows_);
   }
 
   // A row's parts are the splits, or else the ways.
-  CUTE_DEVICE void AddParts(int first_row, Patch<Config>& patch) const {
+  CUTE_DEVICE void AddParts(Patch<Config>& patch) const {
     const auto add = [&]<int kMaxParts>(int parts, auto part) {
 #pragma unroll
       for (int row = 0; row < Patch<Config>::kRows; ++row) {
-        const float* own = partials_ + (patch.row(row) - first_row) * kPartialStride;
+        const float* own = partials_ + (patch.row(row) - tile_.row) * kPartialStride;
         float4 terms[2 * kMaxParts];
 #pragma unroll
         for (int i = 0; i < 2 * kMaxParts; ++i) {

@@ -16,20 +16,20 @@ namespace kernelwire::cuda::hopper::swap_ab {
 
 // A number for each of the two columns, on its way from memory.
 struct ColumnCodes {
-  template <int kBytes>
-  CUTE_DEVICE void Fetch(const void* first, uint32_t stride, int shift, const WarpColumns& own) {
-    for (int i = 0; i < 2; ++i) {
-      codes[i] = FetchBytes<kBytes>(static_cast<const uint8_t*>(first) +
-                                    ((own.groups[i] + Lane() / 4) >> shift) * stride);
+  CUTE_DEVICE void FetchScales(const Arguments& arguments, uint32_t bytes, uint32_t block,
+                               const WarpColumns& own) {
+    const auto scale = [&](int i) {
+      const Table& table = arguments.halves[i].scales;
+      return table.data + (block * table.block_stride +
+                           (own.OfLane(i) >> table.column_shift) * table.column_stride);
+    };
+    if (bytes == 4) {
+      for (int i = 0; i < 2; ++i) codes[i] = FetchBytes<4>(scale(i));
+    } else if (bytes == 2) {
+      for (int i = 0; i < 2; ++i) codes[i] = FetchBytes<2>(scale(i));
+    } else if (bytes == 1) {
+      for (int i = 0; i < 2; ++i) codes[i] = FetchBytes<1>(scale(i));
     }
-  }
-
-  CUTE_DEVICE void FetchScales(uint32_t bytes, uint32_t block, const WarpColumns& own) {
-    const Table& table = own.half.scales;
-    const uint8_t* first = table.data + block * table.block_stride;
-    if (bytes == 4) return Fetch<4>(first, table.column_stride, table.column_shift, own);
-    if (bytes == 2) return Fetch<2>(first, table.column_stride, table.column_shift, own);
-    if (bytes == 1) return Fetch<1>(first, table.column_stride, table.column_shift, own);
   }
 
   CUTE_DEVICE void DecodeScales(DataType type, float (&scales)[2]) const {
@@ -44,13 +44,11 @@ struct ColumnCodes {
 
 struct NoBlocks {
   static constexpr Scaling kScaling = Scaling::kNone;
+  static constexpr bool kHasZeroPoints = false;
 
   CUTE_DEVICE NoBlocks(const Arguments&, const WarpColumns&, int /*step*/) {}
   CUTE_DEVICE void BeginStep(int /*step*/, uint32_t /*turn*/) {}
   CUTE_DEVICE void BeginUnit(int /*unit*/) {}
-  CUTE_DEVICE uint32_t offset(const auto& widener, int /*column*/) const {
-    return widener.offset();
-  }
 };
 
 // For 8-bit weights. A block is whole steps, and its scale has any type.
@@ -74,7 +72,7 @@ class ByteBlocks : public NoBlocks {
  private:
   CUTE_DEVICE void Fetch(int step) {
     const int block = min(step * Config::kStepK >> arguments_.block_shift, arguments_.last_block);
-    next_.FetchScales(arguments_.block_scale_bytes, block, own_);
+    next_.FetchScales(arguments_, arguments_.block_scale_bytes, block, own_);
   }
 
   const Arguments& arguments_;
@@ -85,7 +83,7 @@ class ByteBlocks : public NoBlocks {
 
 // For 4-bit weights. The four lanes of a quad have the same columns, so they share the fetching:
 // each takes one of four steps, or with small blocks one of a step's units of 16 bytes.
-template <typename Config, bool kSmallBlocks, bool kHasZeroPoints>
+template <typename Config, bool kSmallBlocks, bool kZeros>
 class NibbleBlocks {
   static constexpr DataType kType = Config::kType;
 
@@ -93,12 +91,13 @@ class NibbleBlocks {
   // With few rows, it takes fewer instructions to scale a step's sums than its weights.
   static constexpr Scaling kScaling =
       !kSmallBlocks && Config::kRows <= 32 ? Scaling::kAccumulators : Scaling::kWeights;
+  static constexpr bool kHasZeroPoints = kZeros;
 
   CUTE_DEVICE NibbleBlocks(const Arguments& arguments, const WarpColumns& own, int step)
       : arguments_(arguments), own_(own) {
-    const Table& scales = own.half.scales;
     for (int i = 0; i < 2; ++i) {
-      first_scales_[i] = scales.data + (own.groups[i] + Lane() / 4) * scales.column_stride;
+      const Table& scales = arguments.halves[i].scales;
+      first_scales_[i] = scales.data + own.OfLane(i) * scales.column_stride;
       // Or every fetch would work it out again. Tiles of 128 rows have no registers for that.
       if (Config::kRows != 128) asm volatile("" : "+l"(first_scales_[i]));
     }
@@ -124,9 +123,7 @@ class NibbleBlocks {
     return both;
   }
   CUTE_DEVICE uint32_t scale_pair(int column) const { return Twice(selected_scales_, column); }
-  CUTE_DEVICE uint32_t offset(const auto& widener, int column) const {
-    return kHasZeroPoints ? widener.OffsetFor(Twice(selected_zeros_, column)) : widener.offset();
-  }
+  CUTE_DEVICE uint32_t zero_pair(int column) const { return Twice(selected_zeros_, column); }
 
  private:
   static constexpr int kUnitK = 32;
@@ -138,7 +135,7 @@ class NibbleBlocks {
     const int k = step * Config::kStepK + lane_k_;
     const uint32_t block = min(k >> arguments_.block_shift, arguments_.last_block);
     const auto scale = [&](int i) {
-      return first_scales_[i] + uint64_t{block} * own_.half.scales.block_stride;
+      return first_scales_[i] + uint64_t{block} * arguments_.halves[i].scales.block_stride;
     };
     if (arguments_.block_scale_bytes == 2) {
       for (int i = 0; i < 2; ++i) scale_codes_[i] = FetchBytes<2>(scale(i));
@@ -146,13 +143,13 @@ class NibbleBlocks {
       for (int i = 0; i < 2; ++i) scale_codes_[i] = FetchBytes<1>(scale(i));
     }
     if constexpr (kHasZeroPoints) {
-      const Table& zeros = own_.half.zero_points;
-      const uint32_t nibble = Lane() / 4 * zeros.column_stride + block * zeros.block_stride;
       for (int i = 0; i < 2; ++i) {
-        zero_codes_[i] =
-            FetchBytes<1>(zeros.data + own_.groups[i] / 2 * zeros.column_stride + nibble / 2);
+        const Table& zeros = arguments_.halves[i].zero_points;
+        const uint32_t column = own_.groups[i] + OpaqueThread() % kWarpSize / 4;
+        const uint32_t nibble = column * zeros.column_stride + block * zeros.block_stride;
+        zero_codes_[i] = FetchBytes<1>(zeros.data + nibble / 2);
+        zero_nibbles_ = i == 0 ? nibble % 2 : zero_nibbles_ | nibble % 2 * 2;
       }
-      zero_nibble_ = nibble % 2;
     }
   }
 
@@ -170,8 +167,9 @@ class NibbleBlocks {
       }
     }
     if constexpr (kHasZeroPoints) {
-      zeros_ = WidenNibbles<DataType::kInt4, kType>(
-          __byte_perm(zero_codes_[0], zero_codes_[1], 0x5410), zero_nibble_, OffsetInt4<kType>(0));
+      const auto code = [&](int i) { return zero_codes_[i] >> (zero_nibbles_ >> i) % 2 * 4; };
+      zeros_ = WidenNibbles<DataType::kInt4, kType>(__byte_perm(code(0), code(1), 0x5410), 0,
+                                                    OffsetInt4<kType>(0));
     }
   }
 
@@ -189,7 +187,7 @@ class NibbleBlocks {
   // On their way from memory.
   uint32_t scale_codes_[2] = {kOne, kOne};
   uint32_t zero_codes_[2] = {};
-  int zero_nibble_ = 0;
+  uint32_t zero_nibbles_ = 0;  // A bit for each: which half of its byte.
   // This lane's block, as pairs of both columns.
   uint32_t scales_ = 0;
   uint32_t zeros_ = 0;
@@ -205,9 +203,12 @@ class ColumnFactors {
  public:
   // Of the consumers whose accumulators will be added up, only one may take the bias.
   CUTE_DEVICE void Fetch(const Arguments& arguments, const WarpColumns& own, bool takes_bias) {
-    const Rows& bias = own.half.bias;
-    if (takes_bias && bias.data != nullptr) biases_.Fetch<2>(bias.data, 2, 0, own);
-    if constexpr (Config::kIsQuantized) scales_.FetchScales(arguments.column_scale_bytes, 0, own);
+    for (int i = 0; i < 2; ++i) {
+      const auto* bias = static_cast<const uint8_t*>(arguments.halves[i].bias.data);
+      if (takes_bias && bias != nullptr) biases_.codes[i] = FetchBytes<2>(bias + 2 * own.OfLane(i));
+    }
+    if constexpr (Config::kIsQuantized)
+      scales_.FetchScales(arguments, arguments.column_scale_bytes, 0, own);
   }
 
   CUTE_DEVICE void ApplyTo(const Arguments& arguments, Accumulator<Config::kRows>& accumulators) {

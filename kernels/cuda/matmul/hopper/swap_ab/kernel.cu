@@ -6,12 +6,14 @@
 #include <bit>
 
 #include "kernels/cuda/hopper/launch.cuh"
+#include "kernels/cuda/hopper/prefetch_arguments.cuh"
 #include "kernels/cuda/hopper/tensor_map.h"
 #include "kernels/cuda/matmul/hopper/swap_ab/config.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/epilogue.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/mainloop.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/producer.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/swap_ab.h"
+#include "kernels/cuda/matmul/hopper/swap_ab/tma_epilogue.cuh"
 
 namespace kernelwire::cuda::hopper {
 namespace swap_ab {
@@ -21,13 +23,24 @@ template <typename Config>
 CUTE_DEVICE void Consume(const Arguments& arguments, Shared& shared, Share share) {
   if (!arguments.weights_are_constant) AwaitEarlierKernels();
   Mainloop<Config> mainloop(arguments, shared, share);
+  constexpr bool kIsTall = Config::kRows >= kStoreRows;
+  const bool stores_by_tma = kIsTall && arguments.stores_by_tma;
+  if (stores_by_tma && share.is_idle) return;
   ForEachTile(arguments, [&](Corner tile) {
+    if constexpr (kIsTall) {
+      if (stores_by_tma) TmaEpilogue<Config>(arguments, shared, tile).Prefetch();
+      __syncwarp();
+    }
     Accumulator<Config::kRows> accumulators;
     accumulators.Clear();
     if (!share.is_idle) mainloop.Run(WarpColumns(arguments, tile, share), accumulators);
     AwaitEarlierKernels();
+    if constexpr (kIsTall) {
+      if (stores_by_tma) return TmaEpilogue<Config>(arguments, shared, tile).Run(accumulators);
+    }
     TileEpilogue<Config>(arguments, shared, tile).Run(accumulators);
   });
+  if (stores_by_tma) cute::tma_store_wait<0>();  // Shared memory must outlive TMA's reads.
 }
 
 template <typename Config>
@@ -42,19 +55,25 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     if (producer < kLoadWarps) {
       LoadWeights<Config>(arguments, shared, producer);
-    } else {
+    } else if (producer < kWarpgroupWarps) {
       LoadRows<Config>(arguments, shared, producer - kLoadWarps);
+    } else if constexpr (Config::kPermutesRows) {
+      PermuteRows<Config>(arguments, shared, producer - kWarpgroupWarps);
     }
+    __syncwarp();
+    // The consumers still have a ring of stages ahead of them, and then the epilogue reads this.
+    if (producer < kWarpgroupWarps) PrefetchArguments(arguments.linear);
   } else {
     Ring::Init<Config::kConsumerWarps>(arguments, shared, warp);
     AwaitRing();
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    Consume<Config>(arguments, shared, Share(arguments, warp, Config::kConsumerWarps));
+    Consume<Config>(arguments, shared, Share(arguments, warp));
   }
 }
 
 template <typename Config>
-cudaError_t Run(const Arguments& arguments, const Grid& grid, const Launch& launch) {
+cudaError_t Run(const Arguments& arguments, Grid grid, const Launch& launch) {
+  grid.threads = Config::kThreads;
   return LaunchKernel<SwapAbLinear<Config>>(grid, launch, arguments);
 }
 
@@ -88,31 +107,43 @@ Half HalfOf(const Weights& weights, DataType type, int first_column) {
 }
 
 // A block with one tile reuses the ring for its partial sums. Others keep room beside it, so that
-// the next tile loads during the epilogue.
+// the next tile loads during the epilogue, and so does one that stores by TMA.
 void LayOutSharedMemory(int step_k, bool has_one_tile, Arguments& arguments) {
   const Tiling tiling = arguments.tiling;
   const Linear& linear = arguments.linear;
   int ring_bytes = sizeof(Shared::memory);
-  arguments.chunk_rows = has_one_tile ? tiling.rows : std::min(tiling.rows, kChunkRows);
-  if (!has_one_tile) {
-    ring_bytes -= arguments.chunk_rows * PartialStride(tiling.rows) * sizeof(float);
-    arguments.partials_offset = ring_bytes;
+  if (arguments.stores_by_tma) {
+    ring_bytes -= tiling.width * tiling.rows * StoreBytes(arguments.gated);
+    arguments.epilogue_offset = ring_bytes;
+  } else if (!has_one_tile) {
+    ring_bytes -= tiling.rows * PartialStride(tiling.rows) * sizeof(float);
+    arguments.epilogue_offset = ring_bytes;
   }
   arguments.stage_bytes =
       static_cast<int32_t>(tiling.rows * BytesOf(linear.a.type, step_k) +
                            tiling.columns() * BytesOf(linear.weight_type, step_k));
-  // A stage always goes to the same way, which thus sees every phase of its barrier.
+  // A stage always goes to the same way, and to the same warp that permutes its rows. Those thus
+  // see every phase of its barriers.
+  const int turns = PermutesRows(linear.weight_type, tiling.rows) ? kWarpgroupWarps : tiling.ways();
   const int stages = std::min(ring_bytes / arguments.stage_bytes, kMaxStages);
-  arguments.stages = std::max(2, std::max(1, stages / tiling.ways()) * tiling.ways());
+  arguments.stages = std::max(2, std::max(1, stages / turns) * turns);
 }
 
 cudaError_t EncodeTensorMaps(int step_k, Arguments& arguments) {
   const Linear& linear = arguments.linear;
-  cudaError_t error =
-      EncodeTensorMap({.data = linear.a.data,
-                       .row_bytes = BytesOf(linear.a.type, linear.k),
-                       .axes = {{{linear.rows, BytesOf(linear.a.type, linear.a.stride)}}}},
-                      {arguments.tiling.rows}, &arguments.a_map);
+  const auto encode_rows = [&](const Rows& rows, int32_t length, Box box, CUtensorMap* map) {
+    return EncodeTensorMap({.data = rows.data,
+                            .row_bytes = BytesOf(rows.type, length),
+                            .axes = {{{linear.rows, BytesOf(rows.type, rows.stride)}}}},
+                           box, map);
+  };
+  cudaError_t error = encode_rows(linear.a, linear.k, {arguments.tiling.rows}, &arguments.a_map);
+  if (arguments.stores_by_tma) {
+    const Box box = {.rows = kStoreRows, .bytes = StoreBytes(arguments.gated)};
+    if (error == cudaSuccess) error = encode_rows(linear.c, linear.columns, box, &arguments.c_map);
+    if (error == cudaSuccess && linear.residual.data != nullptr)
+      error = encode_rows(linear.residual, linear.columns, box, &arguments.residual_map);
+  }
   const Box weight_box = {.rows = arguments.tiling.columns() / 2,
                           .bytes = static_cast<int>(BytesOf(linear.weight_type, step_k))};
   for (int i = 0; i < 2 && error == cudaSuccess; ++i) {
@@ -134,7 +165,9 @@ cudaError_t LaunchBestTiling(const Linear& linear, const Launch& launch) {
                            .k = linear.k,
                            .weight_type = linear.weight_type,
                            .gated = gated,
-                           .has_blocks = has_blocks,
+                           .block_k = has_blocks ? linear.block_k : 0,
+                           .has_zero_points = linear.weights.zero_point.data != nullptr,
+                           .has_heads = linear.head_dim != 0,
                            .multiprocessors = launch.multiprocessors,
                            .column_multiple = split_pairs != 0 ? linear.head_dim : 1};
   const Tiling tiling = product.BestTiling();
@@ -149,6 +182,7 @@ cudaError_t LaunchBestTiling(const Linear& linear, const Launch& launch) {
       .tiles = static_cast<int32_t>(product.Tiles(tiling)),
       .has_one_row_of_tiles = linear.rows <= tiling.rows,
       .weights_are_constant = linear.weights_are_constant,
+      .stores_by_tma = product.StoresByTma(tiling),
       .ways = tiling.ways(),
       .steps = CeilDiv(linear.k, step_k),
       .split_steps = static_cast<int32_t>(product.Steps(tiling)),
@@ -168,11 +202,10 @@ cudaError_t LaunchBestTiling(const Linear& linear, const Launch& launch) {
 
   const int tiles = arguments.tiles;
   const int workers =
-      tiling.is_persistent() ? arguments.schedule.Workers(launch.multiprocessors) : tiles;
+      product.IsPersistent(tiling) ? arguments.schedule.Workers(launch.multiprocessors) : tiles;
   LayOutSharedMemory(step_k, workers == tiles, arguments);
   if (const cudaError_t error = EncodeTensorMaps(step_k, arguments)) return error;
   const Grid grid = {.blocks = dim3(tiling.splits, workers),
-                     .threads = (Consumers(tiling.rows) + 1) * kWarpgroupThreads,
                      .shared_bytes = sizeof(Shared),
                      .cluster_blocks = static_cast<unsigned>(tiling.splits),
                      .shared_percent = kAllSharedMemoryPercent};

@@ -7,10 +7,10 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/hopper/widen_operand.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/config.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/factors.cuh"
 #include "kernels/cuda/matmul/hopper/swap_ab/ring.cuh"
+#include "kernels/cuda/matmul/hopper/swap_ab/weight_reader.cuh"
 
 namespace kernelwire::cuda::hopper::swap_ab {
 
@@ -39,7 +39,7 @@ class Mainloop {
     accumulators.Clear();
     accumulators.Pin();
     ColumnFactors<Config> factors;
-    VisitBlocks(own, [&]<typename Blocks>() {
+    VisitBlocks([&]<typename Blocks>() {
       // Beside more sums than these, there are no registers for the factors until the end.
       constexpr bool kFetchesEarly = SumRows<Blocks>() <= 64;
       const bool takes_bias = blockIdx.x == 0 && share_.way == 0;
@@ -55,9 +55,8 @@ class Mainloop {
   static constexpr int kStepK = Config::kStepK;
   static constexpr int kColumnBytes = Config::kColumnBytes;
   // A batch of wgmma instructions runs while the next is widened. Tall tiles have few registers.
-  static constexpr int kBatchK = Config::kRows >= 32 ? 32 : 64;
+  static constexpr int kBatchK = Config::kIsQuantized && Config::kRows >= 32 ? 32 : 64;
   using RowTile = Config::RowTile;
-  using Widener = OperandWidener<Config::kWeightType, kType>;
   using Operand = RegisterTile<kType, kBatchK>;
 
   // Of all the accumulators that a thread holds.
@@ -68,11 +67,11 @@ class Mainloop {
 
   // Calls visit<Blocks>() with the one that suits the scales.
   template <typename Visit>
-  CUTE_DEVICE void VisitBlocks(const WarpColumns& own, Visit visit) const {
+  CUTE_DEVICE void VisitBlocks(Visit visit) const {
     if constexpr (BitsOf(Config::kWeightType) == 4) {
       const bool are_small = 1U << arguments_.block_shift < kStepK;
       if constexpr (Config::kWeightType == DataType::kInt4) {
-        if (own.half.zero_points.data != nullptr) {
+        if (arguments_.halves[0].zero_points.data != nullptr) {
           return are_small ? visit.template operator()<NibbleBlocks<Config, true, true>>()
                            : visit.template operator()<NibbleBlocks<Config, false, true>>();
         }
@@ -104,80 +103,61 @@ class Mainloop {
   }
 
   template <typename Blocks>
-  CUTE_DEVICE void Step(Blocks& blocks, Accumulators& accumulators) const {
+  CUTE_DEVICE void Step(Blocks& blocks, Accumulators& accumulators) {
     const auto& rows = *reinterpret_cast<const RowTile*>(ring_.stage());
-    const uint8_t* weights = ring_.stage() + weights_offset_;
-    if constexpr (!Config::kIsQuantized) {
-      using WeightTile = SharedTile<kConsumerColumns, kColumnBytes>;
-      StartProduct<kType, Major::K>(accumulators, /*accumulate=*/true,
-                                    *reinterpret_cast<const WeightTile*>(weights), rows);
-      AwaitProduct<0>(accumulators);
-    } else {
-      constexpr bool kScalesSums = Blocks::kScaling == Scaling::kAccumulators;
-      constexpr int kBatches = SumRows<Blocks>() == 128 ? 1 : 2;  // In flight.
-      Accumulators step_sums;
-      Accumulators& sums = kScalesSums ? step_sums : accumulators;
-      uint64_t descriptor = wgmma_internal::Slice<Major::K>(rows, 0);
-      asm("" : "+l"(descriptor));
-      Operand operands[kBatches];
+    constexpr bool kScalesSums = Blocks::kScaling == Scaling::kAccumulators;
+    constexpr int kBatches = SumRows<Blocks>() == 128 ? 1 : 2;  // In flight.
+    Accumulators step_sums;
+    Accumulators& sums = kScalesSums ? step_sums : accumulators;
+    uint64_t descriptor = wgmma_internal::Slice<Major::K>(rows, 0);
+    asm("" : "+l"(descriptor));
+    Operand operands[kBatches];
+    reader_.BeginStep(ring_.stage());
 #pragma unroll
-      for (int batch = 0; batch < kStepK / kBatchK; ++batch) {
-        if (batch >= kBatches) cute::warpgroup_wait<kBatches - 1>();
-        Widen(batch, blocks, operands[batch % kBatches]);
-        const int byte = batch * Operand::kRowBytes;
-        const int unit = byte / kPanelBytes * RowTile::kPanelUnits + byte % kPanelBytes / 16;
-        StartProduct<kType, Major::K>(sums, /*accumulate=*/!kScalesSums || batch > 0,
-                                      operands[batch % kBatches], RowOperand{descriptor + unit});
-      }
-      AwaitProduct<0>(sums);
-      if constexpr (kScalesSums) {
-        const auto [left, right] = blocks.scales();
+    for (int batch = 0; batch < kStepK / kBatchK; ++batch) {
+      if (batch >= kBatches) cute::warpgroup_wait<kBatches - 1>();
+      Widen(batch, blocks, operands[batch % kBatches]);
+      const int byte = batch * Operand::kRowBytes;
+      const int unit = byte / kPanelBytes * RowTile::kPanelUnits + byte % kPanelBytes / 16;
+      StartProduct<kType, Major::K>(sums, /*accumulate=*/!kScalesSums || batch > 0,
+                                    operands[batch % kBatches], RowOperand{descriptor + unit});
+    }
+    AwaitProduct<0>(sums);
+    if constexpr (kScalesSums) {
+      const auto [left, right] = blocks.scales();
 #pragma unroll
-        for (int i = 0; i < sums.kSize; ++i)
-          accumulators[i] += sums[i] * (sums.HalfOf(i) == 0 ? left : right);
-      }
+      for (int i = 0; i < sums.kSize; ++i)
+        accumulators[i] += sums[i] * (sums.HalfOf(i) == 0 ? left : right);
     }
   }
 
   template <typename Blocks>
   CUTE_DEVICE void Widen(int batch, Blocks& blocks, Operand& operand) const {
     constexpr int kUnits = BytesOf(Config::kWeightType, kBatchK) / sizeof(uint4);
+    constexpr int kPairs = 16 / BitsOf(Config::kWeightType);
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
       const int unit = batch * kUnits + i;
       blocks.BeginUnit(unit);
 #pragma unroll
       for (int column = 0; column < 2; ++column) {
-        const uint8_t* codes =
-            ring_.stage() + (first_unit_ ^ unit * 16) + column * 8 * kColumnBytes;
-        uint32_t pairs[Widener::kPairs];
-        widener_.Widen(*reinterpret_cast<const uint4*>(codes), blocks.offset(widener_, column),
-                       pairs);
+        uint32_t pairs[kPairs];
+        reader_.Widen(unit, column, blocks, pairs);
 #pragma unroll
-        for (int j = 0; j < Widener::kPairs; ++j) {
+        for (int j = 0; j < kPairs; ++j) {
           if constexpr (Blocks::kScaling == Scaling::kWeights) {
             pairs[j] = MultiplyPairs<kType>(pairs[j], blocks.scale_pair(column));
           }
-          operand.words[2 * (i * Widener::kPairs + j) + column] = pairs[j];
+          operand.words[2 * (i * kPairs + j) + column] = pairs[j];
         }
       }
     }
   }
 
-  // TMA's swizzle permutes the 16-byte units of a column by the number of their 128-byte line.
-  CUTE_DEVICE static uint32_t Swizzled(uint32_t byte) {
-    return byte ^ byte / 128 * 16 % kColumnBytes;
-  }
-
   const Arguments& arguments_;
   const Share share_;
   Ring ring_;
-  const uint32_t weights_offset_ = sizeof(RowTile) + static_cast<uint32_t>(share_.first_index) /
-                                                         kConsumerColumns * kConsumerColumns *
-                                                         kColumnBytes;
-  const Widener widener_;
-  const uint32_t first_unit_ =
-      Pinned(Swizzled(RowOf(0) * kColumnBytes) + (Config::kIsQuantized ? weights_offset_ : 0));
+  WeightReader<Config> reader_{share_};
 };
 
 }  // namespace kernelwire::cuda::hopper::swap_ab

@@ -22,36 +22,31 @@ class Patch {
   // Tall tiles take several rows at once, so that their loads overlap.
   static constexpr int kRows = Config::kRows > 128 ? 2 : 1;
 
-  // Patch `number` of a row of the tile. With heads, both sides lie in the same one.
-  CUTE_DEVICE Patch(const Arguments& arguments, int tile_column, int number)
-      : arguments_(arguments), linear_(arguments.linear), tile_column_(tile_column) {
-    index_ = number * kPatchColumns;
-    distance_ = kSideColumns;
-    if (linear_.head_dim == 0) {
-      index_ /= 2;
-      distance_ = arguments.tiling.columns() / 2;
-    } else if (arguments.split_pairs != 0) {
-      const int pair = arguments.head_dim.rem(index_) / 2;
-      if (pair >= arguments.split_pairs) return;
-      index_ -= pair;
-      distance_ = arguments.split_pairs;
-    }
-  }
+  CUTE_DEVICE Patch(const Arguments& arguments, int tile_column)
+      : arguments_(arguments), linear_(arguments.linear), tile_column_(tile_column) {}
 
   // Of a side's first column in the tile.
   CUTE_DEVICE int index(int side) const { return index_ + side * distance_; }
 
-  // It has every `step`-th row of c from `first` on, as far as they come before `end`.
-  CUTE_DEVICE void Begin(int first, int step, int end) {
+  // Becomes patch `number` of every `step`-th row of c from `first` on, as far as they come before
+  // `end`. It starts the loads that need no sums, and does not wait for them.
+  CUTE_DEVICE void Begin(int number, int first, int step, int end) {
+    Place(number);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       rows_[row] = row == 0 || first + row * step < end ? first + row * step : first;
     }
-    if (linear_.residual.data == nullptr) return;
-    ForEachStored([&](int row, int side) {
-      residuals_[row][side] =
-          VectorAt(linear_.residual, rows_[row] * linear_.residual.stride, side);
-    });
+    for (auto& side : sides_) {
+      for (float& x : side) x = 0;
+    }
+    if (linear_.residual.data != nullptr) {
+      ForEachStored([&](int row, int side) {
+        residuals_[row][side] =
+            VectorAt(linear_.residual, rows_[row] * linear_.residual.stride, side);
+      });
+    }
+    if (HasHeads()) [[unlikely]]
+      indices_.Fetch(linear_, rows_[0], column(0));
   }
 
   // Of c. Those that it lacks repeat the first.
@@ -83,13 +78,28 @@ class Patch {
       });
     }
     Store(linear_.c, 0, linear_.c.stride);
-    if constexpr (kRows == 1) {
-      if (linear_.head_dim != 0) [[unlikely]]
-        WriteHeads();
-    }
+    if (HasHeads()) [[unlikely]]
+      WriteHeads();
   }
 
  private:
+  CUTE_DEVICE bool HasHeads() const { return kRows == 1 && linear_.head_dim != 0; }
+
+  // With heads, both sides lie in the same one.
+  CUTE_DEVICE void Place(int number) {
+    index_ = number * kPatchColumns;
+    distance_ = kSideColumns;
+    if (linear_.head_dim == 0) {
+      index_ /= 2;
+      distance_ = arguments_.tiling.columns() / 2;
+    } else if (arguments_.split_pairs != 0) {
+      const int pair = arguments_.head_dim.rem(index_) / 2;
+      if (pair >= arguments_.split_pairs) return;
+      index_ -= pair;
+      distance_ = arguments_.split_pairs;
+    }
+  }
+
   CUTE_DEVICE int column(int side) const { return tile_column_ + index(side); }
 
   // Calls visit(row, side) for what c has of the patch.
@@ -115,20 +125,22 @@ class Patch {
     });
   }
 
-  // RoPE and the cache appends.
+  // RoPE and the cache appends. The angles are on their way while the pages are looked up.
   CUTE_DEVICE void WriteHeads() {
-    const Token token(linear_, rows_[0]);
     const Rotation& rotation = linear_.rotation;
-    const bool is_rotated = IsIn(rotation.heads, column(0));
-    const int position = is_rotated ? token.LookUp(rotation.positions, token.index) : 0;
-    int64_t slots[2];
+    const int in_head = arguments_.head_dim.rem(column(0));
+    const int angle = in_head < arguments_.split_pairs ? in_head : in_head / 2;
+    const bool turns = indices_.Turns(linear_, column(0), angle);
+    uint32_t cosines[kSideColumns], sines[kSideColumns];
+    if (turns) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const CacheWrite& append = linear_.appends[i];
-      slots[i] = IsIn(append.heads, column(0))
-                     ? CacheRow(append, token, token.LookUp(append.starts, 0), linear_.tokens)
-                     : -1;
+      for (int i = 0; i < kSideColumns; ++i) {
+        cosines[i] = FetchCode(rotation.cos, indices_.position * rotation.cos.stride + angle + i);
+        sines[i] = FetchCode(rotation.sin, indices_.position * rotation.sin.stride + angle + i);
+      }
     }
+    const int64_t slots[] = {indices_.Slot(linear_, 0, rows_[0], column(0)),
+                             indices_.Slot(linear_, 1, rows_[0], column(0))};
     const auto append = [&](bool rotated) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -138,26 +150,15 @@ class Patch {
       }
     };
     append(/*rotated=*/false);
-    if (!is_rotated) return;
-    Rotate(position);
+    if (!IsIn(rotation.heads, column(0))) return;
+    if (turns) Rotate(cosines, sines);
     Store(rotation.y, -rotation.heads.first_column, rotation.y.stride);
     append(/*rotated=*/true);
   }
 
-  CUTE_DEVICE void Rotate(int position) {
+  CUTE_DEVICE void Rotate(const uint32_t (&cosines)[kSideColumns],
+                          const uint32_t (&sines)[kSideColumns]) {
     const Rotation& rotation = linear_.rotation;
-    const int in_head = arguments_.head_dim.rem(column(0));
-    const int angle = in_head < arguments_.split_pairs ? in_head : in_head / 2;
-    if (angle >= rotation.pairs ||
-        !rotation.faults.Check(IndexKind::kPosition, position, 0, rotation.table_rows - 1)) {
-      return;
-    }
-    uint32_t cosines[kSideColumns], sines[kSideColumns];
-#pragma unroll
-    for (int i = 0; i < kSideColumns; ++i) {
-      cosines[i] = FetchCode(rotation.cos, position * rotation.cos.stride + angle + i);
-      sines[i] = FetchCode(rotation.sin, position * rotation.sin.stride + angle + i);
-    }
 #pragma unroll
     for (int i = 0; i < kSideColumns; ++i) {
       const float cos = Decode(rotation.cos, cosines[i]);
@@ -178,9 +179,10 @@ class Patch {
   const Arguments& arguments_;
   const Linear& linear_;
   const int tile_column_;
-  int index_;
-  int distance_;
-  int rows_[kRows];
+  int index_ = 0;
+  int distance_ = 0;
+  int rows_[kRows] = {};
+  HeadIndices indices_;
   float sides_[2][kRows * kSideColumns] = {};
   uint2 residuals_[kRows][2] = {};
 };

@@ -14,9 +14,11 @@ namespace kernelwire::cuda::hopper::swap_ab {
 inline constexpr int kMaxStages = 16;
 
 struct Shared {
-  uint8_t memory[kMaxSharedBytes - 1024];  // The stages, and the epilogue's partial sums.
+  uint8_t memory[kMaxSharedBytes - 1024];  // The stages, and the epilogue's buffers.
   uint64_t full[kMaxStages];
   uint64_t empty[kMaxStages];
+  uint64_t rows_arrived[kMaxStages];  // If they are permuted before the stage is full.
+  uint64_t residual_full[4];          // By consumer.
 };
 
 // Every thread calls it once: the consumers after Ring::Init, and the producers as late as they
@@ -34,6 +36,7 @@ class Ring {
     for (int first = 0; first < kMaxStages; first += kWarps) {
       Barrier::init(&shared.full[first + warp], 2);
       Barrier::init(&shared.empty[first + warp], arguments.tiling.width * kWarpgroupWarps);
+      Barrier::init(&shared.rows_arrived[first + warp], 1);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -43,10 +46,11 @@ class Ring {
 
   CUTE_DEVICE uint8_t* stage() const { return &shared_.memory[stage_ * arguments_.stage_bytes]; }
 
-  CUTE_DEVICE uint64_t* Acquire() const {
-    Barrier::wait(&shared_.empty[stage_], lap_ ^ 1);
-    return &shared_.full[stage_];
-  }
+  CUTE_DEVICE uint64_t* full() const { return &shared_.full[stage_]; }
+  CUTE_DEVICE uint64_t* rows_arrived() const { return &shared_.rows_arrived[stage_]; }
+
+  CUTE_DEVICE void Acquire() const { Barrier::wait(&shared_.empty[stage_], lap_ ^ 1); }
+  CUTE_DEVICE void WaitForRows() const { Barrier::wait(rows_arrived(), lap_); }
   CUTE_DEVICE void Wait() const { Barrier::wait(&shared_.full[stage_], lap_); }
   CUTE_DEVICE void Release() const {
     if (cute::elect_one_sync()) Barrier::arrive(&shared_.empty[stage_]);
