@@ -31,6 +31,16 @@ struct FloatVector {
   float elements[kVectorElements];
 };
 
+// A vector of an RMS norm with a scale, given its row's factor.
+template <DataType kType>
+CUTE_DEVICE uint4 Normalized(uint4 codes, float factor, uint4 scale) {
+  FloatVector<kType> y(codes);
+  const FloatVector<kType> scales(scale);
+  for (int i = 0; i < kVectorElements; ++i)
+    y.elements[i] = y.elements[i] * factor * scales.elements[i];
+  return y.Round();
+}
+
 // Calls visit(index) for this thread's vectors of a row.
 template <int kThreads, typename Visit>
 CUTE_DEVICE void ForEachVector(const Linear& linear, Visit visit) {

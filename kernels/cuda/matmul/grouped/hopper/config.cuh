@@ -9,6 +9,7 @@
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 #include "kernels/cuda/matmul/grouped/hopper/experts.h"
+#include "kernels/cuda/matmul/grouped/hopper/factor_table.cuh"
 #include "kernels/cuda/matmul/grouped/hopper/interleave.cuh"
 
 namespace kernelwire::cuda::hopper::grouped {
@@ -106,26 +107,6 @@ struct Config {
     Pipeline<kRowStages> row_pipeline;
     WorkQueue queue;
   };
-};
-
-// Scales or zero points, of which one may serve several experts, columns or blocks of K.
-// Strides count bytes, or for INT4 nibbles.
-struct FactorTable {
-  struct Axis {
-    CUTE_DEVICE uint32_t Offset(uint32_t index) const {
-      return (repeat == 1 ? index : index / repeat) * stride;
-    }
-
-    uint32_t repeat = 1;
-    uint32_t stride = 0;
-  };
-
-  const uint8_t* data = nullptr;
-  DataType type = DataType::kUnset;
-  Axis experts;
-  Axis columns;
-  uint32_t block_stride = 0;
-  uint32_t block_reciprocal = 0;  // 2^31 over the half steps in a block, rounded up.
 };
 
 struct Arguments {

@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/hopper/widen_pair.cuh"
 #include "kernels/cuda/matmul/grouped/hopper/config.cuh"
+#include "kernels/cuda/matmul/grouped/hopper/fp4.cuh"
 #include "kernels/cuda/matmul/hopper/numbers.cuh"
 
 namespace kernelwire::cuda::hopper::grouped {
@@ -31,11 +32,9 @@ class Dequantizer {
   CUTE_DEVICE Dequantizer(const Arguments& arguments, const Work& work) : arguments_(arguments) {
     ForEachIndex<kOwnColumns>([&](int i) {
       const int column = WarpColumns<Config>::OfWeights(arguments, work, i / 2, i % 2);
-      const auto start = [&](const FactorTable& table) {
-        return table.experts.Offset(work.expert) + table.columns.Offset(column);
-      };
-      scale_columns_[i] = arguments.scales.data + start(arguments.scales);
-      if (HasZeroPoints()) zero_columns_[i] = start(arguments.zero_points);
+      scale_columns_[i] = arguments.scales.data + arguments.scales.StartOf(work.expert, column);
+      asm volatile("" : "+l"(scale_columns_[i]));  // Or each fetch would add the table's address.
+      if (HasZeroPoints()) zero_columns_[i] = arguments.zero_points.StartOf(work.expert, column);
     });
     Fetch(0);
   }
@@ -105,7 +104,7 @@ class Dequantizer {
   CUTE_DEVICE uint32_t BlockOf(const FactorTable& table, uint32_t step, int half) const {
     const uint32_t half_step =
         min(2 * (step + Lane() % kFactorSteps) + half, arguments_.last_half_step);
-    return kIsMx ? half_step : __umulhi(2 * half_step, table.block_reciprocal);
+    return kIsMx ? half_step : table.BlockOf(half_step);
   }
 
   template <typename Visit>
@@ -165,13 +164,7 @@ class Dequantizer {
   // What a narrow scale multiplies.
   CUTE_DEVICE static uint32_t Unscaled(uint32_t codes, int pair, uint32_t zeros) {
     if constexpr (kIsMx) {
-      // E2M1's bits go to the sign, the bottom of the exponent and the top of the mantissa. One
-      // selection moves two nibbles' magnitudes that far from their signs.
-      uint32_t spread;
-      asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;"
-          : "=r"(spread)
-          : "r"(pair < 2 ? codes << 8 : codes), "r"(pair < 2 ? codes << 2 : codes >> 6));
-      return (pair % 2 == 0 ? spread << 4 : spread) & 0x81C081C0;
+      return TinyBFloat16Pair(codes, pair);
     } else {
       return WidenNibbles<kFrom, kType>(codes, pair, OffsetInt4<kType>(zeros));
     }

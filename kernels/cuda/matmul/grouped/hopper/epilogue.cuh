@@ -6,18 +6,11 @@
 #include <cstdint>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/common/scalar_math.h"
 #include "kernels/cuda/matmul/grouped/hopper/config.cuh"
+#include "kernels/cuda/matmul/grouped/hopper/gate.cuh"
 #include "kernels/cuda/matmul/hopper/numbers.cuh"
 
 namespace kernelwire::cuda::hopper::grouped {
-
-// QuickExp's error is far below that of a 16-bit result.
-CUTE_DEVICE float Apply(const SwishGate& form, float gate, float up) {
-  gate = Min(gate, form.gate_limit);
-  return Gated(gate, QuickReciprocal(1 + QuickExp(-form.beta * gate))) *
-         (Min(Max(up, form.up_lower), form.up_upper) + form.up_offset);
-}
 
 template <typename Config>
 class TileWriter {

@@ -98,7 +98,7 @@ struct RowCopy {
   int32_t slots = 1;  // That have a row of their own.
   int32_t k = 0;
   int32_t weight_bits = 0;
-  RowNorm norm;        // An RMS norm with a scale, for few rows.
+  RowNorm norm;        // An RMS norm with a scale, of a row that the slots share.
   void* to = nullptr;  // Contiguous. Null for no copy.
 };
 
@@ -145,5 +145,28 @@ struct WeightedSum {
 };
 
 cudaError_t LaunchWeightedSum(const WeightedSum& sum, const Launch& launch);
+
+// A product for one token. It needs no route, since its blocks each repeat the choice. With a gate
+// it is a layer's first product, and c has a row for each slot. Without, it is the second and the
+// weighted sum, and c is one row.
+struct ExpertGemv {
+  static constexpr int kMaxSlots = TopExperts::kMaxSlots;
+
+  // Whether shared memory has room for the rows of a, padded, and for a norm's scale.
+  static constexpr bool Holds(int64_t rows, int64_t k) {
+    return std::max<int64_t>(rows, 2) * RoundUp(k, 256) <= 64 * 1024;
+  }
+
+  GroupedProduct product;  // Nothing is interleaved.
+  int32_t slots = 0;
+  RowNorm norm;                   // An RMS norm with a scale, of a row that the slots share.
+  std::optional<TopExperts> top;  // Its weights are not written.
+  TensorRef ids;                  // Like `weights`, read only without `top`.
+  Rows weights;
+  FaultSink faults;
+  Rows residual;  // Optional.
+};
+
+cudaError_t LaunchExpertGemv(const ExpertGemv& gemv, const Launch& launch);
 
 }  // namespace kernelwire::cuda::hopper

@@ -29,4 +29,22 @@ CUTE_DEVICE uint4 InterleavedUnit(const uint16_t* row, uint32_t unit, int weight
   return {pair_of(0), pair_of(1), pair_of(2), pair_of(3)};
 }
 
+// The other way round: sends one unit of a plain row to its places in the interleaved one.
+CUTE_DEVICE void StoreInterleaved(uint4 numbers, uint4* row, uint32_t unit, int weight_bits) {
+  const auto [x, y, z, w] = numbers;
+  if (weight_bits == 16) {
+    row[unit] = numbers;
+  } else if (weight_bits == 8) {
+    uint2* first = reinterpret_cast<uint2*>(row + unit / 2 * 2) + unit % 2;
+    first[0] = {x, z};
+    first[2] = {y, w};
+  } else {
+    uint32_t* first = reinterpret_cast<uint32_t*>(row + unit / 4 * 4) + unit % 4;
+    first[0] = __byte_perm(x, z, 0x5410);
+    first[4] = __byte_perm(x, z, 0x7632);
+    first[8] = __byte_perm(y, w, 0x5410);
+    first[12] = __byte_perm(y, w, 0x7632);
+  }
+}
+
 }  // namespace kernelwire::cuda::hopper::grouped

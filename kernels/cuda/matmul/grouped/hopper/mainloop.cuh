@@ -20,7 +20,9 @@ class Mainloop {
     const int column =
         WarpColumns<Config>::InStage(arguments.gated, 0, Lane() / 8 % 2) + Lane() % 8;
     weight_offset_ = column * kPanelBytes + (Lane() / 16 ^ Lane() % 8) * sizeof(uint4);
-    asm volatile("" : "+r"(weight_offset_));  // Or every step would work it out again.
+    row_offset_ = Lane() % 8 * kPanelBytes + (Lane() / 8 ^ Lane() % 8) * sizeof(uint4);
+    asm volatile("" : "+r"(weight_offset_));  // Or every step would work them out again.
+    if constexpr (!Config::kIsTall) asm volatile("" : "+r"(row_offset_));
   }
 
   CUTE_DEVICE void Run(const Work& work, Config::Accumulators& accumulators) {
@@ -112,8 +114,7 @@ class Mainloop {
     requires(!Config::kIsTall)
   CUTE_DEVICE void Multiply(uint32_t step, Config::Accumulators& accumulators, Widen widen) {
     shared_.row_pipeline.Wait(rows_);
-    const uint32_t first =
-        cute::cast_smem_ptr_to_uint(&shared_.rows[rows_.stage][0].At(Lane() % 8, Lane() / 8));
+    const uint32_t first = cute::cast_smem_ptr_to_uint(&shared_.rows[rows_.stage]) + row_offset_;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       if (i == 2 && step + i >= arguments_.steps) break;  // Past the end of K, all is zero.
@@ -157,6 +158,7 @@ class Mainloop {
   const Arguments& arguments_;
   Config::Shared& shared_;
   uint32_t weight_offset_;  // In a stage, with its swizzle. Further units are an XOR away.
+  uint32_t row_offset_;     // Likewise.
   Pipeline<Config::kWeightStages>::Cursor weights_;
   Pipeline<Config::kRowStages>::Cursor rows_;
 };

@@ -100,24 +100,29 @@ CUTE_DEVICE void GatherRows(const Arguments& arguments, int thread,
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, at.Advance()) {
       uint64_t* full = shared.row_pipeline.Acquire(at);
+      const uint4* from = static_cast<const uint4*>(arguments.a.data) + unit;
+      const auto place = [&](int row) {
+        return cute::cast_smem_ptr_to_uint(&shared.rows[at.stage][0].At(row, thread % kStepUnits));
+      };
+      const uint32_t to[] = {place(first_row), place(first_row + kPassRows)};
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (first_row + pass * kPassRows >= work.rows) {
           if (Config::kIsTall) continue;
           break;
         }
+        const uint4* row;  // Volatile, or each start would take two registers.
+        asm volatile("mad.wide.u32 %0, %1, 16, %2;" : "=l"(row) : "r"(starts[pass]), "l"(from));
         ForEachIndex<Config::kRowStageSteps>([&](int step) {
-          auto& panel = shared.rows[at.stage][step];
-          const int own = unit + step * kStepUnits;
-          const uint4* from = static_cast<const uint4*>(arguments.a.data) + min(own, units - 1);
           // Every second pass has the same swizzle, and so a constant distance.
-          const uint4* to = &panel.At(first_row + pass % 2 * kPassRows, thread % kStepUnits) +
-                            pass / 2 * 2 * kPassRows * kStepUnits;
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                       :
-                       : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from + starts[pass]),
-                         "r"(own < units ? 16 : 0)
-                       : "memory");
+          const uint32_t offset = (step * Config::kRows + pass / 2 * 2 * kPassRows) * kPanelBytes;
+          asm volatile(
+              "{ .reg .pred p; setp.ge.s32 p, %2, %3; cp.async.cg.shared.global [%0], [%1], 16, p; "
+              "}"
+              :
+              : "r"(to[pass % 2] + offset), "l"(row + step * kStepUnits), "r"(unit),
+                "r"(units - step * kStepUnits)
+              : "memory");
         });
       }
       unit += Config::kRowStageSteps * kStepUnits;

@@ -55,24 +55,6 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiproce
   }
 }
 
-// `tensor` stretches over the weights `whole`.
-inline FactorTable TableOf(const TensorRef& tensor, const TensorRef& whole) {
-  const int unit = std::max(BitsOf(tensor.type) / 8, 1);
-  const auto along = [&](int axis) -> FactorTable::Axis {
-    if (tensor.rank < -axis || tensor.dim(axis) == 1) return {};
-    return {.repeat = static_cast<uint32_t>(whole.dim(axis) / tensor.dim(axis)),
-            .stride = static_cast<uint32_t>(tensor.stride(axis) * unit)};
-  };
-  const FactorTable::Axis blocks = along(-2);
-  return {.data = static_cast<const uint8_t*>(tensor.data),
-          .type = tensor.type,
-          .experts = along(-3),
-          .columns = along(-1),
-          .block_stride = blocks.stride,
-          .block_reciprocal = static_cast<uint32_t>(
-              CeilDiv(int64_t{1} << 31, CeilDiv(int64_t{blocks.repeat}, kStepK / 2)))};
-}
-
 template <typename Config>
 cudaError_t Run(const GroupedProduct& product, const SortedPairs& sorted, const Launch& launch) {
   static_assert(BlocksThatFit(sizeof(typename Config::Shared)) >= Config::kBlocksPerMultiprocessor);
@@ -81,8 +63,8 @@ cudaError_t Run(const GroupedProduct& product, const SortedPairs& sorted, const 
   Arguments arguments = {.sorted = sorted,
                          .items_taken = sorted.items_taken + product.number,
                          .a = product.a,
-                         .scales = TableOf(product.b.scale, b),
-                         .zero_points = TableOf(product.b.zero_point, b),
+                         .scales = FactorTable::Of(product.b.scale, b),
+                         .zero_points = FactorTable::Of(product.b.zero_point, b),
                          .bias = {.data = bias.data, .type = bias.type, .stride = bias.strides[0]},
                          .bias_column_stride = bias.strides[1],
                          .c = product.c,

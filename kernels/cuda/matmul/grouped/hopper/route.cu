@@ -32,64 +32,71 @@ struct Arguments {
   SortedPairs sorted;
 };
 
-// One unit of a row. Each warp sums the whole row's squares for itself.
+// The whole block takes a row. A usual one stays in registers, and takes one trip to L2.
 template <DataType kType>
-CUTE_DEVICE uint4 Normalize(const RowCopy& copy, const void* row, uint4 unit, uint4 scale) {
-  constexpr int kInFlight = 6;
-  const int units = copy.k / kUnitElements;
+CUTE_DEVICE void NormalizeRow(const RowCopy& copy, const uint4* from, uint4* to) {
+  constexpr int kHeld = 3;
+  __shared__ float of_warps[kMaxWarps];
+  const uint32_t units = copy.k / kUnitElements;
+  const auto* scale = static_cast<const uint4*>(copy.norm.scale);
+  const auto unit_at = [](int turn) { return turn * blockDim.x + threadIdx.x; };
+  uint4 numbers[kHeld] = {};
+  uint4 scales[kHeld] = {};
+  ForEachIndex<kHeld>([&](int turn) {
+    if (unit_at(turn) >= units) return;
+    numbers[turn] = from[unit_at(turn)];
+    scales[turn] = scale[unit_at(turn)];
+  });
+  const auto for_each_unit = [&](auto visit) {
+    ForEachIndex<kHeld>([&](int turn) {
+      if (unit_at(turn) < units) visit(unit_at(turn), numbers[turn], scales[turn]);
+    });
+    for (uint32_t unit = unit_at(kHeld); unit < units; unit += blockDim.x) {
+      visit(unit, from[unit], scale[unit]);
+    }
+  };
+
   float squares = 0;
-  for (int first = Lane(); first < units; first += kInFlight * kWarpSize) {
-    uint4 codes[kInFlight] = {};
-    ForEachIndex<kInFlight>([&](int i) {
-      if (first + i * kWarpSize < units)
-        codes[i] = static_cast<const uint4*>(row)[first + i * kWarpSize];
-    });
-    ForEachIndex<kInFlight>([&](int i) {
-      for (const float x : FloatVector<kType>(codes[i]).elements) squares += x * x;
-    });
-  }
-  const float factor = Rsqrt(WarpSum(squares) / copy.k + copy.norm.epsilon);
-  FloatVector<kType> y(unit);
-  const FloatVector<kType> scales(scale);
-  ForEachIndex([&](int i) { y.elements[i] = y.elements[i] * factor * scales.elements[i]; });
-  return y.Round();
+  for_each_unit([&](uint32_t, uint4 codes, uint4) {
+    for (const float x : FloatVector<kType>(codes).elements) squares += x * x;
+  });
+  of_warps[Warp()] = WarpSum(squares);
+  __syncthreads();
+  squares = WarpSum(Lane() < blockDim.x / kWarpSize ? of_warps[Lane()] : 0);
+  const float factor = Rsqrt(Quotient(squares, copy.k) + copy.norm.epsilon);
+  for_each_unit([&](uint32_t unit, uint4 codes, uint4 scale_codes) {
+    StoreInterleaved(Normalized<kType>(codes, factor, scale_codes), to, unit, copy.weight_bits);
+  });
 }
 
 CUTE_DEVICE void CopyRows(const Arguments& arguments, int block, int blocks) {
   const RowCopy& copy = arguments.copy;
-  const auto warps = static_cast<int>(blockDim.x / kWarpSize);
   const uint32_t units = copy.k / kUnitElements;
+  const auto from = [&](uint32_t row) {
+    return static_cast<const uint4*>(copy.from.data) +
+           copy.from.OffsetOf(row, copy.slots) / kUnitElements;
+  };
+  const auto to = [&](uint32_t row) { return static_cast<uint4*>(copy.to) + int64_t{row} * units; };
+  if (copy.norm.present) {
+    if (block >= arguments.sorted.tokens) return;
+    return copy.type == DataType::kFloat16
+               ? NormalizeRow<DataType::kFloat16>(copy, from(block), to(block))
+               : NormalizeRow<DataType::kBFloat16>(copy, from(block), to(block));
+  }
+  const auto warps = static_cast<int>(blockDim.x / kWarpSize);
   const uint32_t parts = CeilDiv(units, kWarpSize);
   for (uint32_t part = block * warps + Warp(); part < arguments.sorted.tokens * copy.slots * parts;
        part += blocks * warps) {
     const uint32_t row = part / parts;
     const uint32_t unit = part % parts * kWarpSize + Lane();
-    const auto* from = static_cast<uint16_t*>(copy.from.data) + copy.from.OffsetOf(row, copy.slots);
-    const auto fetch = [&](const void* numbers) {
-      return InterleavedUnit(static_cast<const uint16_t*>(numbers), min(unit, units - 1),
-                             copy.weight_bits);
-    };
-    uint4 result = fetch(from);
-    if (copy.norm.present) {
-      result = copy.type == DataType::kFloat16
-                   ? Normalize<DataType::kFloat16>(copy, from, result, fetch(copy.norm.scale))
-                   : Normalize<DataType::kBFloat16>(copy, from, result, fetch(copy.norm.scale));
-    }
-    if (unit < units) static_cast<uint4*>(copy.to)[int64_t{row} * units + unit] = result;
+    if (unit < units) StoreInterleaved(from(row)[unit], to(row), unit, copy.weight_bits);
   }
 }
 
 // Writes the token's weights, and returns the expert of this lane's slot.
 template <int kLaneExperts>
 CUTE_DEVICE int Choose(const TopExperts& top, const SortedPairs& sorted, int64_t token) {
-  uint32_t codes[kLaneExperts];
-  ForEachIndex<kLaneExperts>([&](int i) {
-    const int expert = min(i * kWarpSize + Lane(), sorted.experts - 1);
-    codes[i] = FetchCode(top.logits, token * top.logits.stride + expert);
-  });
-  float logits[kLaneExperts];
-  ForEachIndex<kLaneExperts>([&](int i) { logits[i] = Decode(top.logits, codes[i]); });
-  const Choice choice = ChooseExperts(logits, sorted.experts, sorted.slots, top.softmax);
+  const Choice choice = ChooseExperts<kLaneExperts>(top, token, sorted.experts, sorted.slots);
   if (Lane() < sorted.slots) top.weights[token * sorted.slots + Lane()] = choice.weight;
   return choice.expert;
 }
@@ -167,12 +174,6 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int token = Warp() * blocks + blockIdx.x;
     const bool has_token = token < sorted.tokens;
     const int expert = has_token ? Choose<kLaneExperts>(arguments.top, sorted, token) : 0;
-    if (sorted.tokens == 1) {  // Its experts differ, so each pair is a tile.
-      if (!has_token || Lane() >= sorted.slots) return;
-      sorted.tiles[Lane()] = {.expert = expert, .begin = Lane(), .rows = 1, .first_tile = Lane()};
-      sorted.pairs[Lane()] = Lane();
-      return;
-    }
     Sort(sorted, [&](auto visit) {
       if (has_token && Lane() < sorted.slots) visit(token * sorted.slots + Lane(), expert);
     });
@@ -222,7 +223,9 @@ cudaError_t Run(const Arguments& arguments, int sorters, const Launch& launch) {
       std::clamp(std::max(CeilDiv(sorters, blocks), sorted.experts), kLeastThreads, kMaxThreads),
       kWarpSize);
   const int64_t units = copy.to ? int64_t{sorted.tokens} * copy.slots * copy.k / kUnitElements : 0;
-  const int64_t copiers = std::min<int64_t>(CeilDiv(units, threads), 4 * launch.multiprocessors);
+  const int64_t copiers =
+      copy.norm.present ? sorted.tokens
+                        : std::min<int64_t>(CeilDiv(units, threads), 4 * launch.multiprocessors);
   const Grid grid = {.blocks = dim3(blocks + RoundUp(static_cast<int>(copiers), blocks)),
                      .threads = threads,
                      .cluster_blocks = static_cast<unsigned>(blocks),

@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "kernels/common/scalar_math.h"
+#include "kernels/cuda/matmul/grouped/hopper/experts.h"
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace kernelwire::cuda::hopper::grouped {
@@ -28,8 +30,8 @@ __device__ __forceinline__ float LogitOf(uint32_t key) {
 }
 
 struct Choice {
-  int expert = 0;
-  float weight = 0;
+  int expert;
+  float weight;
 };
 
 // Lane i gets slot i. It starts with the logits of experts i, i + 32 and so on.
@@ -39,7 +41,7 @@ __device__ __forceinline__ Choice ChooseExperts(const float (&logits)[kLaneExper
   uint32_t keys[kLaneExperts];
   ForEachIndex<kLaneExperts>(
       [&](int i) { keys[i] = i * kWarpSize + Lane() < experts ? KeyOf(logits[i]) : 0; });
-  Choice choice = {.weight = -INFINITY};
+  Choice choice = {.expert = 0, .weight = -INFINITY};
 #pragma unroll 1
   for (int slot = 0; slot < slots; ++slot) {
     uint32_t key = keys[0];
@@ -62,6 +64,20 @@ __device__ __forceinline__ Choice ChooseExperts(const float (&logits)[kLaneExper
   const float sum = WarpSum(power);
   choice.weight = largest == -INFINITY ? 0 : power / sum;
   return choice;
+}
+
+// The same, from a token's row of logits in memory.
+template <int kLaneExperts>
+__device__ __forceinline__ Choice ChooseExperts(const TopExperts& top, int64_t token, int experts,
+                                                int slots) {
+  uint32_t codes[kLaneExperts];
+  ForEachIndex<kLaneExperts>([&](int i) {
+    const int expert = min(i * kWarpSize + Lane(), experts - 1);
+    codes[i] = FetchCode(top.logits, token * top.logits.stride + expert);
+  });
+  float logits[kLaneExperts];
+  ForEachIndex<kLaneExperts>([&](int i) { logits[i] = Decode(top.logits, codes[i]); });
+  return ChooseExperts(logits, experts, slots, top.softmax);
 }
 
 }  // namespace kernelwire::cuda::hopper::grouped

@@ -95,6 +95,49 @@ hopper::PairRows PairRowsOf(const TensorRef& a) {
       .data = a.data, .token_stride = a.stride(0), .slot_stride = a.dim(1) == 1 ? 0 : a.stride(1)};
 }
 
+hopper::RowNorm NormOf(const std::optional<MatmulFusion::Norm>& norm, const StepContext& context) {
+  if (!norm) return {};
+  return {.present = true,
+          .epsilon = static_cast<float>(norm->epsilon),
+          .scale = context[norm->scale].data};
+}
+
+// A hopper::GroupedProduct at planning time.
+class Product {
+ public:
+  Product(const GroupedOperands& matmul, std::optional<SwishGate> gate, int number,
+          const VariantBuilder& builder)
+      : matmul_(matmul),
+        gate_(gate),
+        number_(number),
+        c_stride_(RowStride(builder.value(matmul.c)).value_or(0)) {
+    const auto is_constant = [&](std::optional<ValueId> id) {
+      return !id || builder.IsReadOnly(*id);
+    };
+    weights_are_constant_ = is_constant(matmul.b.values) && is_constant(matmul.b.scale) &&
+                            is_constant(matmul.b.zero_point) && is_constant(matmul.bias);
+  }
+
+  hopper::GroupedProduct In(const StepContext& context) const {
+    const TensorRef c = context[matmul_.c];
+    return {.type = c.type,
+            .a = PairRowsOf(context[matmul_.a]),
+            .b = matmul_.b.Bind(context),
+            .bias = context[matmul_.bias],
+            .gate = gate_,
+            .c = {.data = c.data, .type = c.type, .stride = context.Evaluate(c_stride_)},
+            .number = number_,
+            .weights_are_constant = weights_are_constant_};
+  }
+
+ private:
+  GroupedOperands matmul_;
+  std::optional<SwishGate> gate_;
+  int number_;
+  Dim c_stride_;
+  bool weights_are_constant_;
+};
+
 // Emits the launches that work on one sort of the pairs.
 class ExpertSteps {
  public:
@@ -132,12 +175,8 @@ class ExpertSteps {
                                           .slots = static_cast<int32_t>(rows.dim(1)),
                                           .k = static_cast<int32_t>(rows.dim(2)),
                                           .weight_bits = BitsOf(pairs.weight_type),
+                                          .norm = NormOf(norm, context),
                                           .to = context[copy].data}};
-          if (norm) {
-            route.copy.norm = {.present = true,
-                               .epsilon = static_cast<float>(norm->epsilon),
-                               .scale = context[norm->scale].data};
-          }
           if (chooses) {
             route.top = {.logits = RowsOf(context[source]),
                          .softmax = softmax,
@@ -151,29 +190,14 @@ class ExpertSteps {
   }
 
   void Multiply(const GroupedOperands& matmul, std::optional<SwishGate> gate = std::nullopt) {
-    const auto is_constant = [&](std::optional<ValueId> id) {
-      return !id || builder_.IsReadOnly(*id);
-    };
-    const bool weights_are_constant = is_constant(matmul.b.values) && is_constant(matmul.b.scale) &&
-                                      is_constant(matmul.b.zero_point) && is_constant(matmul.bias);
-    const Dim c_stride = RowStride(builder_.value(matmul.c)).value_or(0);
-    builder_.Emit(
-        [=, number = products_++, pairs = pairs_, where = where_](const StepContext& context) {
-          const TensorRef c = context[matmul.c];
-          const hopper::GroupedProduct product = {
-              .type = c.type,
-              .a = PairRowsOf(context[matmul.a]),
-              .b = matmul.b.Bind(context),
-              .bias = context[matmul.bias],
-              .gate = gate,
-              .c = {.data = c.data, .type = c.type, .stride = context.Evaluate(c_stride)},
-              .number = number,
-              .weights_are_constant = weights_are_constant};
-          const auto launch = c.type == DataType::kFloat16
-                                  ? hopper::LaunchGroupedProduct<DataType::kFloat16>
-                                  : hopper::LaunchGroupedProduct<DataType::kBFloat16>;
-          return LaunchStatus(launch(product, pairs.In(context), where.In(context)));
-        });
+    builder_.Emit([planned = Product(matmul, gate, products_++, builder_), pairs = pairs_,
+                   where = where_](const StepContext& context) {
+      const hopper::GroupedProduct product = planned.In(context);
+      const auto launch = product.type == DataType::kFloat16
+                              ? hopper::LaunchGroupedProduct<DataType::kFloat16>
+                              : hopper::LaunchGroupedProduct<DataType::kBFloat16>;
+      return LaunchStatus(launch(product, pairs.In(context), where.In(context)));
+    });
   }
 
   // `x` is contiguous.
@@ -212,6 +236,43 @@ class ExpertSteps {
   int products_ = 0;
 };
 
+bool IsForGemv(const ExpertBlock& block, const VariantBuilder& builder) {
+  const Dims& pairs = builder.value(block.first->grouped_matmul().groups()).dims;
+  const auto fits = [&](const v1::Node* node) {
+    const Value& a = builder.value(node->grouped_matmul().a());
+    return hopper::ExpertGemv::Holds(builder.Largest(a.dim(1)), builder.Largest(a.dim(2)));
+  };
+  return block.weights && builder.Largest(pairs[0]) == 1 &&
+         builder.Largest(pairs[1]) <= hopper::ExpertGemv::kMaxSlots && fits(block.first) &&
+         fits(block.second);
+}
+
+// Emits one of the two products of a block for which IsForGemv holds.
+void EmitGemv(const ExpertBlock& block, const GroupedOperands& matmul, bool is_first,
+              const std::optional<MatmulFusion::Norm>& norm, VariantBuilder& builder) {
+  const bool chooses = block.top_k != nullptr;
+  const auto source = chooses ? static_cast<ValueId>(block.top_k->x()) : matmul.groups;
+  const Product product(matmul, is_first ? std::optional(block.form) : std::nullopt,
+                        is_first ? 0 : 1, builder);
+  builder.Emit([=, slots = builder.Largest(builder.value(matmul.groups).dim(1)),
+                softmax = block.softmax, weights = block.weights,
+                residual = is_first ? std::nullopt : block.residual,
+                where = HopperLaunch(builder.device())](const StepContext& context) {
+    hopper::ExpertGemv gemv = {.product = product.In(context),
+                               .slots = static_cast<int32_t>(slots),
+                               .norm = NormOf(norm, context),
+                               .faults = context.faults(),
+                               .residual = RowsOf(context[residual])};
+    if (chooses) {
+      gemv.top = {.logits = RowsOf(context[source]), .softmax = softmax};
+    } else {
+      gemv.ids = context[source];
+      gemv.weights = RowsOf(context[weights]);
+    }
+    return LaunchStatus(hopper::LaunchExpertGemv(gemv, where.In(context)));
+  });
+}
+
 std::optional<ExpertBlock> BlockOf(const Operation& operation, const VariantBuilder& builder) {
   return ExpertBlock::Of(operation, [&](int64_t id) -> const Value& { return builder.value(id); });
 }
@@ -235,13 +296,12 @@ absl::Status SupportsSum(const ExpertBlock& block, const VariantBuilder& builder
   return absl::OkStatus();
 }
 
-// Only with one row can the router's matmul fuse the norm too, and so save its launch.
 absl::Status SupportsNorm(const Operation& operation, const VariantBuilder& builder) {
   const Value& a = builder.value(operation.node.grouped_matmul().a());
   const std::optional<ValueId> scale = operation.fusion.norm->scale;
   const bool has_plain_scale = scale && builder.value(*scale).dims == Dims{a.dim(-1)} &&
                                HasWholeUnits(builder.value(*scale), a.type);
-  return has_plain_scale && builder.Largest(RowCount(a)) == 1 ? absl::OkStatus() : Decline("");
+  return has_plain_scale && a.dim(1) == 1 ? absl::OkStatus() : Decline("");
 }
 
 absl::Status SupportsTopK(const v1::TopK& top_k, const Dim& experts,
@@ -302,6 +362,14 @@ absl::Status LowerExpertBlock(const Operation& operation, VariantBuilder& builde
     return builder.Temporary(builder.value(id).type, builder.value(id).dims);
   };
   first.c = second.a = temporary_like(second.a);
+  if (IsForGemv(block, builder)) {
+    ABSL_ASSIGN_OR_RETURN(first.a, WithAlignedRows(first.a, builder));
+    second.c = block.y;
+    EmitGemv(block, first, /*is_first=*/true, operation.fusion.norm, builder);
+    EmitGemv(block, second, /*is_first=*/false, std::nullopt, builder);
+    return absl::OkStatus();
+  }
+
   if (block.weights) second.c = temporary_like(second.c);
   const std::optional<ValueId> weights =
       block.top_k != nullptr
