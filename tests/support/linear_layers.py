@@ -9,6 +9,7 @@ from reference.quantization import saturate
 from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, random_codes
 
 SKINNY, SWAP_AB, TILED, NORM = "skinny_matmul", "swap_ab_matmul", "tiled_matmul", "row_norm"
+NARROW = "narrow_matmul"
 HALVES = [np.float16, BFLOAT16]
 ACTIVATIONS = {
     "relu": lambda g, x: g.relu(x),

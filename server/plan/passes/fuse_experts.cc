@@ -49,7 +49,8 @@ ValueIds ReadsOf(const ExpertBlock& block, const Operation& operation) {
 class ExpertPass {
  public:
   ExpertPass(SupportsFusion supports, Program& program)
-      : instructions_(program.instructions),
+      : supports_(supports),
+        instructions_(program.instructions),
         values_(program.values),
         dataflow_(program),
         fuser_(supports, program) {}
@@ -125,7 +126,7 @@ class ExpertPass {
     const ValueId a = Id(operation.node.grouped_matmul().a());
     const ValueId y = values_.storage(a);
     const std::optional<int> norm = Producer(y, v1::Node::kRmsNorm);
-    if (!norm || !IsReadByMatmul(y, *norm, position)) return;
+    if (!norm) return;
     const ValueIds& inputs = instructions_[*norm].reads;
     const Value& x = values_[inputs.front()];
     operation.fusion.norm = AsRowNorm(NodeAt(*norm), x);
@@ -133,7 +134,8 @@ class ExpertPass {
     if (!operation.fusion.norm || !strides || x.type != values_[y].type ||
         x.dim(-1) != values_[a].dim(-1) || FirstColumn(values_, a, 1, y, 1) != 0 ||
         NodeAt(*norm).compute_data_type() != v1::DATA_TYPE_FLOAT32 ||
-        dataflow_.IsUpdatedBetween(*norm, position, inputs)) {
+        dataflow_.IsUpdatedBetween(*norm, position, inputs) ||
+        !RouterTakesNorm(*operation.fusion.norm, y, *norm, position)) {
       return;
     }
     operation.node.mutable_grouped_matmul()->set_a(
@@ -184,10 +186,15 @@ class ExpertPass {
            HasStrides(values_[id], strides) && values_.offset(id) == offset;
   }
 
-  bool IsReadByMatmul(ValueId id, int first, int last) const {
+  // Whether a matmul between the two positions reads `y`, and has a kernel that would fuse its
+  // norm.
+  bool RouterTakesNorm(const MatmulFusion::Norm& norm, ValueId y, int first, int last) const {
     return absl::c_any_of(
         std::span(instructions_).subspan(first, last - first), [&](const Instruction& each) {
-          return each.Runs(v1::Node::kMatmul) && each.operation.node.matmul().a() == id;
+          if (!each.Runs(v1::Node::kMatmul) || each.operation.node.matmul().a() != y) return false;
+          Operation router = each.operation;
+          router.fusion.norm = norm;
+          return supports_(router).ok();
         });
   }
 
@@ -222,6 +229,7 @@ class ExpertPass {
   }
   const v1::Node& NodeAt(int position) const { return instructions_[position].operation.node; }
 
+  SupportsFusion supports_;
   const std::vector<Instruction>& instructions_;
   ValueTable& values_;
   const Dataflow dataflow_;

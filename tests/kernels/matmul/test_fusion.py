@@ -37,7 +37,7 @@ def operands(rng, rows, columns=COLUMNS, dtype=BFLOAT16, k=K):
         (np.float16, 1, 16384, [SKINNY]),
         (BFLOAT16, 1, 16392, [NORM, SKINNY]),
         pytest.param(np.float16, 3, 8, [NORM, SKINNY], marks=pytest.mark.sanitize),
-        pytest.param(BFLOAT16, 16, 4104, [NORM, SKINNY], marks=pytest.mark.sanitize),
+        pytest.param(BFLOAT16, 16, 16392, [NORM, SKINNY], marks=pytest.mark.sanitize),
     ],
 )
 def test_a_norm_before(layers, rng, norm, dtype, rows, k, kernels):

@@ -42,6 +42,7 @@ STEPS = [
 FAST = {
     *("flash_attn/hopper", "flash_attn/hopper/decode", "flash_attn/hopper/latent"),
     *("cache_append", "rope", "rope_append"),
+    "narrow_matmul",
     *("skinny_matmul", "swap_ab_matmul", "tiled_matmul", "cublaslt", "expert_block"),
     *("row_norm", "residual_norm", "vector_pointwise", "view"),
     # These see only heads, a router's scores, the experts' results or indices.

@@ -19,7 +19,7 @@ using testing::Contains;
 using testing::ElementsAre;
 using testing::Not;
 
-constexpr int64_t kHidden = 512;
+constexpr int64_t kHidden = 1024;
 constexpr int64_t kInner = 128;
 constexpr int64_t kExperts = 32;
 constexpr std::string_view kBlock = "expert_block";
@@ -97,14 +97,15 @@ class ExpertFusionTest : public testing::Test {
 
 TEST_F(ExpertFusionTest, AllButTheNormAndTheRouterIsOneBlock) {
   Build();
-  for (const int64_t tokens : {2, 64, 4096}) {
-    EXPECT_THAT(KernelsAt(tokens), ElementsAre(testing::_, testing::_, kBlock));
-  }
+  EXPECT_THAT(KernelsAt(4096), ElementsAre(testing::_, testing::_, kBlock));
 }
 
-TEST_F(ExpertFusionTest, OneTokenNeedsNoLaunchForItsNorm) {
+TEST_F(ExpertFusionTest, FewTokensNeedNoLaunchForTheirNorm) {
   Build();
   EXPECT_THAT(KernelsAt(1), ElementsAre("skinny_matmul", kBlock));
+  for (const int64_t tokens : {2, 64, 512}) {
+    EXPECT_THAT(KernelsAt(tokens), ElementsAre("narrow_matmul", kBlock));
+  }
 }
 
 TEST_F(ExpertFusionTest, AResidualMayComeFromTheBlockBefore) {

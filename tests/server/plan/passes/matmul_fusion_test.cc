@@ -153,11 +153,27 @@ TEST_F(MatmulFusionTest, SoDoQuantizedWeightsOfAnySize) {
   EXPECT_THAT(PlanAt(4096).kernels, ElementsAre(kSwapAb));
 }
 
-TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGateIntoAMatmul) {
+TEST_F(MatmulFusionTest, ManyRowsFuseOnlyTheGateAndTheResidualsIntoMatmuls) {
   sketch_.Output(LlamaLayer(x_));
   EXPECT_THAT(PlanAt(4096).kernels,
-              ElementsAre("row_norm", "cublaslt", "rope_append", "flash_attn/hopper/decode",
-                          "cublaslt", "residual_norm", kTiled, "cublaslt", kPointwise));
+              ElementsAre("rms_norm", "cublaslt", "rope_append", "flash_attn/hopper/decode",
+                          "cublaslt", "rms_norm", kTiled, "cublaslt"));
+}
+
+TEST_F(MatmulFusionTest, AResidualDoesNotTakeAProductFromAFasterKernel) {
+  const int64_t weights = sketch_.Input({kHidden, kHidden}, "data_type: DATA_TYPE_INT4");
+  const int64_t product =
+      sketch_.Matmul(x_, sketch_.View("transpose", weights, "permutation: [1, 0]"));
+  const int64_t unaligned = Range(PerSequence({1, kHidden + 1}), 1, kHidden + 1);
+  sketch_.Output(sketch_.Pointwise("ADD", {unaligned, product}));
+  EXPECT_THAT(PlanAt(64).kernels, ElementsAre(kSwapAb, HasSubstr("pointwise")));
+}
+
+TEST_F(MatmulFusionTest, WhatOnlyAnEmptyResultNeedsIsNotComputed) {
+  const int64_t bias = sketch_.Pointwise("EXP", {sketch_.Input({kHidden})});
+  sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d scale: %d y: $ }", x_, bias)));
+  EXPECT_THAT(PlanAt(1).kernels, ElementsAre(kPointwise, "row_norm"));
+  EXPECT_THAT(PlanAt(0).notes, Contains(HasSubstr("dropped")));
 }
 
 TEST_F(MatmulFusionTest, WithoutAKernelNothingIsFused) {
@@ -256,10 +272,10 @@ TEST_F(MatmulFusionTest, AGateIsTiledOnlyIfFewBlocksIdle) {
 TEST_F(MatmulFusionTest, AnOddRowOfTilesTakesAsLongAsTwo) {
   // Both have a tile for each SM, but the second needs 72 clusters.
   for (const auto [rows, columns] : {std::pair{12 * 128, 11 * 256}, {11 * 128, 12 * 256}}) {
-    const int64_t product = Linear(sketch_.Input({rows, kHidden}), kHidden, columns);
+    const int64_t product = Linear(sketch_.Input({rows, 2048}), 2048, columns);
     sketch_.Output(sketch_.Pointwise("ADD", {product, sketch_.Input({rows, columns})}));
   }
-  EXPECT_THAT(PlanAt(1).kernels, UnorderedElementsAre(kTiled, "cublaslt", kPointwise));
+  EXPECT_THAT(PlanAt(1).kernels, UnorderedElementsAre(kTiled, "cublaslt"));
 }
 
 TEST_F(MatmulFusionTest, AShortKIsTiledWhereThatSavesAPass) {
@@ -267,7 +283,7 @@ TEST_F(MatmulFusionTest, AShortKIsTiledWhereThatSavesAPass) {
   sketch_.Output(sketch_.Pointwise("ADD", {x, Linear(x, 2048, 2048)}));
   sketch_.Output(sketch_.Pointwise("GELU", {Linear(x, 2048, 64)}));
   sketch_.Output(sketch_.Pointwise("GELU_TANH", {Linear(x, 2048, 64)}));
-  EXPECT_THAT(PlanAt(256).kernels, UnorderedElementsAre(kTiled, kTiled, "cublaslt"));
+  EXPECT_THAT(PlanAt(256).kernels, UnorderedElementsAre(kTiled, "cublaslt", "cublaslt"));
   EXPECT_THAT(PlanAt(32).notes, Contains("fused: exact GELU"));
   gpu_.compute_capability = 80;
   EXPECT_THAT(PlanAt(32).notes, Not(Contains(HasSubstr("exact GELU"))));
@@ -285,10 +301,16 @@ TEST_F(MatmulFusionTest, ManyShortRowsDoNotGetABlockEach) {
   EXPECT_THAT(PlanAt(17).kernels, ElementsAre("rms_norm"));
 }
 
-TEST_F(MatmulFusionTest, ThousandsOfRowsMustBeLongerForABlockEach) {
+TEST_F(MatmulFusionTest, ThousandsOfRowsDoNotGetABlockEach) {
   sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d y: $ }", PerSequence({1, 384}))));
   EXPECT_THAT(PlanAt(2048).kernels, ElementsAre("row_norm"));
   EXPECT_THAT(PlanAt(4096).kernels, ElementsAre("rms_norm"));
+}
+
+TEST_F(MatmulFusionTest, MillionsOfElementsTakeThePortableNorm) {
+  sketch_.Output(sketch_.Node(absl::StrFormat("rms_norm { x: %d y: $ }", PerSequence({1, 4096}))));
+  EXPECT_THAT(PlanAt(1024).kernels, ElementsAre("row_norm"));
+  EXPECT_THAT(PlanAt(2048).kernels, ElementsAre("rms_norm"));
 }
 
 TEST_F(MatmulFusionTest, FewColumnsOfALongKStayWithBlas) {

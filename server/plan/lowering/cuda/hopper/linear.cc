@@ -13,6 +13,8 @@
 #include "base/portable.h"
 #include "graph/ir/data_type.h"
 #include "kernels/cuda/hopper/launch.h"
+#include "kernels/cuda/matmul/hopper/gemv/gemv.h"
+#include "kernels/cuda/matmul/hopper/narrow/narrow.h"
 #include "kernels/cuda/matmul/hopper/swap_ab/swap_ab.h"
 #include "kernels/cuda/matmul/hopper/tiled/shapes.h"
 #include "kernels/cuda/matmul/hopper/tiled/tiled.h"
@@ -39,11 +41,14 @@ constexpr int64_t kLongK = 65536;
 // The swap-AB kernel needs a product this large along N and K to make up for its slower start.
 constexpr int64_t kLeastSwapAbSide = 2048;
 
-// The row norm starts a block for each row, which takes longer than a shorter row does.
-constexpr int64_t kManyNormRows = 2048;
-constexpr int64_t LeastNormLength(int64_t rows) {
-  if (rows <= hopper::kMaxSkinnyRows) return 0;
-  return rows <= kManyNormRows ? 256 : 512;
+// The row norm has less latency than the portable norm, and less throughput. It starts a block for
+// each row, which takes longer than a short row does.
+constexpr bool RowNormPays(int64_t rows, int64_t length) {
+  constexpr int64_t kMostRows = 2048;
+  constexpr int64_t kLeastLength = 256;
+  constexpr int64_t kMostElements = 1 << 22;
+  return rows <= hopper::kMaxSkinnyRows ||
+         (rows <= kMostRows && length >= kLeastLength && length <= kMostElements / rows);
 }
 
 // A refusal that is not worth a note.
@@ -143,7 +148,8 @@ absl::Status SupportsSkinny(const Operation& operation, const VariantBuilder& bu
     return Decline("it takes at most ", hopper::kMaxSkinnyRows, " rows");
   }
   const DataType b_type = builder.value(operation.node.matmul().b()).type;
-  if (b_type == DataType::kInt8) return NotExpected();
+  const bool is_gemv = rows == 1 && builder.Largest(a.dim(-1)) <= hopper::kMaxGemvK;
+  if (b_type == DataType::kInt8 && !is_gemv) return NotExpected();
   ABSL_RETURN_IF_ERROR(
       CheckScales(operation, builder, [&](const hopper::Linear& linear, DataType type) {
         return hopper::SkinnyTakesScales(a.type, b_type, type, linear.block_k, linear.k);
@@ -175,15 +181,14 @@ bool TiledPays(const Operation& operation, const VariantBuilder& builder) {
   }
   const int64_t k = builder.Largest(a.dim(-1));
   const Activation activation = operation.epilogue.activation;
+  const bool has_residual = operation.fusion.residual.has_value();
   if (product.gated || activation == Activation::kClamp || activation == Activation::kGelu ||
-      activation == Activation::kSwish) {
+      activation == Activation::kSwish || (has_residual && activation != Activation::kNone)) {
     return k <= kShortK || product.FillsLargeTiles();
   }
-  if (operation.fusion.residual) {
-    // On a long K it saves only some percent, which a call with fewer rows could lose again.
-    return k <= kShortK ||
-           (RowCount(c).constant() && product.FillsLargeTiles(/*tiles_per_idle_block=*/20));
-  }
+  // cuBLASLt adds a residual too, but starts later after the kernel before, and does not prefetch
+  // it.
+  if (has_residual) return k <= (product.FillsLargeTiles() ? kShortK : kShortK / 2);
   // With no pass to save, it wins only where starting is most of the work.
   return k <= kTinyK && product.columns >= kLeastPlainColumns &&
          product.rows * product.columns <= kMaxPlainElements;
@@ -295,6 +300,31 @@ absl::Status SupportsSwapAb(const Operation& operation, const VariantBuilder& bu
   });
 }
 
+// It pays where a long K has so few results that the other kernels would use few multiprocessors.
+absl::Status SupportsNarrow(const Operation& operation, const VariantBuilder& builder) {
+  constexpr int64_t kLeastK = 1024;
+  constexpr int64_t kMaxK = 6144;
+  const MatmulFusion& fusion = operation.fusion;
+  const Value& a = builder.value(operation.node.matmul().a());
+  const int64_t rows = RowsOnHopper(operation, a, builder);
+  if (rows == 0 || rows > hopper::kMaxNarrowSide || IsQuantized(operation, builder) || fusion.up ||
+      fusion.residual || HasHeads(fusion) || operation.epilogue.activation != Activation::kNone ||
+      (fusion.norm && (fusion.norm->centered || !fusion.norm->scale || fusion.norm->bias))) {
+    return NotExpected();
+  }
+  const absl::StatusOr<LinearOperands> operands = LinearOperands::OfMatmul(operation, builder);
+  if (!operands.ok()) return NotExpected();
+  const hopper::Linear& linear = operands->fixed();
+  const int64_t tiles =
+      CeilDiv(rows, hopper::kNarrowTileRows) * CeilDiv(linear.columns, hopper::kNarrowTileColumns);
+  const bool pays = linear.k >= std::max(kLeastK, int64_t{4} * linear.columns) &&
+                    linear.k <= kMaxK && linear.columns <= hopper::kMaxNarrowSide &&
+                    tiles <= builder.device().processors;
+  // A bias that an earlier step writes may have become a residual.
+  const std::optional<ValueId> bias = WeightsOf(operation).bias;
+  return pays && (!bias || builder.IsReadOnly(*bias)) ? absl::OkStatus() : NotExpected();
+}
+
 absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
                                             const VariantBuilder& builder) {
   const v1::Node& node = operation.node;
@@ -304,7 +334,7 @@ absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
   const int64_t rows = RowsOnHopper(operation, builder.value(x), builder);
   const std::optional<MatmulFusion::Norm> norm = AsRowNorm(node, builder.value(x));
   if (!norm || rows == 0 || rows > hopper::kMaxNormRows) return NotExpected();
-  if (builder.Largest(builder.value(x).dim(-1)) < LeastNormLength(rows)) return NotExpected();
+  if (!RowNormPays(rows, builder.Largest(builder.value(x).dim(-1)))) return NotExpected();
   if (builder.value(y).type != builder.value(x).type ||
       !builder.value(y).HasAlignedRows(hopper::kRowAlignmentBytes)) {
     return Decline("y needs x's type, and rows that start on a multiple of 16 bytes");
@@ -323,7 +353,7 @@ absl::Status LowerNorm(const Operation& operation, VariantBuilder& builder) {
               });
 }
 
-constexpr std::array<Lowering, 5> kLowerings = {{
+constexpr std::array<Lowering, 6> kLowerings = {{
     {.op = v1::Node::kMatmul,
      .kernel = "swap_ab_matmul",
      .supports = SupportsSwapAb,
@@ -333,6 +363,11 @@ constexpr std::array<Lowering, 5> kLowerings = {{
      .kernel = "skinny_matmul",
      .supports = SupportsSkinny,
      .lower = LowerMatmul<hopper::LaunchSkinnyLinear>,
+     .takes_fusion = true},
+    {.op = v1::Node::kMatmul,
+     .kernel = "narrow_matmul",
+     .supports = SupportsNarrow,
+     .lower = LowerMatmul<hopper::LaunchNarrowLinear>,
      .takes_fusion = true},
     {.op = v1::Node::kMatmul,
      .kernel = "tiled_matmul",

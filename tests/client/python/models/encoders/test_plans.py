@@ -13,8 +13,11 @@ from kernelwire.models.weights import Weights
 
 FAST = {
     *("flash_attn/hopper", "flash_attn/hopper/decode", "row_norm", "rope", "vector_pointwise"),
+    "narrow_matmul",
     *("skinny_matmul", "swap_ab_matmul", "tiled_matmul", "cublaslt", "view"),
     *("rope_append", "residual_norm"),
+    # These are the faster norms for thousands of rows, and for rows as short as one head.
+    *("layer_norm", "rms_norm"),
 }
 # As narrow as row_norm takes.
 WIDE = {"hidden_size": 512, "intermediate_size": 512}
@@ -39,10 +42,8 @@ def test_no_layer_takes_a_fallback_kernel(oracle, tmp_path, family):
     wide = {"dim": 512, "hidden_dim": 512} if family == "distilbert" else WIDE
     settings = oracle.FAMILIES[family] | wide
     oracle.save_random(tmp_path, family, "SequenceClassification", **settings)
-    # For rows as short as one head, that is the faster norm.
-    fast = FAST | {"rms_norm"} if family == "qwen3" else FAST
     recipe = ClassifierRecipe(tmp_path)
     for layout, dtype in [(Ragged, "float16"), (Ragged, "bfloat16"), (Padded, "float16")]:
         graph = recipe.graph(Weights.of(None, recipe.checkpoint, dtype), layout)
         for sizes in SIZES:
-            assert kernels_of_layers(graph, tmp_path / "graph.binpb", sizes) <= fast
+            assert kernels_of_layers(graph, tmp_path / "graph.binpb", sizes) <= FAST
