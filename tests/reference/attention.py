@@ -12,13 +12,13 @@ class Result(NamedTuple):
     softmax: np.ndarray | None
 
 
-def philox(key, counter):
-    """Philox4x32-10. The four words of the counter are arrays that broadcast."""
+def philox(key, counter, rounds=10):
+    """Philox4x32. The four words of the counter are arrays that broadcast."""
     low = np.uint64(0xFFFFFFFF)
     shift = np.uint64(32)
     keys = np.array([key & 0xFFFFFFFF, key >> 32], np.uint64)
     a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
-    for _ in range(10):
+    for _ in range(rounds):
         x, y = np.uint64(0xD2511F53) * a, np.uint64(0xCD9E8D57) * c
         a, b, c, d = (y >> shift) ^ b ^ keys[0], y & low, (x >> shift) ^ d ^ keys[1], x & low
         keys = (keys + np.array([0x9E3779B9, 0xBB67AE85], np.uint64)) & low
@@ -30,10 +30,12 @@ def kept_by_dropout(probability, seed, offset, batch, shape):
     heads, rows, keys = shape
     seed, offset = seed % 2**64, offset % 2**64
     words = philox(seed, (offset & 0xFFFFFFFF, offset >> 32, 0, 0))
-    head, row, draw = np.ogrid[:heads, :rows, : -(-keys // 4)]
-    bits = np.stack(philox(int(words[1]) << 32 | int(words[0]), (draw, row, head, batch)), -1)
-    uniform = bits.reshape(heads, rows, 4 * draw.size)[..., :keys] >> np.uint64(8)
-    return uniform >= int(np.float32(probability) * 2**24)
+    head, row, draw = np.ogrid[:heads, :rows, : -(-keys // 32) * 4]
+    drawn = philox(int(words[1]) << 32 | int(words[0]), (head, draw, batch, row), rounds=7)
+    halves = np.stack(drawn, -1).astype("<u4").view("<u2")
+    key = np.arange(keys)
+    uniform = halves[:, :, key // 32 * 4 + key % 8 // 2, key % 32 // 8 * 2 + key % 2]
+    return uniform >= int(np.float32(probability) * 2**16)
 
 
 def attention(q, k, v, *, round_to=np.float64, **options):

@@ -10,7 +10,6 @@
 
 #include "base/narrow_float.h"
 #include "kernels/common/attention/params.h"
-#include "kernels/common/philox.h"
 
 namespace kernelwire {
 
@@ -153,38 +152,6 @@ class ScoreRules {
   int32_t batch_;
   int32_t head_;
   int32_t q_position_;
-};
-
-// The dropout mask of one query head of one sequence. Requires params.dropout > 0.
-class Dropout {
- public:
-  static constexpr int kKeysPerDraw = 4;
-
-  KW_HOST_DEVICE Dropout(const AttentionParams& params, int32_t batch, int32_t head)
-      : key_(PhiloxKey(params.dropout_seed != nullptr ? *params.dropout_seed : 0,
-                       params.dropout_offset != nullptr ? *params.dropout_offset : 0)),
-        threshold_(static_cast<uint32_t>(params.dropout * 0x1p24F)),
-        batch_(batch),
-        head_(head) {}
-
-  // Bit i says whether key + i is kept, up to the next multiple of kKeysPerDraw.
-  KW_HOST_DEVICE uint32_t KeptBits(int32_t row, int32_t key) const {
-    const auto words = Philox(key_, {static_cast<uint32_t>(key) / kKeysPerDraw,
-                                     static_cast<uint32_t>(row), head_, batch_});
-    uint32_t bits = 0;
-    for (int i = 0; i < kKeysPerDraw; ++i) bits |= uint32_t{(words[i] >> 8) >= threshold_} << i;
-    return bits >> (static_cast<uint32_t>(key) % kKeysPerDraw);
-  }
-
-  KW_HOST_DEVICE bool Keeps(int32_t row, int32_t key) const {
-    return (KeptBits(row, key) & 1) != 0;
-  }
-
- private:
-  uint64_t key_;
-  uint32_t threshold_;  // Of 24 random bits.
-  uint32_t batch_;
-  uint32_t head_;
 };
 
 }  // namespace kernelwire

@@ -13,6 +13,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/rules.h"
 #include "kernels/common/scalar_math.h"
 #include "kernels/cpu/attention/attention.h"
@@ -231,8 +232,8 @@ class TileRunner {
     const Dropout dropout(params_, batch_, query.head);
     uint32_t kept = 0;
     for (int32_t key = probabilities.first_key; Real& probability : probabilities.scores) {
-      const bool draws = key == probabilities.first_key || key % Dropout::kKeysPerDraw == 0;
-      kept = draws ? dropout.KeptBits(query.row, key) : kept >> 1;
+      const bool draws = key == probabilities.first_key || key % Dropout::kGroupKeys == 0;
+      kept = draws ? dropout.KeptOfGroup(query.row, key) : kept >> 1;
       if ((kept & 1) == 0) probability = 0;
       ++key;
     }

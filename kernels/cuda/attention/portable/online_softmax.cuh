@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <numbers>
 
+#include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/rules.h"
 #include "kernels/common/half_pair.h"
 #include "kernels/common/scalar_math.h"
@@ -68,7 +69,7 @@ class OnlineSoftmax {
   // Applies dropout: a dropped score counts toward its row's sum, and is then masked. It comes
   // before TakeProbabilities, so that no branch separates that from p x v.
   __device__ __forceinline__ void Drop(Scores& scores, int32_t first_key) {
-    static_assert(Scores::kColumns <= 32);
+    static_assert(Scores::kColumns <= 32 && (kKeyTiles == 1 || kKeyTiles % 2 == 0));
     if (params_.dropout == 0) return;
     std::array<uint32_t, Scores::kRows> kept = {};
 #pragma unroll
@@ -76,8 +77,8 @@ class OnlineSoftmax {
       const QueryRow row = tile_.Row(OpaqueFirstRow() + Scores::Row(r));
       const Dropout dropout(params_, tile_.batch, row.head);
 #pragma unroll 1
-      for (int c = 0; c < Scores::kColumns; c += 2) {
-        kept[r] |= (dropout.KeptBits(row.query, first_key + Scores::Column(c)) & 3) << c;
+      for (int c = 0; c < Scores::kColumns; c += Dropout::kDrawKeys) {
+        kept[r] |= dropout.KeptOfDraw(row.query, first_key + Scores::Column(c)) << c;
       }
     }
     scores.ForEach([&](float& score, int r, int c) {

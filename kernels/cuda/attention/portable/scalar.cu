@@ -1,6 +1,7 @@
 // Attention without tensor cores: math, and mem_efficient for what its other kernels do not take.
 // Both products go through two 64 x 64 tiles in shared memory, and a thread sums 4 x 4 of each.
 
+#include "kernels/common/attention/dropout.h"
 #include "kernels/common/fragment.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/portable/query_tile.cuh"
