@@ -32,8 +32,7 @@ cudaError_t EncodeTensorMap(const RowLayout& layout, Box box, CUtensorMap* map) 
     stride_bytes[i] = axis.stride_bytes;
   }
   const std::array<cuuint32_t, 4> box_dims = {static_cast<cuuint32_t>(box.bytes),
-                                              static_cast<cuuint32_t>(box.rows),
-                                              static_cast<cuuint32_t>(box.heads), 1};
+                                              static_cast<cuuint32_t>(box.rows), 1, 1};
   const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
   const CUresult result = encode(
       map, CU_TENSOR_MAP_DATA_TYPE_UINT8, dims.size(), const_cast<void*>(layout.data), dims.data(),

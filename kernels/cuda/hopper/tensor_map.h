@@ -27,7 +27,6 @@ struct RowLayout {
 struct Box {
   int rows = 0;
   int bytes = kPanelBytes;  // Or a half or a quarter of that.
-  int heads = 1;
 };
 
 // Describes a tensor to TMA. Whatever a box holds outside it reads as 0 and is not written.

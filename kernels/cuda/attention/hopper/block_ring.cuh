@@ -50,13 +50,11 @@ class BlockLoader {
                           const int32_t& box_rows, Ring& ring)
       : params_(params), map_(map), box_rows_(box_rows), ring_(ring) {}
 
-  // Loads params.k or params.v as it is, with whatever lies past the sequence. A block has fewer
-  // keys than the tile has rows if it spans several heads.
-  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyBlocks& key_blocks,
-                        int block_keys = Tile::kRows) {
+  // Loads params.k or params.v as it is, with whatever lies past the sequence.
+  CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyBlocks& key_blocks) {
 #pragma unroll 1
     for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
-      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * block_keys);
+      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
       uint64_t* full = ring_.pipeline.Acquire(at_);
       cute::tma_store_fence();  // A barrier alone does not keep TMA behind a consumer's ldmatrix.
       Copy(from, full);
@@ -65,10 +63,10 @@ class BlockLoader {
 
   // Prefetches the first `blocks` blocks into L2.
   CUTE_DEVICE void Prefetch(const AttentionTensor& cache, const KeyBlocks& key_blocks,
-                            int block_keys, int blocks) const {
+                            int blocks) const {
 #pragma unroll 1
     for (int block = 0; block < min(key_blocks.blocks, blocks); ++block) {
-      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * block_keys);
+      const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
       if (Lane() * box_rows_ < Tile::kRows) Tile::Prefetch(map_, from);
     }
   }

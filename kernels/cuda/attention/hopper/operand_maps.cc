@@ -15,20 +15,18 @@ cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, 
                          box, map);
 }
 
-cudaError_t CacheMaps::Encode(const AttentionParams& params, int block_keys, int block_heads) {
+cudaError_t CacheMaps::Encode(const AttentionParams& params, int block_keys) {
   const bool paged = params.page_table != nullptr;
   const int32_t outer = paged ? params.pages : params.batch;
-  const Box box = {
-      .rows = paged && params.kv_rows > 0 ? std::gcd(params.kv_rows, block_keys) : block_keys,
-      .heads = block_heads};
-  box_rows = box.rows * box.heads;
+  box_rows = paged && params.kv_rows > 0 ? std::gcd(params.kv_rows, block_keys) : block_keys;
   const auto encode = [&](AttentionTensor cache, int32_t columns, CUtensorMap* map) {
     // TMA cannot describe an empty tensor. No key is visible then, so any memory can stand in.
     if (outer == 0 || params.kv_rows == 0) {
       cache = {.data = params.q.data, .type = DataType::kUint8};
       columns = 1;
     }
-    return EncodeTensorMap(cache, {outer, params.kv_rows, params.kv_heads, columns}, box, map);
+    return EncodeTensorMap(cache, {outer, params.kv_rows, params.kv_heads, columns},
+                           {.rows = box_rows}, map);
   };
   const cudaError_t error = encode(params.k, params.head_dim, &k);
   return error != cudaSuccess ? error : encode(params.v, params.v_head_dim, &v);

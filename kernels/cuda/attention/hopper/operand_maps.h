@@ -24,8 +24,7 @@ cudaError_t EncodeTensorMap(const AttentionTensor& tensor, TensorExtent extent, 
 
 // The keys and values of a call, to be read in blocks.
 struct CacheMaps {
-  // A block of several heads must lie in one page.
-  cudaError_t Encode(const AttentionParams& params, int block_keys, int block_heads = 1);
+  cudaError_t Encode(const AttentionParams& params, int block_keys);
 
   CUtensorMap k;
   CUtensorMap v;

@@ -11,24 +11,15 @@
 
 namespace kernelwire::cuda::hopper {
 
-// The grid is [head sets, splits, tiles]. Thread blocks that differ only in their tile of query
-// rows read the same keys at about the same time, so that all but one find them in L2.
-//
-// A head set is usually one KV head, whose keys the consumer warps divide among them. For many
-// sequences it has a KV head for each warp, so that a thread block goes through fewer segments.
-CUTE_DEVICE int HeadSet() { return blockIdx.x; }
-CUTE_DEVICE int Split() { return blockIdx.y; }
-CUTE_DEVICE int BlockInGrid() { return (blockIdx.z * gridDim.y + Split()) * gridDim.x + HeadSet(); }
-
-// A thread block's unit of work: a tile of query rows, and those of its sequence's blocks of keys
-// that fall into one split.
+// The unit of work: a tile of query rows, and those of its sequence's blocks of keys that fall into
+// one split.
 struct Segment {
   CUTE_DEVICE bool exists() const { return rows > 0; }
 
   Sequence sequence;
   KeyBlocks key_blocks;
   int32_t end_key;    // No row sees a key from here on.
-  int32_t first_row;  // Among the head set's query rows in the sequence.
+  int32_t first_row;  // Among the KV head's query rows in the sequence.
   int32_t rows;
   int32_t first_split;  // Of those that the tile is spread over.
   int32_t splits;
@@ -46,22 +37,18 @@ struct EvenSplits {
 };
 
 struct DecodeArguments {
-  CUTE_DEVICE bool has_head_per_warp() const { return kv_head_bits != 0; }
-  CUTE_DEVICE int first_kv_head() const { return HeadSet() << kv_head_bits; }
   CUTE_DEVICE int block_keys() const { return 1 << key_bits; }
 
   CacheMaps cache;
   AttentionParams params;
   SequenceCheck check;
-  cutlass::FastDivmod group;      // The query heads of a KV head.
-  cutlass::FastDivmod set_heads;  // Those of a head set.
-  int32_t kv_head_bits;           // Log2 of a head set's KV heads.
-  int32_t key_bits;               // Log2 of a block's keys.
-  cutlass::FastDivmod page_size;  // If it gathers rows.
-  cutlass::FastDivmod pass_rows;  // The rows of one tile for each blockIdx.z.
+  cutlass::FastDivmod group;  // The query heads of a KV head.
+  int32_t key_bits;           // Log2 of a block's keys.
+  cutlass::FastDivmod page_size;
+  cutlass::FastDivmod pass_rows;  // Of the tiles that are worked on side by side.
   cutlass::FastDivmod splits;
   int32_t tile_rows;
-  uint32_t key_mask;  // Rounds a key down to where a block may start.
+  uint32_t key_mask = ~0U;  // Rounds a key down to where a block may start.
   float scale;
   float softcap;
   float inverse_softcap;
@@ -72,19 +59,29 @@ struct DecodeArguments {
   float* partials;
   Segment* unmerged;  // If a second kernel merges: kSharedTilesPerSplit for each thread block.
   uint32_t* counters;
-  bool dependent;
+  bool starts_early;  // Whether to schedule and prefetch before the previous kernel has ended.
   bool gathers_rows;  // Instead of loading boxes.
 };
 
-// A row of a tile: the query heads of a head set vary fastest, and then the queries.
+// A row of a tile: the query heads of a KV head vary fastest, and then the queries.
 struct PackedRow {
   CUTE_DEVICE PackedRow(const DecodeArguments& arguments, const Segment& segment, int row) {
-    arguments.set_heads(query, head, segment.first_row + row);
-    head += HeadSet() * arguments.set_heads.divisor;
+    arguments.group(query, head, segment.first_row + row);
+    head += segment.key_blocks.kv_head * arguments.group.divisor;
   }
 
   int query;
   int head;
 };
+
+CUTE_DEVICE const uint16_t* QueryOf(const AttentionParams& params, const Segment& segment,
+                                    int query, int head) {
+  return static_cast<const uint16_t*>(params.q.data) +
+         params.q.Offset(segment.key_blocks.batch, segment.sequence.q_begin + query, head);
+}
+
+CUTE_DEVICE float PerHead(const AttentionTensor& values, int batch, int head) {
+  return static_cast<const float*>(values.data)[values.Offset(batch, 0, head)];
+}
 
 }  // namespace kernelwire::cuda::hopper

@@ -4,18 +4,16 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
-#include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
+#include "kernels/cuda/attention/hopper/decode/sequence_work.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// Writes every `step`th of the rows past a sequence's queries, from `first` on. Called by a warp.
-CUTE_DEVICE void ClearUnusedRows(const AttentionParams& params, int batch, const Sequence& sequence,
-                                 int first, int step) {
+// Writes every `step`th row of o from `first` to `end`, which have no query. Called by a warp.
+CUTE_DEVICE void ClearRows(const AttentionParams& params, int batch, int first, int end, int step) {
 #pragma unroll 1
-  for (int row = sequence.q_len + first; row < sequence.q_rows; row += step) {
+  for (int token = first; token < end; token += step) {
 #pragma unroll 1
     for (int head = Lane() / 8; head < params.q_heads; head += kWarpSize / 8) {
-      const int token = sequence.q_begin + row;
       auto* to = static_cast<uint16_t*>(params.o.data) + params.o.Offset(batch, token, head);
 #pragma unroll 1
       for (int column = Lane() % 8 * 8; column < params.v_head_dim; column += 64) {
@@ -28,29 +26,41 @@ CUTE_DEVICE void ClearUnusedRows(const AttentionParams& params, int batch, const
   }
 }
 
-// The spare warp of each thread block. The others clamp bad lengths and offsets, and read bad pages
-// as zeros, so those only have to be reported. It also writes the rows that have no query, and the
-// sequences for a prefill kernel that follows.
-CUTE_DEVICE void CheckSequences(const DecodeArguments& arguments) {
+// Called by `warps` spare warps of the grid. The others clamp bad lengths and offsets, and read bad
+// pages as zeros, so those only have to be reported. It also writes the rows that have no query,
+// and the sequences for a prefill kernel that follows.
+CUTE_DEVICE void CheckSequences(const DecodeArguments& arguments, int warp, int warps) {
   const AttentionParams& params = arguments.params;
   const SequenceCheck& check = arguments.check;
-  const int blocks = gridDim.x * gridDim.y * gridDim.z;
-  // Blocks share a sequence if there are enough, unless one has to know if all its pages are good.
+  // Warps share a sequence if there are enough, unless one has to know if all its pages are good.
   const bool stores = params.least_queries != 0;
-  const int sharers = stores ? 1 : max(blocks / params.batch, 1);
-  const int rank = BlockInGrid() % sharers;
-  if (BlockInGrid() / sharers >= params.batch) return;
+  const int sharers = stores ? 1 : max(warps / params.batch, 1);
+  const int rank = warp % sharers;
+  // If there are too few, a warp's lanes divide among several sequences.
+  const int sequence_bits = min(32 - __clz((params.batch - 1) / warps), 5);
+  const int lanes = kWarpSize >> sequence_bits;
+  const int lane = Lane() & (lanes - 1);
+  int first = warp / sharers << sequence_bits;
+  if (first >= params.batch) return;
 
   const bool offsets_are_good = __all_sync(~0U, check.CheckOffsets(Lane(), kWarpSize));
 #pragma unroll 1
-  for (int batch = BlockInGrid() / sharers; batch < params.batch; batch += blocks) {
+  for (; first < params.batch; first += warps << sequence_bits) {
+    const int batch = min(first + (Lane() >> (5 - sequence_bits)), params.batch - 1);
     const Sequence sequence =
         check.batch > 0 ? check.Describe(batch, offsets_are_good) : params.uniform;
-    const bool pages_are_good = __all_sync(
-        ~0U,
-        check.CheckPages(batch, sequence.kv_len, rank * kWarpSize + Lane(), sharers * kWarpSize));
-    if (stores && Lane() == 0) check.Store(batch, sequence, pages_are_good);
-    if (Decodes(params, sequence)) ClearUnusedRows(params, batch, sequence, rank, sharers);
+    const uint32_t bad_lanes = __ballot_sync(
+        ~0U, !check.CheckPages(batch, sequence.kv_len, rank * lanes + lane, sharers * lanes));
+    if (stores && lane == 0) {
+      check.Store(batch, sequence, bad_lanes >> Lane() << (kWarpSize - lanes) == 0);
+    }
+    const bool clears = lane == 0 && sequence.q_len < sequence.q_rows && Decodes(params, sequence);
+#pragma unroll 1
+    for (uint32_t rest = __ballot_sync(~0U, clears); rest != 0; rest &= rest - 1) {
+      const auto theirs = [&](int value) { return __shfl_sync(~0U, value, __ffs(rest) - 1); };
+      ClearRows(params, theirs(batch), theirs(sequence.q_begin + sequence.q_len) + rank,
+                theirs(sequence.q_begin + sequence.q_rows), sharers);
+    }
   }
 }
 

@@ -18,12 +18,11 @@ class DecodeConsumer {
       : arguments_(arguments), shared_(shared) {}
 
   CUTE_DEVICE void Attend(const Segment& segment) {
-    const Teams<Config> teams(arguments_, Uniform(segment.rows));
+    const Teams<Config> teams(Uniform(segment.rows));
     const QueryRows<Config> rows(arguments_, segment, teams, &shared_.unread);
     DecodeOutput<Config>(arguments_, segment, shared_).MarkUnwritten();
     const int first_key = Uniform(segment.key_blocks.first_key);
-    const int block_keys = Config::kWarpgroups ? kBlockKeys : arguments_.block_keys();
-    const int last_key = first_key + Uniform(segment.key_blocks.blocks - 1) * block_keys;
+    const int last_key = first_key + Uniform(segment.key_blocks.blocks - 1) * kBlockKeys;
 
     DecodeSoftmax softmax;
     Output output;
@@ -36,16 +35,12 @@ class DecodeConsumer {
       }
     } else {
       const int end_key = Uniform(teams.FirstRow() < segment.rows ? segment.end_key : 0);
-      // A warp with a head of its own has one slice of each block, which holds all the block's
-      // keys.
-      const int origin = teams.kv_head() * kSliceKeys;
-      const int first_slice = Uniform(origin + teams.mine() * kSliceKeys);
+      const int first_slice = Uniform(teams.mine() * kSliceKeys);
 #pragma unroll 1
-      for (int key = first_key; key <= last_key; key += block_keys, at_.Advance()) {
-        const Slices slices{first_slice, origin + min(end_key - key, block_keys),
+      for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) {
+        const Slices slices{first_slice, min(end_key - key, kBlockKeys),
                             teams.count() * kSliceKeys};
-        slices.first < slices.end ? AttendAsWarp(rows, key - origin, slices, softmax, output)
-                                  : Skip();
+        slices.first < slices.end ? AttendAsWarp(rows, key, slices, softmax, output) : Skip();
       }
     }
     DecodeOutput<Config>(arguments_, segment, shared_).Write(softmax, output);

@@ -1,8 +1,8 @@
 #pragma once
 
-// The decode kernel. One warp schedules, two keep the rings of keys and values full, and one checks
-// the call's indices, while the consumer warps take each block from scores to output.
-// docs/attention-kernels.md explains it.
+// The decode kernel for any number of query rows. One warp schedules, two keep the rings of keys
+// and values full, and one checks the call's indices, while the consumer warps take each block from
+// scores to output. docs/attention-kernels.md explains it.
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -24,8 +24,7 @@ inline constexpr int kEarlyBlocks = 3;
 template <typename Config>
 using DecodeLoader = BlockLoader<typename Config::Ring, CacheHint::EVICT_FIRST>;
 
-// Prefetches what `lane`'s segment starts with. The previous kernel may not have written the
-// lengths and pages yet. Any values are safe here, and wrong ones only waste the prefetch.
+// Prefetches what `lane`'s segment starts with.
 template <typename Config>
 CUTE_DEVICE void PrefetchEarly(const DecodeArguments& arguments, typename Config::Shared& shared,
                                const Segment& segment, int lane, int& blocks) {
@@ -37,8 +36,7 @@ CUTE_DEVICE void PrefetchEarly(const DecodeArguments& arguments, typename Config
     const CacheMaps& maps = arguments.cache;
     DecodeLoader<Config>(arguments.params, job == kKeys ? maps.k : maps.v, maps.box_rows,
                          shared.rings[job])
-        .Prefetch(job == kKeys ? arguments.params.k : arguments.params.v, key_blocks,
-                  arguments.block_keys(), blocks);
+        .Prefetch(job == kKeys ? arguments.params.k : arguments.params.v, key_blocks, blocks);
   }
   blocks -= key_blocks.blocks;
   __syncwarp();
@@ -52,9 +50,9 @@ CUTE_DEVICE void PrefetchEvenSplit(const DecodeArguments& arguments) {
   if (block >= arguments.even.prefetched_blocks || blockIdx.z != 0) return;
   int batch, in_sequence;
   arguments.even.sequence_blocks(batch, in_sequence, Split() * arguments.even.size + block);
-  Config::Ring::Tile::Prefetch(Lane() % 2 == kKeys ? arguments.cache.k : arguments.cache.v,
-                               {arguments.even.first_key + in_sequence * arguments.block_keys(),
-                                arguments.first_kv_head(), batch});
+  Config::Ring::Tile::Prefetch(
+      Lane() % 2 == kKeys ? arguments.cache.k : arguments.cache.v,
+      {arguments.even.first_key + in_sequence * Config::kBlockKeys, KvHead(), batch});
 }
 
 template <typename Config>
@@ -65,7 +63,7 @@ CUTE_DEVICE void ScheduleSegments(const DecodeArguments& arguments,
   int early_blocks = kEarlyBlocks;
   // An early round shares the real one's code, and so also brings that into the caches.
 #pragma unroll 1
-  for (bool is_early = arguments.dependent && !arguments.gathers_rows;; is_early = false) {
+  for (bool is_early = arguments.starts_early && !arguments.gathers_rows;; is_early = false) {
     if (!is_early) {
       AwaitEarlierKernels();
       if (arguments.unmerged != nullptr && Lane() < kSharedTilesPerSplit) unmerged[Lane()].rows = 0;
@@ -106,7 +104,7 @@ CUTE_DEVICE void LoadBlocks(const DecodeArguments& arguments, typename Config::S
     const KeyBlocks key_blocks = segment.key_blocks;
     if (Config::kWarpgroups && !Config::kFp8 && job == kValues)
       return loader.LoadValues(key_blocks);
-    loader.Load(cache, key_blocks, arguments.block_keys());
+    loader.Load(cache, key_blocks);
   });
   AdmitNextKernel();
 }
@@ -135,7 +133,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
       pass();
       PrefetchEvenSplit<Config>(arguments);
       AwaitEarlierKernels();
-      CheckSequences(arguments);
+      CheckSequences(arguments, BlockInGrid(), gridDim.x * gridDim.y * gridDim.z);
     } else if (job >= 0) {
       if (Lane() == 0) {
         cute::prefetch_tma_descriptor(job == kKeys ? &arguments.cache.k : &arguments.cache.v);
@@ -173,7 +171,6 @@ struct DecodeKernel {
             .block_keys = Config::kBlockKeys,
             .tile_rows = Config::kTileRows,
             .consumer_warps = Config::kConsumerWarps,
-            .has_warpgroups = Config::kWarpgroups,
             .shares_multiprocessor = Config::kSharesMultiprocessor,
             .launch = [](const DecodeArguments& arguments, dim3 blocks, const Launch& launch) {
               Grid grid = GridOf<Config>(blocks);
@@ -200,7 +197,6 @@ struct DecodeKernel {
   int block_keys;
   int tile_rows;
   int consumer_warps;
-  bool has_warpgroups;
   bool shares_multiprocessor;
   cudaError_t (*launch)(const DecodeArguments& arguments, dim3 blocks, const Launch& launch);
 };

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/attention/hopper/decode/few_rows/launch.h"
 #include "kernels/cuda/attention/hopper/decode/kernel.cuh"
 #include "kernels/cuda/attention/hopper/decode/launch.h"
 
@@ -14,6 +15,8 @@ constexpr int kMaxRowsForWarps = kRowsPerWarp;
 constexpr int kMaxMergeTrips = 2;
 constexpr int kMaxBlocksPerMultiprocessor = 2;
 
+bool IsUneven(const AttentionParams& params) { return params.ragged_q && params.batch > 1; }
+
 // For sequences with about so many query rows for a KV head.
 DecodeKernel ChooseKernel(const AttentionParams& params, int rows) {
   const int head_dim = std::max(params.head_dim, params.v_head_dim);
@@ -24,19 +27,6 @@ DecodeKernel ChooseKernel(const AttentionParams& params, int rows) {
   return params.k.type == DataType::kFloat16
              ? DecodeKernel::For<DataType::kFloat16>(head_dim, multiplier)
              : DecodeKernel::For<DataType::kBFloat16>(head_dim, multiplier);
-}
-
-// A segment takes some microseconds to begin and end, in which its thread block reads nothing.
-// Where there are many, wider head sets make them fewer, and a second thread block fills the gaps.
-// Both would only add to the merging otherwise.
-bool AreMany(int64_t segments, int multiprocessors) { return segments >= 3 * multiprocessors; }
-
-bool CanGiveEachWarpAHead(const DecodeKernel& kernel, const AttentionParams& params) {
-  const int queries = params.ragged_q ? params.q_rows - (params.batch - 1) : params.q_rows;
-  const int slice_keys = kernel.block_keys / kernel.consumer_warps;
-  return !kernel.has_warpgroups && params.kv_heads % kernel.consumer_warps == 0 &&
-         (params.page_table == nullptr || params.kv_rows % slice_keys == 0) &&
-         std::max(queries, 1) <= kRowsPerWarp / (params.q_heads / params.kv_heads);
 }
 
 int64_t UnmergedBytes(int multiprocessors) {
@@ -73,79 +63,78 @@ cudaError_t LaunchMerge(const DecodeArguments& arguments, dim3 blocks, Launch la
   return LaunchKernel<MergeSplits<kHeadDim>>({blocks, kMergeThreads}, launch, arguments);
 }
 
+// Fills in the arguments that depend on the tiles and the grid.
+cudaError_t LaunchManyRows(DecodeArguments& arguments, int mean_rows, Segment* unmerged,
+                           const Launch& launch) {
+  const AttentionParams& params = arguments.params;
+  const int most_rows = params.q_rows * arguments.group.divisor;
+  const DecodeKernel kernel = ChooseKernel(params, mean_rows);
+  const int block_keys = kernel.block_keys;
+  const int tile_rows = std::min(most_rows, kernel.tile_rows);
+
+  // A segment takes some microseconds to begin and end, in which its thread block reads nothing.
+  // Where there are many, a second thread block fills the gaps. It would only add to the merging
+  // otherwise.
+  const bool doubles_up = kernel.shares_multiprocessor &&
+                          int64_t{params.batch} * params.kv_heads >= 3 * launch.multiprocessors;
+  const int resident = launch.multiprocessors * (doubles_up ? kMaxBlocksPerMultiprocessor : 1);
+
+  // In an uneven batch, most thread blocks of further tiles might have nothing to do.
+  const int tiles = IsUneven(params) ? 1 : std::min(CeilDiv(most_rows, tile_rows), resident);
+  const int64_t blocks = int64_t{params.batch} * CeilDiv(params.max_kv_len, block_keys);
+  const int splits =
+      std::max<int>(std::min<int64_t>(resident / params.kv_heads / tiles, blocks), 1);
+  const dim3 grid(params.kv_heads, splits, tiles);
+
+  const bool paged = params.page_table != nullptr;
+  arguments.key_bits = std::countr_zero<uint32_t>(block_keys);
+  arguments.pass_rows = tiles * tile_rows;
+  arguments.splits = splits;
+  arguments.tile_rows = tile_rows;
+  arguments.even = EvenSplitsOf(params, arguments.check, block_keys, splits);
+  if (MergesApart(kernel, mean_rows, splits, params.batch)) arguments.unmerged = unmerged;
+  arguments.gathers_rows = paged && params.kv_rows % kPageSizeMultiple != 0;
+  cudaError_t error = arguments.cache.Encode(params, block_keys);
+  if (paged && !arguments.gathers_rows) arguments.key_mask = -arguments.cache.box_rows;
+  if (error == cudaSuccess) error = kernel.launch(arguments, grid, launch);
+  if (error != cudaSuccess || arguments.unmerged == nullptr) return error;
+  if (kernel.head_dim == 64) return LaunchMerge<64>(arguments, grid, launch);
+  return kernel.head_dim == 128 ? LaunchMerge<128>(arguments, grid, launch)
+                                : LaunchMerge<256>(arguments, grid, launch);
+}
+
 }  // namespace
 
 int64_t DecodeScratchBytes(int64_t rows, int head_dim, int multiprocessors) {
   const int64_t row_bytes = head_dim <= 128 ? sizeof(PartialRow<128>) : sizeof(PartialRow<256>);
-  // A multiprocessor works on up to eight KV heads at once.
-  rows = std::min<int64_t>(8 * rows, head_dim <= 128 ? kMaxTileRows : kWarpgroupRows);
+  rows = std::min<int64_t>(kMaxBlocksPerMultiprocessor * rows,
+                           head_dim <= 128 ? kMaxTileRows : kWarpgroupRows);
   return UnmergedBytes(multiprocessors) + multiprocessors * kSharedTilesPerSplit * rows * row_bytes;
 }
 
-cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, void* scratch,
-                         const Launch& launch) {
+cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check,
+                         bool options_are_constant, void* scratch, const Launch& launch) {
   const int group = params.q_heads / params.kv_heads;
-  const int most_rows = params.q_rows * group;
-  const bool is_uneven = params.ragged_q && params.batch > 1;
-  const int mean_rows = is_uneven ? CeilDiv(params.q_rows, params.batch) * group : most_rows;
-  const DecodeKernel kernel = ChooseKernel(params, mean_rows);
-
-  const auto has_many_segments = [&](int head_sets) {
-    return AreMany(int64_t{params.batch} * head_sets, launch.multiprocessors);
-  };
-  const bool has_head_per_warp =
-      has_many_segments(params.kv_heads) && CanGiveEachWarpAHead(kernel, params);
-  const int kv_heads = has_head_per_warp ? kernel.consumer_warps : 1;  // Of a head set.
-  const int head_sets = params.kv_heads / kv_heads;
-  const int block_keys = kernel.block_keys / kv_heads;
-  const int tile_rows =
-      kv_heads *
-      std::min(most_rows, has_head_per_warp ? kRowsPerWarp / group * group : kernel.tile_rows);
-
-  const bool doubles_up = kernel.shares_multiprocessor && has_many_segments(head_sets);
-  const int resident = launch.multiprocessors * (doubles_up ? kMaxBlocksPerMultiprocessor : 1);
-
-  // In an uneven batch, most thread blocks of further tiles might have nothing to do.
-  const int tiles = is_uneven ? 1 : std::min(CeilDiv(kv_heads * most_rows, tile_rows), resident);
-  const int64_t blocks = int64_t{params.batch} * CeilDiv(params.max_kv_len, block_keys);
-  const int splits = std::max<int>(std::min<int64_t>(resident / head_sets / tiles, blocks), 1);
-  const dim3 grid(head_sets, splits, tiles);
-
-  const bool paged = params.page_table != nullptr;
   DecodeArguments arguments{
       .params = params,
       .check = check,
       .group = group,
-      .set_heads = kv_heads * group,
-      .kv_head_bits = std::countr_zero<uint32_t>(kv_heads),
-      .key_bits = std::countr_zero<uint32_t>(block_keys),
       .page_size = std::max(params.kv_rows, 1),
-      .pass_rows = tiles * tile_rows,
-      .splits = splits,
-      .tile_rows = tile_rows,
       .scale = static_cast<float>(params.scale),
       .softcap = static_cast<float>(params.softcap),
       .inverse_softcap = params.softcap != 0 ? static_cast<float>(1 / params.softcap) : 0,
       .alters_scores = AltersScores(params),
       .mask_bytes = params.mask.present() ? BitsOf(params.mask.type) / 8 : 0,
       .masked_keys = params.mask.present() ? check.max_kv_len : 0,
-      .even = EvenSplitsOf(params, check, block_keys, splits),
       .partials = reinterpret_cast<float*>(static_cast<char*>(scratch) +
                                            UnmergedBytes(launch.multiprocessors)),
-      .unmerged = MergesApart(kernel, mean_rows, splits, params.batch)
-                      ? static_cast<Segment*>(scratch)
-                      : nullptr,
       .counters = launch.counters,
-      .dependent = launch.dependent,
-      .gathers_rows = paged && params.kv_rows % kPageSizeMultiple != 0};
-  cudaError_t error = arguments.cache.Encode(params, block_keys, kv_heads);
-  arguments.key_mask =
-      paged && !arguments.gathers_rows ? -(arguments.cache.box_rows / kv_heads) : -1;
-  if (error == cudaSuccess) error = kernel.launch(arguments, grid, launch);
-  if (error != cudaSuccess || arguments.unmerged == nullptr) return error;
-  if (kernel.head_dim == 64) return LaunchMerge<64>(arguments, grid, launch);
-  return kernel.head_dim == 128 ? LaunchMerge<128>(arguments, grid, launch)
-                                : LaunchMerge<256>(arguments, grid, launch);
+      .starts_early = launch.dependent && options_are_constant};
+  const int mean_rows =
+      group * (IsUneven(params) ? CeilDiv(params.q_rows, params.batch) : params.q_rows);
+  return few_rows::Takes(params, check, mean_rows, launch.multiprocessors)
+             ? few_rows::LaunchDecode(arguments, mean_rows, launch)
+             : LaunchManyRows(arguments, mean_rows, static_cast<Segment*>(scratch), launch);
 }
 
 }  // namespace kernelwire::cuda::hopper

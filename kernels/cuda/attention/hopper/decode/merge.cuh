@@ -1,91 +1,17 @@
 #pragma once
 
-// Partial results of split keys, and how they become rows of o.
+// How the splits of a tile become rows of o.
 
-#include <cmath>
 #include <cstdint>
 
 #include "kernels/common/attention/rules.h"
-#include "kernels/common/half_pair.h"
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
+#include "kernels/cuda/attention/hopper/decode/grid.cuh"
+#include "kernels/cuda/attention/hopper/decode/partial_row.cuh"
 #include "kernels/cuda/attention/hopper/epilogue.cuh"
-#include "kernels/cuda/attention/hopper/online_softmax.cuh"
 #include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {
-
-using DecodeSoftmax = OnlineSoftmax</*kPrescaled=*/true>;
-
-// A row's attention over some of the keys. Its padding staggers rows over shared memory's banks.
-template <int kHeadDim>
-struct alignas(32) PartialRow {
-  float output[kHeadDim];  // Not normalized.
-  float2 state;            // The reference score, and the sum of probabilities.
-};
-
-// Marks scratch that has yet to be written. It is a NaN, but not the one that the GPU makes.
-inline constexpr uint32_t kUnwritten = ~0U;
-
-// Four columns of a partial row, which is what a thread merges. It starts without any key.
-struct PartialChunk {
-  static constexpr int kColumns = 4;
-
-  template <int kCount>
-  CUTE_DEVICE void Add(const PartialChunk (&parts)[kCount]) {
-    float reference = state.x;
-#pragma unroll
-    for (const PartialChunk& part : parts) reference = fmaxf(reference, part.state.x);
-    const float origin = reference == -INFINITY ? 0 : reference;
-    const float kept = DecodeSoftmax::Ratio(state.x, origin);
-    state = {reference, state.y * kept};
-    output = {output.x * kept, output.y * kept, output.z * kept, output.w * kept};
-#pragma unroll
-    for (const PartialChunk& part : parts) {
-      const float weight = DecodeSoftmax::Ratio(part.state.x, origin);
-      state.y += weight * part.state.y;
-      output = {output.x + weight * part.output.x, output.y + weight * part.output.y,
-                output.z + weight * part.output.z, output.w + weight * part.output.w};
-    }
-  }
-
-  CUTE_DEVICE PartialChunk OfLaneAcross(int distance) const {
-    const auto theirs = [&](float value) { return __shfl_xor_sync(~0U, value, distance); };
-    return {{theirs(output.x), theirs(output.y), theirs(output.z), theirs(output.w)},
-            {theirs(state.x), theirs(state.y)}};
-  }
-
-  // From scratch that another thread block may be writing, 8 bytes or more at a time.
-  template <int kHeadDim>
-  CUTE_DEVICE void Load(const PartialRow<kHeadDim>& row, int column) {
-    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(output.x), "=f"(output.y), "=f"(output.z), "=f"(output.w)
-                 : "l"(row.output + column));
-    asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];"
-                 : "=f"(state.x), "=f"(state.y)
-                 : "l"(&row.state));
-  }
-
-  CUTE_DEVICE uint32_t HighestBits() const {
-    return __vimax3_u32(__float_as_uint(output.x), __float_as_uint(output.z),
-                        __float_as_uint(state.y));
-  }
-
-  float4 output = {};
-  float2 state = {-INFINITY, 0};
-};
-
-// A row of o, and what normalizes it.
-struct FinalRow {
-  CUTE_DEVICE uint32_t Encode(float low, float high) const {
-    if (factor == 0) return 0;  // The accumulators of a row that saw no key may be NaN.
-    return is_float16 ? EncodePair<DataType::kFloat16>(low * factor, high * factor)
-                      : EncodePair<DataType::kBFloat16>(low * factor, high * factor);
-  }
-
-  uint16_t* data;
-  float factor;
-  bool is_float16;
-};
 
 // Where a segment's rows go: to o, or, if other splits have parts of its tile, to scratch.
 template <int kHeadDim>
@@ -110,6 +36,11 @@ class Destination {
            splits * kSharedTilesPerSplit;
   }
 
+  // What this split has of a row.
+  CUTE_DEVICE void Write(int row, int column, const PartialChunk& chunk) const {
+    parts() == 1 ? Finish(row, column, chunk) : chunk.Write(Partials(row)[my_part()], column);
+  }
+
   // `state` is that of all the row's keys.
   CUTE_DEVICE FinalRow Finish(int packed_row, float2 state, bool writes_lse) const {
     const int batch = segment_.key_blocks.batch;
@@ -130,9 +61,7 @@ class Destination {
 
   CUTE_DEVICE void Finish(int packed_row, int column, const PartialChunk& chunk) const {
     if (column >= params_.v_head_dim) return;
-    const FinalRow row = Finish(packed_row, chunk.state, column == 0);
-    *reinterpret_cast<uint2*>(row.data + column) = {row.Encode(chunk.output.x, chunk.output.y),
-                                                    row.Encode(chunk.output.z, chunk.output.w)};
+    Finish(packed_row, chunk.state, column == 0).Store(column, chunk.output);
   }
 
   // Merges the tile's chunks from `begin` to `end` into o, in an order that timing cannot change.
@@ -162,7 +91,9 @@ class Destination {
           }
           highest = 0;
 #pragma unroll
-          for (const PartialChunk& one : loaded) highest = max(highest, one.HighestBits());
+          for (const PartialChunk& one : loaded) {
+            highest = max(highest, HighestBits(one.output, __float_as_uint(one.state.y)));
+          }
         }
         merged.Add(loaded);
       }
@@ -175,7 +106,7 @@ class Destination {
   }
 
  private:
-  CUTE_DEVICE static int Tile() { return blockIdx.z * gridDim.x + HeadSet(); }
+  CUTE_DEVICE static int Tile() { return blockIdx.z * gridDim.x + KvHead(); }
 
   const DecodeArguments& arguments_;
   const AttentionParams& params_;

@@ -15,10 +15,6 @@ inline constexpr int kMostLoadsInFlight = 16;
 // Writes one segment's result. The teams merge theirs in shared memory. If the tile is split, each
 // split then leaves partial rows in scratch, and the last to finish merges them, unless a second
 // kernel does.
-//
-// A fence and an atomic between writing the rows and reading them would take a microsecond. So each
-// split marks its rows as unwritten when it begins, and draws its ticket before it writes them. The
-// one with the last ticket knows that the others are about to, and reads until no mark is left.
 template <typename Config>
 class DecodeOutput {
  public:
@@ -27,7 +23,7 @@ class DecodeOutput {
       : arguments_(arguments),
         destination_(arguments, segment),
         rows_(segment.rows),
-        teams_(arguments, rows_),
+        teams_(rows_),
         exchange_(shared.exchange) {}
 
   // Called by all the consumer warps, before the segment's first block.
@@ -131,19 +127,11 @@ class DecodeOutput {
       PartialChunk parts[Config::kConsumerWarps];
 #pragma unroll
       for (int team = 0; team < Config::kConsumerWarps; ++team) {
-        if (team >= teams_.count()) continue;
-        const Row& from = exchange_[team * team_rows + i];
-        parts[team] = {*reinterpret_cast<const float4*>(from.output + column), from.state};
+        if (team < teams_.count()) parts[team].Read(exchange_[team * team_rows + i], column);
       }
       PartialChunk merged;
       merged.Add(parts);
-      if (destination_.parts() == 1) {
-        destination_.Finish(row, column, merged);
-      } else {
-        Row& to = destination_.Partials(row)[destination_.my_part()];
-        *reinterpret_cast<float4*>(to.output + column) = merged.output;
-        if (column == 0) to.state = merged.state;
-      }
+      destination_.Write(row, column, merged);
     }
   }
 

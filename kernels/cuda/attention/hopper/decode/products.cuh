@@ -5,26 +5,11 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/attention/hopper/decode/fragments.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/cuda/hopper/widen_pair.cuh"
 #include "kernels/cuda/tensor_core.cuh"
 
 namespace kernelwire::cuda::hopper {
-
-// The columns of q and o that a lane holds, in pairs. ldmatrix moves FP8 two elements at a time,
-// which permutes every 16 columns of k and v. Queries and output follow suit, which is free.
-template <bool kFp8>
-struct ColumnOrder {
-  CUTE_DEVICE static int Of(int pair) {
-    return kFp8 ? pair / 2 * 16 + pair % 2 * 2 + Lane() % 4 * 4 : pair * 8 + Lane() % 4 * 2;
-  }
-
-  template <int kHeadDim>
-  CUTE_DEVICE static float2 Pair(Accumulator<kHeadDim>& output, int half, int pair) {
-    const int first = (kFp8 ? pair / 2 * 8 + pair % 2 : pair * 4) + half * 2;
-    return {output[first], output[first + (kFp8 ? 4 : 1)]};
-  }
-};
 
 // One warp multiplies 16 rows by a slice of a block, which starts at `first_key` in its tile. It
 // widens FP8 on the way from shared memory to the tensor cores.
@@ -85,7 +70,7 @@ class WarpProducts {
  private:
   template <int kFirst>
   CUTE_DEVICE static uint32_t Widen(uint32_t codes) {
-    return WidenPair<Config::kCacheType, kType, kFirst>(codes);
+    return WidenPair<Config::kCacheType, DataType::kFloat16, kFirst>(codes);
   }
 
   // Adds 16 columns of `left`, times 16 x 8 elements, to four accumulators.
@@ -109,16 +94,8 @@ class WarpProducts {
       for (int key = 0; key < kKeys; key += 16) {
         const uint32_t address = (origin ^ unit % Tile::kPanelRowUnits * 16) + key * kPanelBytes +
                                  unit / Tile::kPanelRowUnits * Tile::kPanelUnits * 16;
-        uint32_t words[2][2];
-        if constexpr (kTransposed) {
-          asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(words[0][0]), "=r"(words[0][1]), "=r"(words[1][0]), "=r"(words[1][1])
-                       : "r"(address));
-        } else {
-          asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(words[0][0]), "=r"(words[0][1]), "=r"(words[1][0]), "=r"(words[1][1])
-                       : "r"(address));
-        }
+        const auto [a, b, c, d] = LoadMatrices<kTransposed>(address).words;
+        const uint32_t words[2][2] = {{a, b}, {c, d}};
         visit(key, unit, words);
       }
     }

@@ -26,15 +26,14 @@ class QueryRows {
         unread_(unread) {
     const int batch = segment.key_blocks.batch;
     float scale = arguments.scale;
-    const int kv_head = arguments.first_kv_head() + teams.kv_head();
-    if (params_.k_scale.present()) scale *= PerHead(params_.k_scale, batch, kv_head);
+    if (params_.k_scale.present()) scale *= PerHead(params_.k_scale, batch, KvHead());
     int heads[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // A row past the tile repeats the last, so that no load is conditional.
       const int row = teams.Row(half);
       const auto [query, head] = PackedRow(arguments, segment, min(row, segment.rows - 1));
-      Load(half, params_.q.Offset(batch, sequence_.q_begin + query, head));
+      Load(half, QueryOf(params_, segment, query, head));
       rows_[half] = {.query = row < segment.rows ? query : kAbsent, .scale = scale};
       heads[half] = head;
     }
@@ -55,8 +54,8 @@ class QueryRows {
       }
     }
     if (Config::kFp8 && params_.q.type != Config::kType) {
-      RoundToFloat16(0);
-      RoundToFloat16(1);
+      rows_[0].scale *= RoundToFloat16<kPairs, 2>(queries_.words);
+      rows_[1].scale *= RoundToFloat16<kPairs, 2>(queries_.words + 1);
     }
     plain_keys_ = {Uniform(VisibleKeys(params_, sequence_, sequence_.q_len - 1).begin),
                    Uniform(VisibleKeys(params_, sequence_, 0).end)};
@@ -109,20 +108,10 @@ class QueryRows {
     }
   }
 
-  // Keeps the compiler from holding all that follows from `value` in registers between loops.
-  CUTE_DEVICE static int Opaque(int value) {
-    asm volatile("" : "+r"(value));
-    return value;
-  }
-
-  CUTE_DEVICE static float PerHead(const AttentionTensor& values, int batch, int head) {
-    return static_cast<const float*>(values.data)[values.Offset(batch, 0, head)];
-  }
-
   // Columns past head_dim repeat the first. They meet zeros.
-  CUTE_DEVICE void Load(int half, int64_t offset) {
+  CUTE_DEVICE void Load(int half, const uint16_t* row) {
     using Columns = ColumnOrder<Config::kWidensInRegisters>;
-    const uint16_t* from = static_cast<const uint16_t*>(params_.q.data) + offset + Columns::Of(0);
+    const uint16_t* from = row + Columns::Of(0);
     const int columns = Opaque(params_.head_dim);
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
@@ -145,31 +134,6 @@ class QueryRows {
     }
   }
 
-  // A power of two brings a bfloat16 row's largest element to the top of float16's range, where all
-  // that are within 2^-31 of it are exact. The row's scale makes up for it.
-  CUTE_DEVICE void RoundToFloat16(int half) {
-    constexpr int kBias = 127;
-    constexpr int kTop = 14;
-    uint32_t largest = 0;
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      largest = __vmaxu2(largest, queries_.words[2 * pair + half] & 0x7FFF7FFF);
-    }
-    largest = max(largest >> 16, largest & 0xFFFF);
-    largest = max(largest, __shfl_xor_sync(~0U, largest, 1));
-    largest = max(largest, __shfl_xor_sync(~0U, largest, 2));
-    const int exponent = max(static_cast<int>(largest >> 7) - kBias - kTop, 1 - kBias);
-    const float factor = __int_as_float((kBias - exponent) << 23);
-    rows_[half].scale *= __int_as_float((kBias + exponent) << 23);
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      uint32_t& word = queries_.words[2 * pair + half];
-      float low, high;
-      DecodePair<DataType::kBFloat16>(word, low, high);
-      word = EncodePair<DataType::kFloat16>(low * factor, high * factor);
-    }
-  }
-
   CUTE_DEVICE void Alter(int half, int key, Scores& scores) const {
     if (arguments_.softcap != 0) {
       ForEach(half, [&](int i) {
@@ -189,10 +153,7 @@ class QueryRows {
       Mask<float>(half, key, scores, [](float score, float term) { return score + term; });
     } else if (params_.mask.present()) {
       Mask<uint16_t>(half, key, scores, [&](float score, uint16_t code) {
-        float as_float16, as_bfloat16, unused;
-        DecodePair<DataType::kFloat16>(code, as_float16, unused);
-        DecodePair<DataType::kBFloat16>(code, as_bfloat16, unused);
-        return score + (params_.mask.type == DataType::kFloat16 ? as_float16 : as_bfloat16);
+        return score + DecodeHalf(params_.mask.type, code);
       });
     }
   }

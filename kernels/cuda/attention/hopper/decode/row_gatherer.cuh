@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
+#include "kernels/cuda/attention/hopper/decode/grid.cuh"
 
 namespace kernelwire::cuda::hopper {
 
@@ -64,8 +65,7 @@ class RowGatherer {
   CUTE_DEVICE uintptr_t Locate(uint32_t page, int key) const {
     if (page >= params_.pages) return reinterpret_cast<uintptr_t>(params_.q.data) | kAbsent;
     return reinterpret_cast<uintptr_t>(cache_.data) +
-           cache_.Offset(page, arguments_.page_size.rem(key), arguments_.first_kv_head()) *
-               kElementBytes;
+           cache_.Offset(page, arguments_.page_size.rem(key), KvHead()) * kElementBytes;
   }
 
   // The rows that the lanes have located, to `first_row` of the tile and on.

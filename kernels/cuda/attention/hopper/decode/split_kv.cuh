@@ -2,8 +2,9 @@
 
 #include <cstdint>
 
-#include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
+#include "kernels/cuda/attention/hopper/decode/grid.cuh"
+#include "kernels/cuda/attention/hopper/decode/sequence_work.cuh"
 
 namespace kernelwire::cuda::hopper {
 
@@ -38,14 +39,9 @@ struct SegmentQueue {
   Pipeline<kStages> pipeline;
 };
 
-// Whether a sequence is this kernel's, and not the prefill kernel's.
-CUTE_DEVICE bool Decodes(const AttentionParams& params, const Sequence& sequence) {
-  return params.least_queries == 0 || sequence.q_len < params.least_queries;
-}
-
 // Split-KV scheduling. Lays the visible key blocks of all sequences end to end, and cuts them into
 // equal splits, however the lengths differ. A sequence with more tiles of rows than the grid is
-// laid down in several passes. Each thread block takes one split of one head set, so the heads of a
+// laid down in several passes. Each thread block takes one split of one KV head, so the heads of a
 // key are read at about the same time.
 //
 // One warp works this out, 32 sequences at a time, before anything can be loaded. A lone warp runs
@@ -53,32 +49,31 @@ CUTE_DEVICE bool Decodes(const AttentionParams& params, const Sequence& sequence
 class SplitKv {
  public:
   CUTE_DEVICE explicit SplitKv(const DecodeArguments& arguments)
-      : arguments_(arguments), params_(arguments.params), batch_(arguments.check.batch) {}
+      : arguments_(arguments), batch_(arguments.check.batch) {}
 
   // Called by a whole warp. Calls visit(segment, lane), where only that lane's segment counts,
   // until it returns false.
   template <typename Visit>
   CUTE_DEVICE void ForEachSegment(Visit visit) const {
     // The first 32 sequences come last, and so need not be measured again.
-    Extent mine;
+    SequenceWork mine;
     int total = 0;
     bool in_order = true;
 #pragma unroll 1
     for (int first = (batch_ - 1) & -kWarpSize; first >= 0; first -= kWarpSize) {
-      mine = Measure(first + Lane());
-      total += mine.passes * mine.cost();
-      in_order &= (mine.sequence.q_len | mine.sequence.kv_len) >= 0;
+      mine = SequenceWork::Of(arguments_, first + Lane());
+      total += mine.passes * Cost(mine);
+      in_order &= mine.is_in_order();
     }
-    // Sequences that overlap could be any amount of work, and fail their call anyway.
     if (!__all_sync(~0U, in_order)) return;
     const int size = arguments_.splits.div(__reduce_add_sync(~0U, total) + gridDim.y - 1);
     const int begin = Split() * size;
     const int end = begin + size;
 
 #pragma unroll 1
-    for (int first = 0, passed = 0;; mine = Measure(first + Lane())) {
-      const int my_end = passed + SumUpToLane(mine.passes * mine.cost());
-      const int my_begin = my_end - mine.passes * mine.cost();
+    for (int first = 0, passed = 0;; mine = SequenceWork::Of(arguments_, first + Lane())) {
+      const int my_end = passed + SumUpToLane(mine.passes * Cost(mine));
+      const int my_begin = my_end - mine.passes * Cost(mine);
       uint32_t lanes = __ballot_sync(~0U, min(my_end, end) > max(my_begin, begin));
 #pragma unroll 1
       for (; lanes != 0; lanes &= lanes - 1) {
@@ -103,64 +98,35 @@ class SplitKv {
   // Beginning and ending a segment takes as long as a few blocks, so none counts as less than this.
   static constexpr int kLeastCost = kMostWholeBlocks + 1;
 
-  struct Extent {
-    CUTE_DEVICE bool is_whole() const { return blocks <= kMostWholeBlocks; }
-    CUTE_DEVICE int cost() const { return max(blocks, kLeastCost); }
-
-    Sequence sequence;
-    KeyRange keys;
-    int blocks = 0;
-    int passes = 0;
-  };
-
-  // Queries that see no key still have a block, all masked, so that their output gets written.
-  CUTE_DEVICE Extent Measure(int batch) const {
-    if (batch >= batch_) return {};
-    const Sequence sequence = arguments_.check.Clamped(batch);
-    KeyRange keys = VisibleKeys(params_, sequence, 0, sequence.q_len - 1);
-    keys.begin &= arguments_.key_mask;
-    const int blocks = (keys.end - keys.begin + arguments_.block_keys() - 1) >> arguments_.key_bits;
-    const int rows = Decodes(params_, sequence) ? sequence.q_len * arguments_.set_heads.divisor : 0;
-    return {sequence, keys, max(blocks, 1),
-            arguments_.pass_rows.div(rows + arguments_.pass_rows.divisor - 1)};
-  }
+  CUTE_DEVICE static int Cost(const SequenceWork& work) { return max(work.blocks, kLeastCost); }
 
   // This thread block's part of one pass over a sequence whose blocks start at `origin`.
-  CUTE_DEVICE Segment Cut(const Extent& extent, int batch, int pass, int origin, int size) const {
-    const int begin = origin + pass * extent.cost();
-    const bool is_whole = extent.is_whole();
-    const int end = begin + (is_whole ? 1 : extent.blocks);
+  CUTE_DEVICE Segment Cut(const SequenceWork& work, int batch, int pass, int origin,
+                          int size) const {
+    const int begin = origin + pass * Cost(work);
+    const bool is_whole = work.blocks <= kMostWholeBlocks;
+    const int end = begin + (is_whole ? 1 : work.blocks);
     const int from = max(begin, Split() * size);
     const int blocks = min(end, Split() * size + size) - from;
     const int first_row = pass * arguments_.pass_rows.divisor + blockIdx.z * arguments_.tile_rows;
-    const int rows = extent.sequence.q_len * arguments_.set_heads.divisor - first_row;
+    const int rows = work.sequence.q_len * arguments_.group.divisor - first_row;
     const int first_split = begin / static_cast<uint32_t>(size);
     const int last_split = (end - 1) / static_cast<uint32_t>(size);
-    return {.sequence = extent.sequence,
+    return {.sequence = work.sequence,
             .key_blocks = {.batch = batch,
-                           .kv_head = arguments_.first_kv_head(),
-                           .kv_begin = extent.sequence.kv_begin,
-                           .kv_len = extent.sequence.kv_len,
-                           .first_key = extent.keys.begin + ((from - begin) << arguments_.key_bits),
-                           .blocks = is_whole && blocks > 0 ? extent.blocks : blocks},
-            .end_key = extent.keys.end,
+                           .kv_head = KvHead(),
+                           .kv_begin = work.sequence.kv_begin,
+                           .kv_len = work.sequence.kv_len,
+                           .first_key = work.keys.begin + ((from - begin) << arguments_.key_bits),
+                           .blocks = is_whole && blocks > 0 ? work.blocks : blocks},
+            .end_key = work.keys.end,
             .first_row = first_row,
             .rows = min(rows, arguments_.tile_rows),
             .first_split = first_split,
             .splits = last_split - first_split + 1};
   }
 
-  CUTE_DEVICE int SumUpToLane(int sum) const {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int lower = __shfl_up_sync(~0U, sum, distance);
-      if (Lane() >= distance) sum += lower;
-    }
-    return sum;
-  }
-
   const DecodeArguments& arguments_;
-  const AttentionParams& params_;
   const int batch_;
 };
 

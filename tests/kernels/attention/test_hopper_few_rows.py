@@ -1,0 +1,86 @@
+"""Hopper's decode kernel for few query rows, in which each warp takes a range of the keys."""
+
+import numpy as np
+import pytest
+
+import kernelwire as kw
+from reference import attention as reference
+from reference.accuracy import assert_accurate
+from support.attention_inputs import normal, offsets_of, paged, poisoned, qkv, ragged
+from support.one_call import E4M3
+
+pytestmark = pytest.mark.gpu
+SANITIZE = pytest.mark.sanitize
+
+
+@pytest.mark.parametrize(
+    "keys", [1, 100, pytest.param(270, marks=SANITIZE), pytest.param(2049, marks=SANITIZE), 20000]
+)
+@pytest.mark.parametrize(("head_dim", "heads"), [(64, (14, 2)), (128, (12, 4))])
+def test_one_sequence_may_take_any_number_of_warps_and_splits(
+    decode_kernel, rng, keys, head_dim, heads
+):
+    operands = qkv(rng, 1, keys, batch=1, heads=heads, head_dims=(head_dim,) * 2)
+    decode_kernel.check(*operands, sinks=normal(rng, heads[0], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("head_dims", "cache_type"), [((40, 24), None), pytest.param((96, 80), E4M3, marks=SANITIZE)]
+)
+def test_a_warp_may_take_many_sequences(decode_kernel, rng, head_dims, cache_type):
+    batch, keys = 700, 70
+    lengths, queries = rng.integers(0, keys, batch), rng.integers(0, 3, batch)
+    queries[100:200] = 0
+    q, k, v = qkv(rng, 2, keys, batch=batch, heads=(24, 8), head_dims=head_dims)
+    k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))
+    decode_kernel.check(q, k, v, kv_lens=lengths, q_lens=queries, causal=True)
+
+
+def test_the_shortest_rows_share_multiprocessors_in_a_large_call(decode_kernel, rng):
+    lengths = rng.integers(0, 2100, 8)
+    q, k, v = qkv(rng, 1, 2100, batch=8, heads=(16, 8), head_dims=(32, 32))
+    k, v = (poisoned(x.astype(E4M3), lengths) for x in (k, v))
+    decode_kernel.check(q, k, v, kv_lens=lengths)
+
+
+@SANITIZE
+def test_a_sequence_may_have_more_queries_than_the_mean(decode_kernel, rng):
+    q_lens, kv_lens = [0] * 30 + [1, 21, 0, 2], rng.integers(30, 900, 34)
+    q, k, v = qkv(rng, 21, 900, batch=34, heads=(6, 2))
+    decode_kernel.check(
+        ragged(q, q_lens, spare_rows=3),
+        poisoned(k, kv_lens),
+        poisoned(v, kv_lens),
+        q_ragged_offsets=offsets_of(q_lens),
+        kv_lens=kv_lens,
+        window=(500, 0),
+    )
+
+
+@pytest.mark.parametrize("batch", [1, pytest.param(50, marks=SANITIZE), 1100])
+def test_a_bad_length_or_page_is_found_in_a_batch_of_any_size(decode_kernel, rng, batch):
+    lengths = np.full(batch, 40)
+    q, k, v = qkv(rng, 1, 40, batch=batch, heads=(2, 1), head_dims=(8, 8))
+    k, v, table = paged(rng, k, v, lengths, 1)
+    for index in {0, batch // 2, batch - 1}:
+        bad_lengths, bad_table = lengths.copy(), table.copy()
+        bad_lengths[index], bad_table[index, -1] = 41, len(k)
+        with pytest.raises(kw.Error, match="length"):
+            decode_kernel.run(q, k, v, kv_lens=bad_lengths, page_table=table)
+        with pytest.raises(kw.Error, match="page"):
+            decode_kernel.run(q, k, v, kv_lens=lengths, page_table=bad_table)
+    decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table)
+
+
+def test_lengths_may_come_from_the_kernel_before(hopper_client, rng):
+    operands = dict(zip("qkv", qkv(rng, 1, 3000), strict=True))
+    graph = kw.Graph(np.float16)
+    tensors = {name: graph.input_like(name, x) for name, x in operands.items()}
+    graph.output("o", graph.attention(**tensors, kv_lens=graph.input("last", [2], "int32") + 1))
+    plan = hopper_client.compile(graph)
+    for lengths in (np.int32([3000, 5]), np.int32([17, 2500]), np.int32([900, 900])):
+        exact, baseline = (
+            reference.attention(**operands, kv_lens=lengths, round_to=dtype).o
+            for dtype in (np.float64, np.float16)
+        )
+        assert_accurate(plan(operands, last=lengths - 1)["o"], exact, baseline)
