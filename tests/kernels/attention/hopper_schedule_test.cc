@@ -118,6 +118,23 @@ TEST(HopperSchedule, StartsTheLongestTilesOfASectionFirst) {
   }
 }
 
+TEST(HopperSchedule, SplitsGiveEachBlockOfKeysToOneTile) {
+  const AttentionParams params = Causal(/*batch=*/2, /*rows=*/700);
+  const auto visits = [&](int splits) {
+    const TestSchedule schedule(params, /*section_bytes=*/1, splits);
+    std::map<std::tuple<int, int, int, int>, int> counts;
+    for (Tile tile : TilesOf(params, schedule)) {
+      schedule.Split(tile);
+      for (int block = 0; block < tile.blocks && tile.sequence.q_len > 0; ++block) {
+        ++counts[{tile.batch, tile.kv_head, tile.first_warp_tile,
+                  tile.first_key + block * kBlockKeys}];
+      }
+    }
+    return counts;
+  };
+  for (const int splits : {2, 3, 7}) EXPECT_EQ(visits(splits), visits(1));
+}
+
 TEST(HopperSchedule, SkipsTheBlocksThatAWindowHides) {
   AttentionParams params = Causal(/*batch=*/1, /*rows=*/16320);
   params.window_left = 1023;

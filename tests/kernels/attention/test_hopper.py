@@ -13,11 +13,12 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("cache_type", [None, *FP8S])
-@pytest.mark.parametrize("queries", [1, 3, 7, 25])
-def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type, queries):
+@pytest.mark.parametrize(("queries", "heads"), [(1, 4), (3, 4), (7, 4), (5, 20)])
+def test_every_tiling_of_decode(decode_kernel, rng, dtype, head_dim, cache_type, queries, heads):
     # One sequence is split over more blocks than are merged at once, and some are not split.
     lengths = np.array([3, 0, 2400, 1, 700], np.int32)
-    q, k, v = qkv(rng, queries, 2400, batch=5, heads=(4, 1), head_dims=(head_dim,) * 2, dtype=dtype)
+    head_dims = head_dim, head_dim
+    q, k, v = qkv(rng, queries, 2400, batch=5, heads=(heads, 1), head_dims=head_dims, dtype=dtype)
     k, v, table = paged(rng, *(x.astype(cache_type or dtype) for x in (k, v)), lengths, 16)
     decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
 
@@ -38,7 +39,7 @@ def test_decode_gathers_pages_of_any_size(
 
 
 @pytest.mark.parametrize("change", ["softcap", "alibi_slopes", "keeps", "bias"])
-@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("queries", [1, 16])
 def test_decode_changes_scores_across_splits(decode_kernel, rng, change, queries):
     keeps = rng.random((2, 4, queries, 2000)) < 0.3
     keeps[0, 1] = False
@@ -52,7 +53,7 @@ def test_decode_changes_scores_across_splits(decode_kernel, rng, change, queries
 
 
 @pytest.mark.parametrize("cache_type", [None, E4M3])
-@pytest.mark.parametrize(("queries", "heads"), [(1, (71, 1)), (17, (8, 2)), (64, (8, 1))])
+@pytest.mark.parametrize(("queries", "heads"), [(1, (71, 1)), (7, (20, 2)), (8, (64, 1))])
 def test_decode_takes_several_tiles_of_rows(decode_kernel, rng, queries, heads, cache_type):
     lengths = np.array([70, 1900, 0], np.int32)
     q, k, v = qkv(rng, queries, 1900, batch=3, heads=heads, head_dims=(64, 64))
@@ -70,9 +71,7 @@ def test_decode_takes_several_tiles_of_rows(decode_kernel, rng, queries, heads, 
 def test_decode_takes_ragged_queries_of_any_lengths(
     decode_kernel, rng, keys, q_lens, cache_type, heads
 ):
-    """With few heads it keeps the long sequences, and with many it leaves them to prefill."""
-    if keys == "gathered":
-        heads = 6, 2  # Prefill takes no such pages, so the call must suit decode as a whole.
+    """It leaves the long sequences to prefill, unless they are too few to repay a launch."""
     kv_lens = np.array([3000, 700, 1500, 65, 0], np.int32)
     q, k, v = qkv(rng, 200, 3000, batch=5, heads=heads)
     k, v = (poisoned(x.astype(cache_type or x.dtype), kv_lens) for x in (k, v))
@@ -98,10 +97,10 @@ def test_decode_takes_ragged_queries_of_any_lengths(
         (256, E4M3, (8, 8), 1),
     ],
 )
-def test_decode_gives_each_warp_a_kv_head_in_a_large_batch(
+def test_decode_takes_a_large_batch(
     decode_kernel, rng, layout, head_dim, cache_type, heads, queries
 ):
-    batch, keys = 40, 300
+    batch, keys = 50, 300
     lengths = np.int32([0, 1, keys, *rng.integers(0, keys, batch - 3)])
     q, k, v = qkv(rng, queries, keys, batch=batch, heads=heads, head_dims=(head_dim,) * 2)
     k, v = (poisoned(x.astype(cache_type or x.dtype), lengths) for x in (k, v))

@@ -1,11 +1,14 @@
-"""What only Hopper's prefill kernel does: tilings, masks by TMA, FP8 caches and spare blocks."""
+"""What only Hopper's prefill kernel does: tilings, masks by TMA, split-KV, caches, spare blocks."""
 
 import numpy as np
 import pytest
 
+import kernelwire as kw
+from reference import attention as reference
+from reference.accuracy import assert_accurate
 from support.attention_inputs import FP8S, HALVES, normal, offsets_of, paged, qkv, ragged
 from support.attention_kernels import DECODE, HOPPER, check_fp8, only_on
-from support.one_call import BFLOAT16, E4M3
+from support.one_call import BFLOAT16, E4M3, E5M2
 
 pytestmark = pytest.mark.gpu
 on_prefill = only_on(HOPPER)
@@ -96,6 +99,87 @@ def test_chunks_from_a_paged_fp8_cache(kernel, rng, dtype, cache_type, head_dim,
     )
 
 
+@on_prefill
+@pytest.mark.parametrize(
+    ("cache_type", "dtype", "page_size", "head_dims", "options"),
+    [
+        (E4M3, BFLOAT16, 16, (128, 128), {}),
+        (E5M2, np.float16, 16, (72, 40), {"window": (90, 0)}),
+        (E4M3, np.float16, 64, (256, 256), {"softcap": 3.0}),
+        (BFLOAT16, BFLOAT16, 1, (64, 64), {"window": (200, 0)}),
+        (np.float16, np.float16, 100, (192, 128), {}),
+    ],
+)
+def test_gathers_a_cache(kernel, rng, cache_type, dtype, page_size, head_dims, options):
+    q_lens, kv_lens = [200, 0, 1, 130], np.int32([700, 9, 0, 130])
+    q, k, v = qkv(rng, 200, 700, batch=4, heads=(24, 2), head_dims=head_dims, dtype=dtype)
+    k, v, table = paged(rng, k.astype(cache_type), v.astype(cache_type), kv_lens, page_size)
+    options = options | {"q_ragged_offsets": offsets_of(q_lens), "page_table": table}
+    options |= {"kv_lens": kv_lens, "causal": True, "k_scale": np.float32([0.5, 1.5])}
+    (step,) = kernel.client.explain_attention(ragged(q, q_lens), k, v, **options).steps
+    assert any("gathers" in note for note in step.notes), step
+    kernel.check(ragged(q, q_lens), k, v, **options)
+
+
+@on_prefill
+def test_reads_in_place_what_it_has_no_room_to_gather(kernel, rng):
+    q_lens, kv_lens = [100, 1, 90], np.int32([1500, 2000, 2000])
+    q, k, v = qkv(rng, 100, 2000, batch=3, heads=(16, 1))
+    k, v, table = paged(rng, k.astype(E4M3), v.astype(E4M3), kv_lens, 16)
+    options = {"q_ragged_offsets": offsets_of(q_lens), "kv_lens": kv_lens, "page_table": table}
+    kernel.check(ragged(q, q_lens), k, v, causal=True, **options)
+
+
+@on_prefill
+def test_gathers_an_fp8_cache_of_many_sequences(kernel, rng):
+    q, k, v = qkv(rng, 40, 40, batch=70, heads=(4, 1))
+    kernel.check(q, k.astype(E4M3), v.astype(E4M3), softcap=3.0)
+
+
+@on_prefill
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, BFLOAT16), (96, np.float16), (256, BFLOAT16)])
+@pytest.mark.parametrize("form", ["padded", "ragged", "masked"])
+def test_splits_the_keys_of_few_tiles(kernel, rng, head_dim, dtype, form):
+    q_lens, kv_lens = [70, 0, 3], np.int32([2500, 300, 2])
+    q, k, v = qkv(rng, 70, 2500, batch=3, head_dims=(head_dim,) * 2, dtype=dtype)
+    options = {"causal": True, "sinks": normal(rng, 4, np.float32), "v_scale": np.float32([2, 3])}
+    if form == "ragged":
+        q = ragged(q, q_lens, spare_rows=2)
+        options |= {"q_ragged_offsets": offsets_of(q_lens), "kv_lens": kv_lens}
+    if form == "masked":
+        options |= {"mask": np.arange(2500) < kv_lens.reshape(3, 1, 1, 1)}
+        options |= {"dropout": 0.25, "training": True, "seed": 3}
+    kernel.check(q, k, v, **options)
+
+
+@on_prefill
+def test_a_bad_first_offset_fails_a_call_whose_keys_are_split(kernel, rng):
+    q, k, v = (x[0] for x in qkv(rng, 100, 2048, batch=1))
+    options = {"kv_ragged_offsets": np.int32([0, 2048])}
+    with pytest.raises(kw.Error, match="offset"):
+        kernel.run(q, k, v, q_ragged_offsets=np.int32([5, 100]), **options)
+    kernel.check(q, k, v, q_ragged_offsets=np.int32([0, 100]), **options)
+
+
+@on_prefill
+def test_a_lone_query_may_leave_no_room_to_gather(kernel, rng):
+    q, k, v = qkv(rng, 1, 40, batch=1, heads=(1, 1), head_dims=(32, 32))
+    kernel.check(q[0], k.astype(E4M3), v.astype(E4M3), q_ragged_offsets=np.int32([0, 1]))
+
+
+@on_prefill
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("softcap", [0.5, 50.0, 1e6])
+def test_softcap_is_accurate_without_a_log_sum_exp(kernel, rng, dtype, softcap):
+    operands = qkv(rng, 200, 300, dtype=dtype)
+    options = {"softcap": softcap, "scale": 1.0}
+    assert_accurate(
+        kernel.client.attention(*operands, **options),
+        reference.attention(*operands, **options).o,
+        reference.attention(*operands, round_to=dtype, **options).o,
+    )
+
+
 def test_fp8_queries_take_ragged_keys(prefill_client, rng):
     lengths = [300, 101]
     operands = (ragged(x, lengths, spare_rows=9) for x in qkv(rng, 300, 300, dtype=E4M3))
@@ -108,9 +192,9 @@ def test_fp8_queries_take_ragged_keys(prefill_client, rng):
 def test_fp8_attention_over_many_values_near_one_is_not_biased(
     hopper_client, prefill_client, rng, head_dim, name
 ):
-    client = hopper_client if name == DECODE else prefill_client
+    client, queries = (hopper_client, 8) if name == DECODE else (prefill_client, 70)
     q, k, v = qkv(
-        rng, 70, 131_072, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
+        rng, queries, 131_072, batch=1, heads=(1, 1), head_dims=(head_dim,) * 2, dtype=np.float32
     )
     q, k, v = (x.astype(E4M3) for x in (q, k, 1 + v / 8))
     explanation = client.explain_attention(q, k, v, dtype=np.float16)

@@ -86,17 +86,27 @@ def test_decode_in_many_splits(decode_kernel, rng, head_dim, cache_type, block):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+def test_hopper_gathers_a_cache_and_splits_its_keys(hopper_client, rng, dtype):
+    q, k, v, table = shared_pages(rng, 1, 70, 1100, 64, dtype, page_size=100)
+    if dtype == BFLOAT16:
+        k, v = k.astype(FP8S[0]), v.astype(FP8S[0])
+    Kernel(HOPPER, hopper_client).check(q, k, v, kv_lens=np.int32([1050]), page_table=table)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("head_dim", "tall"), [(64, False), (64, True), (128, False), (128, True), (256, False)]
 )
 def test_portable(client, rng, dtype, head_dim, tall):
     batch = MULTIPROCESSORS + 1 if tall else 1
-    # The Hopper kernels decline such pages. Some blocks lie in one of them, and some in two.
+    # Some blocks lie in one of the pages, and some in two.
     q, k, v, table = shared_pages(rng, batch, 70, 264, head_dim, dtype, page_size=132)
     options = {"q_lens": np.int32([70] + [0] * (batch - 1)), "kv_lens": np.int32([260])}
     if dtype == BFLOAT16:
         k, v = k.astype(FP8S[0]), v.astype(FP8S[1])
         options |= score_changes(rng, 70, 264)
+    else:
+        options["dtype"] = np.float32  # The Hopper kernels decline this, and k and v of two types.
     Kernel(PORTABLE, client).check(q, k, v, page_table=table, **options)
 
 

@@ -7,6 +7,7 @@
 #include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/attention/hopper/score_mods.cuh"
+#include "kernels/cuda/attention/split_merge.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -70,6 +71,25 @@ CUTE_DEVICE float2 FinishRows(const AttentionParams& params, const Tile& tile, Q
   }
   const float scale = factor * rules.v_scale();
   return {__shfl_sync(~0U, scale, 0, 4), __shfl_sync(~0U, scale, 1, 4)};
+}
+
+// The same for rows that have seen one split of their keys. They are only divided by their sums,
+// which go to `states` for the merge.
+template <typename Softmax>
+CUTE_DEVICE float2 SuspendRows(const AttentionTensor& states, const Tile& tile, QueryRow upper,
+                               const Softmax& softmax) {
+  float factors[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = upper.query + 8 * half;
+    SoftmaxState state{Softmax::ToNatural(softmax.Reference(half)), softmax.Sum(half)};
+    if (row >= tile.sequence.q_len) state = {};
+    factors[half] = PlainFactor(state.sum);
+    if (Lane() % 4 != 0 || !tile.Writes(row)) continue;
+    const int64_t index = states.Offset(tile.batch, tile.sequence.q_begin + row, upper.head);
+    static_cast<SoftmaxState*>(states.data)[index] = state;
+  }
+  return {factors[0], factors[1]};
 }
 
 // Elements i and i + 1 of the output, times their row's factor. An unused row may hold NaN.

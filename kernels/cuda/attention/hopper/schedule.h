@@ -22,7 +22,7 @@ struct WarpTile {
 // A thread block's unit of work: consecutive warp tiles of one KV head, and the blocks of keys that
 // they see. Warp tiles are numbered by rows and then by head, so the query heads that share keys
 // share a tile, and a few queries fill it.
-struct Tile {
+struct alignas(16) Tile {
   KW_HOST_DEVICE bool exists() const { return blocks > 0; }
   KW_HOST_DEVICE bool Writes(int32_t row) const { return row >= 0 && row < sequence.q_rows; }
 
@@ -33,21 +33,23 @@ struct Tile {
   int32_t first_key = 0;
   float scale = 0;
   int32_t blocks = 0;  // Rows that see no key still get one, all masked.
+  int32_t split = 0;
 };
 
 // Numbers the tiles of a problem in the order in which they should start.
 //
 // KV heads are taken in sections whose keys and values stay in L2 together. Within a section the
 // last rows come first: under a causal mask they take longest, which leaves short tiles for the
-// end.
+// end. With split-KV there are several tiles for the same rows, each with a part of their keys.
 template <int kTileRows, int kBlockKeys>
 class Schedule {
  public:
   static constexpr int kWarps = kTileRows / kWarpRows;
 
-  Schedule(const AttentionParams& params, int64_t section_bytes)
+  Schedule(const AttentionParams& params, int64_t section_bytes, int splits = 1)
       : group_(params.q_heads / params.kv_heads),
         kv_heads_(params.kv_heads),
+        splits_(splits),
         section_keys_(static_cast<int32_t>(
             section_bytes / BytesOf(params.k.type, params.head_dim + params.v_head_dim))) {}
 
@@ -59,14 +61,15 @@ class Schedule {
 
   // The most tiles that the call can have, which is exact if IsEven.
   KW_HOST_DEVICE int32_t MostTiles(const AttentionParams& params) const {
-    if (!params.ragged_q) return params.batch * params.kv_heads * TilesPerHead(params.q_rows);
+    const int32_t parts = params.kv_heads * splits();
+    if (!params.ragged_q) return params.batch * parts * TilesPerHead(params.q_rows);
     const int64_t warp_tiles = (params.q_rows / kWarpRows + params.batch) * group_.size();
-    return params.kv_heads * (static_cast<int32_t>(warp_tiles / kWarps) + params.batch);
+    return parts * (static_cast<int32_t>(warp_tiles / kWarps) + params.batch);
   }
 
   KW_HOST_DEVICE int32_t TilesOf(const AttentionParams& params, const Sequence& sequence) const {
     if (sequence.q_len < params.least_queries) return 0;
-    return params.kv_heads * TilesPerHead(sequence.q_rows);
+    return params.kv_heads * splits() * TilesPerHead(sequence.q_rows);
   }
 
   // A tile of the call, if IsEven.
@@ -97,7 +100,23 @@ class Schedule {
     Cover(tile, keys);
   }
 
+  // Drops the blocks of the other splits. One that gets none computes no row.
+  KW_HOST_DEVICE void Split(Tile& tile) const {
+    if (splits() == 1) return;
+    auto share = static_cast<uint32_t>(tile.blocks + splits() - 1);
+    splits_.Take(share);
+    const auto first = static_cast<int32_t>(share) * tile.split;
+    if (first < tile.blocks) {
+      tile.first_key += first * kBlockKeys;
+      tile.blocks = std::min(tile.blocks - first, static_cast<int32_t>(share));
+    } else {
+      tile.sequence.q_len = 0;
+      tile.blocks = 1;
+    }
+  }
+
  private:
+  KW_HOST_DEVICE int32_t splits() const { return static_cast<int32_t>(splits_.size()); }
   KW_HOST_DEVICE int32_t group() const { return static_cast<int32_t>(group_.size()); }
   KW_HOST_DEVICE int32_t WarpTilesPerHead(int32_t rows) const {
     return CeilDiv(rows, kWarpRows) * group();
@@ -108,7 +127,10 @@ class Schedule {
 
   // A tile of `heads` KV heads of this size, which begin with those of sequence `first_batch`.
   KW_HOST_DEVICE Tile Describe(const AttentionParams& params, int32_t first_batch, uint32_t heads,
-                               int32_t rows, uint32_t keys, int32_t index) const {
+                               int32_t rows, uint32_t keys, uint32_t index) const {
+    Tile tile;
+    tile.split = static_cast<int32_t>(splits_.Take(index));
+
     // Counting from the end puts the section that is short of heads first.
     const uint32_t tiles_per_head = TilesPerHead(rows);
     uint32_t head = heads * tiles_per_head - 1 - index;
@@ -122,7 +144,6 @@ class Schedule {
       in_head = in_section / section_heads;
     }
 
-    Tile tile;
     tile.kv_head = static_cast<int32_t>(kv_heads_.Take(head));
     tile.batch = first_batch + static_cast<int32_t>(head);
     tile.sequence = params.sequence(tile.batch);
@@ -154,6 +175,7 @@ class Schedule {
 
   Extent group_;  // The query heads of a KV head.
   Extent kv_heads_;
+  Extent splits_;
   uint32_t section_keys_;
 };
 

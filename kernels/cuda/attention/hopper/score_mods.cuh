@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <numbers>
 
+#include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/rules.h"
 #include "kernels/common/half_pair.h"
 #include "kernels/common/scalar_math.h"
@@ -60,6 +61,17 @@ CUTE_DEVICE void CapScores(float cap, float scale, Accumulator<kKeys>& scores) {
   }
 }
 
+// The same by the special-function unit, whose error is below the rounding of a 16-bit result.
+template <int kKeys>
+CUTE_DEVICE void CapScoresQuickly(float cap, float scale, Accumulator<kKeys>& scores) {
+  const float ratio = __fdividef(scale, cap);
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * ratio));
+    scores[i] *= cap;
+  }
+}
+
 // Multiplies the scores of the block that starts at `key` by `scale`, and adds ALiBi's bias.
 template <int kKeys>
 CUTE_DEVICE void AddAlibi(const AttentionParams& params, const Sequence& sequence, int batch,
@@ -80,23 +92,22 @@ CUTE_DEVICE void AddAlibi(const AttentionParams& params, const Sequence& sequenc
   }
 }
 
-// Clears the probabilities that dropout drops, in `upper` and the row 8 below.
+// Clears the probabilities that dropout drops, in `row` and the row 8 below.
 template <int kKeys>
-CUTE_DEVICE void DropProbabilities(const AttentionParams& params, int batch, QueryRow upper,
-                                   int key, Accumulator<kKeys>& probabilities) {
-  const Dropout dropout(params, batch, upper.head);
+CUTE_DEVICE void DropProbabilities(const Dropout& dropout, int row, int key,
+                                   Accumulator<kKeys>& probabilities) {
+  static_assert(kKeys % Dropout::kGroupKeys == 0);
+  __builtin_assume(key % Dropout::kGroupKeys == 0);
 #pragma unroll
-  for (int first = 0; first < probabilities.kSize; first += 32) {
-    uint32_t kept = 0;
-#pragma unroll 1
-    for (int i = 0; i < 32; i += 2) {
-      const int row = upper.query + probabilities.HalfOf(i) * 8;
-      kept |= (dropout.KeptBits(row, key + FirstColumn() + probabilities.ColumnOf(first + i)) & 3)
-              << i;
-    }
+  for (int first = 0; first < kKeys; first += Dropout::kGroupKeys) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      if ((kept >> i & 1) == 0) probabilities[first + i] = 0;
+    for (int half = 0; half < 2; ++half) {
+      const auto words = dropout.Draw(row + 8 * half, key + first + FirstColumn());
+#pragma unroll
+      for (int i = 0; i < Dropout::kDrawKeys; ++i) {
+        float& probability = probabilities[first / 2 + i / 2 * 4 + 2 * half + i % 2];
+        if (!dropout.KeepsHalf(words[i / 2], i % 2)) probability = 0;
+      }
     }
   }
 }

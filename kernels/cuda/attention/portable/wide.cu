@@ -239,7 +239,9 @@ cudaError_t LaunchWideAttention(const AttentionParams& params, const PortableLau
   const bool fits = params.head_dim <= FastTiling::kMaxHeadDim &&
                     params.v_head_dim <= FastTiling::kMaxValueHeadDim &&
                     FastTiling::kSharedBytes <= launch.shared_memory_bytes;
-  const auto kernel_of = fits ? KernelOf<FastTiling> : KernelOf<CompactTiling>;
+  const bool is_short =
+      MeanPackedRows(params) <= CompactTiling::kRows && params.max_kv_len <= CompactTiling::kKeys;
+  const auto kernel_of = fits && !is_short ? KernelOf<FastTiling> : KernelOf<CompactTiling>;
   return LaunchTiles(kernel_of(params.q.type), params, launch);
 }
 

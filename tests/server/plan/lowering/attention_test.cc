@@ -105,11 +105,20 @@ TEST(AttentionBackend, DecodesWhileTheQueriesOfAKvHeadFitOneTile) {
             "flash_attn/portable");
 }
 
-TEST(AttentionBackend, SplitsALongCacheThatPrefillWouldLeaveToFewBlocks) {
-  EXPECT_EQ(KernelFor({.length = 64, .keys = 1024}), "flash_attn/hopper/decode");
-  EXPECT_EQ(KernelFor({.length = 64, .keys = 512}), "flash_attn/hopper");
-  EXPECT_EQ(KernelFor({.length = 512, .keys = 32768}), "flash_attn/hopper/decode");
-  EXPECT_EQ(KernelFor({.length = 2048, .keys = 32768}), "flash_attn/hopper");
+TEST(AttentionBackend, LeavesManyRowsOnALongCacheToPrefill) {
+  EXPECT_EQ(KernelFor({.length = 16, .keys = 32768}), "flash_attn/hopper/decode");
+  EXPECT_EQ(KernelFor({.length = 64, .keys = 32768}), "flash_attn/hopper");
+  EXPECT_EQ(KernelFor({.length = 16, .keys = 65536, .head_dim = 256}), "flash_attn/hopper");
+}
+
+TEST(AttentionBackend, GathersAnFp8CacheThatManyQueriesRead) {
+  const auto gathers = HasSubstr("gathers");
+  EXPECT_THAT(NotesFor({.cache_type = "FP8_E4M3", .length = 32, .keys = 256}), Not(gathers));
+  EXPECT_THAT(NotesFor({.cache_type = "FP8_E4M3", .length = 32, .keys = 256, .head_dim = 72}),
+              gathers);
+  EXPECT_THAT(NotesFor({.cache_type = "FP8_E4M3"}), gathers);
+  EXPECT_THAT(NotesFor({.cache_type = "FP8_E4M3", .keys = 1 << 20}), Not(gathers));
+  EXPECT_THAT(NotesFor({}), Not(gathers));
 }
 
 TEST(AttentionBackend, LeavesManyShortSequencesToPrefill) {
@@ -150,7 +159,7 @@ TEST(AttentionBackend, LeavesOnlyTheLongSequencesOfARaggedBatchToPrefill) {
   EXPECT_EQ(RaggedChoice(64, 65536).kernel, "flash_attn/hopper/decode");
   EXPECT_THAT(RaggedChoice(64, 65536).notes, Not(Contains(HasSubstr("leaves"))));
   EXPECT_EQ(RaggedChoice(575, 65536).kernel, "flash_attn/hopper/decode");
-  EXPECT_THAT(RaggedChoice(575, 65536).notes, Contains(HasSubstr("more than 64 queries")));
+  EXPECT_THAT(RaggedChoice(575, 65536).notes, Contains(HasSubstr("more than 8 queries")));
   EXPECT_EQ(RaggedChoice(2048, 2048).kernel, "flash_attn/hopper");
 }
 

@@ -7,11 +7,13 @@
 #include <type_traits>
 
 #include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/epilogue.cuh"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
 #include "kernels/cuda/attention/hopper/prefill/mask_panel.cuh"
 #include "kernels/cuda/attention/hopper/prefill/mask_pass.h"
+#include "kernels/cuda/attention/hopper/prefill/split_kv.h"
 #include "kernels/cuda/attention/hopper/prefill/tile_scheduler.cuh"
 #include "kernels/cuda/attention/hopper/prefill/tiling.h"
 #include "kernels/cuda/attention/hopper/schedule.h"
@@ -44,6 +46,7 @@ struct PrefillConfig {
   static constexpr int kBlocksPerSm = kTiling.blocks_per_sm;
   static constexpr bool kQInRegisters = kTiling.q_in_registers;
   static constexpr bool kGeneral = kTiling.general;
+  static constexpr bool kClaimsAhead = kTiling.has_short_tiles;
   static constexpr bool kPingPong = kConsumers > 1;
   // Wider heads leave no room in shared memory.
   static constexpr bool kStagesOutput = kValueDim == 64;
@@ -76,7 +79,9 @@ struct PrefillConfig {
     CUtensorMap o_map;
     CUtensorMap mask_map;
     CacheMaps cache;
-    AttentionParams params;
+    AttentionParams params;          // With split-KV, its o is the partial rows.
+    AttentionTensor partial_states;  // Absent without.
+    SequenceCheck check;             // Of no batch if params.sequences are written already.
     TileScheduler<TileSchedule>::Arguments scheduler;
     float softcap;  // In single precision, which is quicker to test.
     // How many consumer warps one TMA box serves: all of a warpgroup, or one.
@@ -111,6 +116,7 @@ struct PrefillConfig {
     [[no_unique_address]] MemberIf<kStagesOutput, OutputBuffer[kConsumerWarps], 3> output;
     Tile tiles[kTileStages];
     WarpTile warp_tiles[kTileStages][kConsumerWarps];
+    uint64_t dropout_key;  // Written before the first tile is announced.
     TilePipeline tile_pipeline;
     QPipeline q_pipelines[kConsumers];
     MaskPipeline mask_pipelines[kConsumers];

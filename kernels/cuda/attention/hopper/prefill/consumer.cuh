@@ -48,7 +48,11 @@ class Consumer {
           output_.Scale(rescale.factors[0], rescale.factors[1]);
         }
       }
-      factors = FinishRows(params_, tile(), UpperRow(tiles_), softmax_);
+      if (arguments_.partial_states.present()) [[unlikely]] {
+        factors = SuspendRows(arguments_.partial_states, tile(), OutputRow(tiles_), softmax_);
+      } else {
+        factors = FinishRows(params_, tile(), UpperRow(tiles_), softmax_);
+      }
     }
   }
 
@@ -77,6 +81,11 @@ class Consumer {
   // The upper of this thread's two rows. The other is 8 below.
   CUTE_DEVICE QueryRow UpperRow(uint32_t number) const {
     return {.query = WarpTileAt(number).first_row + Lane() / 4, .head = WarpTileAt(number).head};
+  }
+  // Where it goes in params.o, in which each split has heads of its own.
+  CUTE_DEVICE QueryRow OutputRow(uint32_t number) const {
+    const auto [query, head] = UpperRow(number);
+    return {.query = query, .head = TileAt(number).split * params_.q_heads + head};
   }
 
   // Both take the number of a tile or a block. Await returns its stage.
@@ -122,14 +131,15 @@ class Consumer {
     const uint32_t at = tiles_ - 1;
     const Tile& tile = TileAt(at);
     if constexpr (Config::kStagesOutput) {
-      StageRows<kType>(params_, arguments_.o_map, tile, WarpTileAt(at), factors, output_,
+      StageRows<kType>(params_, arguments_.o_map, tile,
+                       {OutputRow(at).head, WarpTileAt(at).first_row}, factors, output_,
                        shared_.output[ConsumerWarp()]);
     } else if constexpr (!Config::kFp8) {
-      WriteRows<kType>(params_, tile, UpperRow(at), factors, output_);
+      WriteRows<kType>(params_, tile, OutputRow(at), factors, output_);
     } else if (params_.o.type == DataType::kFloat16) {
-      WriteRows<DataType::kFloat16>(params_, tile, UpperRow(at), factors, output_);
+      WriteRows<DataType::kFloat16>(params_, tile, OutputRow(at), factors, output_);
     } else {
-      WriteRows<DataType::kBFloat16>(params_, tile, UpperRow(at), factors, output_);
+      WriteRows<DataType::kBFloat16>(params_, tile, OutputRow(at), factors, output_);
     }
     __syncwarp();
     Release(shared_.tile_pipeline, at);
@@ -175,7 +185,10 @@ class Consumer {
     if constexpr (Config::kGeneral && kKeys == kBlockKeys) {
       softmax_.PinSums();
       if (params_.dropout > 0) [[unlikely]] {
-        DropProbabilities(params_, tile().batch, UpperRow(tiles_), key_, scores);
+        const auto [query, head] = UpperRow(tiles_);
+        const uint64_t philox_key = __shfl_sync(~0U, shared_.dropout_key, 0);
+        DropProbabilities(Dropout(params_, philox_key, Uniform(tile().batch), Uniform(head)), query,
+                          key_, scores);
       }
     }
     AwaitProduct<0>(output_);
@@ -212,7 +225,11 @@ class Consumer {
   CUTE_DEVICE void AlterScores() {
     float scale = scale_;
     if (arguments_.softcap != 0) [[unlikely]] {
-      CapScores(arguments_.softcap, scale, scores_);
+      if (params_.lse.present()) {
+        CapScores(arguments_.softcap, scale, scores_);
+      } else {
+        CapScoresQuickly(arguments_.softcap, scale, scores_);
+      }
       scale = 1;
     }
     if (params_.alibi_slopes.present()) [[unlikely]] {

@@ -5,6 +5,13 @@
 namespace kernelwire::cuda::hopper {
 namespace {
 
+constexpr Tiling kFp8Short128{.head_dim = 128,
+                              .consumers = 1,
+                              .block_keys = 64,
+                              .q_stages = 2,
+                              .kv_stages = 3,
+                              .blocks_per_sm = 2,
+                              .has_short_tiles = true};
 constexpr Tiling kFp8Tiling128{.head_dim = 128,
                                .consumers = 2,
                                .block_keys = 128,
@@ -17,9 +24,13 @@ constexpr Tiling kFp8Tiling256{
 }  // namespace
 
 cudaError_t LaunchFp8Prefill(const PrefillCall& call) {
-  return std::max(call.params.head_dim, call.params.v_head_dim) <= 128
-             ? LaunchTiled<DataType::kFp8E4M3, kFp8Tiling128>(call)
-             : LaunchTiled<DataType::kFp8E4M3, kFp8Tiling256>(call);
+  constexpr DataType kType = DataType::kFp8E4M3;
+  if (std::max(call.params.head_dim, call.params.v_head_dim) > 128) {
+    return LaunchTiled<kType, kFp8Tiling256>(call);
+  }
+  return call.mean.Prefers(kFp8Short128, kFp8Tiling128, call.launch)
+             ? LaunchTiled<kType, kFp8Short128>(call)
+             : LaunchTiled<kType, kFp8Tiling128>(call);
 }
 
 }  // namespace kernelwire::cuda::hopper

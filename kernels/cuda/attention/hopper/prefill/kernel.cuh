@@ -11,6 +11,7 @@
 #include "kernels/cuda/attention/hopper/operand_maps.h"
 #include "kernels/cuda/attention/hopper/prefill/config.cuh"
 #include "kernels/cuda/attention/hopper/prefill/consumer.cuh"
+#include "kernels/cuda/attention/hopper/prefill/length_check.cuh"
 #include "kernels/cuda/attention/hopper/prefill/prefill.h"
 #include "kernels/cuda/attention/hopper/prefill/producer.cuh"
 #include "kernels/cuda/attention/hopper/prefill/widener.cuh"
@@ -24,9 +25,6 @@ inline constexpr int kSectionsPerL2 = 6;
 
 // The arithmetic after which an SM changes blocks in a long launch: about a millisecond's.
 inline constexpr double kLifetimeFlops = 6e9;
-// How many keys a sequence is taken to have for each query, at most, if its length is tensor data.
-// A cache's capacity says little, and spare blocks that find no work still take time to start.
-inline constexpr double kMostKeysPerQuery = 8;
 
 template <typename Config>
 CUTE_DEVICE void InitPipelines(typename Config::Shared& shared) {
@@ -63,6 +61,12 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   }
   __syncthreads();
   AwaitEarlierKernels();
+  if (arguments.check.batch > 0) [[unlikely]] {
+    static_assert(Config::kThreads >= kMostCheckedSequences &&
+                  sizeof(shared.q) >= kMostCheckedSequences * sizeof(Sequence));
+    DescribeSequences(arguments.check, reinterpret_cast<Sequence*>(shared.q));
+  }
+  AdmitNextKernel();
 
   const int warp = Uniform(Warp());
   const int warpgroup = warp / kWarpgroupWarps;
@@ -79,16 +83,6 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   }
 }
 
-// An estimate of the scores that a call computes.
-inline double LikelyScores(const AttentionParams& params) {
-  const double rows = static_cast<double>(params.q_rows) * (params.ragged_q ? 1 : params.batch);
-  const double queries = rows / params.batch;
-  double keys = params.max_kv_len;
-  if (params.sequences != nullptr) keys = std::min(keys, kMostKeysPerQuery * queries);
-  if (params.window_right == 0) keys -= std::min(keys, queries) / 2;
-  return rows * params.q_heads * std::min(keys, 1.0 + params.window_left + params.window_right);
-}
-
 inline cudaError_t EncodeMaskMap(const AttentionParams& params, int box_warps, CUtensorMap* map) {
   const AttentionTensor& mask = params.mask;
   if (!mask.present()) return cudaSuccess;
@@ -101,8 +95,10 @@ inline cudaError_t EncodeMaskMap(const AttentionParams& params, int box_warps, C
 template <DataType kType, Tiling kTiling>
 cudaError_t LaunchTiled(const PrefillCall& call) {
   using Config = PrefillConfig<kType, kTiling>;
-  const auto& [params, mask_ranges, launch] = call;
-  const typename Config::TileSchedule schedule(params, launch.l2_bytes / kSectionsPerL2);
+  const auto& [params, check, mean, mask_ranges, split_scratch, launch] = call;
+  const auto partials = PartialRows::In(split_scratch, params, mean.Splits(kTiling, launch));
+  const typename Config::TileSchedule schedule(params, launch.l2_bytes / kSectionsPerL2,
+                                               partials.splits);
   const int tiles = schedule.MostTiles(params);
   const int resident = std::min(tiles, launch.multiprocessors * Config::kBlocksPerSm);
 
@@ -110,7 +106,7 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
   constexpr double kLifetimeScores =
       kLifetimeFlops / Config::kBlocksPerSm / (2 * (Config::kHeadDim + Config::kValueDim));
   const double lifetimes =
-      std::min<double>(LikelyScores(params) / kLifetimeScores, tiles - resident);
+      std::min<double>(mean.likely_scores() / kLifetimeScores, tiles - resident);
   const int spare = lifetimes > resident ? static_cast<int>(lifetimes) : 0;
 
   // Each TMA instruction takes its warp long, so boxes are as tall as the rows' order allows.
@@ -118,6 +114,8 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
   const bool mask_varies = params.mask.row_stride != 0 || params.mask.head_stride != 0;
   typename Config::Arguments arguments{
       .params = params,
+      .partial_states = partials.states,
+      .check = check,
       .scheduler = {.schedule = schedule,
                     .mask_ranges = mask_ranges,
                     .counters = launch.counters,
@@ -126,6 +124,7 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
       .softcap = static_cast<float>(params.softcap),
       .q_box_warps = has_groups ? 1 : kWarpgroupWarps,
       .mask_box_warps = has_groups && mask_varies ? 1 : kWarpgroupWarps};
+  if (partials.splits > 1) arguments.params.o = partials.o;
   cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
   if (error == cudaSuccess)
     error = EncodeMaskMap(params, arguments.mask_box_warps, &arguments.mask_map);
@@ -135,15 +134,21 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
                         {arguments.q_box_warps * kWarpRows}, &arguments.q_map);
   }
   if (Config::kStagesOutput && error == cudaSuccess) {
-    error =
-        EncodeTensorMap(params.o, {params.batch, params.q_rows, params.q_heads, params.v_head_dim},
-                        {kWarpRows}, &arguments.o_map);
+    error = EncodeTensorMap(
+        arguments.params.o,
+        {params.batch, params.q_rows, partials.splits * params.q_heads, params.v_head_dim},
+        {kWarpRows}, &arguments.o_map);
   }
   if (error != cudaSuccess) return error;
 
   Grid grid = GridOf<Config>(resident + spare);
   grid.shared_percent = kAllSharedMemoryPercent;
-  return LaunchKernel<Prefill<Config>>(grid, launch, arguments);
+  error = LaunchKernel<Prefill<Config>>(grid, launch, arguments);
+  if (error != cudaSuccess || partials.splits == 1) return error;
+  // The merge reads the sequences ahead of its wait, so it overlaps only if they were there before.
+  Launch next = launch;
+  next.dependent = check.batch == 0;
+  return LaunchSplitMerge(params, partials, next);
 }
 
 }  // namespace kernelwire::cuda::hopper

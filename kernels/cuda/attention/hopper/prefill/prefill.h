@@ -5,7 +5,11 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/common/attention/params.h"
+#include "kernels/common/attention/sequences.h"
+#include "kernels/cuda/attention/hopper/prefill/cache_pass.h"
 #include "kernels/cuda/attention/hopper/prefill/mask_pass.h"
+#include "kernels/cuda/attention/hopper/prefill/mean_sequence.h"
+#include "kernels/cuda/attention/hopper/prefill/split_kv.h"
 #include "kernels/cuda/hopper/launch.h"
 
 namespace kernelwire::cuda::hopper {
@@ -13,16 +17,30 @@ namespace kernelwire::cuda::hopper {
 // With softcap, ALiBi, a mask or dropout, an FP8 cache of a larger head_dim does not fit.
 inline constexpr int kMaxGeneralFp8CacheHeadDim = 128;
 
-// Takes pages of a multiple of kPageSizeMultiple, and either
+// The kernel can check so many sequences itself.
+inline constexpr int kMostCheckedSequences = 256;
+
+struct PrefillScratch {
+  CacheScratch cache;
+  MaskScratch mask;
+  SplitScratch split;
+};
+
+// Takes pages of a multiple of kPageSizeMultiple, or any if it gathers the cache, and either
 // - q and o of one 16-bit type, k and v of that type or of one OCP FP8 type, and every variant; or
 // - q and k in E4M3, v in float16 and a 16-bit o, without softcap, ALiBi, a mask or dropout.
-cudaError_t LaunchPrefill(const AttentionParams& params, const MaskScratch& scratch,
-                          const Launch& launch);
+//
+// It runs `check` itself, unless that has no batch. Such a call has no pages, and gathers no cache.
+cudaError_t LaunchPrefill(const AttentionParams& params, const SequenceCheck& check,
+                          const PrefillScratch& scratch, const Launch& launch);
 
-// A call whose mask is as RunMaskPass leaves it.
+// A call whose cache and mask are as RunCachePass and RunMaskPass leave them.
 struct PrefillCall {
   AttentionParams params;
+  SequenceCheck check;
+  MeanSequence mean;
   MaskRanges mask_ranges;
+  SplitScratch split_scratch;
   Launch launch;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kernels/common/attention/dropout.h"
 #include "kernels/cuda/attention/hopper/prefill/config.cuh"
 
 namespace kernelwire::cuda::hopper {
@@ -26,24 +27,26 @@ class Producer {
   }
 
  private:
-  // A tile is claimed only once the one before is loaded, so that blocks finish together. A lone
-  // consumer's tiles are too short to wait for the counter each time.
+  // A tile is claimed only once the one before is loaded, so that blocks finish together. Short
+  // tiles cannot wait for the counter each time.
   CUTE_DEVICE void LoadKeys() {
-    constexpr bool kClaimsAhead = Config::kConsumers == 1;
+    if (Config::kGeneral && params_.dropout > 0 && Lane() == 0) {
+      shared_.dropout_key = Dropout::PhiloxKeyOf(params_);
+    }
     BlockLoader loader(params_, arguments_.cache.k, arguments_.cache.box_rows, shared_.loaded_k());
     TileScheduler<typename Config::TileSchedule> scheduler(arguments_.scheduler, params_);
     int32_t claim = scheduler.FirstClaim();
     for (typename Config::TilePipeline::Cursor at;; at.Advance()) {
       uint64_t* announced = shared_.tile_pipeline.Acquire(at);
       const int32_t redeemed = claim;
-      if constexpr (kClaimsAhead) claim = scheduler.Claim();
+      if constexpr (Config::kClaimsAhead) claim = scheduler.Claim();
       Tile& tile = shared_.tiles[at.stage];
       scheduler.Redeem(redeemed, tile, shared_.warp_tiles[at.stage]);
       if (Lane() == 0) Barrier::arrive(announced);
       if (!tile.exists()) return scheduler.End();  // Announced, it tells the other warps to stop.
 
       loader.Load(params_.k, KeyBlocksOf(tile));
-      if constexpr (!kClaimsAhead) claim = scheduler.Claim();
+      if constexpr (!Config::kClaimsAhead) claim = scheduler.Claim();
     }
   }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/hopper/prefill/mask_pass.h"
+#include "kernels/cuda/attention/hopper/prefill/sequence_walk.cuh"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/hopper/pipeline.cuh"
 
@@ -48,6 +49,7 @@ class TileScheduler {
     if (arguments_.mask_ranges.ranges != nullptr && tile.exists()) {
       TileSchedule::Narrow(tile, UnmaskedKeys(tile, own));
     }
+    if (tile.exists()) arguments_.schedule.Split(tile);
     if (blockIdx.x < gridDim.x - arguments_.resident_blocks) lifetime_ -= tile.blocks;
     if (Lane() < TileSchedule::kWarps) warp_tiles[Lane()] = own;
     if (Lane() == 0) described = tile;
@@ -75,30 +77,10 @@ class TileScheduler {
       return index < schedule.MostTiles(params_) ? schedule.At(params_, index) : Tile{};
     }
     if (index == INT_MAX) return {};
-    // A block's claims only grow, so it walks through the sequences once, with one for each lane.
-    uint32_t later_lanes;
-    while ((later_lanes = __ballot_sync(~0U, index < tiles_end_)) == 0) {
-      first_sequence_ += kWarpSize;
-      if (first_sequence_ >= params_.batch) return {};
-      CountTiles();
-    }
-    const int lane = __ffs(later_lanes) - 1;
-    const int32_t batch = first_sequence_ + lane;
-    const int32_t first =
-        __shfl_sync(~0U, tiles_end_, lane) - schedule.TilesOf(params_, params_.sequence(batch));
-    return schedule.At(params_, batch, index - first);
-  }
-
-  CUTE_DEVICE void CountTiles() {
-    const int32_t batch = first_sequence_ + Lane();
-    int32_t tiles =
-        batch < params_.batch ? arguments_.schedule.TilesOf(params_, params_.sequence(batch)) : 0;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int32_t earlier = __shfl_up_sync(~0U, tiles, distance);
-      if (Lane() >= distance) tiles += earlier;
-    }
-    tiles_end_ = __shfl_sync(~0U, tiles_end_, kWarpSize - 1) + tiles;
+    const auto [batch, in_sequence] = walk_.Find(index, params_.batch, [&](int32_t sequence) {
+      return schedule.TilesOf(params_, params_.sequence(sequence));
+    });
+    return batch >= 0 ? schedule.At(params_, batch, in_sequence) : Tile{};
   }
 
   CUTE_DEVICE KeyRange UnmaskedKeys(const Tile& tile, WarpTile own) const {
@@ -112,8 +94,7 @@ class TileScheduler {
   const Arguments& arguments_;
   const AttentionParams& params_;
   int32_t lifetime_;
-  int32_t first_sequence_ = -kWarpSize;  // Lane 0's.
-  int32_t tiles_end_ = 0;                // The number after the last tile of this lane's sequence.
+  SequenceWalk walk_;
 };
 
 }  // namespace kernelwire::cuda::hopper

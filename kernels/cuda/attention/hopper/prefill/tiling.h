@@ -13,7 +13,8 @@ struct Tiling {
   int fp8_stages = 0;  // For the blocks of an FP8 cache, which wait to be widened.
   int blocks_per_sm = 1;
   bool q_in_registers = false;
-  bool general = false;  // Takes softcap, ALiBi, masks and dropout.
+  bool has_short_tiles = false;  // Of a block or two, which take about as long as scheduling them.
+  bool general = false;          // Takes softcap, ALiBi, masks and dropout.
 
   constexpr int rows() const { return consumers * 64; }
 };

@@ -19,6 +19,7 @@ constexpr Tiling Short64(bool general) {
           .q_stages = 2,
           .kv_stages = general ? 2 : 3,
           .blocks_per_sm = 3,
+          .has_short_tiles = true,
           .general = general};
 }
 constexpr Tiling Short128(bool general) {
@@ -28,6 +29,7 @@ constexpr Tiling Short128(bool general) {
           .q_stages = general ? 1 : 2,
           .kv_stages = 2,
           .blocks_per_sm = 2,
+          .has_short_tiles = true,
           .general = general};
 }
 
@@ -37,14 +39,18 @@ constexpr Tiling Tall64(bool general) {
           .consumers = 4,
           .block_keys = 64,
           .q_stages = 2,
-          .kv_stages = 4,
+          .kv_stages = general ? 3 : 4,
           .general = general};
 }
 inline constexpr Tiling kLong64{
     .head_dim = 64, .consumers = 3, .block_keys = 128, .q_stages = 2, .kv_stages = 4};
 // For sequences that are one tile and one block.
-inline constexpr Tiling kMedium64{
-    .head_dim = 64, .consumers = 2, .block_keys = 128, .q_stages = 2, .kv_stages = 4};
+inline constexpr Tiling kMedium64{.head_dim = 64,
+                                  .consumers = 2,
+                                  .block_keys = 128,
+                                  .q_stages = 2,
+                                  .kv_stages = 4,
+                                  .has_short_tiles = true};
 
 constexpr Tiling Long128(bool general) {
   return {.head_dim = 128,
@@ -81,13 +87,9 @@ constexpr Tiling Fp8Cache(int head_dim, bool general) {
           .general = general};
 }
 
-// The time of a score, relative to the long tiling of its head_dim.
-inline constexpr double kShortCost = 1.25;
-inline constexpr double kTallCost = 1.1;
-
 template <DataType kType, bool kGeneral>
 cudaError_t Launch64(const PrefillCall& call) {
-  const MeanSequence mean(call.params);
+  const MeanSequence& mean = call.mean;
   if (!kGeneral && mean.JustFits(kMedium64)) return LaunchTiled<kType, kMedium64>(call);
   const double tall = kTallCost * mean.Scores(Tall64(kGeneral));
   const double best = kGeneral ? tall : std::min(tall, mean.Scores(kLong64));
@@ -101,10 +103,7 @@ cudaError_t Launch64(const PrefillCall& call) {
 
 template <DataType kType, bool kGeneral>
 cudaError_t Launch128(const PrefillCall& call) {
-  const MeanSequence mean(call.params);
-  const bool is_short =
-      kShortCost * mean.Scores(Short128(kGeneral)) < mean.Scores(Long128(kGeneral)) ||
-      mean.HasFewTiles(Long128(kGeneral), call.launch);
+  const bool is_short = call.mean.Prefers(Short128(kGeneral), Long128(kGeneral), call.launch);
   return is_short ? LaunchTiled<kType, Short128(kGeneral)>(call)
                   : LaunchTiled<kType, Long128(kGeneral)>(call);
 }

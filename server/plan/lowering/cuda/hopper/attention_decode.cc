@@ -5,6 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention/hopper/decode/launch.h"
+#include "kernels/cuda/attention/hopper/prefill/mean_sequence.h"
 #include "server/plan/lowering/cuda/hopper/attention.h"
 #include "server/plan/lowering/cuda/hopper/attention_prefill.h"
 #include "server/plan/lowering/cuda/hopper/attention_problem.h"
@@ -12,33 +13,30 @@
 namespace kernelwire::cuda {
 namespace {
 
-// More queries fill the prefill kernel's tiles.
-constexpr int kFewQueries = 64;
-constexpr int64_t kPrefillTileRows = 128;
-// On a long cache, splitting the keys repays the merge of many rows.
-constexpr int64_t kLongCache = 1024;
 // With more queries, the prefill kernel's warps are mostly full.
 constexpr int kHalfAWarpOfQueries = 8;
+// The decode kernel takes up to so many in a small batch, or where prefill would gather the cache.
+constexpr int kFewQueries = 64;
+// On a long cache, splitting the keys repays the merge of many rows.
+constexpr int64_t kLongCache = 1024;
+// Of all KV heads together. With fewer, the launches take most of the time.
+constexpr int64_t kManyKeys = 1 << 17;
 
-int64_t MeanLength(const Value& operand, int64_t rows, int64_t batch) {
-  return operand.ragged ? CeilDiv(rows, std::max<int64_t>(batch, 1)) : rows;
+// Whether prefill is the faster for sequences of the mean lengths, if it reads the cache in place.
+bool SuitsPrefill(const HopperAttentionProblem& problem, const DeviceInfo& device) {
+  if (problem.mean_queries() <= kHalfAWarpOfQueries) return false;
+  if (problem.mean_rows() > hopper::kDecodeTileRows) return true;
+  // The decode kernel takes longer to go from one sequence to the next.
+  const int64_t kv_heads = problem.batch * problem.kv_heads;
+  if (problem.mean_keys() < kLongCache && kv_heads > device.processors) return true;
+  // It also reads a mask score by score, and has no warpgroups for wide heads.
+  return (problem.attention.has_mask() || problem.widest_head_dim() > 128) &&
+         kv_heads * problem.mean_keys() >= kManyKeys;
 }
 
-// The decode kernel takes longer to go from one sequence to the next.
-bool HasManyShortSequences(const HopperAttentionProblem& problem, const DeviceInfo& device) {
-  return MeanLength(problem.q, problem.q_rows, problem.batch) > kHalfAWarpOfQueries &&
-         MeanLength(problem.k, problem.keys, problem.batch) < kLongCache &&
-         problem.batch * problem.kv_heads > device.processors;
-}
-
-// Whether the decode kernel is the faster for sequences of the mean lengths.
-bool SuitsMeanSequence(const HopperAttentionProblem& problem, const DeviceInfo& device) {
-  const int64_t queries = MeanLength(problem.q, problem.q_rows, problem.batch);
-  const int64_t keys = MeanLength(problem.k, problem.keys, problem.batch);
-  if (queries * (problem.heads / problem.kv_heads) <= hopper::kDecodeTileRows) return true;
-  if (keys < kLongCache) return false;
-  const int64_t prefill_tiles = problem.batch * problem.heads * CeilDiv(queries, kPrefillTileRows);
-  return queries <= kFewQueries || (2 * prefill_tiles <= device.processors && keys >= 8 * queries);
+bool SuitsDecode(const HopperAttentionProblem& problem) {
+  return problem.mean_rows() <= hopper::kDecodeTileRows ||
+         (problem.mean_queries() <= kFewQueries && problem.mean_keys() >= kLongCache);
 }
 
 // Whether ragged queries may be a mix of decode steps and prompts.
@@ -54,10 +52,11 @@ absl::Status CheckLengths(const Operation& operation, const VariantBuilder& buil
     if (all_keys < 2 * problem.q_rows) return Decline("it needs twice as many keys as queries");
     if (has_prefill) return absl::OkStatus();
   }
-  if (has_prefill && HasManyShortSequences(problem, builder.device())) {
-    return Decline("flash_attn/hopper is faster on many short sequences");
+  if (has_prefill && HopperPrefill::ReadsInPlace(problem) &&
+      SuitsPrefill(problem, builder.device())) {
+    return Decline("flash_attn/hopper is faster with ", problem.mean_queries(), " queries");
   }
-  if (SuitsMeanSequence(problem, builder.device())) return absl::OkStatus();
+  if (SuitsDecode(problem)) return absl::OkStatus();
   return Decline("a KV head has ", problem.rows_per_kv_head(),
                  " query rows, and it takes more than ", hopper::kDecodeTileRows,
                  " only for few queries on a long cache");
@@ -65,12 +64,16 @@ absl::Status CheckLengths(const Operation& operation, const VariantBuilder& buil
 
 // Whether a call that may be mixed is worth the second launch. A sequence can have more queries
 // than this supposes only if others are empty, and decode then takes it too.
-bool NeedsPrefill(const AttentionParams& params, int multiprocessors) {
-  const int64_t queries = params.q_rows - (params.batch - 1);
-  const int64_t tiles = CeilDiv(queries * params.q_heads, kPrefillTileRows);
-  // Decode is slow on so many rows, but it splits the keys.
-  const bool wants_split = params.max_kv_len >= kLongCache && 8 * tiles <= multiprocessors;
-  return params.ragged_q && queries > kFewQueries && !wants_split;
+bool NeedsPrefill(const AttentionParams& params) {
+  return params.ragged_q && params.q_rows - (params.batch - 1) > kFewQueries;
+}
+
+// The params by which decode chooses its tiles, where it leaves the prompts to prefill.
+AttentionParams WithoutPrompts(AttentionParams params) {
+  const bool has_prompts =
+      hopper::LooksMixed(params) || params.q_rows / params.batch >= params.least_queries;
+  if (params.batch > 1 && has_prompts) params.q_rows = params.batch;
+  return params;
 }
 
 // The kernel counts rows, and the blocks of keys of all tiles, in 32 bits. Its smallest tiles and
@@ -87,6 +90,28 @@ absl::Status CheckWork(const HopperAttentionProblem& problem) {
   return absl::OkStatus();
 }
 
+// Whether no step writes what the kernel reads to schedule its work, which it can then do early.
+bool HasConstantOptions(const HopperAttentionProblem& problem, const VariantBuilder& builder) {
+  const v1::Attention& attention = problem.attention;
+  const auto is_constant = [&](bool is_present, int64_t id) {
+    return !is_present || builder.IsReadOnly(static_cast<ValueId>(id));
+  };
+  for (const Value* operand : {&problem.q, &problem.k}) {
+    if (operand->ragged && !builder.IsReadOnly(operand->ragged->offsets)) return false;
+  }
+  if (attention.has_page_table()) {
+    // Any other table is copied first.
+    const Value& table = builder.value(attention.page_table());
+    if (table.type != DataType::kInt32 || !table.IsContiguous()) return false;
+  }
+  return is_constant(attention.has_page_table(), attention.page_table()) &&
+         is_constant(attention.has_sinks(), attention.sinks()) &&
+         is_constant(attention.has_v_scale(), attention.v_scale()) &&
+         is_constant(attention.has_q_lens(), attention.q_lens()) &&
+         is_constant(attention.has_kv_lens(), attention.kv_lens()) &&
+         is_constant(attention.has_q_offset(), attention.q_offset());
+}
+
 }  // namespace
 
 absl::Status HopperDecodeSupports(const Operation& operation, const VariantBuilder& builder) {
@@ -95,7 +120,8 @@ absl::Status HopperDecodeSupports(const Operation& operation, const VariantBuild
   ABSL_RETURN_IF_ERROR(CheckLengths(operation, builder));
   ABSL_RETURN_IF_ERROR(CheckWork(problem));
   if (problem.drops()) return Decline("it takes no dropout");
-  return problem.CheckHalfTypes();
+  ABSL_RETURN_IF_ERROR(problem.CheckHalfTypes());
+  return problem.CheckFp8CacheRows();
 }
 
 absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& builder) {
@@ -106,28 +132,31 @@ absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& build
                                   builder.device().processors)});
   std::optional<ValueId> sequences;
   std::optional<HopperPrefill> prefill;
+  const int most_queries = HopperPrefill::ReadsInPlace(problem) ? kHalfAWarpOfQueries : kFewQueries;
   if (MayBeMixed(problem) && HopperPrefillSupports(operation, builder).ok()) {
-    builder.Note(absl::StrCat("leaves sequences of more than ", kFewQueries,
+    builder.Note(absl::StrCat("leaves sequences of more than ", most_queries,
                               " queries to flash_attn/hopper"));
     sequences = builder.Temporary(DataType::kUint8, {problem.batch, int64_t{sizeof(Sequence)}});
-    prefill.emplace(problem, builder);
+    prefill.emplace(problem, /*multiplies_fp8=*/false, builder);
   }
   AttentionOperands::Needs needs = problem.HalfNeeds();
   needs.checks_sequences = true;
+  const bool options_are_constant = HasConstantOptions(problem, builder);
   return LowerHopperAttention(
       operation, needs, builder, [=](auto& operands, auto& context, hopper::Launch launch) {
         AttentionParams params = operands.Resolve(context);
         SequenceCheck check = operands.ResolveCheck(context);
-        const bool is_mixed = sequences && NeedsPrefill(params, launch.multiprocessors);
+        const bool is_mixed = sequences && NeedsPrefill(params);
         if (is_mixed) {
-          params.least_queries = kFewQueries + 1;
+          params.least_queries = most_queries + 1;
           params.sequences = check.sequences = static_cast<Sequence*>(context[sequences].data);
         }
         const cudaError_t error =
-            hopper::LaunchDecode(params, check, context[scratch].data, launch);
+            hopper::LaunchDecode(is_mixed ? WithoutPrompts(params) : params, check,
+                                 options_are_constant, context[scratch].data, launch);
         if (error != cudaSuccess || !is_mixed) return error;
         launch.dependent = true;
-        return prefill->Launch(params, context, launch);
+        return prefill->Launch(params, /*check=*/{}, context, launch);
       });
 }
 

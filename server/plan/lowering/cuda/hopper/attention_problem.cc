@@ -23,8 +23,11 @@ absl::Status HopperAttentionProblem::CheckHalfTypes() const {
   if (!IsHalf(o_type) || !fits(q_type) || !fits(k_type) || v_type != k_type) {
     return DeclineTypes("a 16-bit o, and inputs of its type or FP8, with k and v alike");
   }
+  return absl::OkStatus();
+}
+
+absl::Status HopperAttentionProblem::CheckFp8CacheRows() const {
   if (!IsOcpFp8(k_type)) return absl::OkStatus();
-  // Copying an FP8 cache would cost more than a kernel saves.
   for (const Value* cache : {&k, &v}) {
     if (!cache->HasAlignedRows(hopper::kRowAlignmentBytes) ||
         !cache->dim(-1).IsMultipleOf(hopper::kRowAlignmentBytes)) {

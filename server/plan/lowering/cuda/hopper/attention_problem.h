@@ -28,11 +28,18 @@ struct HopperAttentionProblem : AttentionProblem {
 
   int widest_head_dim() const { return static_cast<int>(std::max(head_dim, v_head_dim)); }
   bool drops() const { return attention.training() && attention.dropout() > 0; }
+  int64_t mean_queries() const {
+    return q.ragged ? CeilDiv(q_rows, std::max<int64_t>(batch, 1)) : q_rows;
+  }
+  int64_t mean_rows() const { return mean_queries() * (heads / kv_heads); }
+  int64_t mean_keys() const { return k.ragged ? CeilDiv(keys, std::max<int64_t>(batch, 1)) : keys; }
 
   // What every one of the kernels needs.
   absl::Status CheckDeviceAndSize(const DeviceInfo& device) const;
   // For the kernels that multiply in o's 16-bit type, and what those need of their operands.
   absl::Status CheckHalfTypes() const;
+  // Whether TMA can read an FP8 cache where it is.
+  absl::Status CheckFp8CacheRows() const;
   AttentionOperands::Needs HalfNeeds() const;
   absl::Status DeclineTypes(std::string_view taken) const;
 
