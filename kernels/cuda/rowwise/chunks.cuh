@@ -38,10 +38,14 @@ enum class Access : uint8_t {
 };
 
 // One thread's share of a chunk: kMoves loads or stores of kWidth elements.
-template <Access kHow, int kWidth, int kMoves>
+//
+// With a kPlainType the rows are plain: every operand has that type, one stride leads from row to
+// row, and a group has one chunk. Finding that out would take most of a thread's instructions.
+template <Access kHow, int kWidth, int kMoves, DataType kPlainType = DataType::kUnset>
 class Chunk {
  public:
   static constexpr Access kAccess = kHow;
+  static constexpr bool kIsPlain = kPlainType != DataType::kUnset;
   // The thread's element i is in its row number i % kRows.
   static constexpr int kRows = kAccess == Access::kAcross ? kWidth : 1;
   // How much of a row one member takes.
@@ -84,7 +88,7 @@ class Chunk {
   // Calls visit(i, element) for each element.
   template <typename Visit>
   __device__ void Read(const Row& row, float padding, Visit visit) const {
-    WithFloatRowType(row.type, [&](auto type) {
+    WithTypeOf(row, [&](auto type) {
       using Move = Packed<decltype(type)::value, kWidth>;
       using Edge = Packed<decltype(type)::value, 1>;
       using Code = typename Move::Code;
@@ -115,7 +119,7 @@ class Chunk {
   // The same for a contiguous row whose aligned addresses may be elsewhere than x's.
   template <typename Visit>
   __device__ void ReadUnaligned(const Row& row, Visit visit) const {
-    WithFloatRowType(row.type, [&](auto type) {
+    WithTypeOf(row, [&](auto type) {
       using Element = Packed<decltype(type)::value, 1>;
       using Code = typename Element::Code;
       ForEachIndex<kCount>([&](int i) {
@@ -134,7 +138,7 @@ class Chunk {
   }
 
   __device__ void Store(const Row& row, const Values& values) const {
-    WithFloatRowType(row.type, [&](auto type) {
+    WithTypeOf(row, [&](auto type) {
       using Move = Packed<decltype(type)::value, kWidth>;
       using Edge = Packed<decltype(type)::value, 1>;
       using Code = typename Move::Code;
@@ -152,6 +156,15 @@ class Chunk {
   static constexpr int kInner = kMoves * kWidth;
   static constexpr int kAlong = kWidth / kRows;  // A move's elements in one row.
   static constexpr int kAbsent = INT32_MAX;
+
+  template <typename Body>
+  __device__ static void WithTypeOf(const Row& row, Body body) {
+    if constexpr (kIsPlain) {
+      WithType<kPlainType>(row.type, body);
+    } else {
+      WithFloatRowType(row.type, body);
+    }
+  }
 
   __device__ static int Step() { return RowGroup::size() * kAlong; }
   __device__ static int64_t Stride(const Row& row) { return kAlong == 1 ? row.stride : 1; }

@@ -6,6 +6,7 @@
 //   RowView x;
 //   static constexpr int kRowsAcross;    // How many rows a thread takes if they lie side by side.
 //   static constexpr bool kNeedsWholeRow;  // Its parts then belong to the blocks of one cluster.
+//   static constexpr bool kHasPlainKernels;  // For each type: see Chunk.
 //   Layouts layouts() const;
 //   bool writes_float32() const;  // For FollowEarlierKernels.
 //   template <typename Share> void Run(const RowTask&) const;
@@ -82,13 +83,15 @@ struct Layouts {
   bool vectors = false;
   bool inner_vectors = false;
   bool across = false;
+  bool one_type = false;
 };
 
 // For an op that reads or writes whole rows of these two alone.
 inline Layouts LayoutsOf(const RowView& x, const RowView& y, int rows_across) {
   return {.vectors = x.HasVectors(kFragmentSize) && y.HasVectors(kFragmentSize),
           .inner_vectors = x.IsAlignedLike(y, kFragmentSize),
-          .across = x.HasVectorsAcross(rows_across) && y.HasVectorsAcross(rows_across)};
+          .across = x.HasVectorsAcross(rows_across) && y.HasVectorsAcross(rows_across),
+          .one_type = x.type == y.type};
 }
 
 // Nothing, unless the op computes in float32 and the first `whole` operands have types for a Chunk.
@@ -104,17 +107,25 @@ inline std::optional<RowSpace> FloatRowSpace(DataType number, int whole,
 namespace float_rows_internal {
 
 inline constexpr int kLargeShare = 4 * kFragmentSize;
+// Several such blocks share a processor, so one can load while another waits for its cluster.
+inline constexpr int64_t kThreadsInCluster = 256;
 
 // An op that writes rows holds a share while it moves another. With fewer registers it would spill.
 template <typename Share, typename Op>
-constexpr int kRegisters = Share::kCount >= kLargeShare && Op::kNeedsWholeRow ? 80 : 64;
+constexpr int kRegisters =
+    Share::kCount >= kLargeShare && Op::kNeedsWholeRow && !Share::kIsPlain ? 80 : 64;
 
 template <typename Share, typename Op>
 __global__ void __maxnreg__((kRegisters<Share, Op>))
     FloatRowsKernel(const __grid_constant__ Op op, const __grid_constant__ RowGrid grid) {
-  const RowTask task(grid, Share::kRows);
+  const RowTask task(grid, Share::kRows, Share::kIsPlain);
   FollowEarlierKernels(op.writes_float32());
   op.template Run<Share>(task);
+}
+
+// The smallest group of neighbouring threads that has as many members.
+inline unsigned MembersFor(int64_t needed) {
+  return needed > kWarpSize ? RoundUp(needed, kWarpSize) : PowerOfTwoFor(needed, kWarpSize);
 }
 
 // `least_across` neighbouring groups take neighbouring rows, or more if the groups are small.
@@ -133,7 +144,12 @@ cudaError_t LaunchAs(const Op& op, const RowSpace& space, int64_t parts, unsigne
   int64_t most_members =
       has_large_blocks ? RowGroup::kMaxThreads : RowGroup::kMaxThreadsAcross / least_across;
   unsigned cluster_blocks = 1;
-  if (Op::kNeedsWholeRow && HasHopperCode<kKernel>()) {  // Few long rows fill the device so.
+  if constexpr (Share::kIsPlain) {
+    if (space.length() > most_members * Share::kShare) {  // A cluster holds it.
+      parts = cluster_blocks = PowerOfTwoFor(
+          CeilDiv(space.length(), kThreadsInCluster * Share::kShare), kMaxClusterBlocks);
+    }
+  } else if (Op::kNeedsWholeRow && HasHopperCode<kKernel>()) {  // Few long rows fill the device so.
     const int64_t most = std::bit_floor<uint64_t>(
         std::clamp<int64_t>((is_alone ? 1 : 2) * kFewBlocks / least_blocks, 1, kMaxClusterBlocks));
     parts = cluster_blocks =
@@ -146,8 +162,7 @@ cudaError_t LaunchAs(const Op& op, const RowSpace& space, int64_t parts, unsigne
   // The fewest members that take the part in the fewest chunks.
   const int64_t shares = CeilDiv(std::min(grid.part_length, grid.length), Share::kShare);
   const int64_t needed = CeilDiv(shares, std::max<int64_t>(CeilDiv(shares, most_members), 1));
-  const unsigned members = is_alone && needed > kWarpSize ? RoundUp(needed, kWarpSize)
-                                                          : PowerOfTwoFor(needed, most_members);
+  const unsigned members = is_alone ? MembersFor(needed) : PowerOfTwoFor(needed, most_members);
   const unsigned block_groups = std::max(kLeastThreads / members, least_across);
   // blockDim.z is at most 64, and groups of one member need no order.
   const bool uses_x = least_across > 1 || members == 1;
@@ -159,6 +174,33 @@ cudaError_t LaunchAs(const Op& op, const RowSpace& space, int64_t parts, unsigne
   return LaunchOverlapped<kKernel>(shape, site, op, grid);
 }
 
+// Nothing, if neither a block nor a cluster can hold a row as vectors.
+template <DataType kType, typename Op>
+std::optional<cudaError_t> LaunchPlain(const Op& op, const RowSpace& space, bool small_shares,
+                                       LaunchSite site) {
+  using enum Access;
+  constexpr int kWidth = IsHalf(kType) ? kFragmentSize : kFragmentSize / 2;
+  constexpr int kMediumShare = 3 * kFragmentSize;  // Many widths are three times a power of two.
+  using Small = Chunk<kVector, kWidth, kFragmentSize / kWidth, kType>;
+  using Medium = Chunk<kVector, kWidth, kMediumShare / kWidth, kType>;
+  using Large = Chunk<kVector, kWidth, kLargeShare / kWidth, kType>;
+
+  const int64_t length = space.length();
+  int64_t most_members = Op::kNeedsWholeRow ? RowGroup::kMaxThreads : RowGroup::kMaxThreadsAcross;
+  if (Op::kNeedsWholeRow && HasHopperCode<FloatRowsKernel<Large, Op>>()) {
+    most_members = kThreadsInCluster * kMaxClusterBlocks;
+  }
+  const int share = small_shares ? kFragmentSize : kLargeShare;
+  if (length % kWidth != 0 || length > most_members * share) return std::nullopt;
+  if (small_shares) return LaunchAs<Small>(op, space, 1, 1, site);
+
+  const auto room = [&](int64_t each) { return each * MembersFor(CeilDiv(length, each)); };
+  const bool is_medium = length <= int64_t{RowGroup::kMaxThreadsAcross} * kMediumShare &&
+                         room(kMediumShare) < room(kLargeShare);
+  return is_medium ? LaunchAs<Medium>(op, space, 1, 1, site)
+                   : LaunchAs<Large>(op, space, 1, 1, site);
+}
+
 }  // namespace float_rows_internal
 
 // Each row is cut into `parts` parts, which is 1 if the op needs whole rows.
@@ -167,6 +209,7 @@ cudaError_t LaunchFloatRowOp(const Op& op, const RowSpace& space, int64_t parts,
   using enum Access;
   using float_rows_internal::kLargeShare;
   using float_rows_internal::LaunchAs;
+  using float_rows_internal::LaunchPlain;
   constexpr int kWidth = kFragmentSize;
   constexpr int64_t kFewElements = 1 << 20;
   constexpr int64_t kEnoughBlocks = 256;
@@ -195,6 +238,16 @@ cudaError_t LaunchFloatRowOp(const Op& op, const RowSpace& space, int64_t parts,
   const bool small_shares =
       length < 2 * kLargeShare ||
       (space.rows() * space.length() <= kFewElements && length <= RowGroup::kMaxThreads * kWidth);
+  if constexpr (Op::kHasPlainKernels) {
+    if (layouts.vectors && layouts.one_type && parts == 1 && space.dim(0) == space.rows()) {
+      using enum DataType;
+      const auto launch = op.x.type == kBFloat16  ? LaunchPlain<kBFloat16, Op>
+                          : op.x.type == kFloat16 ? LaunchPlain<kFloat16, Op>
+                                                  : LaunchPlain<kFloat32, Op>;
+      if (const std::optional<cudaError_t> error = launch(op, space, small_shares, site))
+        return *error;
+    }
+  }
   if (layouts.vectors && space.length() % kWidth == 0) {
     if (!small_shares && op.x.type == DataType::kFloat32) {  // Neighbours share each sector.
       return LaunchAs<Chunk<kVector, kWidth / 2, 2 * kLargeShare / kWidth>>(op, space, parts, 1,

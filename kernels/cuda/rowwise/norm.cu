@@ -11,12 +11,14 @@ namespace {
 struct Norm {
   static constexpr int kRowsAcross = 1;
   static constexpr bool kNeedsWholeRow = true;
+  static constexpr bool kHasPlainKernels = true;
 
   Layouts layouts() const {
     Layouts layouts = LayoutsOf(x, y, kRowsAcross);
     for (const RowView& weights : {scale, bias}) {
       layouts.vectors &= weights.HasVectors(kFragmentSize);
       layouts.inner_vectors &= weights.HasVectors(1);
+      layouts.one_type &= !weights.present() || weights.type == x.type;
     }
     return layouts;
   }
@@ -28,13 +30,24 @@ struct Norm {
   template <typename Share>
   __device__ void Run(const RowTask& task) const {
     const Row in = task.Part(x);
-    if constexpr (Share::kCount == kFragmentSize) {  // A short kernel would wait for them in turn.
+    // A short kernel would wait for x and the weights in turn.
+    constexpr bool kIsShort = Share::kCount == kFragmentSize;
+    [[maybe_unused]] typename Share::Values scales;
+    [[maybe_unused]] typename Share::Values biases;
+    if constexpr (kIsShort && Share::kIsPlain) {
+      const auto load = [&](const RowView& weights, float absent) {
+        return Share(in, 0, weights.present() ? task.length() : 0).Load(task.Part(weights), absent);
+      };
+      scales = load(scale, 1);
+      biases = load(bias, -0.0F);
+    } else if constexpr (kIsShort) {
       const Share chunk(in, 0, task.length());
       if (scale.present()) chunk.Prefetch(task.Part(scale));
       if (bias.present()) chunk.Prefetch(task.Part(bias));
     }
-    const bool is_held = task.length() <= Share::Length();
+    const bool is_held = task.IsOneChunk<Share>();
     typename Share::Values values = {};
+    if constexpr (Share::kIsPlain) values = Share(in, 0, task.length()).Load(in, 0);
     float center = 0;
     float factor = 0;
     // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.
@@ -42,7 +55,7 @@ struct Norm {
     for (int power = centered ? 1 : 2; power <= 2; ++power) {
       float sum = 0;
       task.ForEachChunk<Share>(in, [&](const Share& chunk) {
-        if (!is_held || power == 1 || !centered) values = chunk.Load(in, 0);
+        if (!Share::kIsPlain && (!is_held || power == 1 || !centered)) values = chunk.Load(in, 0);
         const auto square = [&](int i) {
           return chunk.Has(i) ? (values[i] - center) * (values[i] - center) : 0;
         };
@@ -64,8 +77,12 @@ struct Norm {
       };
       if (!is_held) values = chunk.Load(in, 0);
       ForEachIndex<Share::kCount>([&](int i) { values[i] = (values[i] - center) * factor; });
-      if (scale.present()) read(scale, [&](int i, float weight) { values[i] *= weight; });
-      if (bias.present()) read(bias, [&](int i, float weight) { values[i] += weight; });
+      if constexpr (kIsShort && Share::kIsPlain) {
+        ForEachIndex([&](int i) { values[i] = __fmul_rn(values[i], scales[i]) + biases[i]; });
+      } else {
+        if (scale.present()) read(scale, [&](int i, float weight) { values[i] *= weight; });
+        if (bias.present()) read(bias, [&](int i, float weight) { values[i] += weight; });
+      }
       chunk.Store(task.Part(y), values);
     });
     if (!task.leads() || blockIdx.y != 0) return;

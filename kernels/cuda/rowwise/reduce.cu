@@ -13,6 +13,7 @@ namespace {
 struct Reduce {
   static constexpr int kRowsAcross = 8;
   static constexpr bool kNeedsWholeRow = false;
+  static constexpr bool kHasPlainKernels = true;
 
   Layouts layouts() const { return LayoutsOf(x, x, kRowsAcross); }
 
@@ -73,6 +74,7 @@ __device__ void StoreIndex(const Row& row, int64_t offset, int64_t index) {
 struct Argmax {
   static constexpr int kRowsAcross = 4;
   static constexpr bool kNeedsWholeRow = false;
+  static constexpr bool kHasPlainKernels = false;
 
   Layouts layouts() const { return LayoutsOf(x, x, kRowsAcross); }
 

@@ -14,13 +14,15 @@ namespace kernelwire::cuda {
 // group past the last row gets an empty one, since it still has to reach the barriers.
 class RowTask {
  public:
-  __device__ RowTask(const RowGrid& grid, int rows)
+  __device__ RowTask(const RowGrid& grid, int rows, bool is_plain = false)
       : exists_(RowGroup::index() < grid.rows / rows),
         begin_(blockIdx.y * grid.part_length),
         length_(exists_
                     ? static_cast<int>(max(min(grid.length - begin_, grid.part_length), int64_t{0}))
                     : 0) {
     uint32_t row = exists_ ? RowGroup::index() * rows : 0;
+    coordinates_ = {row, 0, 0};
+    if (is_plain) return;  // See Chunk.
     coordinates_[0] = grid.inner_dims[0].Take(row);
     coordinates_[1] = grid.inner_dims[1].Take(row);
     coordinates_[2] = row;
@@ -39,10 +41,20 @@ class RowTask {
   }
   __device__ Row Part(const RowView& view) const { return From(view, begin_); }
 
+  // Whether the group's registers hold all of the part.
+  template <typename Share>
+  __device__ bool IsOneChunk() const {
+    return Share::kIsPlain || length_ <= Share::Length();
+  }
+
   template <typename Share, typename Visit>
   __device__ void ForEachChunk(const Row& x, Visit visit) const {
+    if constexpr (Share::kIsPlain) {
+      visit(Share(x, 0, length_));
+    } else {
 #pragma unroll 1
-    for (int at = 0; at < length_; at += Share::Length()) visit(Share(x, at, length_));
+      for (int at = 0; at < length_; at += Share::Length()) visit(Share(x, at, length_));
+    }
   }
 
  private:

@@ -33,6 +33,7 @@ struct ExpSum {
 struct Softmax {
   static constexpr int kRowsAcross = 4;
   static constexpr bool kNeedsWholeRow = true;
+  static constexpr bool kHasPlainKernels = true;
 
   Layouts layouts() const {
     return LayoutsOf(x, result == Result::kLogSumExp ? x : y, kRowsAcross);
@@ -72,7 +73,7 @@ struct Softmax {
                     SoftmaxRows::LogSumExp(whole[row].largest, whole[row].sum));
       });
     }
-    const bool is_held = task.length() <= Share::Length();
+    const bool is_held = task.IsOneChunk<Share>();
     PerRow<Share> factors;  // Or what to subtract.
     ForEachIndex<kRows>([&](int row) {
       const float share = (is_held ? own[row].ScaleTo(whole[row]) : 1) / whole[row].sum;

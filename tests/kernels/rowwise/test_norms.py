@@ -16,6 +16,10 @@ SHAPES = [(3, 1), (5, 7), (2, 3, 256), (3, 769), (2, 4096), (2, 9001), (1100, 26
 SHAPES += [(260, 32, 128), (2, 16_392)]
 # Rows that are vectors between ragged ends, and rows too long for a whole cluster's registers.
 SHAPES += [(5400, 197), (3, 50_257), (1, 140_000)]
+# Many rows that fill each thread's 24 elements, or leave some of its 32 empty.
+SHAPES += [(2800, 384), (160, 6664)]
+# Short rows with and without vectors of float32, and many rows that each take a cluster.
+SHAPES += [(300, 12), (90, 77), (130, 16_392)]
 OTHER_AXES = [((70, 3, 9), 0), ((2, 300, 5), 1), ((600, 40), 0), ((3, 5, 136), 1), ((9000, 8), 0)]
 
 

@@ -19,6 +19,10 @@ CASES = [
     ((66_000, 2), (1,)),
     ((3, 150, 70), (1,)),
     ((4200, 256), (1,)),
+    ((2800, 384), (1,)),
+    ((7, 136), (1,)),
+    ((300, 4), (1,)),
+    ((90, 77), (1,)),
     ((5400, 197), (1,)),
     ((3, 9, 136), (1,)),
     ((2, 40_001), (1,)),
@@ -81,6 +85,8 @@ def test_argmax_takes_the_first_largest_of_any_type(client, rng, dtype):
     # Random codes bring ties and NaNs, both of which NumPy treats as we do.
     for shape, axis in [
         ((40, 9), 1),
+        ((7, 136), 1),
+        ((2800, 376), 1),
         ((300, 5), 0),
         ((600, 70), 0),
         ((700, 72), 0),
