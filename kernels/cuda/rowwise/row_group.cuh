@@ -65,14 +65,21 @@ struct RowGroup {
     return value;
   }
 
+  // How many members of a group each of its warps has. Their ranks are consecutive.
+  __device__ static int size_in_warp() {
+    return min(size(), static_cast<int>(Step() / blockDim.x));
+  }
+
   template <typename Number>
   struct Sums {
-    Number before;  // Of the members of lower rank.
+    Number before;  // Of the lower ranks.
     Number total;
   };
 
+  // Over the members in this thread's warp. Only that warp must call it.
   template <typename Number>
-  __device__ static Sums<Number> Scan(Number value) {
+  __device__ static Sums<Number> ScanInWarp(Number value) {
+    if (blockDim.x >= kWarpSize) return {0, value};
     const int lanes = static_cast<int>(min(Span(), kWarpSize));
     const unsigned lane = Own() & (lanes - 1);
     const auto from_below = [&](Number x, unsigned distance) {
@@ -83,17 +90,19 @@ struct RowGroup {
     for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
       if (distance >= blockDim.x && distance < Span()) value += from_below(value, distance);
     }
-    Sums<Number> sums = {blockDim.x < kWarpSize ? from_below(value, blockDim.x) : 0, 0};
-    // The last member in each warp has its total.
-    const unsigned last = min(Span(), Step()) - blockDim.x + threadIdx.x;
-    if (Span() <= Step()) {
-      sums.total = size() == 1 ? value : __shfl_sync(~0U, value, static_cast<int>(last), lanes);
-      return sums;
-    }
+    const auto last = static_cast<int>(lanes - blockDim.x + threadIdx.x);
+    return {from_below(value, blockDim.x), __shfl_sync(~0U, value, last, lanes)};
+  }
+
+  // Over the group's warps. The members in each have the same value.
+  template <typename Number>
+  __device__ static Sums<Number> ScanWarps(Number value) {
+    if (Span() <= Step()) return {0, value};
     const Number* of_span = Publish(value);
+    Sums<Number> sums = {0, 0};
 #pragma unroll 4
-    for (unsigned i = last; i < Span(); i += Step()) {
-      if ((i ^ Own()) < Step()) sums.before += sums.total;
+    for (unsigned i = Own() & (Step() - 1); i < Span(); i += Step()) {
+      if (i == Own()) sums.before = sums.total;
       sums.total += of_span[i];
     }
     __syncthreads();  // The next call overwrites it.

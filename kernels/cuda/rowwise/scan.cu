@@ -1,6 +1,10 @@
-// A group of threads walks along its row. In each step every member takes a fragment, the group
-// scans the fragments' sums, and each member adds its own elements to what came before. Where rows
-// are too few to fill the device they are cut into parts, and a first launch sums each part.
+// A warp walks along its stretch of a row. In each step every member takes a fragment, the warp
+// scans the fragments' sums, and each member adds its own elements to what came before.
+//
+// Where rows are too few to fill the device, a row has a group of warps, or is cut into parts with
+// a group each. Warps then sum their stretches first, and scan them out of the cache. A part posts
+// its total, and waits for those of all earlier parts. Unlike a decoupled look-back, that adds in
+// the same order in every run.
 
 #include <algorithm>
 #include <array>
@@ -8,6 +12,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/cuda/for_each.cuh"
 #include "kernels/cuda/overlapped_launch.cuh"
 #include "kernels/cuda/rowwise/row_task.cuh"
 #include "kernels/cuda/rowwise/scan.h"
@@ -99,46 +104,108 @@ __device__ void WithOutputType(DataType type, Body body) {
     return WithType<kInt64, kInt32>(type, body);
 }
 
+// Where a part's total is posted. Each word has half of it and a flag, so it needs no fence.
+struct alignas(16) Mailbox {
+  static constexpr uint64_t kPosted = uint64_t{1} << 32;
+  static constexpr unsigned kPollNanoseconds = 200;
+
+  template <typename Sum>
+  __device__ void Post(Sum total) {
+    const auto bits = std::bit_cast<uint64_t>(total);
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(this), "l"(kPosted | bits % kPosted), "l"(kPosted | bits >> 32)
+                 : "memory");
+  }
+
+  // A block waits only for those of lower index. Like CUB's scans, this relies on blocks starting
+  // in that order, which GPUs do although CUDA does not promise it.
+  template <typename Sum>
+  __device__ Sum Await() const {
+    uint64_t low = 0;
+    uint64_t high = 0;
+    while (true) {
+      asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                   : "=l"(low), "=l"(high)
+                   : "l"(this)
+                   : "memory");
+      if ((low & high & kPosted) != 0) return std::bit_cast<Sum>(high << 32 | low % kPosted);
+      __nanosleep(kPollNanoseconds);
+    }
+  }
+
+  std::array<uint64_t, kScanWordsPerPart> words;
+};
+
+struct EmptyMailboxes {
+  int64_t items() const { return count; }
+  __device__ static bool writes_float32() { return false; }
+  __device__ void operator()(int64_t item) const { mailboxes[item] = {}; }
+
+  Mailbox* mailboxes;
+  int64_t count;
+};
+
 struct Params {
   RowGrid grid;
   RowView x;
-  RowView y;  // Without it, the kernel writes the totals.
-  RowView totals;
+  RowView y;
+  RowView mailboxes;
   bool exclusive;
 };
+
+// Posts the total of the group's part, and returns that of the earlier parts.
+template <typename Sum>
+__device__ Sum ExchangeTotals(const RowTask& task, const RowView& view, Sum total) {
+  auto* mailboxes = reinterpret_cast<Mailbox*>(task.From(view, 0).At<uint64_t>(0));
+  if (task.leads()) mailboxes[blockIdx.y].Post(total);
+  __syncwarp();
+  // If all members polled from the start, they would slow the posts down.
+  if (task.leads() && blockIdx.y > 0) mailboxes[blockIdx.y - 1].Await<Sum>();
+  __syncthreads();
+  Sum earlier = 0;
+  for (unsigned part = RowGroup::rank(); part < blockIdx.y; part += RowGroup::size()) {
+    earlier += mailboxes[part].Await<Sum>();
+  }
+  return RowGroup::Reduce(earlier, [](Sum u, Sum v) { return u + v; });
+}
 
 template <typename Sum>
 __global__ void __launch_bounds__(RowGroup::kMaxThreads, 2)
     ScanKernel(const __grid_constant__ Params params) {
   const RowTask task(params.grid, 1);
-  FollowEarlierKernels(params.y.type == kFloat32);
+  const int lanes = RowGroup::size_in_warp();
+  const int step = lanes * kFragmentSize;
+  const int all_steps = RowGroup::size() * kFragmentSize;
+  const int stretch =
+      (static_cast<int>(params.grid.part_length) + all_steps - 1) / all_steps * step;
+  const int first = RowGroup::rank() / lanes * stretch + RowGroup::rank() % lanes * kFragmentSize;
   const Row in = task.Part(params.x);
   const Row out = task.Part(params.y);
-  Sum* totals = task.From(params.totals, 0).At<Sum>(0);
-  const auto plus = [](Sum u, Sum v) { return u + v; };
-  const bool only_sums = !params.y.present();
+  FollowEarlierKernels(params.y.type == kFloat32);
 
-  Sum carry = 0;
-  if (!only_sums && blockIdx.y > 0) {
-    for (unsigned part = RowGroup::rank(); part < blockIdx.y; part += RowGroup::size())
-      carry += totals[part];
-    carry = RowGroup::Reduce(carry, plus);
-  }
-  // Groups without a row go along, for the barriers.
-#pragma unroll 1
-  for (int at = 0; at < params.grid.part_length; at += RowGroup::size() * kFragmentSize) {
-    const int index = at + RowGroup::rank() * kFragmentSize;
-    const int count = task.length() - index;
+  const auto load_sums = [&](int index) {
     Fragment<Sum> values;
     WithInputType<Sum>(in.type, [&](auto type) {
-      values = Codes<decltype(type)::value, Sum>::Load(in, index, count);
+      values = Codes<decltype(type)::value, Sum>::Load(in, index, task.length() - index);
     });
     ForEachIndex<kFragmentSize - 1>([&](int i) { values[i + 1] += values[i]; });
-    if (only_sums) {
-      carry += values.back();
-      continue;
-    }
-    const auto [before, total] = RowGroup::Scan(values.back());
+    return values;
+  };
+
+  // Groups without a row go along, for the barriers.
+  Sum carry = 0;
+  if (lanes < RowGroup::size() || gridDim.y > 1) {
+    Sum own = 0;
+#pragma unroll 1
+    for (int index = first; index < first + stretch; index += step) own += load_sums(index).back();
+    const auto [before, total] = RowGroup::ScanWarps(RowGroup::ScanInWarp(own).total);
+    carry = gridDim.y > 1 ? ExchangeTotals(task, params.mailboxes, total) + before : before;
+  }
+#pragma unroll 1
+  for (int index = first; index < first + stretch; index += step) {
+    const Fragment<Sum> values = load_sums(index);
+    const auto [before, total] = RowGroup::ScanInWarp(values.back());
     const Sum start = carry + before;
     carry += total;
     Fragment<Sum> sums;
@@ -146,12 +213,9 @@ __global__ void __launch_bounds__(RowGroup::kMaxThreads, 2)
       sums[i] = start + (!params.exclusive ? values[i] : i > 0 ? values[i - 1] : Sum{0});
     });
     WithOutputType<Sum>(out.type, [&](auto type) {
-      Codes<decltype(type)::value, Sum>::Store(out, index, count, sums);
+      Codes<decltype(type)::value, Sum>::Store(out, index, task.length() - index, sums);
     });
   }
-  if (!only_sums) return;
-  carry = RowGroup::Reduce(carry, plus);
-  if (task.leads()) totals[blockIdx.y] = carry;
 }
 
 RowView Reversed(RowView view, int64_t length) {
@@ -189,13 +253,13 @@ bool SuitsScan(DataType x, DataType y, int rank, int64_t rows, int64_t length) {
 }
 
 cudaError_t LaunchScan(const ScanArgs& args, LaunchSite site) {
-  const std::optional<RowSpace> space = RowSpace::Of({&args.x, &args.y, &args.totals});
+  const std::optional<RowSpace> space = RowSpace::Of({&args.x, &args.y, &args.scratch});
   if (!space) return cudaErrorInvalidValue;
-  const int64_t parts = args.totals.present() ? args.totals.dim(-1) : 1;
+  const int64_t parts = args.scratch.present() ? args.scratch.dim(-1) / kScanWordsPerPart : 1;
   Params params = {.grid = RowGrid(*space, parts),
                    .x = space->View(args.x),
                    .y = space->View(args.y),
-                   .totals = space->View(args.totals),
+                   .mailboxes = space->View(args.scratch),
                    .exclusive = args.exclusive};
   const dim3 block = BlockFor(*space, params.x, params.grid, parts);
   if (args.reverse) {
@@ -204,15 +268,13 @@ cudaError_t LaunchScan(const ScanArgs& args, LaunchSite site) {
   }
   const GridShape shape = {.blocks = dim3(CeilDiv(space->rows(), block.x * block.z), parts),
                            .threads = block};
-  const auto launch = [&](const Params& step, LaunchSite at) {
-    return IsFloat(args.x.type) ? LaunchOverlapped<ScanKernel<double>>(shape, at, step)
-                                : LaunchOverlapped<ScanKernel<uint64_t>>(shape, at, step);
-  };
-  if (parts == 1) return launch(params, site);
-  Params summing = params;
-  summing.y = {};
-  const cudaError_t error = launch(summing, site);
-  return error != cudaSuccess ? error : launch(params, {site.stream, /*dependent=*/true});
+  if (parts > 1) {
+    const EmptyMailboxes empty = {static_cast<Mailbox*>(args.scratch.data), space->rows() * parts};
+    if (const cudaError_t error = ForEach(empty, site); error != cudaSuccess) return error;
+    site.dependent = true;
+  }
+  return IsFloat(args.x.type) ? LaunchOverlapped<ScanKernel<double>>(shape, site, params)
+                              : LaunchOverlapped<ScanKernel<uint64_t>>(shape, site, params);
 }
 
 }  // namespace kernelwire::cuda

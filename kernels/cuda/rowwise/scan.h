@@ -10,12 +10,14 @@
 
 namespace kernelwire::cuda {
 
+inline constexpr int kScanWordsPerPart = 2;
+
 // Cumulative sums along rows, in float64 or int64.
 struct ScanArgs {
   TensorRef x;
   TensorRef y;
-  // Optional scratch of that type, with an element for each part that a row is to be cut into.
-  TensorRef totals;
+  // Optional contiguous int64, with kScanWordsPerPart for each part that a row is to be cut into.
+  TensorRef scratch;
   bool exclusive = false;
   bool reverse = false;
 };

@@ -40,6 +40,7 @@ def test_integers_are_exact_and_wrap_around(client, rng, exclusive, reverse):
         assert_same_bits(y, expected_sums(x, axis, exclusive, reverse), (shape, axis))
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int8, np.int32, INT4])
 def test_narrow_integers_sum_to_int64(client, rng, dtype):
     x = random_codes(rng, (3, 70_001), dtype)

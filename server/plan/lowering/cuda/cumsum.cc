@@ -21,12 +21,11 @@ absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
   ABSL_ASSIGN_OR_RETURN(const std::optional<ValueId> x,
                         rows.Input(static_cast<ValueId>(cumsum.x()), "x"));
   const ValueId y = rows.Output(static_cast<ValueId>(cumsum.y()), "y");
-  const std::optional<ValueId> totals =
-      rows.PartResults(*x, IsFloat(input.type) ? DataType::kFloat64 : DataType::kInt64);
+  const std::optional<ValueId> scratch = rows.PartResults(*x, DataType::kInt64, kScanWordsPerPart);
   builder.Emit(
       [=, exclusive = cumsum.exclusive(), reverse = cumsum.reverse()](const StepContext& context) {
         return LaunchStatus(LaunchScan(
-            {context[x], context[y], context[totals], exclusive, reverse}, LaunchSiteIn(context)));
+            {context[x], context[y], context[scratch], exclusive, reverse}, LaunchSiteIn(context)));
       });
   return rows.Finish();
 }
