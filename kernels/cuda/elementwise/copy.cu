@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "kernels/common/indexing/extent.h"
 #include "kernels/common/word.h"
-#include "kernels/cuda/elementwise/pointwise.h"
+#include "kernels/cuda/elementwise/copy.h"
 #include "kernels/cuda/for_each.cuh"
 #include "kernels/cuda/rowwise/packed.cuh"
 
@@ -73,6 +74,76 @@ struct CopyWords {
   Word word;
   Steps steps;
 };
+
+// A copy of a matrix whose rows are whole aligned words of 16 bytes, counted in those.
+struct WordMatrix {
+  static std::optional<WordMatrix> Of(const ElementSpace& space) {
+    const Word word = Word::WidestIn(space, sizeof(uint4));
+    const int64_t words = space.volume / word.elements;
+    const bool suits = space.rank <= 2 && word.elements * word.element_bytes == sizeof(uint4) &&
+                       words < Extent::kSmallIndices;
+    if (!suits) return std::nullopt;
+    return WordMatrix{.from = static_cast<const uint4*>(space.inputs[0].data),
+                      .to = static_cast<uint4*>(space.output.data),
+                      .from_stride = space.inputs[0].strides[1] / word.elements,
+                      .to_stride = space.output.strides[1] / word.elements,
+                      .columns = Extent(space.dims[0] / word.elements),
+                      .words = static_cast<uint32_t>(words)};
+  }
+
+  const uint4* from = nullptr;
+  uint4* to = nullptr;
+  int64_t from_stride = 0;
+  int64_t to_stride = 0;
+  Extent columns;
+  uint32_t words = 0;
+};
+
+// Some of those for one launch. Each has its own blocks, up to its end.
+struct WordMatrices {
+  static constexpr int kMost = 4;
+  static constexpr int kThreads = 128;
+  static constexpr int kWordsPerThread = 2;
+
+  void Add(const WordMatrix& matrix) {
+    blocks += CeilDiv(matrix.words, kThreads * kWordsPerThread);
+    matrices[count] = matrix;
+    ends[count++] = blocks;
+  }
+
+  int count = 0;
+  unsigned blocks = 0;
+  bool are_float32 = false;
+  std::array<unsigned, kMost> ends = {};
+  std::array<WordMatrix, kMost> matrices;
+};
+
+__global__ void __launch_bounds__(WordMatrices::kThreads)
+    CopyMatrices(const __grid_constant__ WordMatrices all) {
+  FollowEarlierKernels(all.are_float32);
+  ForEachIndex<WordMatrices::kMost>([&](int which) {
+    const unsigned first_block = which == 0 ? 0 : all.ends[which - 1];
+    if (blockIdx.x < first_block || blockIdx.x >= all.ends[which]) return;
+    const WordMatrix& matrix = all.matrices[which];
+    constexpr int kWords = WordMatrices::kWordsPerThread;
+    const auto for_each_word = [&](auto visit) {
+      ForEachIndex<kWords>([&](int i) {
+        uint32_t row =
+            ((blockIdx.x - first_block) * kWords + i) * WordMatrices::kThreads + threadIdx.x;
+        const bool exists = row < matrix.words;
+        const uint32_t column = matrix.columns.Take(row);
+        if (exists) visit(i, row, column);
+      });
+    };
+    std::array<uint4, kWords> words = {};
+    for_each_word([&](int i, uint32_t row, uint32_t column) {
+      words[i] = matrix.from[row * matrix.from_stride + column];
+    });
+    for_each_word([&](int i, uint32_t row, uint32_t column) {
+      matrix.to[row * matrix.to_stride + column] = words[i];
+    });
+  });
+}
 
 // In both transposes the output is contiguous along dimension 0, and the input along dimension 1.
 struct Transposed {
@@ -214,6 +285,29 @@ cudaError_t LaunchCopy(ElementSpace space, LaunchSite site) {
     default:
       return Transpose<uint64_t>(space, site);
   }
+}
+
+cudaError_t LaunchCopies(std::span<const ElementSpace> spaces, LaunchSite site) {
+  cudaError_t error = cudaSuccess;
+  WordMatrices waiting;
+  const auto launch_waiting = [&] {
+    error = LaunchOverlapped<CopyMatrices>({waiting.blocks, WordMatrices::kThreads}, site, waiting);
+    waiting = {};
+    site.dependent = true;
+  };
+  for (const ElementSpace& space : spaces) {
+    if (error != cudaSuccess || space.volume == 0) continue;
+    if (const std::optional<WordMatrix> matrix = WordMatrix::Of(space)) {
+      waiting.Add(*matrix);
+      waiting.are_float32 = space.output.type == DataType::kFloat32;
+      if (waiting.count == WordMatrices::kMost) launch_waiting();
+    } else {
+      error = LaunchCopy(space, site);
+      site.dependent = true;
+    }
+  }
+  if (error == cudaSuccess && waiting.count > 0) launch_waiting();
+  return error;
 }
 
 }  // namespace kernelwire::cuda

@@ -26,7 +26,4 @@ constexpr bool IsVectorInputType(DataType type) { return IsVectorType(type) || I
 cudaError_t LaunchVectorPointwise(const PointwiseProgram& program, const ElementSpace& space,
                                   LaunchSite site);
 
-// Copies the bits of the one input, whose type is the output's and fills whole bytes.
-cudaError_t LaunchCopy(ElementSpace space, LaunchSite site);
-
 }  // namespace kernelwire::cuda

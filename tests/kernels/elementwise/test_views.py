@@ -189,6 +189,19 @@ def test_nodes_that_no_output_depends_on_do_not_run(client):
     assert len(explanation.kernels) == 1
 
 
+@pytest.mark.parametrize("rows", [pytest.param(3, marks=pytest.mark.sanitize), 4100])
+def test_concatenate_joins_many_parts_of_any_layout_and_type(client, rng, rows):
+    widths = [1024, 3, 5, 2048, 64, 8, 1, 7, 16, 24, 520]
+    parts = [rng.standard_normal((rows, width)).astype(np.float16) for width in widths]
+    parts[2] = parts[2].astype(np.float32)
+    values = {f"x{i}": part for i, part in enumerate(parts)} | {"x4": parts[4].T.copy()}
+    g = kw.Graph(np.float16)
+    tensors = [g.input_like(name, value) for name, value in values.items()]
+    tensors[4] = g.transpose(tensors[4], (1, 0))
+    g.output("y", g.concatenate(tensors, axis=1, dtype=np.float16))
+    np.testing.assert_array_equal(client.compile(g)(values)["y"], np.concatenate(parts, 1))
+
+
 def test_concatenating_into_a_narrower_type_rounds_once(client):
     g = kw.Graph(np.float32)
     x = g.input("x", [1])

@@ -18,13 +18,8 @@ DataType ExactComputeType(DataType type) {
 }
 
 absl::Status CopyParts(const v1::Concatenate& concatenate, ValueId whole, VariantBuilder& builder) {
-  const Dims& strides = builder.value(whole).strides;
-  Dim begin = 0;
-  for (const int64_t input : concatenate.inputs()) {
-    const Dims& dims = builder.value(input).dims;
-    const ValueId part = builder.View(whole, dims, strides, begin * strides[concatenate.axis()]);
-    ABSL_RETURN_IF_ERROR(builder.Copy(static_cast<ValueId>(input), part));
-    begin = begin + dims[concatenate.axis()];
+  for (const Operation& copy : CopiesOfParts(concatenate, whole, builder)) {
+    ABSL_RETURN_IF_ERROR(builder.Lower(copy));
   }
   return absl::OkStatus();
 }
@@ -57,6 +52,21 @@ Operation CopyOperation(ValueId from, DataType from_type, ValueId to) {
   identity.add_inputs(from);
   identity.set_output(to);
   return operation;
+}
+
+std::vector<Operation> CopiesOfParts(const v1::Concatenate& concatenate, ValueId whole,
+                                     VariantBuilder& builder) {
+  std::vector<Operation> copies;
+  const Dims& strides = builder.value(whole).strides;
+  Dim begin = 0;
+  for (const int64_t input : concatenate.inputs()) {
+    const Value& value = builder.value(input);
+    const ValueId part =
+        builder.View(whole, value.dims, strides, begin * strides[concatenate.axis()]);
+    copies.push_back(CopyOperation(static_cast<ValueId>(input), value.type, part));
+    begin = begin + value.dims[concatenate.axis()];
+  }
+  return copies;
 }
 
 Lowerings CopyLowerings() {

@@ -2,10 +2,15 @@
 
 #include <array>
 #include <span>
+#include <utility>
+#include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/elementwise/copy.h"
 #include "kernels/cuda/elementwise/pointwise.h"
 #include "kernels/cuda/elementwise/quantize.h"
+#include "server/plan/lowering/common/copies.h"
 #include "server/plan/lowering/common/item_lowering.h"
 #include "server/plan/lowering/common/pointwise_chain.h"
 #include "server/plan/lowering/cuda/item_runner.h"
@@ -18,6 +23,33 @@ namespace {
 absl::Status LowerCopy(const Operation& operation, VariantBuilder& builder) {
   builder.Emit([chain = PointwiseChain(operation, builder)](const StepContext& context) {
     return LaunchStatus(LaunchCopy(chain.Resolve(context), LaunchSiteIn(context)));
+  });
+  return absl::OkStatus();
+}
+
+absl::Status SupportsConcatenate(const Operation& operation, const VariantBuilder& builder) {
+  const bool has_bytes = !IsSubByte(builder.value(operation.node.concatenate().output()).type);
+  return has_bytes ? absl::OkStatus() : Decline("");
+}
+
+// The parts that need no conversion share their launches.
+absl::Status LowerConcatenate(const Operation& operation, VariantBuilder& builder) {
+  const v1::Concatenate& concatenate = operation.node.concatenate();
+  std::vector<PointwiseChain> parts;
+  for (const Operation& copy :
+       CopiesOfParts(concatenate, static_cast<ValueId>(concatenate.output()), builder)) {
+    if (SupportsCopy(copy, builder).ok()) {
+      parts.emplace_back(copy, builder);
+    } else {
+      ABSL_RETURN_IF_ERROR(builder.Lower(copy));
+    }
+  }
+  if (parts.empty()) return absl::OkStatus();
+  builder.Emit([parts = std::move(parts)](const StepContext& context) {
+    std::vector<ElementSpace> spaces;
+    spaces.reserve(parts.size());
+    for (const PointwiseChain& part : parts) spaces.push_back(part.Resolve(context));
+    return LaunchStatus(LaunchCopies(spaces, LaunchSiteIn(context)));
   });
   return absl::OkStatus();
 }
@@ -63,6 +95,7 @@ constexpr std::array kLowerings = {
              LowerPointwise<LaunchVectorPointwise>},
     Lowering{v1::Node::kPointwise, "pointwise", SupportsOutputLayout,
              LowerPointwise<LaunchPointwise>},
+    Lowering{v1::Node::kConcatenate, "concatenate", SupportsConcatenate, LowerConcatenate},
     Lowering{v1::Node::kQuantize, "quantize", nullptr, LowerQuantization<QuantizationRunner>},
     Lowering{v1::Node::kDequantize, "dequantize", nullptr, LowerQuantization<QuantizationRunner>},
     Lowering{v1::Node::kIota, "iota", SupportsOutputLayout, LowerIota<ItemRunner>},
