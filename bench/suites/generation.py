@@ -3,7 +3,9 @@
 import contextlib
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,9 +69,12 @@ def time_callers(report: Report, served: ServedModel) -> None:
         model.generate(prompts, 128, Sampling(temperature=1, top_p=0.9), stop_tokens=[])
 
     def time_count(count: int, pool: ThreadPoolExecutor) -> None:
-        run(_prompts(count, 128))
-        together = wall_microseconds(lambda: run(_prompts(count, 128)))
-        apart = wall_microseconds(lambda: list(pool.map(run, [[p] for p in _prompts(count, 128)])))
+        def median_of(call: Callable[[list[list[int]]], object]) -> float:
+            calls = [partial(call, _prompts(count, 128)) for _ in range(3)]
+            return statistics.median(map(wall_microseconds, calls))
+
+        together = median_of(run)
+        apart = median_of(lambda prompts: list(pool.map(run, [[p] for p in prompts])))
         report.row(f"{count} prompts of 128 + 128", "one call", together)
         report.row(f"{count} prompts of 128 + 128", "a caller each", apart)
         report.compare(f"{count} callers against one batch", together, apart)
