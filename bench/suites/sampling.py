@@ -73,9 +73,7 @@ class _Sampler(CompiledGraph):
             sampler_graph(rows, VOCABULARY, typed.proto.io_data_type, *features)
         )
         for tensor in graph.tensors:
-            if tensor.HasField("value"):
-                tensor.name = f"zero{tensor.uid}"
-            elif tensor.name in example:
+            if tensor.name in example:
                 tensor.dims[:] = example[tensor.name].shape
                 del tensor.dim_names[:]
         names = [tensor.name for tensor in graph.tensors if tensor.name]
@@ -93,40 +91,39 @@ def _sampler_inputs(rows: int, **settings: float) -> Tensors:
     numbers = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | settings
     inputs = {name: torch.full([rows], x) for name, x in numbers.items()}
     each = torch.arange(rows)
-    entry_rows = each.repeat_interleave(ADJUSTED_PER_ROW)
-    tokens = torch.randperm(VOCABULARY)[: len(entry_rows)]
+    entries = rows * ADJUSTED_PER_ROW
     inputs |= {
         "top_k": inputs["top_k"].int(),
         "seed": each,
         "position": each,
-        "row_starts": each * VOCABULARY,
-        "entry_row": entry_rows[:, None].int(),
-        "entry_token": tokens.int(),
-        "entry_index": entry_rows * VOCABULARY + tokens,
-        "bias": torch.randn(len(tokens)),
-        "factor": torch.full([len(tokens)], 1.2),
-        "penalty": torch.rand(len(tokens)),
+        "entry_offsets": torch.arange(rows + 1) * ADJUSTED_PER_ROW,
+        "entry_tokens": torch.randperm(VOCABULARY)[:entries].int(),
+        "bias": torch.randn(entries),
+        "factor": torch.full([entries], 1.2),
+        "penalty": torch.rand(entries),
     }
-    scores = torch.empty(rows, VOCABULARY, 1, 1, device="cuda")
-    return {name: tensor.cuda() for name, tensor in inputs.items()} | {"scores": scores}
+    return {name: tensor.cuda() for name, tensor in inputs.items()}
 
 
 def _check_sampler(case: str, plan: _Sampler, inputs: Tensors, **settings: Any) -> None:
     logits = inputs["logits"].float()
     rows, scores = len(logits), logits.clone()
     if "bias" in plan.input_names:
-        biased = scores.flatten()[inputs["entry_index"]] + inputs["bias"]
-        lowered = torch.where(biased < 0, biased * inputs["factor"], biased / inputs["factor"])
-        scores.flatten()[inputs["entry_index"]] = lowered - inputs["penalty"]
+        tokens, bias, factor, penalty = (
+            inputs[name].view(rows, -1) for name in ("entry_tokens", "bias", "factor", "penalty")
+        )
+        biased = scores.gather(1, tokens.long()) + bias
+        lowered = torch.where(biased < 0, biased * factor, biased / factor)
+        scores.scatter_(1, tokens.long(), lowered - penalty)
     drawn = plan.output[:rows, None].long()
     assert _kept(scores, **settings).gather(1, drawn).all(), f"{case}: a dropped token"
     reals = {name: output.view(torch.float32) for name, output in plan.outputs.items()}
-    if "log_sum_exp" in reals:
-        logprobs = (reals["logit"] - reals["log_sum_exp"])[:rows, None]
-        torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, drawn))
-    if "top_logits" in reals:
-        top = reals["top_logits"].view(rows, -1)
-        assert torch.equal(top, logits.topk(top.shape[1]).values), f"{case}: the top logits"
+    logprobs = logits.log_softmax(-1)
+    if "logprobs" in reals:
+        torch.testing.assert_close(reals["logprobs"][:rows, None], logprobs.gather(1, drawn))
+    if "top_logprobs" in reals:
+        top = reals["top_logprobs"].view(rows, -1)
+        torch.testing.assert_close(top, logprobs.topk(top.shape[1]).values)
 
 
 def _time_sampler(report: Report) -> None:

@@ -54,39 +54,4 @@ struct Cluster {
 #endif
 };
 
-// The threads of a cluster, whose blocks are whole warps and a power of two in number.
-class ClusterGroup {
- public:
-  __device__ static int rank() {
-    return static_cast<int>(Cluster::rank() * blockDim.x + threadIdx.x);
-  }
-  __device__ static int size() { return static_cast<int>(Cluster::count() * blockDim.x); }
-  __device__ static constexpr bool stopped() { return false; }
-
-  // Gives each member the largest of all their values. Every member must call it.
-  __device__ static uint64_t Largest(uint64_t value) {
-    __shared__ uint64_t by_warp[kWarpSize];
-    __shared__ uint64_t of_block;
-    value = LargestInWarp(value);
-    if (Lane() == 0) by_warp[Warp()] = value;
-    __syncthreads();
-    if (Warp() == 0) {
-      value = LargestInWarp(threadIdx.x < blockDim.x / kWarpSize ? by_warp[Lane()] : 0);
-      if (Lane() == 0) of_block = value;
-    }
-    Cluster::Sync();
-    value = LargestInWarp(*Cluster::Peer(&of_block, Lane() & (Cluster::count() - 1)));
-    Cluster::Sync();  // The block may now overwrite it, or exit.
-    return value;
-  }
-
- private:
-  __device__ static uint64_t LargestInWarp(uint64_t value) {
-    const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(value >> 32));
-    const uint32_t low =
-        __reduce_max_sync(~0U, value >> 32 == high ? static_cast<uint32_t>(value) : 0);
-    return uint64_t{high} << 32 | low;
-  }
-};
-
 }  // namespace kernelwire::cuda

@@ -26,7 +26,7 @@ constexpr double kSerialStepsPerSecond = 1e7;
 // Without tensor cores, a whole GPU does at least this many operations in the time that one thread
 // takes for one serial step.
 constexpr double kScalarOperationsPerStep = 1000;
-// Top-k and top-p each bisect 64-bit ranks, with a pass over the row for each halving.
+// Top-k and top-p each narrow the tokens in passes over the row, each of which about halves them.
 constexpr double kMaxCutOffPasses = 64;
 constexpr double kUsualCutOffPasses = 8;
 constexpr double kLeastThreadsPerRow = 32;  // Of a long row, or of a query's keys.
@@ -163,7 +163,8 @@ void CostModel::AddTopK(const Graph& graph, const v1::TopK& top_k) {
 
 void CostModel::AddSample(const Graph& graph, const v1::Sample& sample) {
   const TensorInfo& logits = graph.tensors()[sample.logits()];
-  const int cut_offs = (sample.has_top_k() ? 1 : 0) + (sample.has_top_p() ? 1 : 0);
+  const int cut_offs = (sample.has_top_k() ? 1 : 0) + (sample.has_top_p() ? 1 : 0) +
+                       (sample.has_top_tokens() ? 1 : 0);
   const double passes = cut_offs * kUsualCutOffPasses;
   Add(logits.dims, passes, passes * ElementBytes(logits));
   Add({logits.dims.back()}, 0, 0, (1 + cut_offs * kMaxCutOffPasses) / kLeastThreadsPerRow);

@@ -26,6 +26,7 @@ Cases AttentionCases() {
       {paged, "[b,2,4,128]; fp8_e4m3[20,8,1,128]; int32[b,m]; int32[b]"},
       {paged, "[b,1,2,64]; [40,3,1,64]; int32[b,m]; int32[b]"},
       {paged, "[b,40,2,64]; [40,3,1,64]; int32[b,m]; int32[b]"},
+      {paged, "[b,2,2,72]; fp8_e4m3[40,3,1,72]; int32[b,m]; int32[b]"},
       {paged,
        "[12*n,2,64] ragged_offset_uid: 5 ragged_offset_multiplier: 128; [12,16,1,64]; int32[3,m]; "
        "int32[3]; int32[4]"},
@@ -95,6 +96,8 @@ Cases ExpertCases() {
        "[9*n,6]; [9*n,1,72]; [6,72,40] strides: [2880, 1, 72]"},
       {"top_k {x: 1 values: 50 indices: 51 k: 2} | grouped_matmul {a: 2 b: 3 groups: 51 c: 90}",
        "[n,4]; [n,1,64]; fp8_e5m2[4,64,24] strides: [1536, 1, 64]"},
+      {"rms_norm {x: 1 scale: 2 y: 50} | matmul {a: 50 b: 3 c: 90}",
+       "[9*n,1032]; [1032]; [1032,24] strides: [1, 1032]"},
       {"top_k {x: 1 values: 90 indices: 91 k: 20}", "[b,8200]"},
       {"top_k {x: 1 values: 50 indices: 51 k: 2} | softmax {x: 50 y: 52} |"
        "grouped_matmul {a: 2 b: 3 groups: 51 c: 53} |"
@@ -159,6 +162,9 @@ Cases DecoderCases() {
        "int64[1] is_runtime_value: true; [1500,2]"},
       {"sample {logits: 1 tokens: 90 temperature: 2 top_k: 3 top_p: 2 min_p: 2}",
        "[2,25000]; float32[2]; int32[2]"},
+      {"sample {logits: 1 tokens: 90 temperature: 2 entry_offsets: 3 entry_tokens: 4 bias: 5 "
+       "factor: 5 scores: 91 logprobs: 92 top_tokens: 93 top_logprobs: 94 top_count: 3}",
+       "[2,300]; float32[2]; int32[3]; int32[n]; float32[n]"},
       // Indices that are computed, so that no check of the inputs could have seen them.
       {"pointwise {mode: MUL inputs: [2, 2] output: 90} |"
        "gather {data: 1 indices: 90 output: 50 axis: 1 wrap_negative: true} |"

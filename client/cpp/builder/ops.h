@@ -171,7 +171,11 @@ struct CacheAppend : OpOf<v1::CacheAppend> {
 struct Sample : OpOf<v1::Sample> {
   static constexpr Operand kLogits{"logits"}, kTokens{"tokens"};
   static constexpr OptionalOperand kTemperature{"temperature"}, kTopK{"top_k"}, kTopP{"top_p"},
-      kMinP{"min_p"}, kSeed{"seed"}, kOffset{"offset"};
+      kMinP{"min_p"}, kSeed{"seed"}, kOffset{"offset"}, kEntryOffsets{"entry_offsets"},
+      kEntryTokens{"entry_tokens"}, kBias{"bias"}, kFactor{"factor"}, kPenalty{"penalty"},
+      kScores{"scores"}, kLogprobs{"logprobs"}, kTopTokens{"top_tokens"},
+      kTopLogprobs{"top_logprobs"};
+  static constexpr One<int64_t> kTopCount{"top_count"};
 };
 
 struct Quantize : OpOf<v1::Quantize> {

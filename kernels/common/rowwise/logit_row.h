@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "kernels/common/fragment.h"
+#include "kernels/common/rowwise/reductions.h"
 
 namespace kernelwire {
 
@@ -29,13 +30,12 @@ class LogitRow {
   // How many logits lie in aligned whole fragments, from the first on.
   KW_HOST_DEVICE uint32_t length_in_vectors() const { return length_in_vectors_; }
 
-  // A GPU thread does not wait for the load before Decode. The last fragment is padded with
-  // -infinity.
+  // `begin` is inside the row. A GPU thread does not wait for the load before Decode. The last
+  // fragment is padded with -infinity.
   KW_HOST_DEVICE Words Fetch(uint32_t begin) const {
     const bool is_wide = type_ == DataType::kFloat32;
     if (begin < length_in_vectors_)
       return is_wide ? FetchVector<uint32_t>(begin) : FetchVector<uint16_t>(begin);
-    if (begin >= length_) return {};
     return is_wide ? FetchEach<uint32_t>(data_, begin, length_, kFloat32Padding)
                    : FetchEach<uint16_t>(
                          data_, begin, length_,
@@ -48,14 +48,30 @@ class LogitRow {
     return std::bit_cast<Fragment<float>>(words);
   }
 
-  // Calls visit(i, the fragment at begin + i * step) for each i below kCount, with many loads in
-  // flight. A fragment past length_in_vectors() is skipped, or reads as -infinity.
+  KW_HOST_DEVICE float At(uint32_t index) const {
+    if (type_ == DataType::kFloat32) return static_cast<const float*>(data_)[index];
+    return Decode({static_cast<const uint16_t*>(data_)[index]})[0];
+  }
+
+  // Move a fragment of float32 logits at an aligned address.
+  KW_HOST_DEVICE static Words FetchFloats(const float* from) {
+    Vector<float> vector;
+    Vector<float>::Copy(&vector, from);
+    return vector.words;
+  }
+  KW_HOST_DEVICE static void StoreFloats(const Fragment<float>& logits, float* to) {
+    const auto vector = std::bit_cast<Vector<float>>(logits);
+    Vector<float>::Copy(to, &vector);
+  }
+
+  // Calls visit(i, the largest in the fragment at begin + i * step) for each i below kCount, with
+  // many loads in flight. A fragment past length_in_vectors() is skipped, or reads as -infinity.
   template <int kCount, typename Visit>
-  KW_HOST_DEVICE void ReadVectors(uint32_t begin, uint32_t step, Visit visit) const {
+  KW_HOST_DEVICE void ReadMaxima(uint32_t begin, uint32_t step, Visit visit) const {
     using enum DataType;
-    if (type_ == kBFloat16) return ReadVectorsAs<kBFloat16, kCount>(begin, step, visit);
-    if (type_ == kFloat16) return ReadVectorsAs<kFloat16, kCount>(begin, step, visit);
-    ReadVectorsAs<kFloat32, kCount>(begin, step, visit);
+    if (type_ == kBFloat16) return ReadMaximaAs<kBFloat16, kCount>(begin, step, visit);
+    if (type_ == kFloat16) return ReadMaximaAs<kFloat16, kCount>(begin, step, visit);
+    ReadMaximaAs<kFloat32, kCount>(begin, step, visit);
   }
 
  private:
@@ -67,7 +83,7 @@ class LogitRow {
   static constexpr uint32_t kFloat16Padding = 0xFC00;
 
   template <DataType kType, int kCount, typename Visit>
-  KW_HOST_DEVICE void ReadVectorsAs(uint32_t begin, uint32_t step, Visit visit) const {
+  KW_HOST_DEVICE void ReadMaximaAs(uint32_t begin, uint32_t step, Visit visit) const {
     using Code = std::conditional_t<IsHalf(kType), uint16_t, uint32_t>;
     constexpr int kBatch = 128 / sizeof(Vector<Code>);
     constexpr uint32_t kPadding =
@@ -84,14 +100,33 @@ class LogitRow {
             [&](int word) { vectors[i].words[word] = kPadding; });
         if (first < end) Vector<Code>::Copy(&vectors[i], static_cast<const Code*>(data_) + first);
       });
-      ForEachIndex<kBatch>([&](int i) {
-        if constexpr (IsHalf(kType)) {
-          visit(batch * kBatch + i, Widen<kType>(vectors[i].words));
+      ForEachIndex<kBatch>(
+          [&](int i) { visit(batch * kBatch + i, LargestIn<kType>(vectors[i].words)); });
+    });
+  }
+
+  // A GPU compares two 16-bit logits at a time.
+  template <DataType kType, typename Codes>
+  KW_HOST_DEVICE static float LargestIn(const Codes& words) {
+    if constexpr (!IsHalf(kType)) {
+      return LargestOf(std::bit_cast<Fragment<float>>(words));
+    } else {
+#ifdef __CUDA_ARCH__
+      uint32_t pair = words[0];
+      ForEachIndex<kFragmentSize / 2 - 1>([&](int i) {
+        if constexpr (kType == DataType::kBFloat16) {
+          asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(words[i + 1]));
         } else {
-          visit(batch * kBatch + i, std::bit_cast<Fragment<float>>(vectors[i].words));
+          asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(words[i + 1]));
         }
       });
-    });
+      std::array<float, 2> two;
+      DecodePair<kType>(pair, two[0], two[1]);
+      return LargestOf(two);
+#else
+      return LargestOf(Widen<kType>(words));
+#endif
+    }
   }
 
   template <typename Code>

@@ -1,220 +1,274 @@
 #pragma once
 
-// Draws a token from each row of logits, without sorting them. See kernels/common/rowwise/rows.h.
+// Draws a token from each row of logits, without sorting them, and reads the row from memory once
+// for everything: log-probabilities, adjustments, cut-offs and the draw. The thread group is that
+// of striped_row.h and shortlist.h.
 //
-// The draw is an exponential race (the Gumbel-max trick): each token gets a random exponential
-// time, divided by its weight, and the earliest wins. That needs no prefix sum, and does not depend
-// on how the threads share the row. Top-k and top-p decide beforehand who may race: see
-// shortlist.h. Min-p keeps out the tokens below a weight.
+// Top-k and min-p decide beforehand who may race: see race.h. Top-p is rejection sampling. The
+// tokens above a drawn one race again, which also adds up their mass. If that leaves the drawn
+// token inside the nucleus it stands, and otherwise the new winner takes its place. Each race about
+// halves the mass. Where that would take long, a histogram first drops most tokens outside.
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <limits>
 
 #include "kernels/common/data_fault.h"
-#include "kernels/common/philox.h"
-#include "kernels/common/rowwise/logit_row.h"
-#include "kernels/common/rowwise/reductions.h"
+#include "kernels/common/rowwise/race.h"
 #include "kernels/common/rowwise/rows.h"
 #include "kernels/common/rowwise/shortlist.h"
+#include "kernels/common/rowwise/striped_row.h"
 #include "kernels/common/scalar_math.h"
 
 namespace kernelwire {
 
-// An optional input with one number, or with one for each row in order.
-class RowSetting {
+// An optional input with one number, or with one for each row or entry in order.
+class Setting {
  public:
-  RowSetting() = default;
+  Setting() = default;
   // Of a tensor that is contiguous, or has only strides of 0.
-  explicit RowSetting(const TensorRef& tensor)
-      : data_(tensor.data), type_(tensor.type), stride_(tensor.strides[0] != 0) {}
+  explicit Setting(const TensorRef& tensor)
+      : data_(tensor.data),
+        type_(tensor.type),
+        stride_(tensor.strides[0] != 0),
+        stride_bytes_(stride_ * BitsOf(type_) / 8) {}
 
   // A GPU would otherwise wait for each setting in turn.
-  KW_HOST_DEVICE void Prefetch([[maybe_unused]] int64_t row) const {
+  KW_HOST_DEVICE void Prefetch([[maybe_unused]] int64_t index) const {
 #ifdef __CUDA_ARCH__
-    if (type_ == DataType::kUnset) return;
-    const char* address = static_cast<const char*>(data_) + row * stride_ * bits_ / 8;
-    asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+    const char* address = static_cast<const char*>(data_) + index * stride_bytes_;
+    if (type_ != DataType::kUnset) asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
 #endif
   }
 
-  KW_HOST_DEVICE float Real(int64_t row, float unset) const {
-    if (type_ == DataType::kFloat32) return static_cast<const float*>(data_)[row * stride_];
-    return type_ == DataType::kUnset ? unset : LoadAnyElement<float>(data_, type_, row * stride_);
+  KW_HOST_DEVICE float Real(int64_t index, float unset) const {
+    if (type_ == DataType::kFloat32) return static_cast<const float*>(data_)[index * stride_];
+    return type_ == DataType::kUnset ? unset : LoadAnyElement<float>(data_, type_, index * stride_);
   }
 
   // Of int32 or int64. Unset, it is 0.
-  KW_HOST_DEVICE int64_t Integer(int64_t row) const {
-    return type_ == DataType::kUnset ? 0 : LoadIndex(data_, type_, row * stride_);
+  KW_HOST_DEVICE int64_t Integer(int64_t index) const {
+    return type_ == DataType::kUnset ? 0 : LoadIndex(data_, type_, index * stride_);
   }
 
  private:
   const void* data_ = nullptr;
   DataType type_ = DataType::kUnset;
-  int stride_ = 0;
-  int bits_ = BitsOf(type_);
+  uint8_t stride_ = 0;
+  uint8_t stride_bytes_ = 0;
 };
 
-// Each row of logits suits a LogitRow, and is not empty.
+// A contiguous output of int32 or int64.
+struct TokenOutput {
+  KW_HOST_DEVICE void Write(int64_t index, uint32_t token) const {
+    if (type == DataType::kInt32) return StoreCode(data, DataType::kInt32, index, token);
+    StoreCode(data, DataType::kInt64, index, token);
+  }
+
+  void* data = nullptr;
+  DataType type = DataType::kUnset;
+};
+
+// Each row of logits suits a LogitRow, and is not empty. The fields are those of v1::Sample.
 struct SampleRows {
+  struct Entries {
+    int64_t count = 0;
+    Setting offsets;
+    Setting tokens;
+    Setting bias;
+    Setting factor;
+    Setting penalty;
+    // Aligned workspace for each row's logits, in whole fragments. Few of them are touched.
+    float* copies = nullptr;
+  };
+
   int64_t tasks() const { return RowCount(logits); }
   int64_t length() const { return logits.dim(-1); }
 
-  template <typename ThreadGroup, typename Histogram>
-  KW_HOST_DEVICE void Run(const ThreadGroup& group, Histogram& histogram, int64_t row) const {
+  template <typename Group>
+  KW_HOST_DEVICE void Run(Group& group, int64_t row) const {
     [&](const auto&... each) { (each.Prefetch(row), ...); }(temperature, top_k, top_p, min_p, seed,
-                                                            offset);
-    Shortlist<ThreadGroup> shortlist(group, LogitRow(RowOf(logits, row)));
-    const Settings settings = SettingsOf(row);
-    Report(group, row, settings,
-           settings.valid() ? Choose(histogram, row, settings, shortlist) : 0);
+                                                            offset, entries.offsets);
+    StripedRow<Group> striped(group, LogitRow(RowOf(logits, row)));
+    const Settings settings = SettingsOf(row, striped.length());
+    const Range range = EntriesOf(row, striped.length());
+
+    const bool has_logprobs = logprobs != nullptr || top_count > 0;
+    if (has_logprobs || range.count == 0) striped.FindBest();
+    const LogSoftmax log_softmax = has_logprobs ? LogSoftmaxOf(striped) : LogSoftmax();
+    if (top_count > 0) ReportTop(striped, log_softmax, row);
+    if (range.count > 0) {
+      Adjust(striped, range, row);
+      striped.FindBest();
+    }
+    const Token token = Draw(striped, settings);
+
+    if (group.rank() != 0 || group.stopped()) return;
+    tokens.Write(row, token.index);
+    if (scores != nullptr) scores[row] = token.value;
+    if (logprobs != nullptr) logprobs[row] = log_softmax(striped.unedited().At(token.index));
   }
 
   TensorRef logits;
-  RowSetting temperature;
-  RowSetting top_k;
-  RowSetting top_p;
-  RowSetting min_p;
-  RowSetting seed;
-  RowSetting offset;
-  TensorRef tokens;
+  Setting temperature;
+  Setting top_k;
+  Setting top_p;
+  Setting min_p;
+  Setting seed;
+  Setting offset;
   // Rows that share a seed draw independently. A row with its own seed draws the same token
   // wherever it is in the batch.
   bool shares_seed = true;
+  Entries entries;
   FaultSink faults;
+  // The outputs are contiguous.
+  TokenOutput tokens;
+  float* scores = nullptr;
+  float* logprobs = nullptr;
+  int top_count = 0;
+  TokenOutput top_tokens;
+  float* top_logprobs = nullptr;
 
  private:
-  // A token with a lower log weight loses to the best one whatever their times.
-  static constexpr float kHopeless = -26;
-  // A factor on a bound, which covers rounding.
-  static constexpr float kMargin = 1.001F;
-  // Top-p adds up weights as integers, of which this is the best token's.
-  static constexpr float kUnitWeight = 0x1p31F;
+  // A token whose log weight is this far below the best one's is never drawn.
+  static constexpr float kHopeless = 26;
+  // With a smaller top-p, a row that outweighs its best token by more would need several long
+  // races.
+  static constexpr float kSmallNucleus = 0.7F;
+  static constexpr float kFlatWeight = 64;
 
   struct Settings {
-    KW_HOST_DEVICE bool valid() const {
-      return temperature >= 0 && temperature <= std::numeric_limits<float>::max() && top_k >= 0 &&
-             top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
-    }
-
     float temperature;
-    int64_t top_k;
+    uint32_t top_k;  // 0 keeps all.
     float top_p;
     float min_p;
+    Dice dice;
   };
 
-  KW_HOST_DEVICE Settings SettingsOf(int64_t row) const {
-    return {.temperature = temperature.Real(row, 0),
-            .top_k = top_k.Integer(row),
-            .top_p = top_p.Real(row, 1),
-            .min_p = min_p.Real(row, 0)};
+  struct Range {
+    int64_t first = 0;
+    int64_t count = 0;
+  };
+
+  struct LogSoftmax {
+    KW_HOST_DEVICE float operator()(float logit) const { return (logit - largest) - log_sum; }
+
+    float largest = 0;
+    float log_sum = std::numeric_limits<float>::quiet_NaN();
+  };
+
+  // After a fault they take the likeliest token.
+  KW_HOST_DEVICE Settings SettingsOf(int64_t row, uint32_t length) const {
+    const int64_t k = top_k.Integer(row);
+    Settings own = {.temperature = temperature.Real(row, 0),
+                    .top_k = k < length ? static_cast<uint32_t>(k) : 0,
+                    .top_p = top_p.Real(row, 1),
+                    .min_p = min_p.Real(row, 0),
+                    .dice = Dice(seed.Integer(row), offset.Integer(row), shares_seed ? row : 0)};
+    const bool is_valid = own.temperature >= 0 && std::isfinite(own.temperature) && k >= 0 &&
+                          own.top_p >= 0 && own.top_p <= 1 && own.min_p >= 0 && own.min_p <= 1;
+    if (!is_valid) {
+      faults.Check(IndexKind::kSampling, row, 0, -1);
+      own.temperature = 0;
+    }
+    return own;
   }
 
-  template <typename ThreadGroup>
-  KW_HOST_DEVICE void Report(const ThreadGroup& group, int64_t row, const Settings& settings,
-                             int64_t token) const {
-    if (group.rank() != 0) return;
-    if (!settings.valid()) faults.Check(IndexKind::kSampling, row, 0, -1);
-    const StridedSpan out = RowOf(tokens, row);
-    if (out.type == DataType::kInt32)
-      return StoreCode(out.data, DataType::kInt32, out.offset, token);
-    StoreCode(out.data, DataType::kInt64, out.offset, token);
+  // They name no token twice, which also bounds how long they take.
+  KW_HOST_DEVICE Range EntriesOf(int64_t row, uint32_t length) const {
+    if (entries.copies == nullptr) return {};
+    const int64_t first = entries.offsets.Integer(row);
+    const int64_t end = entries.offsets.Integer(row + 1);
+    const bool is_valid =
+        faults.Check(IndexKind::kOffset, first, 0, entries.count) &&
+        faults.Check(IndexKind::kOffset, end, first, Min(entries.count, first + length));
+    return is_valid ? Range{first, end - first} : Range{};
   }
 
-  template <typename ThreadGroup, typename Histogram>
-  KW_HOST_DEVICE int64_t Choose(Histogram& histogram, int64_t row, const Settings& settings,
-                                Shortlist<ThreadGroup>& shortlist) const {
-    using Token = typename Shortlist<ThreadGroup>::Token;
-    const Token best = shortlist.best();
-    const float sharpness = 1 / settings.temperature;
-    if (!std::isfinite(sharpness) || !std::isfinite(best.value)) return best.index;
-    const auto log_weight = [&](float logit) { return (logit - best.value) * sharpness; };
-    const auto drop_below = [&](float least_log_weight) {
-      shortlist.DropBelow(Max(best.value + least_log_weight * settings.temperature,
-                              std::numeric_limits<float>::lowest()));
-    };
-
-    drop_below(kHopeless);
-    if (settings.top_k > 0 && settings.top_k < logits.dim(-1)) {
-      shortlist.KeepBest(histogram, static_cast<uint32_t>(settings.top_k));
-    }
-    if (settings.top_p < 1) {
-      shortlist.Shorten(
-          histogram,
-          [&](float logit) {
-            return static_cast<uint32_t>(std::rint(QuickExp(log_weight(logit)) * kUnitWeight));
-          },
-          [&](uint64_t total) {
-            const double nucleus = std::ceil(static_cast<double>(total) * settings.top_p);
-            return std::max<uint64_t>(static_cast<uint64_t>(nucleus), 1);
-          });
-    }
-    const float least_log_weight = Max(std::log(settings.min_p), kHopeless);
-    drop_below(kMargin * least_log_weight);
-
-    const Dice dice = {.key = PhiloxKey(seed.Integer(row), offset.Integer(row)),
-                       .sequence = shares_seed ? row : 0};
-    // The best token is always admitted, and few come near enough to its score to need logarithms.
-    Token leader = {-LogTime(Uniform(dice.Of(best.index))), best.index};
-    // A time is longer than its uniform number.
-    const auto may_lead = [&](uint32_t word, float logit) {
-      return Uniform(word) <= kMargin * QuickExp(log_weight(logit) - leader.value);
-    };
-    shortlist.ForEachFragment([&](uint32_t begin, const Fragment<float>& fragment) {
-      const Fragment<uint32_t> words = dice.OfFragment(begin);
-      uint32_t least = words[0];
-      ForEachIndex([&](int i) { least = std::min(least, words[i]); });
-      if (!may_lead(least, LargestOf(fragment))) return;
-      uint32_t contenders = 0;
-      ForEachIndex([&](int i) { contenders |= may_lead(words[i], fragment[i]) ? 1U << i : 0; });
-      ForEachBit(contenders, [&](int i) {
-        const float logit = Pick(fragment, i);
-        if (log_weight(logit) < least_log_weight || !shortlist.Admits(logit, begin + i)) return;
-        const float score = log_weight(logit) - LogTime(Uniform(Pick(words, i)));
-        leader = Token::Better(leader, {score, begin + i});
-      });
+  template <typename Group>
+  KW_HOST_DEVICE static LogSoftmax LogSoftmaxOf(const StripedRow<Group>& striped) {
+    const float largest = striped.best().value;
+    if (!std::isfinite(largest)) return {};
+    const MassScale scale(striped.length());
+    Tally own;
+    striped.ForEachFragment([&](uint32_t, Fragment<float> terms) {
+      ForEachIndex([&](int i) { terms[i] = QuickExp(terms[i] - largest); });
+      own.mass += scale.MassOf(SumOf(terms));
     });
-    return shortlist.BestOfGroup(leader).index;
+    return {largest, std::log(scale.WeightOf(striped.group().Combine(own).mass))};
   }
 
-  // A random word for each token of a row.
-  struct Dice {
-    static constexpr int kWords = 4;
-
-    KW_HOST_DEVICE std::array<uint32_t, kWords> Throw(uint32_t token) const {
-      return Philox(key, {token / kWords, static_cast<uint32_t>(sequence),
-                          static_cast<uint32_t>(sequence >> 32), 0});
+  template <typename Group>
+  KW_HOST_DEVICE void ReportTop(const StripedRow<Group>& striped, const LogSoftmax& log_softmax,
+                                int64_t row) const {
+    const Group& group = striped.group();
+    Shortlist shortlist(striped);
+    shortlist.KeepBest(top_count);
+    for (int place = group.rank(); place < top_count && !group.stopped(); place += group.size()) {
+      const Token token = shortlist.AtPlace(place);
+      top_tokens.Write(row * top_count + place, token.index);
+      top_logprobs[row * top_count + place] = log_softmax(token.value);
     }
-
-    KW_HOST_DEVICE uint32_t Of(uint32_t token) const {
-      return Pick(Throw(token), static_cast<int>(token % kWords));
-    }
-
-    KW_HOST_DEVICE Fragment<uint32_t> OfFragment(uint32_t begin) const {
-      return std::bit_cast<Fragment<uint32_t>>(std::array{Throw(begin), Throw(begin + kWords)});
-    }
-
-    uint64_t key;
-    int64_t sequence;
-  };
-
-  // Inside (0, 1).
-  KW_HOST_DEVICE static float Uniform(uint32_t word) {
-    return (static_cast<float>(word) + 0.5F) * 0x1.FFFFFEp-33F;
   }
 
-  // The logarithm of a random time with mean 1. Short times decide the race, so they are the ones
-  // that keep their precision.
-  KW_HOST_DEVICE static float LogTime(float uniform) {
-#ifdef __CUDA_ARCH__
-    const float series =
-        uniform * Polynomial(uniform, 1.0F / 5, 1.0F / 4, 1.0F / 3, 1.0F / 2, 1.0F);
-    return __logf(uniform < 1.0F / 16 ? series : -__logf(1 - uniform));
-#else
-    return std::log(-std::log1p(-uniform));
-#endif
+  template <typename Group>
+  KW_HOST_DEVICE void Adjust(StripedRow<Group>& striped, const Range& range, int64_t row) const {
+    const int64_t length = striped.length();
+    const auto token_of = [&](int64_t i) {
+      [&](const auto&... each) { (each.Prefetch(range.first + i), ...); }(
+          entries.bias, entries.factor, entries.penalty);
+      const int64_t token = entries.tokens.Integer(range.first + i);
+      return static_cast<uint32_t>(faults.Check(IndexKind::kIndex, token, 0, length - 1) ? token
+                                                                                         : length);
+    };
+    const auto adjusted = [&](int64_t i, float logit) {
+      const float x = logit + entries.bias.Real(range.first + i, 0);
+      const float factor = entries.factor.Real(range.first + i, 1);
+      return (x < 0 ? x * factor : x / factor) - entries.penalty.Real(range.first + i, 0);
+    };
+    striped.Edit(entries.copies + row * RoundUp(length, kFragmentSize), range.count, token_of,
+                 adjusted);
+  }
+
+  template <typename Group>
+  KW_HOST_DEVICE static Token Draw(const StripedRow<Group>& striped, Settings settings) {
+    const Token best = striped.best();
+    const float sharpness = 1 / settings.temperature;
+    if (!std::isfinite(sharpness) || !std::isfinite(best.value)) return best;
+    const auto weight = [&](float logit) { return QuickExp((logit - best.value) * sharpness); };
+    const float widest = kHopeless * settings.temperature;
+    const float min_p_gap = Min(-std::log(settings.min_p), kHopeless) * settings.temperature;
+    const bool has_top_p = settings.top_p < 1;
+
+    // The nucleus is a share of the mass before min-p, which then has to wait for the first race.
+    Shortlist shortlist(striped);
+    shortlist.KeepWithin(has_top_p ? widest : min_p_gap);
+    if (settings.top_k > 0) shortlist.KeepBest(settings.top_k);
+
+    const MassScale scale(striped.length());
+    Token drawn = best;
+    bool may_stand = false;
+    float nucleus = 0;  // The tokens above one that is inside it weigh less.
+    for (bool is_first = true; !striped.group().stopped(); is_first = false) {
+      const Tally race = Race(shortlist, settings.dice, scale, weight);
+      const float raced = scale.WeightOf(race.mass);
+      if (may_stand && raced < nucleus) break;
+      drawn = race.winner();
+      if (!has_top_p || drawn.index == best.index) break;
+      if (is_first) {
+        nucleus = settings.top_p * raced;
+        if (nucleus <= 1) return best;
+        shortlist.KeepWithin(min_p_gap);
+      }
+      may_stand = shortlist.Admits(drawn);
+      if (may_stand && raced - weight(drawn.value) < nucleus) break;
+      shortlist.KeepAbove(drawn);
+      settings.dice.NextRace();
+      if (is_first && settings.top_p < kSmallNucleus && raced > kFlatWeight) {
+        shortlist.KeepWithin(GapThatHolds(shortlist, weight, nucleus, raced, widest));
+      }
+    }
+    return drawn;
   }
 };
 

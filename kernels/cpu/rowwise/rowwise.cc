@@ -1,7 +1,9 @@
 #include "kernels/cpu/rowwise/rowwise.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <numeric>
 #include <variant>
 
@@ -20,31 +22,64 @@ struct OneThread {
     return value;
   }
 
-  static uint64_t Largest(uint64_t value) { return value; }
-
   const Workers& workers;
 };
 
 // See shortlist.h.
 class Histogram {
  public:
-  void Clear() { masses_.fill(0); }
-  void Add(int bin, uint32_t mass) { masses_[bin] += mass; }
-  void Add(const Fragment<uint32_t>& bins, const Fragment<uint32_t>& masses) {
-    ForEachIndex([&](int i) { masses_[bins[i]] += masses[i]; });
-  }
+  void Clear() { counts_.fill(0); }
+  void Add(int bin, uint32_t count) { counts_[bin] += count; }
 
-  template <typename Goal>
-  Quantile Find(Goal goal) const {
-    uint64_t needed = goal(std::reduce(masses_.begin(), masses_.end()));
+  Quantile Find(uint32_t k) const {
+    uint32_t needed = std::min(k, std::reduce(counts_.begin(), counts_.end()));
     int bin = 0;
-    // The bins may fall short after a pass that was stopped.
-    for (; bin < kHistogramBins - 1 && masses_[bin] < needed; ++bin) needed -= masses_[bin];
-    return {.bin = bin, .mass = masses_[bin], .needed = needed};
+    for (; counts_[bin] < needed; ++bin) needed -= counts_[bin];
+    return {.bin = bin, .count = counts_[bin], .needed = needed};
   }
 
  private:
-  std::array<uint64_t, kHistogramBins> masses_;
+  std::array<uint32_t, kHistogramBins> counts_;
+};
+
+class Ranking {
+ public:
+  void Clear() { count_ = 0; }
+  void Add(uint64_t rank) {
+    if (count_ < kMaxRanked) ranks_[count_] = rank;
+    ++count_;
+  }
+
+  uint32_t Sort() {
+    if (count_ <= kMaxRanked) std::sort(ranks_.begin(), ranks_.begin() + count_, std::greater());
+    return count_;
+  }
+  uint64_t operator[](uint32_t place) const { return ranks_[place]; }
+
+ private:
+  std::array<uint64_t, kMaxRanked> ranks_;
+  uint32_t count_ = 0;
+};
+
+// See striped_row.h.
+class SamplingThread : public OneThread {
+ public:
+  explicit SamplingThread(const OneThread& thread) : OneThread(thread) {}
+
+  static Tally Combine(const Tally& own) { return own; }
+  static void Sync() {}
+
+  void ClearFlags() { flags_ = 0; }
+  void SetFlags(int /*member*/, uint32_t bits) { flags_ |= bits; }
+  uint32_t flags() const { return flags_; }
+
+  Histogram& histogram() { return histogram_; }
+  Ranking& ranking() { return ranking_; }
+
+ private:
+  uint32_t flags_ = 0;
+  Histogram histogram_;
+  Ranking ranking_;
 };
 
 template <typename Op, typename RunTask>
@@ -73,8 +108,8 @@ void Run(const Op& op, Workers& workers) {
 
 void Run(const SampleRows& op, Workers& workers) {
   ForEachTask(op, workers, [&](const OneThread& thread, int64_t row) {
-    Histogram histogram;
-    op.Run(thread, histogram, row);
+    SamplingThread group(thread);
+    op.Run(group, row);
   });
 }
 

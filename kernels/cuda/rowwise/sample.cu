@@ -1,49 +1,36 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/overlapped_launch.cuh"
-#include "kernels/cuda/rowwise/histogram.cuh"
 #include "kernels/cuda/rowwise/row_space.h"
 #include "kernels/cuda/rowwise/sample.h"
+#include "kernels/cuda/rowwise/sampling_group.cuh"
 
 namespace kernelwire::cuda {
 namespace {
 
 constexpr int kMinThreads = 128;  // Fewer would be slow to clear and add up a histogram.
-constexpr int kMaxThreads = 512;  // More would have too few registers.
+constexpr int kMaxThreads = SamplingGroup::kMaxThreads;
 
 __global__ void __launch_bounds__(kMaxThreads, 1)
     SampleKernel(const __grid_constant__ SampleRows op, int64_t first_row) {
-  __shared__ SharedHistogram histogram;
-  FollowEarlierKernels(/*writes_float32=*/false);
-  op.Run(ClusterGroup(), histogram, first_row + blockIdx.x);
+  FollowEarlierKernels(op.scores != nullptr || op.logprobs != nullptr || op.top_count > 0);
+  SamplingGroup group;
+  op.Run(group, first_row + blockIdx.x);
 }
 
-// The cluster's first block collects the k elements, and places each by counting those above it.
 __global__ void __launch_bounds__(kMaxThreads, 1)
     RadixTopKKernel(const __grid_constant__ TopKArgs args, int64_t first_row) {
-  __shared__ SharedHistogram histogram;
-  __shared__ uint64_t ranks[kMaxRadixTopK];
-  __shared__ unsigned count;
-  if (threadIdx.x == 0) count = 0;
   FollowEarlierKernels(args.values.type == DataType::kFloat32);
   const int64_t row = first_row + blockIdx.x;
-  const ClusterGroup group;
-  Shortlist<ClusterGroup> shortlist(group, LogitRow(RowOf(args.x, row)));
-  shortlist.KeepBest(histogram, static_cast<uint32_t>(args.k()));
-  shortlist.ForEachFragment([&](uint32_t begin, const Fragment<float>& fragment) {
-    ForEachIndex([&](int i) {
-      if (!shortlist.Admits(fragment[i], begin + i)) return;
-      const unsigned slot = atomicAdd(Cluster::Peer(&count, 0), 1U);
-      *Cluster::Peer(&ranks[slot], 0) = shortlist.RankOf(fragment[i], begin + i);
-    });
-  });
-  Cluster::SyncAll();
-  for (unsigned own = threadIdx.x; own < count; own += blockDim.x) {
-    int place = 0;
-    for (unsigned other = 0; other < count; ++other) place += ranks[other] > ranks[own];
-    args.Write<float>(row, place, shortlist.TokenOf(ranks[own]));
+  const auto k = static_cast<int>(args.k());
+  SamplingGroup group;
+  StripedRow striped(group, LogitRow(RowOf(args.x, row)));
+  striped.FindBest();
+  Shortlist shortlist(striped);
+  shortlist.KeepBest(k);
+  for (int place = group.rank(); place < k; place += group.size()) {
+    args.Write<float>(row, place, shortlist.AtPlace(place).index);
   }
 }
 

@@ -17,7 +17,7 @@ enum class BlocksPerRow : uint8_t { kOne, kCluster };
 
 cudaError_t LaunchSample(const SampleRows& op, BlocksPerRow blocks, LaunchSite site);
 
-inline constexpr int64_t kMaxRadixTopK = 512;
+inline constexpr int64_t kMaxRadixTopK = kMaxRanked;
 
 // The largest few of rows that suit a LogitRow. It needs no scratch.
 cudaError_t LaunchRadixTopK(const TopKArgs& args, BlocksPerRow blocks, LaunchSite site);

@@ -26,7 +26,6 @@ absl::StatusOr<std::vector<ResidentTensor>> LayOutCache(const Contract& contract
   std::vector<ResidentTensor> tensors;
   tensors.push_back(Described(DataType::kInt32, {contract.max_batch + 1}));
   tensors.push_back(Described(contract.logits_type, {contract.max_batch, contract.vocabulary}));
-  tensors.push_back(Described(DataType::kFloat32, {contract.max_batch, contract.vocabulary}));
   for (const ResidentTensor& tensor : tensors) room_bytes -= tensor.size_bytes();
 
   // Each count leaves out the spare page, to which the padding of a step writes.

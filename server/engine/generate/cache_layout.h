@@ -14,7 +14,6 @@ namespace kernelwire {
 enum CacheTensor : uint8_t {
   kDrawn,      // int32 [max_batch + 1]; see kDrawnTokens.
   kLogits,     // [max_batch, vocabulary].
-  kScores,     // The logits in float32, for penalties to change.
   kFirstPool,  // The others follow.
 };
 

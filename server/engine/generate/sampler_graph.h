@@ -19,14 +19,11 @@ struct SamplerFeatures {
 
 // The graph that turns a step's logits into tokens. Its tensors, by name and [rows] unless stated:
 //
-//   always        in   logits [rows, vocabulary], row_starts (row * vocabulary), temperature,
-//   top_k,
-//                      top_p, min_p, seed, position
-//                 out  tokens, drawn (their copy), score (of each token, as it was drawn from)
-//   adjusts       in   scores [rows, vocabulary, 1, 1], and for each logit to change: entry_row,
-//                      entry_token, entry_index, bias, factor, penalty
-//   logprobs      out  logit, log_sum_exp
-//   top_logprobs  out  top_logits, top_tokens [rows, min(kMaxTopLogprobs, vocabulary)]
+//   always        in   logits [rows, vocabulary], temperature, top_k, top_p, min_p, seed, position
+//                 out  tokens, drawn (their copy), scores
+//   adjusts       in   entry_offsets [rows + 1]; entry_tokens, bias, factor, penalty [entries]
+//   logprobs      out  logprobs
+//   top_logprobs  out  top_tokens, top_logprobs [rows, min(kMaxTopLogprobs, vocabulary)]
 //   shows_logits  in   shown_rows [shown]
 //                 out  shown [shown, vocabulary]
 v1::Graph SamplerGraph(int64_t max_rows, int64_t vocabulary, DataType logits_type,

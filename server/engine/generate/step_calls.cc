@@ -44,41 +44,40 @@ bool DrawsToken(const Row& row) { return row.end() >= row.sequence->length(); }
 
 // The logits that bias and penalties change, in the sampler's terms.
 struct Entries {
-  void Add(int32_t row, int64_t vocabulary, const Adjustments& adjustments) {
+  void Add(int32_t row, const Adjustments& adjustments) {
+    offsets.resize(row + 1, std::ssize(tokens));
     for (const auto& [token, adjustment] : adjustments) {
-      rows.push_back(row);
       tokens.push_back(token);
-      indices.push_back(row * vocabulary + token);
       biases.push_back(adjustment.bias);
       factors.push_back(adjustment.factor);
       penalties.push_back(adjustment.penalty);
     }
   }
 
-  // Repeating the last entry changes nothing, and leaves few sizes to capture as CUDA graphs.
-  void Bind(int64_t most, v1::ExecuteRequest& call) && {
-    const int64_t size = std::min(static_cast<int64_t>(std::bit_ceil(rows.size())), most);
+  // Entries that belong to no row leave few sizes to capture as CUDA graphs.
+  void Bind(int64_t rows, int64_t vocabulary, v1::ExecuteRequest& call) && {
+    const int64_t size =
+        std::min(static_cast<int64_t>(std::bit_ceil(tokens.size())), rows * vocabulary);
     const auto padded = [size](auto& list) -> auto& {
-      list.resize(size, list.back());
+      list.resize(size);
       return list;
     };
-    AddData(call, padded(rows), {size, 1}).set_name("entry_row");
-    AddList(call, "entry_token", padded(tokens));
-    AddList(call, "entry_index", padded(indices));
+    offsets.resize(rows + 1, std::ssize(tokens));
+    AddList(call, "entry_offsets", offsets);
+    AddList(call, "entry_tokens", padded(tokens));
     AddList(call, "bias", padded(biases));
     AddList(call, "factor", padded(factors));
     AddList(call, "penalty", padded(penalties));
   }
 
-  std::vector<int32_t> rows;
+  std::vector<int64_t> offsets;
   std::vector<TokenId> tokens;
-  std::vector<int64_t> indices;
   std::vector<float> biases;
   std::vector<float> factors;
   std::vector<float> penalties;
 };
 
-Entries EntriesOf(const ModelStep& step, int64_t vocabulary) {
+Entries EntriesOf(const ModelStep& step) {
   Entries entries;
   Adjustments with_guesses;
   for (int32_t index = 0; index < std::ssize(step.rows); ++index) {
@@ -86,12 +85,12 @@ Entries EntriesOf(const ModelStep& step, int64_t vocabulary) {
     GenerateCall& request = CallOf(row);
     if (!DrawsToken(row)) continue;
     if (!row.proposed || !request.reads_history) {
-      entries.Add(index, vocabulary, request.adjustments());
+      entries.Add(index, request.adjustments());
       continue;
     }
     if (!step.rows[index - 1].proposed) with_guesses = request.adjustments();
     request.Penalize(*row.proposed, with_guesses);
-    entries.Add(index, vocabulary, with_guesses);
+    entries.Add(index, with_guesses);
   }
   return entries;
 }
@@ -168,11 +167,10 @@ SamplerCall SamplerCallFor(const ModelStep& step, int64_t rows, int64_t vocabula
   // Zeros make a row greedy, which is the cheapest for those whose draw is not used.
   std::vector<float> temperatures(rows), top_ps(rows), min_ps(rows);
   std::vector<int32_t> top_ks(rows);
-  std::vector<int64_t> seeds(rows), positions(rows), row_starts(rows);
-  for (int32_t index = 0; index < rows; ++index) {
-    row_starts[index] = index * vocabulary;
-    if (index >= std::ssize(step.rows) || !DrawsToken(step.rows[index])) continue;
+  std::vector<int64_t> seeds(rows), positions(rows);
+  for (int32_t index = 0; index < std::ssize(step.rows); ++index) {
     const Row& row = step.rows[index];
+    if (!DrawsToken(row)) continue;
     const GenerateCall& request = CallOf(row);
     temperatures[index] = request.sampling.temperature();
     top_ks[index] = request.sampling.top_k();
@@ -190,17 +188,15 @@ SamplerCall SamplerCallFor(const ModelStep& step, int64_t rows, int64_t vocabula
   v1::ExecuteRequest& request = call.request;
   AddResident(request, kLogits, {rows, vocabulary}).set_name("logits");
   AddResident(request, kDrawn, {rows}).set_name("drawn");
-  AddList(request, "row_starts", row_starts);
   AddList(request, "temperature", temperatures);
   AddList(request, "top_k", top_ks);
   AddList(request, "top_p", top_ps);
   AddList(request, "min_p", min_ps);
   AddList(request, "seed", seeds);
   AddList(request, "position", positions);
-  if (Entries entries = EntriesOf(step, vocabulary); !entries.rows.empty()) {
+  if (Entries entries = EntriesOf(step); !entries.tokens.empty()) {
     call.features.adjusts = true;
-    AddResident(request, kScores, {rows, vocabulary, 1, 1}).set_name("scores");
-    std::move(entries).Bind(rows * vocabulary, request);
+    std::move(entries).Bind(rows, vocabulary, request);
   }
   if (!call.shown_rows.empty()) {
     call.features.shows_logits = true;
@@ -211,13 +207,12 @@ SamplerCall SamplerCallFor(const ModelStep& step, int64_t rows, int64_t vocabula
 
 Draws::Draws(const v1::ExecuteResponse& reply, std::vector<int32_t> shown_rows)
     : tokens_(ListIn<TokenId>(reply, "tokens")),
-      logits_(ListIn<float>(reply, "logit")),
-      log_sum_exps_(ListIn<float>(reply, "log_sum_exp")),
+      logprobs_(ListIn<float>(reply, "logprobs")),
       top_tokens_(ListIn<TokenId>(reply, "top_tokens")),
-      top_logits_(ListIn<float>(reply, "top_logits")),
+      top_logprobs_(ListIn<float>(reply, "top_logprobs")),
       shown_rows_(std::move(shown_rows)) {
   // NaN counts as the largest logit, so a row that has one draws it.
-  for (size_t row = 0; const float score : ListIn<float>(reply, "score")) {
+  for (size_t row = 0; const float score : ListIn<float>(reply, "scores")) {
     if (!std::isfinite(score)) tokens_[row] = kNoToken;
     ++row;
   }
@@ -230,11 +225,11 @@ void Draws::Report(int32_t index, const Row& row, v1::GenerateResponse& message)
   message.add_tokens(tokens_[index]);
   if (const std::optional<int32_t> top = CallOf(row).logprobs) {
     v1::GenerateResponse::Logprobs& logprobs = *message.add_logprobs();
-    logprobs.set_logprob(logits_[index] - log_sum_exps_[index]);
+    logprobs.set_logprob(logprobs_[index]);
     const size_t width = top_tokens_.size() / tokens_.size();
     for (size_t i = 0; i < std::min<size_t>(*top, width); ++i) {
       logprobs.add_top_tokens(top_tokens_[index * width + i]);
-      logprobs.add_top_logprobs(top_logits_[index * width + i] - log_sum_exps_[index]);
+      logprobs.add_top_logprobs(top_logprobs_[index * width + i]);
     }
   }
   if (const auto shown = std::ranges::find(shown_rows_, index); shown != shown_rows_.end()) {

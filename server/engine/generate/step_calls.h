@@ -38,10 +38,9 @@ class Draws {
 
  private:
   std::vector<TokenId> tokens_;
-  std::vector<float> logits_;
-  std::vector<float> log_sum_exps_;
+  std::vector<float> logprobs_;
   std::vector<TokenId> top_tokens_;
-  std::vector<float> top_logits_;
+  std::vector<float> top_logprobs_;
   std::vector<int32_t> shown_rows_;
   v1::TensorData shown_;
 };

@@ -107,7 +107,10 @@ TEST_F(OpsTest, DeclareEveryFieldOfEveryOpWithItsType) {
                      CacheAppend::kLengths, CacheAppend::kPageTable, CacheAppend::kScale,
                      CacheAppend::kOutput);
   ExpectWholeMessage(Sample::kLogits, Sample::kTokens, Sample::kTemperature, Sample::kTopK,
-                     Sample::kTopP, Sample::kMinP, Sample::kSeed, Sample::kOffset);
+                     Sample::kTopP, Sample::kMinP, Sample::kSeed, Sample::kOffset,
+                     Sample::kEntryOffsets, Sample::kEntryTokens, Sample::kBias, Sample::kFactor,
+                     Sample::kPenalty, Sample::kScores, Sample::kLogprobs, Sample::kTopTokens,
+                     Sample::kTopLogprobs, Sample::kTopCount);
   ExpectWholeMessage(Quantize::kX, Quantize::kScale, Quantize::kZeroPoint, Quantize::kY,
                      Quantize::kAxis, Quantize::kBlockSize);
   ExpectWholeMessage(Dequantize::kX, Dequantize::kScale, Dequantize::kZeroPoint, Dequantize::kY,

@@ -227,6 +227,12 @@ Cases RowCases() {
       {"sample {logits: 1 tokens: 90 min_p: 2}", "[4,50]; int32[4]", "TYPE_MISMATCH min_p"},
       {"sample {logits: 1 tokens: 90 top_p: 2 top_k: 3}", "[4,50]; [3]; [1]",
        "SHAPE_MISMATCH top_p; TYPE_MISMATCH top_k"},
+      {"sample {logits: 1 tokens: 90 entry_offsets: 2 entry_tokens: 3 bias: 4}",
+       "[4,50]; int32[5]; int32[n]; [n]", "int64 [4]"},
+      {"sample {logits: 1 tokens: 90 entry_offsets: 2 entry_tokens: 3 bias: 4}",
+       "[4,50]; int32[4]; int32[7]; [6]", "SHAPE_MISMATCH entry_offsets; SHAPE_MISMATCH bias"},
+      {"sample {logits: 1 tokens: 90 penalty: 2}", "[4,50]; [1]", "INVALID_VALUE penalty"},
+      {"sample {logits: 1 tokens: 90 top_count: 3}", "[4,50]", "INVALID_VALUE top_count"},
   };
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 
@@ -249,13 +249,21 @@ class LayerOps(GraphCore):
         min_p: Operand | None = None,
         seed: Operand | None = None,
         offset: Operand | None = None,
+        entries: tuple[Tensor, Tensor] | None = None,
+        bias: Operand | None = None,
+        factor: Operand | None = None,
+        penalty: Operand | None = None,
         **options: Unpack[NodeOptions],
     ) -> Tensor:
         """Draws an int32 token from each row; the likeliest if there is no temperature.
 
         Each setting holds one value or one per row. Without a seed, every call gets a fresh one.
         With a seed, advance `offset` with every draw.
+
+        `entries` are offsets [rows + 1] into a list of tokens, and that list. Each of those logits
+        gains its `bias`, is lowered by its `factor`, and loses its `penalty`.
         """
+        entry_offsets, entry_tokens = entries or (None, None)
         fields = {
             "logits": logits,
             "temperature": self._optional(temperature, FLOAT32),
@@ -264,8 +272,30 @@ class LayerOps(GraphCore):
             "min_p": self._optional(min_p, FLOAT32),
             "seed": self._optional(seed, INT64),
             "offset": self._optional(offset, INT64),
+            "entry_offsets": entry_offsets,
+            "entry_tokens": entry_tokens,
+            "bias": self._optional(bias, FLOAT32),
+            "factor": self._optional(factor, FLOAT32),
+            "penalty": self._optional(penalty, FLOAT32),
         }
         return self._add_node("sample", fields, {"tokens": (logits.shape[:-1], INT32)}, options)[0]
+
+    def sample_with_logprobs(
+        self, logits: Tensor, top_count: int = 1, **settings: Any
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Also gives each token's log-probability, the `top_count` likeliest tokens, and theirs.
+
+        Those follow from the logits alone, whatever the settings, which are those of `sample`.
+        """
+        tokens = self.sample(logits, **settings)
+        top = *logits.shape[:-1], top_count
+        logprobs = self._add_tensor(tokens.shape, FLOAT32, is_virtual=True)
+        top_tokens = self._add_tensor(top, INT32, is_virtual=True)
+        top_logprobs = self._add_tensor(top, FLOAT32, is_virtual=True)
+        op = self.proto.nodes[-1].sample
+        op.logprobs, op.top_count = logprobs.uid, top_count
+        op.top_tokens, op.top_logprobs = top_tokens.uid, top_logprobs.uid
+        return tokens, logprobs, top_tokens, top_logprobs
 
     def quantize(
         self,

@@ -76,12 +76,19 @@ std::optional<ValueId> RowLayout::RowOutput(std::optional<ValueId> id, std::stri
   return builder_.View(*id, RowDims(1), strides);
 }
 
+std::optional<ValueId> RowLayout::ContiguousOutput(std::optional<ValueId> id,
+                                                   std::string_view name) {
+  if (!id || builder_.value(*id).IsContiguous()) return id;
+  const Value& output = builder_.value(*id);
+  return Redirect(*id, builder_.Temporary(output.type, output.dims), name);
+}
+
 ValueId RowLayout::Temporary(DataType type, int64_t length) {
   return builder_.Temporary(type, RowDims(length));
 }
 
 // A task takes a part of one contiguous row, or of several strided ones that lie side by side.
-std::optional<ValueId> RowLayout::PartResults(ValueId x, DataType type) {
+std::optional<ValueId> RowLayout::PartResults(ValueId x, DataType type, int each) {
   constexpr int64_t kMinTaskElements = 8192;
   constexpr int64_t kEnoughTasks = 1024;
   constexpr int64_t kMaxRowsAcross = 64;
@@ -92,7 +99,7 @@ std::optional<ValueId> RowLayout::PartResults(ValueId x, DataType type) {
                                  kEnoughTasks / CeilDiv(row_count, across));
   if (parts < 4) return std::nullopt;
   builder_.Note(absl::StrCat("each row is split into ", parts, " parts"));
-  return Temporary(type, parts);
+  return Temporary(type, parts * each);
 }
 
 absl::Status RowLayout::Finish() {

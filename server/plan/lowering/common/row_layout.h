@@ -32,11 +32,13 @@ class RowLayout {
   ValueId Output(ValueId id, std::string_view name);
   // An output with one element for each row, with or without x's other axes as size 1.
   std::optional<ValueId> RowOutput(std::optional<ValueId> id, std::string_view name);
+  // An output of whole bytes in row-major order, whatever its dimensions.
+  std::optional<ValueId> ContiguousOutput(std::optional<ValueId> id, std::string_view name);
   // Workspace with `length` elements for each row.
   ValueId Temporary(DataType type, int64_t length);
-  // Workspace with an element for each part of each row, if the rows of the input `x` are so few
-  // that they should be split to occupy the device.
-  std::optional<ValueId> PartResults(ValueId x, DataType type);
+  // Workspace with `each` elements for each part of each row, if the rows of the input `x` are so
+  // few that they should be split to occupy the device.
+  std::optional<ValueId> PartResults(ValueId x, DataType type, int each = 1);
 
   // Adds the steps that copy temporaries to the outputs. Call it after adding the op's own steps.
   absl::Status Finish();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <optional>
+#include <string_view>
 #include <type_traits>
 
 #include "absl/status/status_macros.h"
@@ -40,6 +41,27 @@ SoftmaxRows::Result SoftmaxResultOf(const Operation& operation) {
   const bool adds = operation.chain.back().pointwise().mode() == v1::POINTWISE_MODE_ADD;
   return adds ? kLogSumExp : kLogProbabilities;
 }
+
+// Where the entries of a sample are.
+struct EntryValues {
+  SampleRows::Entries In(const StepContext& context) const {
+    return {.count = context.Evaluate(count),
+            .offsets = Setting(context[offsets]),
+            .tokens = Setting(context[tokens]),
+            .bias = Setting(context[bias]),
+            .factor = Setting(context[factor]),
+            .penalty = Setting(context[penalty]),
+            .copies = static_cast<float*>(context[copies].data)};
+  }
+
+  Dim count = 0;
+  OptionalId offsets;
+  OptionalId tokens;
+  OptionalId bias;
+  OptionalId factor;
+  OptionalId penalty;
+  OptionalId copies;
+};
 
 class RowwiseLowering {
  public:
@@ -147,8 +169,7 @@ class RowwiseLowering {
 
   absl::Status Sample(const v1::Sample& sample) {
     ValueId input = Id(sample.logits());
-    if (!sample.has_temperature() && !sample.has_top_k() && !sample.has_top_p() &&
-        !sample.has_min_p()) {
+    if (IsArgmax(sample)) {
       builder_.Note("without a temperature it is an argmax");
       return Argmax(input, Id(sample.tokens()), -1);
     }
@@ -171,24 +192,58 @@ class RowwiseLowering {
                           rows.RowInput(Optional(sample.has_seed(), sample.seed()), "seed"));
     ABSL_ASSIGN_OR_RETURN(const OptionalId offset,
                           rows.RowInput(Optional(sample.has_offset(), sample.offset()), "offset"));
-    const OptionalId tokens = rows.RowOutput(Id(sample.tokens()), "tokens");
     const bool shares_seed = !sample.has_seed() || Volume(builder_.value(sample.seed()).dims) == 1;
+    ABSL_ASSIGN_OR_RETURN(const auto entries, SampleEntries(sample, rows));
+    const auto output = [&](bool is_set, int64_t id, std::string_view name) {
+      return rows.ContiguousOutput(Optional(is_set, id), name);
+    };
+    const OptionalId tokens = output(true, sample.tokens(), "tokens");
+    const OptionalId scores = output(sample.has_scores(), sample.scores(), "scores");
+    const OptionalId logprobs = output(sample.has_logprobs(), sample.logprobs(), "logprobs");
+    const auto top_count = static_cast<int>(sample.top_count());
+    const OptionalId top_tokens = output(top_count > 0, sample.top_tokens(), "top_tokens");
+    const OptionalId top_logprobs = output(top_count > 0, sample.top_logprobs(), "top_logprobs");
     Emit([=](const StepContext& context) {
       return SampleRows{.logits = context[logits],
-                        .temperature = RowSetting(context[temperature]),
-                        .top_k = RowSetting(context[top_k]),
-                        .top_p = RowSetting(context[top_p]),
-                        .min_p = RowSetting(context[min_p]),
-                        .seed = RowSetting(context[seed]),
-                        .offset = RowSetting(context[offset]),
-                        .tokens = context[tokens],
+                        .temperature = Setting(context[temperature]),
+                        .top_k = Setting(context[top_k]),
+                        .top_p = Setting(context[top_p]),
+                        .min_p = Setting(context[min_p]),
+                        .seed = Setting(context[seed]),
+                        .offset = Setting(context[offset]),
                         .shares_seed = shares_seed,
-                        .faults = context.faults()};
+                        .entries = entries.In(context),
+                        .faults = context.faults(),
+                        .tokens = {context[tokens].data, context[tokens].type},
+                        .scores = static_cast<float*>(context[scores].data),
+                        .logprobs = static_cast<float*>(context[logprobs].data),
+                        .top_count = top_count,
+                        .top_tokens = {context[top_tokens].data, context[top_tokens].type},
+                        .top_logprobs = static_cast<float*>(context[top_logprobs].data)};
     });
     return rows.Finish();
   }
 
  private:
+  absl::StatusOr<EntryValues> SampleEntries(const v1::Sample& sample, const RowLayout& rows) {
+    if (!sample.has_entry_tokens()) return EntryValues();
+    const auto list = [&](bool is_set, int64_t id,
+                          std::string_view name) -> absl::StatusOr<OptionalId> {
+      if (!is_set) return std::nullopt;
+      if (Volume(builder_.value(id).dims) == 1) return builder_.View(Id(id), {1}, {0});
+      return builder_.Contiguous(Id(id), TypeOf(id), name);
+    };
+    EntryValues entries = {.count = builder_.value(sample.entry_tokens()).dim(0)};
+    ABSL_ASSIGN_OR_RETURN(entries.offsets, list(true, sample.entry_offsets(), "entry_offsets"));
+    ABSL_ASSIGN_OR_RETURN(entries.tokens, list(true, sample.entry_tokens(), "entry_tokens"));
+    ABSL_ASSIGN_OR_RETURN(entries.bias, list(sample.has_bias(), sample.bias(), "bias"));
+    ABSL_ASSIGN_OR_RETURN(entries.factor, list(sample.has_factor(), sample.factor(), "factor"));
+    ABSL_ASSIGN_OR_RETURN(entries.penalty, list(sample.has_penalty(), sample.penalty(), "penalty"));
+    entries.copies = builder_.Temporary(
+        DataType::kFloat32, {rows.rows(), RoundUp(builder_.Largest(rows.length()), kFragmentSize)});
+    return entries;
+  }
+
   DataType TypeOf(int64_t id) const { return builder_.value(id).type; }
 
   int AxisOf(int64_t id, int axis) const {
@@ -214,6 +269,12 @@ class RowwiseLowering {
 };
 
 }  // namespace
+
+bool IsArgmax(const v1::Sample& sample) {
+  return !sample.has_temperature() && !sample.has_top_k() && !sample.has_top_p() &&
+         !sample.has_min_p() && !sample.has_entry_tokens() && !sample.has_scores() &&
+         !sample.has_logprobs() && !sample.has_top_tokens();
+}
 
 absl::Status LowerRowwise(const Operation& operation, VariantBuilder& builder, RowRunner run) {
   const v1::Node& node = operation.node;

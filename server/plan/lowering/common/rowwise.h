@@ -11,6 +11,9 @@ namespace kernelwire {
 // How a device runs a row op. Everything else about their lowering is the same on all devices.
 using RowRunner = absl::Status (*)(const RowOp& op, const StepContext& context);
 
+// Whether a sample only takes the likeliest token, and so runs as an argmax.
+bool IsArgmax(const v1::Sample& sample);
+
 absl::Status LowerRowwise(const Operation& operation, VariantBuilder& builder, RowRunner run);
 
 template <RowRunner kRun>

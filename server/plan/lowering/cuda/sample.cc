@@ -28,8 +28,7 @@ bool WantsClusters(const Value& logits, const VariantBuilder& builder) {
 
 absl::Status SupportsClusterSample(const Operation& operation, const VariantBuilder& builder) {
   const v1::Sample& sample = operation.node.sample();
-  const bool pays =
-      sample.has_temperature() && WantsClusters(builder.value(sample.logits()), builder);
+  const bool pays = !IsArgmax(sample) && WantsClusters(builder.value(sample.logits()), builder);
   return pays ? absl::OkStatus() : Decline("");
 }
 
