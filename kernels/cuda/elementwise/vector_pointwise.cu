@@ -121,7 +121,7 @@ __device__ __forceinline__ void Load(const VectorProgram& program, const Tensor&
   }
   constexpr int kPerVector = kVectorBytes / sizeof(Code);
   Vector<Code, kPerVector> vectors[kElements / kPerVector];
-  const Code head = __ldca(reinterpret_cast<const Code*>(first));
+  const Code head = *reinterpret_cast<const Code*>(first);
 #pragma unroll
   for (int e = 0; e < kElements; ++e) vectors[e / kPerVector].codes[e % kPerVector] = head;
   if (input.stride_bytes[0] != 0) {
@@ -130,7 +130,7 @@ __device__ __forceinline__ void Load(const VectorProgram& program, const Tensor&
       if (!position.Has<kWidth>(program, e)) continue;
       const char* from = first + e / kWidth * input.packet_distance_bytes +
                          e % kWidth * uint64_t{input.stride_bytes[0]};
-      vectors[e / kPerVector].codes[e % kPerVector] = __ldca(reinterpret_cast<const Code*>(from));
+      vectors[e / kPerVector].codes[e % kPerVector] = *reinterpret_cast<const Code*>(from);
     }
   }
 #pragma unroll

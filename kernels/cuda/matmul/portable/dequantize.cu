@@ -41,12 +41,12 @@ struct Tiling {
 template <int kBits>
 __device__ auto LoadCodes(const std::byte* address) {
   if constexpr (kBits == 4) {
-    return __ldca(reinterpret_cast<const uint32_t*>(address));
+    return *reinterpret_cast<const uint32_t*>(address);
   } else if constexpr (kBits == 8) {
-    return __ldca(reinterpret_cast<const uint64_t*>(address));
+    return *reinterpret_cast<const uint64_t*>(address);
   } else {
     const auto* thirds = reinterpret_cast<const uint16_t*>(address);
-    return __ldca(thirds) | uint64_t{__ldca(thirds + 1)} << 16 | uint64_t{__ldca(thirds + 2)} << 32;
+    return thirds[0] | uint64_t{thirds[1]} << 16 | uint64_t{thirds[2]} << 32;
   }
 }
 

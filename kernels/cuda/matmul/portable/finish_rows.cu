@@ -44,7 +44,7 @@ struct FinishRows {
     const auto row_of = [&](int r) { return min(item * kRows + r, c.rows.size - 1); };
     const auto load = [&](int r, int split) {
       const float4* first = quads + split * split_quads + row_of(r) * row_quads + (column >> 2);
-      return std::bit_cast<Fragment<float>>(std::array{__ldca(first), __ldca(first + 1)});
+      return std::bit_cast<Fragment<float>>(std::array{first[0], first[1]});
     };
     const auto load_if_present = [&](const StridedSpan& span, float x) {
       if (span.type != DataType::kUnset) return span.LoadFragment<float>(column);
@@ -68,7 +68,7 @@ struct FinishRows {
       row_factors[r] =
           row_scales.type == DataType::kUnset ? 1
           : row_scales.type == DataType::kFloat32 && row_scales.repeat == 1
-              ? __ldca(static_cast<const float*>(row_scales.data) + row_of(r) * row_scales.stride)
+              ? static_cast<const float*>(row_scales.data)[row_of(r) * row_scales.stride]
               : row_scales.Load<float>(row_of(r));
     });
     ForEachIndex<kRows>([&](int r) {

@@ -119,7 +119,7 @@ class ScaleTable {
     };
     const auto load_scales = [&]<typename Code>(Code) {
       const Code* column = static_cast<const Code*>(scales_.scale.data) + scale_offset_;
-      ForEachIndex([&](int i) { scale_codes_[i] = __ldca(column + offset(scales_.scale, i)); });
+      ForEachIndex([&](int i) { scale_codes_[i] = column[offset(scales_.scale, i)]; });
     };
     if (const DataType type = scales_.scale.type; type == DataType::kFloat32) {
       load_scales(uint32_t{});
@@ -135,7 +135,7 @@ class ScaleTable {
     high_nibbles_ = 0;
     ForEachIndex([&](int i) {
       const uint32_t index = offset(scales_.zero_point, i) + zero_offset_ % kPerByte;
-      zero_codes_[i] = __ldca(column + index / kPerByte);
+      zero_codes_[i] = column[index / kPerByte];
       high_nibbles_ += index % kPerByte << (4 * i + 2);
     });
   }
