@@ -83,15 +83,14 @@ CUTE_DEVICE uint32_t WidenNibbles(uint32_t codes, int index, uint32_t zeros) {
   }
 }
 
-// FP8 numbers, bytes kFirst and kFirst + 1 of `codes`. kFirst is even.
+// FP8 numbers, bytes kFirst and kFirst + 1 of `codes`.
 template <DataType kFrom, DataType kTo, int kFirst>
 CUTE_DEVICE uint32_t WidenPair(uint32_t codes) {
   uint32_t pair;
   if constexpr (kFrom == DataType::kFp8E4M3) {
-    // The conversion picks half a register for free, if that is not written as a shift.
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kFirst / 2]));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(pair)
+        : "h"(static_cast<uint16_t>(codes >> 8 * kFirst)));
   } else {
     pair = __byte_perm(codes, 0, 0x1404 + 0x1010 * kFirst);  // E5M2 is the upper byte of a float16.
   }

@@ -28,6 +28,18 @@ CUTE_DEVICE MmaFragment LoadMatrices(uint32_t address) {
   return fragment;
 }
 
+// WidenPair to float16. E4M3's conversion picks half a register for free, if that is not a shift.
+template <DataType kFrom, int kFirst>
+CUTE_DEVICE uint32_t WidenHalfWord(uint32_t codes) {
+  if constexpr (kFrom == DataType::kFp8E4M3) {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+    return WidenPair<kFrom, DataType::kFloat16, 0>(halves[kFirst / 2]);
+  } else {
+    return WidenPair<kFrom, DataType::kFloat16, kFirst>(codes);
+  }
+}
+
 // The columns of q and o that a lane holds, in pairs. ldmatrix moves FP8 two elements at a time,
 // which permutes every 16 columns of k and v. Queries and output follow suit, which is free.
 template <bool kFp8>

@@ -70,7 +70,7 @@ class WarpProducts {
  private:
   template <int kFirst>
   CUTE_DEVICE static uint32_t Widen(uint32_t codes) {
-    return WidenPair<Config::kCacheType, DataType::kFloat16, kFirst>(codes);
+    return WidenHalfWord<Config::kCacheType, kFirst>(codes);
   }
 
   // Adds 16 columns of `left`, times 16 x 8 elements, to four accumulators.

@@ -155,10 +155,9 @@ class Loader {
     const int odd = unit / 4;
     uint4* const own = &stage.At(row, 2 * unit + odd);
     uint4* const other = &stage.At(row, 2 * unit + 1 - odd);
-    // With shifts, since picking halves would spill registers here.
     const auto widen = [](uint32_t low, uint32_t high) -> uint4 {
-      return {WidenPair<kFrom, kType, 0>(low), WidenPair<kFrom, kType, 0>(low >> 16),
-              WidenPair<kFrom, kType, 0>(high), WidenPair<kFrom, kType, 0>(high >> 16)};
+      return {WidenPair<kFrom, kType, 0>(low), WidenPair<kFrom, kType, 2>(low),
+              WidenPair<kFrom, kType, 0>(high), WidenPair<kFrom, kType, 2>(high)};
     };
 #pragma unroll 1
     for (int panel = 0; panel + odd < Stage::kPanels; panel += 2) {

@@ -87,8 +87,7 @@ struct Product {
   constexpr double MultiplyTime(Tiling tiling) const {
     const double widen = WidenTime(tiling);
     const double permute = PermutesRows(weight_type, tiling.rows) ? 0.012 * tiling.rows : 0;
-    const bool has_many_blocks = HasSmallBlocks() && StepK(weight_type, tiling.rows) > 64;
-    const double latency = 1.5 + 3 * widen + (has_many_blocks ? 0.032 : 0.02) * tiling.rows;
+    const double latency = 1.5 + 3 * widen + (HasSmallBlocks() ? 0.032 : 0.02) * tiling.rows;
     return std::max({tiling.width * (widen + 0.013 * tiling.rows) + permute,
                      tiling.width * 0.018 * tiling.rows, latency / tiling.ways()});
   }

@@ -112,7 +112,7 @@ class Products {
  private:
   template <int kFirst>
   CUTE_DEVICE static uint32_t Widen(uint32_t codes) {
-    return WidenPair<Config::kCacheType, DataType::kFloat16, kFirst>(codes);
+    return WidenHalfWord<Config::kCacheType, kFirst>(codes);
   }
 
   // Loads a block in pieces of 16 keys by two units, and calls visit(key, unit, words) for each.
