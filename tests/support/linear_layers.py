@@ -38,6 +38,13 @@ def weights(rng, dtype, columns, k):
     return (normal(rng, np.float32, columns, k) * k**-0.5).astype(dtype)
 
 
+def every_code(dtype, k):
+    """[256, k] weights that have each finite code at each place along K."""
+    codes = np.arange(16 if dtype in (INT4, E2M1) else 256, dtype=np.uint8).view(dtype)
+    finite = codes[np.isfinite(codes.astype(np.float32))]
+    return np.stack([np.roll(np.resize(finite, 256), -shift) for shift in range(k)], axis=1)
+
+
 def product(g, x, w):
     return {"y": g.matmul(x, w.T)}
 

@@ -11,6 +11,7 @@ from support.linear_layers import (
     QUANTIZED,
     SKINNY,
     compile_formula,
+    every_code,
     normal,
     product,
     quantized,
@@ -150,9 +151,7 @@ def test_every_code_of_a_quantized_type_is_decoded_exactly(layers, dtype, w_type
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("w_type", [E4M3, np.int8, INT4, E2M1])
 def test_one_row_meets_each_code_in_each_place_exactly(layers, dtype, w_type):
-    codes = np.arange(16 if w_type in (INT4, E2M1) else 256, dtype=np.uint8).view(w_type)
-    finite = codes[np.isfinite(codes.astype(np.float32))]
-    w = np.stack([np.roll(np.resize(finite, 256), -shift) for shift in range(544)], axis=1)
+    w = every_code(w_type, 544)
     rows = np.eye(544, dtype=np.float32).astype(dtype)
     plan = compile_formula(layers.client, product, {"x": rows[:1], "w": w})
     for k in range(0, 544, 17):

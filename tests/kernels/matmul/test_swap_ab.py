@@ -11,6 +11,7 @@ from support.linear_layers import (
     SKINNY,
     SWAP_AB,
     compile_formula,
+    every_code,
     normal,
     product,
     quantized,
@@ -127,9 +128,7 @@ def test_other_block_scales_are_left_to_the_portable_kernel(layers, rng, kind, b
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("w_type", [E4M3, np.int8, INT4, E2M1])
 def test_every_code_is_decoded_exactly(layers, dtype, w_type):
-    codes = np.arange(16 if w_type in (INT4, E2M1) else 256, dtype=np.uint8).view(w_type)
-    finite = codes[np.isfinite(codes.astype(np.float32))]
-    w = np.stack([np.roll(np.resize(finite, 256), -shift) for shift in range(288)], axis=1)
+    w = every_code(w_type, 288)
     inputs = {"x": np.eye(288, dtype=np.float32).astype(dtype), "w": w}
     y = compile_formula(layers.client, product, inputs)(inputs)["y"]
     np.testing.assert_array_equal(y.astype(np.float32), w.T.astype(np.float32))
