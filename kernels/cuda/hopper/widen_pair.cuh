@@ -65,21 +65,33 @@ CUTE_DEVICE uint32_t OffsetInt4(uint32_t codes) {
   return OffsetIntegers<kType, 0xF, 0x8>(codes);
 }
 
+inline constexpr int kTinyExponent = 126;
+inline constexpr uint32_t kTinyFactors = (127 + kTinyExponent) * 0x00800080U;  // A pair of 2^126.
+
+// Nibble `pair` of each half of `codes`, as bfloat16s that are 2^kTinyExponent times too small.
+// E2M1's bits go to the sign, the bottom of the exponent and the top of the mantissa. One selection
+// moves two nibbles' magnitudes that far from their signs.
+CUTE_DEVICE uint32_t TinyBFloat16Pair(uint32_t codes, int pair) {
+  uint32_t spread;
+  asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;"
+      : "=r"(spread)
+      : "r"(pair < 2 ? codes << 8 : codes), "r"(pair < 2 ? codes << 2 : codes >> 6));
+  return (pair % 2 == 0 ? spread << 4 : spread) & 0x81C081C0;
+}
+
 // Nibble `index` of each half of `codes`. INT4 has `zeros`, a result of OffsetInt4, taken off.
 template <DataType kFrom, DataType kTo>
 CUTE_DEVICE uint32_t WidenNibbles(uint32_t codes, int index, uint32_t zeros) {
   if constexpr (kFrom == DataType::kInt4) {
     return SubtractPairs<kTo>(OffsetInt4<kTo>(codes >> 4 * index), zeros);
+  } else if constexpr (kTo == DataType::kBFloat16) {
+    return MultiplyPairs<kTo>(TinyBFloat16Pair(codes, index), kTinyFactors);
   } else {
-    // E2M1's bits go to the sign, the bottom of the exponent and the top of the mantissa. A power
-    // of two, 2^14 or 2^126, then corrects the exponent's bias, subnormals included.
-    constexpr bool kIsFloat16 = kTo == DataType::kFloat16;
-    constexpr int kMantissaTop = kIsFloat16 ? 9 : 6;
-    const int left = kMantissaTop - 4 * index;
+    // Likewise in float16, where 2^14 corrects the exponent's bias.
+    const int left = 9 - 4 * index;
     const uint32_t magnitudes = left >= 0 ? codes << left : codes >> -left;
-    const uint32_t pair =
-        (magnitudes & 0x00070007 << kMantissaTop) | (codes << (12 - 4 * index) & 0x80008000);
-    return MultiplyPairs<kTo>(pair, kIsFloat16 ? 0x74007400 : 0x7E807E80);
+    const uint32_t pair = (magnitudes & 0x0E000E00) | (codes << (12 - 4 * index) & 0x80008000);
+    return MultiplyPairs<kTo>(pair, 0x74007400);
   }
 }
 

@@ -32,20 +32,12 @@ class WordWidener {
       offset = MultiplyAddPairs<kTo>(zero, kIsFloat16 ? 0xBC00BC00 : 0xBC80BC80, offset);
   }
 
-  // The same for one whose code is in the lowest nibble.
-  CUTE_DEVICE static WordWidener WithZeroCode(uint32_t code) {
-    return WordWidener(WidenNibbles<kFrom, kTo>(__byte_perm(code, 0, 0), 0, OffsetInt4<kTo>(0)));
-  }
-
   CUTE_DEVICE void Widen(uint32_t codes, uint32_t* pairs) const {
     if constexpr (kFrom == DataType::kInt4) {
       FromInt4(codes, pairs);
       FromInt4(codes >> 8, pairs + 2);
-    } else if constexpr (kFrom == DataType::kFp4E2M1 && kIsFloat16) {
-      for (int i = 0; i < kPairs; ++i) pairs[i] = WidenNibbles<kFrom, kTo>(codes, i, 0);
     } else if constexpr (kFrom == DataType::kFp4E2M1) {
-      FromFp4(codes << 8, codes << 2, pairs);
-      FromFp4(codes, codes >> 6, pairs + 2);
+      for (int i = 0; i < kPairs; ++i) pairs[i] = WidenNibbles<kFrom, kTo>(codes, i, 0);
     } else if constexpr (kFrom == DataType::kInt8) {
       pairs[0] = FromInt8(__byte_perm(codes, 0, 0x4140));
       pairs[1] = FromInt8(__byte_perm(codes, 0, 0x4342));
@@ -55,15 +47,6 @@ class WordWidener {
     } else {
       pairs[0] = codes;
     }
-  }
-
-  // The eight weights among 16 bytes that meet the other operand's vector number `vector`.
-  CUTE_DEVICE uint4 WidenVector(uint4 codes, int vector) const {
-    constexpr int kWords = 4 / kPairs;
-    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-    uint32_t pairs[4];
-    for (int i = 0; i < kWords; ++i) Widen(words[vector * kWords + i], &pairs[i * kPairs]);
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 
   // Puts eight numbers of the other operand in the same order.
@@ -97,15 +80,6 @@ class WordWidener {
                                      kIsFloat16 ? 0x3C003C00 : 0x7F007F00, offsets_[0]);
     pairs[1] = MultiplyAddPairs<kTo>(Mantissas<0x00F000F0, 0x00800080>(codes),
                                      kIsFloat16 ? 0x2C002C00 : 0x7D007D00, offsets_[kIsFloat16]);
-  }
-
-  // One byte of each half, shifted twice: so that its high nibble's sign is bfloat16's, and so that
-  // the rest of it lies across the border of exponent and mantissa. 2^126 corrects the bias.
-  CUTE_DEVICE static void FromFp4(uint32_t signs, uint32_t magnitudes, uint32_t* pairs) {
-    uint32_t both;
-    asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;" : "=r"(both) : "r"(signs), "r"(magnitudes));
-    pairs[0] = MultiplyPairs<kTo>(both << 4 & 0x81C081C0, 0x7E807E80);
-    pairs[1] = MultiplyPairs<kTo>(both & 0x81C081C0, 0x7E807E80);
   }
 
   // What the FMAs would give for a low and a high nibble of 0 without them, negated.
