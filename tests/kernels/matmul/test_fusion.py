@@ -113,9 +113,9 @@ def test_a_gate_of_two_matmuls_takes_their_norm_and_a_residual(layers, rng, colu
     layers.check_fusion(formula, [SKINNY], **operands(rng, 1, columns), **others)
 
 
-@pytest.mark.parametrize(("rows", "order"), [(1, "C"), (1, "F"), (9, "C"), (9, "F")])
+@pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("scale_shape", [(1,), (92,), (8, 92)], ids=str)
-def test_a_gate_on_quantized_weights(layers, rng, rows, order, scale_shape):
+def test_a_gate_on_quantized_weights(layers, rng, order, scale_shape):
     def formula(g, x, w, scale, zero):
         h = g.matmul(x, w.T, b_scale=scale, b_zero_point=zero)
         return {"y": g.gelu_tanh(h[:, :46]) * h[:, 46:]}
@@ -123,7 +123,7 @@ def test_a_gate_on_quantized_weights(layers, rng, rows, order, scale_shape):
     layers.check_fusion(
         formula,
         [SKINNY],
-        x=normal(rng, np.float16, rows, 1024),
+        x=normal(rng, np.float16, 1, 1024),
         w=random_codes(rng, (92, 1024), INT4),
         scale=rng.uniform(0.002, 0.01, scale_shape).astype(np.float16, order=order),
         zero=np.asarray(random_codes(rng, scale_shape, INT4), order=order),

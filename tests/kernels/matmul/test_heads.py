@@ -99,6 +99,8 @@ class Qkv:
         {"pairs": 0},
         {"pairs": 0, "paged": False, "head_dim": 6, "tokens": 2},
         {"head_dim": 96},
+        {"pairs": 12},
+        {"batch": 1, "pairs": 5, "head_dim": 22},
         pytest.param({"batch": 1, "head_dim": 64, "quantized": True}, marks=pytest.mark.sanitize),
         {"batch": 1, "interleaved": True, "paged": False, "dtype": np.float16},
         {"pairs": 1, "head_dim": 2, "heads": 13, "interleaved": True},
@@ -124,11 +126,6 @@ def test_more_rows_leave_the_matmul_by_itself(layers, rng):
     qkv = Qkv(batch=17)
     kernels = ["rms_norm", TILED, "rope_append", "copy"]
     layers.check_fusion(qkv, kernels, **qkv.inputs(rng))
-
-
-def test_a_rope_whose_halves_split_a_tile_leaves_only_v_to_append(layers, rng):
-    qkv = Qkv(pairs=12)
-    layers.check_fusion(qkv, qkv.kernels("rope", "copy", "cache_append"), **qkv.inputs(rng))
 
 
 def test_an_odd_head_dim_stays_apart(layers, rng):

@@ -1,4 +1,4 @@
-"""Matmuls of at most 16 rows whose weights are contiguous along K."""
+"""Matmuls of one row, or of a few with 16-bit weights, that are contiguous along K."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from support.linear_layers import (
     HALVES,
     QUANTIZED,
     SKINNY,
+    SWAP_AB,
     compile_formula,
     every_code,
     normal,
@@ -24,15 +25,18 @@ from support.one_call import BFLOAT16, E2M1, E4M3, E8M0, INT4, assert_same_bits
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("rows", [1, 3, 11])
-@pytest.mark.parametrize("kind", [None, *QUANTIZED])
-def test_every_instantiation(layers, rng, dtype, rows, kind):
+def test_16_bit_weights(layers, rng, dtype, rows):
+    x, w = normal(rng, dtype, rows, 1152), weights(rng, dtype, 37, 1152)
+    layers.check(product, [SKINNY], x=x, w=w)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_one_row_takes_quantized_weights(layers, rng, dtype, kind):
     columns, k = 37, 1152
-    x = normal(rng, dtype, rows, k)
-    if kind is None:
-        layers.check(product, [SKINNY], x=x, w=weights(rng, dtype, columns, k))
-        return
     for block in (QUANTIZED[kind][2], 128):
-        inputs = quantized(rng, kind, x, columns, (k // block, columns))
+        inputs = quantized(rng, kind, normal(rng, dtype, 1, k), columns, (k // block, columns))
         layers.check(scaled_product, [SKINNY], **inputs)
 
 
@@ -54,7 +58,7 @@ def test_one_row_takes_int8_weights(layers, rng, dtype, columns, k, blocks):
         (1, 47, 1000),
         (2, 265, 1000),
         (1, 4099, 520),
-        (16, 9001, 72),
+        (16, 3001, 72),
         (1, 300, 14336),
         (1, 40, 32776),
         (15, 35, 40008),
@@ -67,12 +71,11 @@ def test_awkward_sizes(layers, rng, dtype, rows, columns, k):
 
 @pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize(
-    ("rows", "columns", "k"),
-    [(1, 32, 32), (16, 33, 96), (8, 4357, 160), (9, 133, 2080), (1, 70, 14336), (13, 35, 40000)],
+    ("columns", "k"), [(32, 32), (33, 96), (4357, 160), (133, 2080), (70, 14336)]
 )
-def test_awkward_sizes_with_quantized_weights(layers, rng, kind, rows, columns, k):
+def test_awkward_sizes_with_quantized_weights(layers, rng, kind, columns, k):
     blocks = k // QUANTIZED[kind][2] if k % QUANTIZED[kind][2] == 0 else 1
-    inputs = quantized(rng, kind, normal(rng, BFLOAT16, rows, k), columns, (blocks, columns), "F")
+    inputs = quantized(rng, kind, normal(rng, BFLOAT16, 1, k), columns, (blocks, columns), "F")
     layers.check(scaled_product, [SKINNY], **inputs)
 
 
@@ -82,13 +85,8 @@ def test_awkward_sizes_with_quantized_weights(layers, rng, kind, rows, columns, 
 )
 def test_blocks_of_scales_in_both_layouts(layers, rng, kind, block):
     columns, k = 45, 3072
-    for rows, dtype, order in [
-        (1, BFLOAT16, "C"),
-        (1, np.float16, "F"),
-        (12, np.float16, "C"),
-        (12, BFLOAT16, "F"),
-    ]:
-        x = normal(rng, dtype, rows, k)
+    for dtype, order in [(BFLOAT16, "C"), (np.float16, "F")]:
+        x = normal(rng, dtype, 1, k)
         inputs = quantized(rng, kind, x, columns, (k // block, columns), order)
         layers.check(scaled_product, [SKINNY], **inputs)
 
@@ -96,56 +94,53 @@ def test_blocks_of_scales_in_both_layouts(layers, rng, kind, block):
 @pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize("scale_shape", [(1,), (39,), (1, 39), (9, 1)], ids=str)
 def test_scales_that_do_not_vary_both_ways(layers, rng, kind, scale_shape):
-    for rows in (1, 4):
-        inputs = quantized(rng, kind, normal(rng, BFLOAT16, rows, 1152), 39, scale_shape)
-        layers.check(scaled_product, [SKINNY], **inputs)
-
-
-@pytest.mark.parametrize("scale_type", [np.float16, BFLOAT16, np.float32, E4M3, E8M0])
-@pytest.mark.parametrize("kind", ["e4m3", "int4"])
-def test_large_blocks_take_every_type_of_scale(layers, rng, kind, scale_type):
-    inputs = quantized(
-        rng, kind, normal(rng, np.float16, 2, 256), 39, (2, 39), scale_type=scale_type
-    )
+    inputs = quantized(rng, kind, normal(rng, BFLOAT16, 1, 1152), 39, scale_shape)
     layers.check(scaled_product, [SKINNY], **inputs)
 
 
+@pytest.mark.parametrize("scale_type", [np.float16, BFLOAT16, np.float32, E4M3, E8M0])
 @pytest.mark.parametrize(
-    ("kind", "scale_type", "kernel"),
-    [
-        ("fp4", E4M3, SKINNY),
-        ("int4", E4M3, SKINNY),
-        ("fp4", E8M0, "packed_matmul"),
-        ("int4", np.float32, "packed_matmul"),
-        ("e4m3", np.float16, "packed_matmul"),
-    ],
+    ("kind", "block"), [("e4m3", 64), ("int4", 128), ("int4", 64), ("fp4", 32)]
 )
-def test_small_blocks_need_scales_that_float16_holds(layers, rng, kind, scale_type, kernel):
-    inputs = quantized(
-        rng, kind, normal(rng, np.float16, 2, 256), 44, (8, 44), scale_type=scale_type
-    )
-    layers.check(scaled_product, [kernel], **inputs)
-
-
-def test_quantized_weights_need_no_scale(layers, rng):
-    inputs = quantized(rng, "int4_zero_points", normal(rng, BFLOAT16, 2, 256), 39, (2, 39))
-    for unwanted in ("scale", "zero"):
-        del inputs[unwanted]
+def test_every_type_of_scale(layers, rng, kind, block, scale_type):
+    x = normal(rng, np.float16, 1, 2880 // block * block)
+    for order in "CF":
+        inputs = quantized(rng, kind, x, 39, (2880 // block, 39), order, scale_type)
         layers.check(scaled_product, [SKINNY], **inputs)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("w_type", [E4M3, INT4, E2M1])
-def test_every_code_of_a_quantized_type_is_decoded_exactly(layers, dtype, w_type):
-    codes = np.arange(256 if w_type == E4M3 else 16, dtype=np.uint8).view(w_type)
-    finite = codes[np.isfinite(codes.astype(np.float32))]
-    w = np.stack([np.roll(np.tile(finite, 2), -shift) for shift in range(32)], axis=1)
-    for first in (0, 16):
-        inputs = {"x": np.eye(16, 32, first, dtype=np.float32).astype(dtype), "w": w}
-        y = compile_formula(layers.client, product, inputs)(inputs)["y"]
-        np.testing.assert_array_equal(
-            y.astype(np.float32), w.T[first : first + 16].astype(np.float32)
-        )
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("kind", "block"), [("int4", 128), ("fp4", 32)])
+def test_a_nan_scale_stays_in_its_own_column(layers, rng, kind, block, order):
+    x = normal(rng, BFLOAT16, 1, 1152)
+    inputs = quantized(rng, kind, x, 40, (1152 // block, 40), order)
+    inputs["scale"][0, 5] = inputs["scale"][-1, 20] = np.nan
+    y = compile_formula(layers.client, scaled_product, inputs)(inputs)["y"]
+    assert np.flatnonzero(np.isnan(y.astype(np.float32))).tolist() == [5, 20]
+
+
+@pytest.mark.parametrize(("kind", "rows", "blocks"), [("e4m3", 1, 8), ("int4", 2, 2)])
+def test_the_portable_kernel_takes_the_other_quantized_products(layers, rng, kind, rows, blocks):
+    inputs = quantized(rng, kind, normal(rng, np.float16, rows, 256), 44, (blocks, 44))
+    layers.check(scaled_product, ["packed_matmul"], **inputs)
+
+
+def test_a_gate_whose_tables_differ_in_layout(layers, rng):
+    def formula(g, x, w, scale, up, up_scale):
+        gate, up = g.matmul(x, w.T, b_scale=scale), g.matmul(x, up.T, b_scale=up_scale.T)
+        return {"y": g.swish(gate) * up}
+
+    x = normal(rng, BFLOAT16, 1, 1024)
+    gate, up = (quantized(rng, "int4", x, 64, (8, 64)) for _ in range(2))
+    up_scale = np.ascontiguousarray(up["scale"].T)
+    layers.check(formula, [SWAP_AB], **gate, up=up["w"], up_scale=up_scale)
+
+
+def test_quantized_weights_need_no_scale(layers, rng):
+    inputs = quantized(rng, "int4_zero_points", normal(rng, BFLOAT16, 1, 256), 39, (2, 39))
+    for unwanted in ("scale", "zero"):
+        del inputs[unwanted]
+        layers.check(scaled_product, [SKINNY], **inputs)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

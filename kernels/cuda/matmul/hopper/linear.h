@@ -125,13 +125,11 @@ struct Linear {
   std::array<CacheWrite, 2> appends;
 };
 
-// The skinny kernel streams the weights once, past a few rows.
+// `skinny_matmul` is the GEMV kernel for one row, and the narrow kernel for up to so many.
 inline constexpr int kMaxSkinnyRows = 16;
 inline constexpr int kLeastSkinnyColumns = 32;
 // It has a norm only for a single row, of at most this size. LaunchRowNorm is for the others.
 inline constexpr int kMaxNormedBytes = 32768;
-// A RoPE that is not interleaved has a multiple of this many pairs, and so has a whole head.
-inline constexpr int kSplitPairsMultiple = 16;
 // A block of scales, unless it is all of K, is a power of two of at least this many bytes of
 // weights.
 inline constexpr int kLeastBlockBytes = 16;
@@ -139,27 +137,11 @@ inline constexpr int kLeastBlockBytes = 16;
 // What a block's scale multiplies inside a main loop. Scaling its sum rounds nothing.
 enum class Scaling : uint8_t { kNone, kAccumulators, kWeights };
 
-// Whether scales multiply the accumulators, in float32. Otherwise they multiply the weights, in a's
-// type.
-constexpr bool ScalesAccumulators(DataType weight_type, int32_t block_k, int32_t k) {
-  return weight_type != DataType::kFp4E2M1 &&
-         (block_k == k || BytesOf(weight_type, block_k) >= 4 * kLeastBlockBytes);
-}
-
 // Whether a's type holds every scale exactly, so that a weight is rounded just once.
 constexpr bool ScalesFit(DataType a_type, DataType scale_type) {
   return scale_type == a_type || scale_type == DataType::kFp8E4M3 ||
          (scale_type == DataType::kFp8E8M0 && a_type == DataType::kBFloat16);
 }
-
-constexpr bool SkinnyTakesScales(DataType a_type, DataType weight_type, DataType scale_type,
-                                 int32_t block_k, int32_t k) {
-  return ScalesAccumulators(weight_type, block_k, k) ||
-         (BitsOf(weight_type) == 4 && ScalesFit(a_type, scale_type));
-}
-
-// `weights` and `up` have scales of one type. A column's stride, and each table, is under 2 GiB.
-cudaError_t LaunchSkinnyLinear(const Linear& linear, const Launch& launch);
 
 inline constexpr int64_t kMaxNormRows = int64_t{1} << 30;
 

@@ -133,8 +133,7 @@ TEST_F(MatmulFusionTest, SeveralRowsAreNormalizedApart) {
   const Summary plan = PlanAt(16);
   EXPECT_THAT(plan.kernels, ElementsAre("row_norm", kSwapAb, "flash_attn/hopper/decode", kSwapAb,
                                         "row_norm", kSwapAb, kSwapAb));
-  EXPECT_THAT(plan.notes,
-              Contains(HasSubstr("skinny_matmul declined: it normalizes only one row")));
+  EXPECT_THAT(plan.notes, Contains(HasSubstr("not fused: RMSNorm")).Times(2));
   EXPECT_EQ(PlanAt(2).kernels, plan.kernels);
   EXPECT_EQ(PlanAt(128).kernels, plan.kernels);
 }
@@ -317,7 +316,7 @@ TEST_F(MatmulFusionTest, FewColumnsOfALongKStayWithBlas) {
   constexpr int64_t kDepth = 1 << 20;
   const int64_t x = PerSequence({kDepth});
   for (const int64_t columns : {32, 512}) sketch_.Output(Linear(x, kDepth, columns));
-  EXPECT_THAT(PlanAt(16).kernels, UnorderedElementsAre("cublaslt", kSkinny));
+  EXPECT_THAT(PlanAt(16).kernels, UnorderedElementsAre("cublaslt", kSwapAb));
 }
 
 absl::Status NoteWhatIsReadOnly(const Operation& operation, VariantBuilder& builder) {

@@ -1,147 +1,156 @@
 // The kernel for a linear layer with one row. It is bound by memory, and often by the wait between
 // two kernels. docs/matmul-kernels.md explains it.
 
-#include <algorithm>
+#include <cstdint>
 
 #include "kernels/cuda/hopper/launch.cuh"
-#include "kernels/cuda/hopper/pipeline.cuh"
-#include "kernels/cuda/matmul/hopper/gemv/config.cuh"
 #include "kernels/cuda/matmul/hopper/gemv/gemv.h"
-#include "kernels/cuda/matmul/hopper/gemv/ring.cuh"
-#include "kernels/cuda/matmul/hopper/gemv/row.cuh"
-#include "kernels/cuda/matmul/hopper/gemv/sums.cuh"
-#include "kernels/cuda/matmul/hopper/skinny/epilogue.cuh"
+#include "kernels/cuda/matmul/hopper/gemv/launch.cuh"
+#include "kernels/cuda/matmul/hopper/gemv/worker.cuh"
+#include "kernels/cuda/matmul/hopper/pair_epilogue.cuh"
 
 namespace kernelwire::cuda::hopper {
 namespace gemv {
 namespace {
 
-// What a block keeps of a tile until its end.
-template <typename Config>
-struct Tile {
-  TileSums<Config::kWarps> sums;
-  PairEpilogue epilogues[kHalfColumns];
+// The weights of a pair's first or second column.
+struct Half {
+  static Half Of(const Weights& weights, DataType type) {
+    const auto stride = static_cast<uint32_t>(BytesOf(type, weights.column_stride));
+    return {.values = {static_cast<const uint8_t*>(weights.values), stride},
+            .scales = Table::Of(weights.scale),
+            .zero_points = Table::Of(weights.zero_point)};
+  }
+
+  Table values, scales, zero_points;
 };
 
-// A block needs over half of a multiprocessor, and must. If two kernels' blocks could share one, it
-// would sometimes get two of the same kernel, and take twice as long as the others.
-template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
-    Gemv(const __grid_constant__ Arguments arguments) {
-  constexpr int kWarps = Config::kWarps;
-  extern __shared__ __align__(128) uint8_t memory[];
-  auto* const stages = reinterpret_cast<Ring<Config>::Stages*>(memory);
-  auto* const tiles = reinterpret_cast<Tile<Config>*>(memory + arguments.tiles_offset);
-  const SkinnyArguments& layer = arguments.layer;
-  const int warp = Uniform(Warp());
+struct Arguments {
+  bool starts_early;  // Whether the weights are fetched before the earlier kernels have ended.
+  Pairing pairing;
+  Half halves[2];
+  Plan plan;
+  Linear linear;
+};
 
+template <typename Format>
+struct Layer {
+  CUTE_DEVICE LaneColumns ColumnsOf(uint32_t strip) const {
+    const int2 pair =
+        arguments.pairing.ColumnsOf((first_strip + strip) * kStripPairs + LaneColumns::Pair());
+    const auto& [first, second] = arguments.halves;
+    const auto values = [](const Table& table, uint32_t column) {
+      return table.data + uint64_t{column} * table.column_stride;
+    };
+    const Half& own = arguments.halves[LaneColumns::Half()];
+    const uint32_t column = LaneColumns::Half() == 0 ? pair.x : pair.y;
+    const auto factors = [&](const Table& table, int per_byte) {
+      const uint32_t index = Format::kBits == 8 ? column >> table.column_shift : column;
+      return reinterpret_cast<uint64_t>(table.data) * per_byte + index * table.column_stride;
+    };
+    return {.weights = {values(first.values, pair.x), values(second.values, pair.y)},
+            .scales = factors(own.scales, 1),
+            .zero_points = factors(own.zero_points, 2)};
+  }
+
+  CUTE_DEVICE static uint32_t RowOf(uint32_t /*strip*/) { return 0; }
+
+  const Arguments& arguments;
+  uint32_t first_strip;
+};
+
+template <typename Format>
+__global__ void __launch_bounds__(kThreads, 2) Gemv(const __grid_constant__ Arguments arguments) {
+  __shared__ Shared<Format> shared;
+  const Plan& plan = arguments.plan;
+  const Schedule schedule(plan);
+  const Activations<Format> activations(plan, shared.activations);
   AdmitNextKernel();
   if (!arguments.starts_early) AwaitEarlierKernels();
-  const Row<Config> row(arguments, reinterpret_cast<uint4*>(stages + kWarps));
-  Ring<Config> ring(arguments, stages[warp], warp);
-  const int first_stages = arguments.fills_rings ? kStages : 1;
-#pragma unroll 1
-  for (int i = 0; i < first_stages; ++i) ring.Fetch();
-  AwaitEarlierKernels();
 
-  // Each of the first threads will finish a pair of columns. It fetches what it needs for that
-  // beside the row, and puts it aside.
-  const auto with_own_pair = [&](auto visit) {
-    const uint32_t thread = OpaqueThread();
-    const int round = thread / kHalfColumns;
-    const int number = thread % kHalfColumns;
-    if (round < kMaxRounds && TileOf(round) < layer.tiles)
-      visit(tiles[round], number, layer.PairOf<kHalfColumns>(TileOf(round), number));
-  };
-  PairEpilogue epilogue;
-  with_own_pair([&](Tile<Config>&, int, ColumnPair pair) { epilogue.Fetch(layer, 0, pair); });
-  row.Prepare();
-  with_own_pair(
-      [&](Tile<Config>& tile, int number, ColumnPair) { tile.epilogues[number] = epilogue; });
-
-  if (!arguments.fills_rings) ring.Fetch();
-
-  LaneSums<Config> sums;
-#pragma unroll 1
-  for (Cursor at = ring.oldest(); TileOf(at.round) < layer.tiles; at = ring.oldest()) {
-    const LaneSlice<Config> slice = ring.Take();
-    ring.Fetch();
-    sums.Add(arguments, slice, row.Operand(at.slice));
-    if (ring.oldest().round != at.round)
-      sums.Publish(tiles[at.round].sums.parts[at.slice % kWarps]);
+  if (Uniform(Warp()) < kWorkerWarps) {
+    TakeRegisters();
+    const Layer<Format> layer = {arguments, schedule.first_strip};
+    Worker<Format, Layer<Format>> worker(plan, layer, shared);
+    worker.Start();
+    activations.Pad();
+    SetUp::Wait();
+    return worker.Run();
   }
-  __syncthreads();
 
-  with_own_pair([&](const Tile<Config>& tile, int number, ColumnPair pair) {
-    const auto total = [&](int i) { return tile.sums.Total(arguments.slices, pair.places[i]); };
-    epilogue = tile.epilogues[number];
-    epilogue.Write(layer, 0, pair, {total(0), total(1)});
-  });
+  GiveRegisters();
+  const bool fetches = threadIdx.x >= kThreads - kWarpSize;
+  if (fetches) activations.FetchScale();
+  SetUp::Arrive();
+  AwaitEarlierKernels();
+  if (fetches) activations.FetchRows();
+
+  const OwnPair<Format> own(plan, schedule, shared.sums);
+  const int pair = schedule.first_strip * kStripPairs + own.Finisher();
+  const bool writes = own.exists() && pair < arguments.pairing.pairs;
+  const PairEpilogue epilogue(arguments.linear, arguments.pairing, /*row=*/0,
+                              writes ? pair : schedule.first_strip * kStripPairs);
+  const float factor = activations.DeferredFactor();
+  Summed::Wait();
+  if (writes) epilogue.Write(own.Sums(factor));
 }
 
-bool TablesEndWithWords(const Linear& linear) {
-  const auto ends_with_word = [&](const BlockTable& table) {
-    if (table.data == nullptr) return true;
-    const int64_t last = ((linear.columns - 1) >> table.column_shift) * table.column_stride +
-                         (linear.k / linear.block_k - 1) * table.block_stride;
-    return (reinterpret_cast<uintptr_t>(table.data) + BytesOf(table.type, last + 1)) % 4 == 0;
-  };
-  return ends_with_word(linear.weights.scale) && ends_with_word(linear.weights.zero_point) &&
-         ends_with_word(linear.up.scale) && ends_with_word(linear.up.zero_point);
+Factors FactorsOf(const Linear& linear, const Arguments& arguments, DataType type,
+                  Table Half::* member) {
+  Factors factors = {.type = type,
+                     .blocks = linear.k / linear.block_k,
+                     .block_stride = (arguments.halves[0].*member).block_stride};
+  for (const Half& half : arguments.halves) {
+    const Table& table = half.*member;
+    factors.starts |= reinterpret_cast<uint64_t>(table.data) << (type == DataType::kInt4);
+    factors.starts |= table.column_stride;
+    const int64_t last = int64_t{(linear.columns - 1) >> table.column_shift} * table.column_stride +
+                         (factors.blocks - 1) * table.block_stride;
+    const int64_t bytes = type == DataType::kInt4 ? last / 2 + 1 : last + BitsOf(type) / 8;
+    factors.ends |= reinterpret_cast<uint64_t>(table.data) + bytes;
+  }
+  return factors;
 }
 
-template <typename Config>
+template <typename Format>
 cudaError_t Run(const Linear& linear, const Launch& launch) {
-  constexpr int kWarps = Config::kWarps;
-  const bool starts_early = launch.dependent && linear.weights_are_constant;
-  Arguments arguments = {.layer = SkinnyArguments::Of(linear, kHalfColumns),
-                         .starts_early = starts_early,
-                         .fills_rings = starts_early && BitsOf(Config::kWeightType) > 4};
-  arguments.tables_end_with_words = TablesEndWithWords(linear);
-  arguments.scale_bytes = BitsOf(linear.weights.scale.type) / 8;
-  arguments.slices = CeilDiv(arguments.layer.column_bytes, kSliceBytes);
-  const auto cursor = [&](uint32_t i) {
-    return Cursor{i / arguments.slices, i % arguments.slices};
-  };
-  for (int warp = 0; warp < kWarps; ++warp) arguments.first[warp] = cursor(warp);
-  arguments.step = cursor(kWarps);
-  arguments.tiles_offset =
-      kWarps * sizeof(typename Ring<Config>::Stages) + Row<Config>::Bytes(arguments.slices);
-
-  const int tiles = arguments.layer.tiles;
-  const int waves = CeilDiv(tiles, kMaxRounds * launch.multiprocessors);
-  const int blocks = std::min(tiles, waves * launch.multiprocessors);
-  const int tiles_bytes = CeilDiv(tiles, blocks) * sizeof(Tile<Config>);
-  const Grid grid = {.blocks = dim3(blocks),
-                     .threads = Config::kThreads,
-                     .shared_bytes = arguments.tiles_offset + tiles_bytes,
-                     .shared_percent = kAllSharedMemoryPercent};
-  return LaunchKernel<Gemv<Config>>(grid, launch, arguments);
-}
-
-template <DataType kType, bool kSmallBlocks>
-auto* ForInt4(const Linear& linear) {
-  return linear.weights.zero_point.data == nullptr
-             ? Run<Config<kType, DataType::kInt4, kSmallBlocks>>
-             : Run<Config<kType, DataType::kInt4, kSmallBlocks, /*kZeros=*/true>>;
+  const Pairing pairing = Pairing::Of(linear);
+  const Weights& weights = linear.weights;
+  Arguments arguments = {
+      .starts_early = launch.dependent && linear.weights_are_constant,
+      .pairing = pairing,
+      .halves = {Half::Of(weights, linear.weight_type),
+                 Half::Of(pairing.gated ? linear.up : weights, linear.weight_type)},
+      .linear = linear};
+  const Product product = {
+      .tiles = CeilDiv(pairing.pairs, kStripPairs),
+      .a = linear.a,
+      .k = linear.k,
+      .column_stride = arguments.halves[0].values.column_stride,
+      .norm = linear.norm,
+      .scales = FactorsOf(linear, arguments, weights.scale.type, &Half::scales),
+      .zero_points = FactorsOf(linear, arguments, weights.zero_point.type, &Half::zero_points),
+      .starts_early = arguments.starts_early};
+  const Grid grid = MakePlan<Format, Layer<Format>>(product, launch, arguments.plan);
+  return LaunchKernel<Gemv<Format>>(grid, launch, arguments);
 }
 
 template <DataType kType>
 auto* ForWeights(const Linear& linear) {
   using enum DataType;
+  const bool is_small = linear.block_k < std::min(linear.k, 2 * kChunkBytes);
   switch (linear.weight_type) {
     case kInt4:
-      return linear.block_k < std::min(linear.k, 2 * kLaneFragments * kFragmentBytes)
-                 ? ForInt4<kType, true>(linear)
-                 : ForInt4<kType, false>(linear);
+      return is_small ? Run<Format<kType, kInt4, /*kSmallBlocks=*/true>>
+                      : Run<Format<kType, kInt4>>;
     case kFp4E2M1:
-      return Run<Config<kType, kFp4E2M1, /*kSmallBlocks=*/true>>;
+      return Run<Format<kType, kFp4E2M1, /*kSmallBlocks=*/true>>;
     case kInt8:
-      return Run<Config<kType, kInt8>>;
+      return Run<Format<kType, kInt8>>;
     case kFp8E4M3:
-      return Run<Config<kType, kFp8E4M3>>;
+      return Run<Format<kType, kFp8E4M3>>;
     default:
-      return Run<Config<kType, kType>>;
+      return Run<Format<kType, kType>>;
   }
 }
 

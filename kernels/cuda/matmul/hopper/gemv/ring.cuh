@@ -1,197 +1,222 @@
 #pragma once
 
-// A warp's own ring of slices in shared memory. It fills it with cp.async, so it waits for no other
-// warp, and its loads stay in flight while it multiplies.
+// A worker warp's own ring of steps in shared memory, which runs on from strip to strip. It fills
+// it with cp.async, so it waits for no other warp, and its loads stay in flight while it
+// multiplies.
+//
+// A ring of registers would not do: ptxas gives all its loads one scoreboard, so a wait for the
+// oldest step is a wait for all.
 
 #include <cstdint>
 #include <cute/arch/copy_sm80.hpp>
-#include <cute/arch/copy_sm90_desc.hpp>
 
+#include "kernels/common/fragment.h"
+#include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/matmul/hopper/gemv/config.cuh"
+#include "kernels/cuda/matmul/hopper/gemv/factor_ring.cuh"
+#include "kernels/cuda/matmul/hopper/gemv/schedule.cuh"
+#include "kernels/cuda/matmul/hopper/numbers.cuh"
 
 namespace kernelwire::cuda::hopper::gemv {
 
-inline constexpr int kStages = 2;
+// Eight lanes copy the weights of a pair of columns, and a quad the factors of one of them.
+struct LaneColumns {
+  CUTE_DEVICE static uint32_t Pair() { return Lane() / 8; }
+  CUTE_DEVICE static uint32_t Half() { return Lane() / 4 % 2; }
 
-// A lane's part of a slice, by half and fragment.
-template <typename Config>
-struct LaneSlice {
-  uint4 codes[2][kLaneFragments];
-  // Each has its code in its lowest bits.
-  uint32_t scales[2][Config::kLaneBlocks];
-  uint32_t zero_points[2][Config::kLaneBlocks];
+  const uint8_t* weights[2];
+  uint64_t scales;       // The address of the first, in bytes.
+  uint64_t zero_points;  // Likewise, but for INT4 in nibbles.
 };
 
-template <typename Config>
+// A lane's part of a step.
+template <typename Format>
+struct LaneStep {
+  // One word of each fragment of the quad's column, by chunk.
+  uint32_t weights[4 * Format::kLaneChunks][kChunkFragments];
+  // Of the lane's own chunk.
+  float scales[Format::kChunkEntries];
+  uint32_t zero_points[Format::kChunkEntries];
+};
+
+// `Source` has `LaneColumns ColumnsOf(strip)`, for the block's strips.
+template <typename Format, typename Source>
 class Ring {
-  static constexpr int kTables = Config::kIsQuantized + Config::kHasZeroPoints;
-  static constexpr int kLineFragments = 8;
+  static constexpr int kEntries = Format::kChunkEntries;
+  static constexpr int kLineBytes = 128;
+  static constexpr int kWeightBytes = kStripColumns * Format::kStepBytes;
 
  public:
-  struct Stage {
-    // Fragments are permuted, so that those that are read together lie in different banks.
-    CUTE_DEVICE uint4& At(uint32_t column, uint32_t fragment) {
-      return codes[column][fragment ^ column % 2 ^ fragment / kLineFragments * 2];
-    }
+  using Scales = FactorRing<kEntries, 1>;
+  using ZeroPoints = FactorRing<kEntries, Format::kBits == 4 ? 2 : 1>;
 
-    uint4 codes[kColumns][kSliceFragments];
-    // cp.async copies no less than a word, so these are the words that hold the lanes' entries.
-    uint32_t words[std::max(kTables, 1)][2][Config::kLaneBlocks][kWarpSize];
-  };
-  using Stages = Stage[kStages];
+  static_assert(kEarlyStages <= ZeroPoints::kMaxStages);
 
-  CUTE_DEVICE Ring(const Arguments& arguments, Stages& stages, int warp)
-      : arguments_(arguments),
-        layer_(arguments.layer),
-        stages_(stages),
-        next_(arguments.first[warp]) {}
-
-  // Of the slice that Take will return.
-  CUTE_DEVICE Cursor oldest() const { return pending_[0].cursor; }
-
-  // Starts to load the warp's next slice, as one group of copies.
-  CUTE_DEVICE void Fetch() {
-    Pending pending = {next_};
-    if (TileOf(next_.round) < layer_.tiles) {
-      const TileColumns tile = layer_.ColumnsOf<kHalfColumns>(TileOf(next_.round));
-      FetchCodes(tile);
-      if constexpr (Config::kIsQuantized) {
-        arguments_.tables_end_with_words ? FetchTables<true>(tile, pending)
-                                         : FetchTables<false>(tile, pending);
-      }
-    }
-    cute::cp_async_fence();
-    for (int i = 1; i < kStages; ++i) pending_[i - 1] = pending_[i];
-    pending_[kStages - 1] = pending;
-    stage_ = (stage_ + 1) % kStages;
-
-    next_.round += arguments_.step.round;
-    next_.slice += arguments_.step.slice;
-    if (next_.slice >= arguments_.slices)
-      next_ = {next_.round + 1, next_.slice - arguments_.slices};
+  static constexpr int StageBytes(bool has_zero_points) {
+    return kWeightBytes + (Format::kIsQuantized ? Scales::kStageBytes : 0) +
+           (has_zero_points ? ZeroPoints::kStageBytes : 0);
   }
 
-  // Waits for the oldest slice. Fetch may then overwrite it.
-  CUTE_DEVICE LaneSlice<Config> Take() const {
-    cute::cp_async_wait<kStages - 1>();
-    __syncwarp();
-    Stage& stage = stages_[stage_];
-    LaneSlice<Config> slice;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      for (int i = 0; i < kLaneFragments; ++i) {
-        slice.codes[half][i] =
-            stage.At(half * kHalfColumns + Lane() / 4, Lane() % 4 * kLaneFragments + i);
-      }
-      for (int i = 0; i < Config::kLaneBlocks; ++i) {
-        const auto entry = [&](int table) {
-          return __funnelshift_r(stage.words[table][half][i][Lane()], 0,
-                                 pending_[0].shifts[table][half] >> 8 * i);
-        };
-        if constexpr (Config::kIsQuantized) slice.scales[half][i] = entry(0);
-        if constexpr (Config::kHasZeroPoints) slice.zero_points[half][i] = entry(1);
-      }
+  CUTE_DEVICE Ring(const Plan& plan, const Source& source, uint32_t warp, const Share& share)
+      : plan_(plan),
+        source_(source),
+        next_(share),
+        first_stage_(cute::cast_smem_ptr_to_uint(DynamicMemory()) +
+                     warp * plan.stages * plan.stage_bytes),
+        stage_(first_stage_) {
+    // A line's fragments are permuted, so that the eight columns' lie in different banks.
+    const auto place = [](uint32_t column, uint32_t fragment) {
+      return column * Format::kStepBytes + (fragment ^ column) * kFragmentBytes;
+    };
+    to_ = place(2 * LaneColumns::Pair(), Lane() % 8 ^ 2);
+    from_ = place(Lane() % 8, Lane() / 8);
+    asm volatile("" : "+r"(to_), "+r"(from_));  // Or each step would redo them.
+  }
+
+  CUTE_DEVICE void Fill() {
+    if (next_.steps > 0) Seek(has_zero_points());
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < plan_.stages; ++stage) {
+      CopyWeights();
+      Commit(Advance(), /*is_plain=*/false, has_zero_points());
     }
-    __syncwarp();
-    return slice;
+  }
+
+  // Waits for the oldest step and calls use(step), with the load of another under way in its place.
+  // Little else than `use` needs a branch, so the two overlap.
+  template <bool kHasZeroPoints, typename Use>
+  CUTE_DEVICE void Take(Use use) {
+    const LaneStep<Format> step = Read<kHasZeroPoints>();
+    CopyWeights();
+    const Offsets offsets = Advance();
+    const bool is_plain = next_.steps > 0 && next_.step < plan_.plain_steps;
+    if (Format::kIsQuantized) scales_.CopyPlain(plan_.scales, offsets.scales, ScalesAt(), is_plain);
+    if (kHasZeroPoints)
+      zero_points_.CopyPlain(plan_.zero_points, offsets.zero_points, ZeroPointsAt(), is_plain);
+    use(step);
+    Commit(offsets, is_plain, kHasZeroPoints);
+  }
+
+  CUTE_DEVICE bool has_zero_points() const {
+    return Format::kTakesZeroPoints && plan_.zero_points.type != DataType::kUnset;
   }
 
  private:
-  // A slice on its way.
-  struct Pending {
-    Cursor cursor;
-    // By table and half, a byte for each entry: its first bit in its word.
-    uint32_t shifts[2][2];
+  struct Offsets {
+    uint32_t scales;
+    uint32_t zero_points;
   };
 
-  // Each copy takes a whole line of four columns. Past their end it writes zeros.
-  CUTE_DEVICE void FetchCodes(const TileColumns& tile) const {
-    const uint32_t fragment = Lane() % kLineFragments;
-    const uint32_t byte = next_.slice * kSliceBytes + fragment * kFragmentBytes;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Table& values = layer_.halves[i / 2].values;
-      const uint32_t column = i % 2 * 4 + Lane() / kLineFragments;
-      const uint8_t* from =
-          values.data + byte + uint64_t{tile.first[i / 2] + column} * values.column_stride;
-#pragma unroll
-      for (int line = 0; line < kSliceFragments; line += kLineFragments) {
-        uint4& to = stages_[stage_].At(i / 2 * kHalfColumns + column, line + fragment);
-        // Each weight is read once, so it should not push anything else out of L2.
+  template <bool kHasZeroPoints>
+  CUTE_DEVICE LaneStep<Format> Read() const {
+    cute::cp_async_wait<Format::kLeastStages - 1>();
+    __syncwarp();
+    LaneStep<Format> step;
+    ForEachIndex<4 * Format::kLaneChunks>([&](int chunk) {
+      uint32_t* words = step.weights[chunk];
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(((stage_ + from_) ^ chunk % 2 * kChunkBytes) + chunk / 2 * kLineBytes)
+                   : "memory");
+    });
+    if constexpr (Format::kIsQuantized) TakeScales(step.scales);
+    if (kHasZeroPoints)
+      zero_points_.template Take<1>(plan_.zero_points, plan_.stages, ZeroPointsAt(),
+                                    step.zero_points);
+    __syncwarp();
+    return step;
+  }
+
+  CUTE_DEVICE Offsets Advance() {
+    const uint32_t chunk = 4 * next_.step + Lane() % 4;
+    return {scales_.Advance(plan_.scales, chunk), zero_points_.Advance(plan_.zero_points, chunk)};
+  }
+
+  // Ends a step's group of copies, and moves on to the next.
+  CUTE_DEVICE void Commit(Offsets offsets, bool is_plain, bool has_zero_points) {
+    next_.step += Format::kStride;
+    if (--next_.steps >= 0 && !is_plain) {
+      if (Format::kIsQuantized) scales_.Copy(plan_.scales, offsets.scales, ScalesAt());
+      if (has_zero_points)
+        zero_points_.Copy(plan_.zero_points, offsets.zero_points, ZeroPointsAt());
+      if (next_.steps > 0 && next_.step >= plan_.steps) {
+        next_.Carry(plan_);
+        Seek(has_zero_points);
+      }
+    }
+    cute::cp_async_fence();
+    stage_ += plan_.stage_bytes;
+    if (stage_ == first_stage_ + plan_.stages * plan_.stage_bytes) stage_ = first_stage_;
+  }
+
+  CUTE_DEVICE uint32_t ScalesAt() const { return stage_ + kWeightBytes; }
+  CUTE_DEVICE uint32_t ZeroPointsAt() const { return ScalesAt() + Scales::kStageBytes; }
+
+  CUTE_DEVICE void Seek(bool has_zero_points) {
+    const LaneColumns columns = source_.ColumnsOf(next_.strip);
+    for (int half = 0; half < 2; ++half) columns_[half] = columns.weights[half];
+    if (Format::kIsQuantized) scales_.Seek(columns.scales);
+    if (has_zero_points) zero_points_.Seek(columns.zero_points);
+  }
+
+  // Past the end of the columns, or of the share, it writes zeros.
+  CUTE_DEVICE void CopyWeights() const {
+    const uint32_t byte = next_.step * Format::kStepBytes + Lane() % 8 * kFragmentBytes;
+    const int left = (next_.steps > 0 ? plan_.column_bytes : 0) - byte;
+    ForEachIndex<2>([&](int half) {
+      // Both addresses end in an XOR. ptxas 13 would add the uniform stage inside the copy, and
+      // then encodes its cache hint wrongly.
+      const uint32_t to =
+          ((stage_ + to_) ^ (2 + half) * kFragmentBytes) + half * Format::kStepBytes;
+      const uint8_t* const from = columns_[half] + byte;
+      ForEachIndex<Format::kStepBytes / kLineBytes>([&](int line) {
         asm volatile(
-            "{ .reg .pred p; setp.ge.u32 p, %2, %3;"
+            "{ .reg .pred p; setp.le.s32 p, %2, %3;"
             "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %4; }"
             :
-            : "r"(cute::cast_smem_ptr_to_uint(&to)), "l"(from + line * kFragmentBytes),
-              "r"(byte + line * kFragmentBytes), "r"(layer_.column_bytes),
-              "l"(cute::TMA::CacheHintSm90::EVICT_FIRST)
+            : "r"(to + line * kLineBytes), "l"(from + line * kLineBytes), "r"(left),
+              "r"(line * kLineBytes), "l"(plan_.cache_hint)
             : "memory");
-      }
+      });
+    });
+  }
+
+  CUTE_DEVICE void TakeScales(float (&scales)[kEntries]) const {
+    using enum DataType;
+    constexpr DataType kOtherHalf = Format::kType == kFloat16 ? kBFloat16 : kFloat16;
+    // The usual types come first.
+    if (TakeAs<Format::kType>(scales) || TakeAs<kFp8E8M0>(scales) || TakeAs<kFloat32>(scales) ||
+        TakeAs<kOtherHalf>(scales) || TakeAs<kFp8E4M3>(scales)) {
+      return;
     }
+    for (float& scale : scales) scale = 1;
   }
 
-  template <bool kWholeWords>
-  CUTE_DEVICE void FetchTables(const TileColumns& tile, Pending& pending) const {
-    if (layer_.scale_type != DataType::kUnset) FetchTable<0, kWholeWords>(tile, pending.shifts[0]);
-    if constexpr (Config::kHasZeroPoints) FetchTable<1, kWholeWords>(tile, pending.shifts[1]);
+  // Returns whether they have that type.
+  template <DataType kScaleType>
+  CUTE_DEVICE bool TakeAs(float (&scales)[kEntries]) const {
+    if (scale_type_ != static_cast<int>(kScaleType)) return false;
+    uint32_t codes[kEntries];
+    scales_.template Take<BitsOf(kScaleType) / 8>(plan_.scales, plan_.stages, ScalesAt(), codes);
+    ForEachIndex<kEntries>([&](int i) {
+      scales[i] = __uint_as_float(codes[i]);
+      VisitDecoder(kScaleType, [&](auto decode) { scales[i] = decode(codes[i]); });
+    });
+    return true;
   }
 
-  // Of the scales, or the zero points, whose strides count nibbles. Without kWholeWords, a word
-  // that holds one of the last entries may reach past the table.
-  template <int kTable, bool kWholeWords>
-  CUTE_DEVICE void FetchTable(const TileColumns& tile, uint32_t (&shifts)[2]) const {
-    constexpr int kPerByte = kTable == 0 ? 1 : 2;
-    const uint32_t entry_bytes = kTable == 0 ? arguments_.scale_bytes : 1;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Table& table =
-          kTable == 0 ? layer_.halves[half].scales : layer_.halves[half].zero_points;
-      const int shift = BitsOf(Config::kWeightType) == 8 ? table.column_shift : 0;
-      const uint32_t first = ((tile.first[half] + Lane() / 4) >> shift) * table.column_stride;
-      const uint32_t last = (layer_.last_column >> shift) * table.column_stride +
-                            ((layer_.column_bytes - 1) >> layer_.scale_shift) * table.block_stride;
-#pragma unroll
-      for (int i = 0; i < Config::kLaneBlocks; ++i) {
-        const uint32_t byte =
-            next_.slice * kSliceBytes + (Lane() % 4 * kLaneFragments + i) * kFragmentBytes;
-        const uint32_t entry = first + (byte >> layer_.scale_shift) * table.block_stride;
-        const auto address = reinterpret_cast<uintptr_t>(table.data) + entry / kPerByte;
-        uint32_t& word = stages_[stage_].words[kTable][half][i][Lane()];
-        const bool is_past_end = byte >= layer_.column_bytes;
-        if (kWholeWords || is_past_end || last - entry >= 3 * kPerByte) {
-          CopyWord(word, address, is_past_end);
-        } else {
-          CopyBytes(word, address, entry_bytes);
-        }
-        const uint32_t bit = static_cast<uint32_t>(address) * 8 + entry % kPerByte * 4;
-        shifts[half] = i == 0 ? bit : __byte_perm(shifts[half], bit, 0x3210 + ((4 - i) << 4 * i));
-      }
-    }
-  }
-
-  // Starts to copy the word that holds this byte.
-  CUTE_DEVICE static void CopyWord(uint32_t& word, uintptr_t address, bool writes_zeros) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }"
-        :
-        : "r"(cute::cast_smem_ptr_to_uint(&word)), "l"(address & ~uintptr_t{3}),
-          "r"(uint32_t{writes_zeros})
-        : "memory");
-  }
-
-  // Copies only these bytes of it, and waits for them.
-  CUTE_DEVICE static void CopyBytes(uint32_t& word, uintptr_t address, uint32_t bytes) {
-    auto* const to = reinterpret_cast<uint8_t*>(&word) + address % 4;
-#pragma unroll 1
-    for (uint32_t i = 0; i < bytes; ++i) to[i] = reinterpret_cast<const uint8_t*>(address)[i];
-  }
-
-  const Arguments& arguments_;
-  const SkinnyArguments& layer_;
-  Stages& stages_;
-  Cursor next_;
-  uint32_t stage_ = 0;
-  Pending pending_[kStages] = {};  // Oldest first.
+  const Plan& plan_;
+  const Source& source_;
+  Share next_;  // The steps that are still to be copied.
+  const uint8_t* columns_[2] = {};
+  const int scale_type_ = Uniform(static_cast<int>(plan_.scales.type));  // Stays in a register.
+  Scales scales_;
+  ZeroPoints zero_points_;
+  const uint32_t first_stage_;
+  uint32_t stage_;  // The next to take, and then to refill.
+  // This lane's offsets in a stage.
+  uint32_t to_;
+  uint32_t from_;
 };
 
 }  // namespace kernelwire::cuda::hopper::gemv

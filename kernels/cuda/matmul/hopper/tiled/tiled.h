@@ -12,7 +12,7 @@ namespace kernelwire::cuda::hopper {
 // TMA's coordinates are 32-bit, count bytes along a row, and run a little past an edge.
 inline constexpr int64_t kMaxTiledExtent = int64_t{1} << 29;
 
-// The tiled kernel is for more rows than the skinny one takes. Of a Linear it takes:
+// The tiled kernel is for more than kMaxSkinnyRows rows. Of a Linear it takes:
 //
 // - rows, columns and K from 1 to kMaxTiledExtent, of which columns is a multiple of 8,
 //   since TMA writes whole units of 16 bytes;

@@ -240,7 +240,15 @@ bool IsForGemv(const ExpertBlock& block, const VariantBuilder& builder) {
   const Dims& pairs = builder.value(block.first->grouped_matmul().groups()).dims;
   const auto fits = [&](const v1::Node* node) {
     const Value& a = builder.value(node->grouped_matmul().a());
-    return hopper::ExpertGemv::Holds(builder.Largest(a.dim(1)), builder.Largest(a.dim(2)));
+    const int64_t k = builder.Largest(a.dim(2));
+    const ScaledValue b = GroupedOperands({.node = *node}, builder).b;
+    const auto has_regular_blocks = [&](std::optional<ValueId> table) {
+      if (!table || builder.value(*table).rank() < 2) return true;
+      const int64_t block = k / builder.Largest(builder.value(*table).dim(-2));
+      return block == k || block <= 64 || BytesOf(builder.value(b.values).type, block) % 64 == 0;
+    };
+    return hopper::ExpertGemv::Holds(builder.Largest(a.dim(1)), k) && has_regular_blocks(b.scale) &&
+           has_regular_blocks(b.zero_point);
   };
   return block.weights && builder.Largest(pairs[0]) == 1 &&
          builder.Largest(pairs[1]) <= hopper::ExpertGemv::kMaxSlots && fits(block.first) &&

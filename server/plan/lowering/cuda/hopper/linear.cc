@@ -33,13 +33,20 @@ constexpr int64_t kTinyK = 512;
 constexpr int64_t kLeastPlainColumns = 256;
 constexpr int64_t kMaxPlainElements = int64_t{1} << 22;
 
-// Few columns leave most multiprocessors without work, as the skinny kernel never splits K
+// Few columns leave most multiprocessors without work, as the narrow kernel never splits K
 // between them. On a long K that costs far more than the launches that it saves.
 constexpr int64_t kFewColumns = 512;
 constexpr int64_t kLongK = 65536;
+// The narrow kernel beats the others with one wave of blocks, up to this K. With more waves than
+// these, even cuBLASLt and a pass over c are faster.
+constexpr int64_t kMaxNarrowK = hopper::kMaxNarrowNormK;
+constexpr int64_t kMaxNarrowWaves = 4;
 
 // The swap-AB kernel needs a product this large along N and K to make up for its slower start.
 constexpr int64_t kLeastSwapAbSide = 2048;
+// It beats cuBLASLt on the logits of a batch, where its persistent blocks take several tiles each.
+constexpr int64_t kLeastWideColumns = 65536;
+constexpr int64_t kMaxWideRows = 64;
 
 // The row norm has less latency than the portable norm, and less throughput. It starts a block for
 // each row, which takes longer than a short row does.
@@ -122,22 +129,32 @@ absl::Status CheckScales(const Operation& operation, const VariantBuilder& build
                  linear.block_k, " ", linear.weight_type);
 }
 
-absl::Status CheckSkinnyFusion(const MatmulFusion& fusion, const Value& a,
-                               const VariantBuilder& builder) {
-  if (fusion.norm && (builder.Largest(RowCount(a)) > 1 ||
-                      BytesOf(a.type, builder.Largest(a.dim(-1))) > hopper::kMaxNormedBytes)) {
-    return Decline("it normalizes only one row, of at most ", hopper::kMaxNormedBytes, " bytes");
+bool IsQuantized(const Operation& operation, const VariantBuilder& builder) {
+  return BitsOf(builder.value(operation.node.matmul().b()).type) <= 8;
+}
+
+int64_t NarrowWaves(const Operation& operation, int64_t rows, const VariantBuilder& builder) {
+  const int64_t columns = builder.Largest(builder.value(operation.node.matmul().c()).dim(-1));
+  return CeilDiv(hopper::NarrowTiles(rows, columns, operation.fusion.up.has_value()),
+                 builder.device().processors);
+}
+
+absl::Status CheckGemvWeights(const Operation& operation, const VariantBuilder& builder) {
+  const WeightValues weights = WeightsOf(operation);
+  const WeightValues up = operation.fusion.up.value_or(weights);
+  const auto stride_along_k = [&](std::optional<ValueId> id) {
+    if (!id) return Dim(0);
+    const Value& table = builder.value(*id);
+    return table.rank() < 2 || table.dim(-2) == 1 ? Dim(0) : table.stride(-2);
+  };
+  if (stride_along_k(weights.scale) != stride_along_k(up.scale) ||
+      stride_along_k(weights.zero_point) != stride_along_k(up.zero_point)) {
+    return Decline("the tables of a gate's two weights must have one stride along K");
   }
-  if (fusion.rotation && !fusion.rotation->rope.interleaved()) {
-    const v1::Rope& rope = fusion.rotation->rope;
-    constexpr int kPairs = hopper::kSplitPairsMultiple;
-    if (!builder.value(rope.cos()).dim(-1).IsMultipleOf(kPairs) ||
-        !builder.value(rope.x()).dim(-1).IsMultipleOf(int64_t{2} * kPairs)) {
-      return Decline("RoPE must be interleaved, or rotate a multiple of ", kPairs,
-                     " pairs in heads of a multiple of ", 2 * kPairs);
-    }
-  }
-  return absl::OkStatus();
+  return CheckScales(operation, builder, [](const hopper::Linear& linear, DataType /*type*/) {
+    return BitsOf(linear.weight_type) == 4 || linear.block_k == linear.k ||
+           linear.block_k >= hopper::kLeastGemvByteBlock;
+  });
 }
 
 absl::Status SupportsSkinny(const Operation& operation, const VariantBuilder& builder) {
@@ -147,23 +164,31 @@ absl::Status SupportsSkinny(const Operation& operation, const VariantBuilder& bu
   if (rows > hopper::kMaxSkinnyRows) {
     return Decline("it takes at most ", hopper::kMaxSkinnyRows, " rows");
   }
-  const DataType b_type = builder.value(operation.node.matmul().b()).type;
-  const bool is_gemv = rows == 1 && builder.Largest(a.dim(-1)) <= hopper::kMaxGemvK;
-  if (b_type == DataType::kInt8 && !is_gemv) return NotExpected();
-  ABSL_RETURN_IF_ERROR(
-      CheckScales(operation, builder, [&](const hopper::Linear& linear, DataType type) {
-        return hopper::SkinnyTakesScales(a.type, b_type, type, linear.block_k, linear.k);
-      }));
+  const int64_t k = builder.Largest(a.dim(-1));
+  const bool is_gemv = hopper::IsForGemv(rows, k);
+  if (!is_gemv && (IsQuantized(operation, builder) ||
+                   NarrowWaves(operation, rows, builder) > kMaxNarrowWaves)) {
+    return NotExpected();
+  }
+  ABSL_RETURN_IF_ERROR(CheckGemvWeights(operation, builder));
   const Value& c = builder.value(operation.node.matmul().c());
   const int64_t columns = builder.Largest(c.dim(-1));
   if (columns < hopper::kLeastSkinnyColumns) {
     return Decline("it takes at least ", hopper::kLeastSkinnyColumns, " columns");
   }
-  if (b_type == a.type && columns < kFewColumns && builder.Largest(a.dim(-1)) > kLongK) {
+  if (columns < kFewColumns && k > kLongK) {
     return Decline("it needs ", kFewColumns, " columns for a K of more than ", kLongK);
   }
   ABSL_RETURN_IF_ERROR(CheckWithin32Bits(operation, builder));
-  return CheckSkinnyFusion(operation.fusion, a, builder);
+  if (operation.fusion.norm && (rows > 1 || BytesOf(a.type, k) > hopper::kMaxNormedBytes)) {
+    return Decline("it normalizes only one row, of at most ", hopper::kMaxNormedBytes, " bytes");
+  }
+  return absl::OkStatus();
+}
+
+cudaError_t LaunchSkinnyLinear(const hopper::Linear& linear, const hopper::Launch& launch) {
+  const bool is_gemv = hopper::IsForGemv(linear.rows, linear.k);
+  return (is_gemv ? hopper::LaunchGemv : hopper::LaunchNarrowLinear)(linear, launch);
 }
 
 // The tiled kernel is as fast as cuBLASLt on a short K, and on any while its large tiles keep
@@ -226,10 +251,6 @@ absl::Status CheckTmaOperands(const Operation& operation, const VariantBuilder& 
   return absl::OkStatus();
 }
 
-bool IsQuantized(const Operation& operation, const VariantBuilder& builder) {
-  return BitsOf(builder.value(operation.node.matmul().b()).type) <= 8;
-}
-
 bool HasHeads(const MatmulFusion& fusion) { return fusion.rotation || !fusion.appends.empty(); }
 
 absl::Status SupportsTiled(const Operation& operation, const VariantBuilder& builder) {
@@ -269,7 +290,7 @@ absl::Status CheckSwapAbHeads(const Operation& operation, int64_t rows,
   return absl::OkStatus();
 }
 
-// From two rows on it beats every other kernel on quantized weights, and the skinny kernel on a
+// From two rows on it beats every other kernel on quantized weights, and the narrow kernel on a
 // large product. On 16-bit weights it keeps up with cuBLASLt, and so is chosen if it saves a pass.
 bool SwapAbPays(const Operation& operation, int64_t rows, const VariantBuilder& builder) {
   const MatmulFusion& fusion = operation.fusion;
@@ -278,9 +299,16 @@ bool SwapAbPays(const Operation& operation, int64_t rows, const VariantBuilder& 
   if (IsQuantized(operation, builder)) return true;
   const auto last_dim = [&](int64_t id) { return builder.Largest(builder.value(id).dim(-1)); };
   const v1::Matmul& matmul = operation.node.matmul();
+  // With a tiny K, a second wave takes less time than this kernel needs to start.
+  const int64_t narrow_waves = last_dim(matmul.a()) <= kTinyK ? 2 : 1;
+  if (rows <= hopper::kMaxSkinnyRows && (NarrowWaves(operation, rows, builder) > narrow_waves ||
+                                         (is_skinny && last_dim(matmul.a()) > kMaxNarrowK))) {
+    return true;
+  }
   const bool saves_a_pass = fusion.up || fusion.residual || HasHeads(fusion);
+  const bool is_wide = last_dim(matmul.c()) >= kLeastWideColumns && rows <= kMaxWideRows;
   return std::min(last_dim(matmul.a()), last_dim(matmul.c())) >= kLeastSwapAbSide &&
-         (is_skinny || (saves_a_pass && rows <= hopper::kMaxUnquantizedSwapAbRows));
+         (is_skinny || is_wide || (saves_a_pass && rows <= hopper::kMaxUnquantizedSwapAbRows));
 }
 
 absl::Status SupportsSwapAb(const Operation& operation, const VariantBuilder& builder) {
@@ -303,11 +331,11 @@ absl::Status SupportsSwapAb(const Operation& operation, const VariantBuilder& bu
 // It pays where a long K has so few results that the other kernels would use few multiprocessors.
 absl::Status SupportsNarrow(const Operation& operation, const VariantBuilder& builder) {
   constexpr int64_t kLeastK = 1024;
-  constexpr int64_t kMaxK = 6144;
+  constexpr int64_t kMaxSide = 512;  // Of c.
   const MatmulFusion& fusion = operation.fusion;
   const Value& a = builder.value(operation.node.matmul().a());
   const int64_t rows = RowsOnHopper(operation, a, builder);
-  if (rows == 0 || rows > hopper::kMaxNarrowSide || IsQuantized(operation, builder) || fusion.up ||
+  if (rows == 0 || rows > kMaxSide || IsQuantized(operation, builder) || fusion.up ||
       fusion.residual || HasHeads(fusion) || operation.epilogue.activation != Activation::kNone ||
       (fusion.norm && (fusion.norm->centered || !fusion.norm->scale || fusion.norm->bias))) {
     return NotExpected();
@@ -315,14 +343,10 @@ absl::Status SupportsNarrow(const Operation& operation, const VariantBuilder& bu
   const absl::StatusOr<LinearOperands> operands = LinearOperands::OfMatmul(operation, builder);
   if (!operands.ok()) return NotExpected();
   const hopper::Linear& linear = operands->fixed();
-  const int64_t tiles =
-      CeilDiv(rows, hopper::kNarrowTileRows) * CeilDiv(linear.columns, hopper::kNarrowTileColumns);
   const bool pays = linear.k >= std::max(kLeastK, int64_t{4} * linear.columns) &&
-                    linear.k <= kMaxK && linear.columns <= hopper::kMaxNarrowSide &&
-                    tiles <= builder.device().processors;
-  // A bias that an earlier step writes may have become a residual.
-  const std::optional<ValueId> bias = WeightsOf(operation).bias;
-  return pays && (!bias || builder.IsReadOnly(*bias)) ? absl::OkStatus() : NotExpected();
+                    linear.k <= kMaxNarrowK && linear.columns <= kMaxSide &&
+                    NarrowWaves(operation, rows, builder) == 1;
+  return pays ? absl::OkStatus() : NotExpected();
 }
 
 absl::StatusOr<LinearOperands> NormOperands(const Operation& operation,
@@ -362,7 +386,7 @@ constexpr std::array<Lowering, 6> kLowerings = {{
     {.op = v1::Node::kMatmul,
      .kernel = "skinny_matmul",
      .supports = SupportsSkinny,
-     .lower = LowerMatmul<hopper::LaunchSkinnyLinear>,
+     .lower = LowerMatmul<LaunchSkinnyLinear>,
      .takes_fusion = true},
     {.op = v1::Node::kMatmul,
      .kernel = "narrow_matmul",
