@@ -155,6 +155,21 @@ def test_any_number_of_experts_and_slots(client, rng, tokens, experts, slots):
     block.check(client, block.inputs(rng, tokens))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["16 bits", "mxfp4"])
+def test_the_second_product_never_overtakes_the_first(client, rng, form):
+    # More short tiles than run at once. Each call finds the rows of the one before in its scratch.
+    block = Block(experts=32, slots=4, width=256, inner=640, form=form)
+    values = block.inputs(rng, 90)
+    plan = client.compile(block.graph(values))
+    calls = [values | {"x": rng.permutation(values["x"])} for _ in range(2)]
+    results = [plan(each)["y"] for each in calls]
+    for each, y in zip(calls, results, strict=True):
+        assert_accurate(y, block.expected(each), block.expected(each, BFLOAT16))
+    for each, y in zip(calls * 5, results * 5, strict=True):
+        assert_same_bits(plan(each)["y"], y)
+
+
 def test_weights_without_a_softmax_and_a_sum_without_a_residual(client, rng):
     block = Block(softmax=False, residual=False)
     block.check(client, block.inputs(rng, 5))

@@ -135,6 +135,18 @@ def test_each_weight_meets_its_own_input_and_scale(client, rng, dtype, b_type, t
     np.testing.assert_array_equal(y[:, 0].astype(float), reference.scaled(b, scale)[0, -tokens:])
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=name_of)
+@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("k", [64, pytest.param(1216, marks=pytest.mark.sanitize)])
+def test_mxfp4_with_an_even_number_of_blocks(client, rng, dtype, tokens, order, k):
+    # Where two scales lie side by side, a GPU loads them at once. A few are too large for E2M1's
+    # shortcut.
+    a, b = normal(rng, (tokens, 1, k), dtype), weights(rng, 5, k, 72, E2M1)
+    scale = np.exp2(rng.choice([-3, -2, -1, 0, 1], (5, 72, k // 32), p=[0.249] * 4 + [0.004]))
+    check(client, a, b, routes(rng, tokens), scale=scale.astype(E8M0, order=order).mT)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("b_type", [BFLOAT16, E2M1], ids=name_of)
 def test_experts_of_every_height_in_more_tiles_than_run_at_once(client, rng, b_type):

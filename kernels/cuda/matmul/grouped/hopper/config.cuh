@@ -54,6 +54,7 @@ class WorkQueue {
       barriers_.Release(at);
       if (work.rows == 0) return;
       visit(work);
+      __syncwarp();  // Or ptxas would keep no cursor in a uniform register.
     }
   }
 
@@ -88,7 +89,7 @@ struct Config {
   static constexpr int kWeightStageSteps = 16 / kBits;
   static constexpr int kRowStageSteps = kIsTall ? 1 : kWeightStageSteps;
   static constexpr int kWeightStages = kIsTall ? 4 : kBits == 4 ? 3 : 5;
-  static constexpr int kRowStages = kIsTall ? (kIsQuantized ? 5 : 4) : (kIsQuantized ? 3 : 6);
+  static constexpr int kRowStages = kIsTall ? (kRows == 128 ? 5 : 4) : (kIsQuantized ? 3 : 6);
 
   using WeightStage = SharedTile<kColumns, kPanelBytes>;
   using RowPanel = SharedTile<kRows, kPanelBytes>;
@@ -126,6 +127,12 @@ struct Arguments {
   int32_t column_tiles;
   int32_t expert_mask;  // 0 if all experts have the same weights.
   bool starts_early;
+  bool fills_lines;  // Whether a stage of a column is one whole line of L2.
+  // Only short tiles heed the next three. Their second product waits for each tile's rows, and not
+  // for the whole first.
+  bool guesses_first_item;
+  bool counts_items;
+  uint32_t awaited_items;  // Of each tile. With 0, it waits for the kernel before.
   bool gated;
   SwishGate gate;
 };

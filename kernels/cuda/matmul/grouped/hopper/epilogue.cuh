@@ -28,6 +28,14 @@ class TileWriter {
 
   CUTE_DEVICE void Write(Config::Accumulators& accumulators) {
     arguments_.gated ? WriteAs<true>(accumulators) : WriteAs<false>(accumulators);
+    if (Config::kIsTall || !arguments_.counts_items) return;
+    Sync();
+    if (threadIdx.x == 0) {
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;"
+                   :
+                   : "l"(&arguments_.sorted.items_done[work_.begin])
+                   : "memory");
+    }
   }
 
  private:

@@ -24,9 +24,10 @@ inline constexpr int kMaxExperts = 1024;
 inline constexpr int64_t kMaxExpertK = int64_t{1} << 20;
 
 // The most pairs in a tile. Short tiles keep many weights in flight, and tall ones feed the tensor
-// cores.
+// cores. Zero points leave fewer registers for accumulators.
 constexpr int TileRows(DataType weight_type, bool is_tall) {
-  return !is_tall ? 16 : IsHalf(weight_type) ? 160 : 128;
+  if (!is_tall) return 16;
+  return weight_type == DataType::kInt4 || weight_type == DataType::kInt8 ? 128 : 160;
 }
 
 // An expert's range of the sorted pairs, and the first of the tiles that they are cut into.
@@ -42,7 +43,7 @@ struct SortedPairs {
   // Up to this mean, most experts fit one short tile, and so have their weights read once.
   static constexpr int kMostShortRows = 12;
   static constexpr int kMaxProducts = 2;
-  static constexpr int kScratchWordsPerPair = sizeof(Segment) / sizeof(int32_t) + 2;
+  static constexpr int kScratchWordsPerPair = sizeof(Segment) / sizeof(int32_t) + 3;
 
   SortedPairs() = default;
   // `scratch` is aligned to 16 bytes, and also has a word for each product.
@@ -55,7 +56,8 @@ struct SortedPairs {
         tiles(static_cast<Segment*>(scratch)),
         pairs(reinterpret_cast<int32_t*>(tiles + size())),
         chosen(pairs + size()),
-        items_taken(reinterpret_cast<uint32_t*>(chosen + size())) {}
+        items_done(reinterpret_cast<uint32_t*>(chosen + size())),
+        items_taken(items_done + size()) {}
 
   KW_HOST_DEVICE int32_t size() const { return tokens * slots; }
 
@@ -63,11 +65,13 @@ struct SortedPairs {
   int32_t slots = 0;
   int32_t experts = 0;
   int32_t tile_rows = 0;
-  int32_t max_tiles = 0;            // That any ids could need, so that no launch depends on data.
-  Segment* tiles = nullptr;         // By tile. Those left over have no rows.
-  int32_t* pairs = nullptr;         // Each is token * slots + slot.
-  int32_t* chosen = nullptr;        // By pair: its expert, on the way from a top-k to the sort.
-  uint32_t* items_taken = nullptr;  // By product. A route clears them.
+  int32_t max_tiles = 0;      // That any ids could need, so that no launch depends on data.
+  Segment* tiles = nullptr;   // By tile. Those left over have no rows.
+  int32_t* pairs = nullptr;   // Each is token * slots + slot.
+  int32_t* chosen = nullptr;  // By pair: its expert, on the way from a top-k to the sort.
+  // A route clears these.
+  uint32_t* items_done = nullptr;   // Of the first product, by the place where a short tile begins.
+  uint32_t* items_taken = nullptr;  // By product.
 };
 
 // A row of 16-bit numbers for each pair, which starts on a multiple of 16 bytes.
@@ -121,10 +125,12 @@ struct GroupedProduct {
   // It combines the two halves of the columns. Its result is interleaved if b is quantized, since
   // it is for a second product with weights of the same type.
   std::optional<SwishGate> gate;
-  Rows c;          // By pair. Rows start and end on multiples of 16 bytes.
-  int number = 0;  // Among the products that follow one route, back to back.
-  // No earlier kernel of the call writes b or the bias, so the second product can fetch them while
-  // the first still runs.
+  Rows c;  // By pair. Rows start and end on multiples of 16 bytes.
+  // Among the products that follow one route, back to back. A second waits for the rows of its a,
+  // which must be the c of a first with a gate.
+  int number = 0;
+  // No earlier kernel of the call writes b or the bias, so they can be fetched while one still
+  // runs.
   bool weights_are_constant = false;
 };
 
@@ -154,7 +160,7 @@ struct ExpertGemv {
 
   // Whether shared memory has room for the rows of a, padded, and for a norm's scale.
   static constexpr bool Holds(int64_t rows, int64_t k) {
-    return std::max<int64_t>(rows, 2) * RoundUp(k, 256) <= 64 * 1024;
+    return std::max<int64_t>(rows, 2) * RoundUp(k, 512) <= 64 * 1024;
   }
 
   GroupedProduct product;  // Nothing is interleaved.

@@ -30,13 +30,17 @@ struct FactorTable {
               .stride = static_cast<uint32_t>(tensor.stride(axis) * unit)};
     };
     const Axis blocks = along(-2);
-    return {.data = static_cast<const uint8_t*>(tensor.data),
-            .type = tensor.type,
-            .experts = along(-3),
-            .columns = along(-1),
-            .block_stride = blocks.stride,
-            .block_reciprocal = static_cast<uint32_t>(
-                CeilDiv(int64_t{1} << 31, CeilDiv(int64_t{blocks.repeat}, kScaleBlock)))};
+    FactorTable table = {.data = static_cast<const uint8_t*>(tensor.data),
+                         .type = tensor.type,
+                         .experts = along(-3),
+                         .columns = along(-1),
+                         .block_stride = blocks.stride,
+                         .block_reciprocal = static_cast<uint32_t>(CeilDiv(
+                             int64_t{1} << 31, CeilDiv(int64_t{blocks.repeat}, kScaleBlock)))};
+    const uint64_t offsets =
+        reinterpret_cast<uint64_t>(table.data) | table.experts.stride | table.columns.stride;
+    table.has_byte_pairs = blocks.stride == 1 && tensor.dim(-2) % 2 == 0 && offsets % 2 == 0;
+    return table;
   }
 
   CUTE_DEVICE uint32_t StartOf(uint32_t expert, uint32_t column) const {
@@ -54,6 +58,7 @@ struct FactorTable {
   Axis columns;
   uint32_t block_stride = 0;
   uint32_t block_reciprocal = 0;  // 2^31 over the groups in a block, rounded up.
+  bool has_byte_pairs = false;    // Whether blocks 2i and 2i + 1 are always an aligned 16-bit word.
 };
 
 }  // namespace kernelwire::cuda::hopper::grouped

@@ -29,6 +29,9 @@ class Mainloop {
     Converter converter(arguments_, work);
     for (auto& slab : accumulators) slab.Clear();
     RunAtLeast<Config::kRowStep>(work.rows, converter, accumulators);
+    if constexpr (Converter::kDivisor != 1) {
+      for (auto& slab : accumulators) slab.Scale(Converter::kDivisor, Converter::kDivisor);
+    }
   }
 
  private:
@@ -38,6 +41,7 @@ class Mainloop {
 
   struct Copier {
     static constexpr bool kMayBeNarrow = false;
+    static constexpr float kDivisor = 1;
     CUTE_DEVICE Copier(const Arguments&, const Work&) {}
     CUTE_DEVICE void Advance(uint32_t) {}
     template <bool>
@@ -65,7 +69,7 @@ class Mainloop {
       uint32_t words[kSteps * kSlabs][Config::kBits];
       ForEachIndex<kSteps * kSlabs>(
           [&](int i) { LoadWeights(weight_step + i / kSlabs, i % kSlabs, words[i]); });
-      if (step % kFactorSteps == 0) converter.Advance(step);
+      converter.Advance(step);
       if (weight_step + kSteps == Config::kWeightStageSteps)
         shared_.weight_pipeline.Release(weights_);
 

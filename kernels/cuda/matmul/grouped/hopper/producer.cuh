@@ -10,6 +10,31 @@
 
 namespace kernelwire::cuda::hopper::grouped {
 
+// One of the two boxes of a stage of weights. With a gate, the second has the columns of `up`.
+template <typename Config>
+CUTE_DEVICE Coordinate BoxOf(const Arguments& arguments, const Work& work, int stage, int box) {
+  return {.row = work.column + box * (arguments.gated ? arguments.columns : Config::kColumns / 2),
+          .head = work.expert & arguments.expert_mask,
+          .byte = stage * kPanelBytes};
+}
+
+// Memory is idle while the route runs. So a warp asks L2 for the start of the item that its block
+// will take if each expert has one tile.
+template <typename Config>
+CUTE_DEVICE void PrefetchLikelyWeights(const Arguments& arguments) {
+  const auto item = static_cast<int>(blockIdx.x);
+  const Work work = {.expert = item / arguments.column_tiles,
+                     .column = item % arguments.column_tiles * Config::kColumns >> arguments.gated};
+  if (Lane() == 0) {
+#pragma unroll 1
+    for (int box = 0; box < 2 * Config::kWeightStages; ++box) {
+      Config::WeightStage::Prefetch(arguments.weights,
+                                    BoxOf<Config>(arguments, work, box / 2, box % 2));
+    }
+  }
+  __syncwarp();
+}
+
 // The tiles of one expert are about equally tall. Its items go down the rows first, so that those
 // which share weights run at the same time.
 template <typename Config>
@@ -32,7 +57,8 @@ CUTE_DEVICE Work FindWork(const Arguments& arguments, uint32_t item, bool& share
 }
 
 // Items differ in cost, so a block takes its next one only as it nears the end of the last. The
-// next kernel is admitted late, so that its first weights do not delay the last of these.
+// next kernel is admitted only then, so that its first weights do not delay the last of these,
+// unless it can go on to multiply them.
 template <typename Config>
 CUTE_DEVICE void LoadWeights(const Arguments& arguments, typename Config::Shared& shared) {
   using Stage = Config::WeightStage;
@@ -46,11 +72,6 @@ CUTE_DEVICE void LoadWeights(const Arguments& arguments, typename Config::Shared
     const Work work = FindWork<Config>(arguments, item, shares_weights);
     shared.queue.Push(queue_at, work);
     if (work.rows == 0) return AdmitNextKernel();
-    const auto box_of = [&](int stage, int box) -> Coordinate {
-      return {.row = work.column + box * (arguments.gated ? arguments.columns : kBoxColumns),
-              .head = work.expert & arguments.expert_mask,
-              .byte = stage * kPanelBytes};
-    };
     uint32_t taken = 0;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, at.Advance()) {
@@ -60,16 +81,31 @@ CUTE_DEVICE void LoadWeights(const Arguments& arguments, typename Config::Shared
       Barrier::arrive_and_expect_tx(full, sizeof(Stage));
       for (const int box : {0, 1}) {
         Stage& to = shared.weights[at.stage];
-        if (shares_weights) {
-          to.Load(arguments.weights, box_of(stage, box), box * kBoxColumns, full);
+        const Coordinate from = BoxOf<Config>(arguments, work, stage, box);
+        if (shares_weights || !arguments.fills_lines) {
+          to.Load(arguments.weights, from, box * kBoxColumns, full);
         } else {
-          to.template Load<CacheHint::EVICT_FIRST>(arguments.weights, box_of(stage, box),
-                                                   box * kBoxColumns, full);
+          to.template Load<CacheHint::EVICT_FIRST>(arguments.weights, from, box * kBoxColumns,
+                                                   full);
         }
       }
-      if (stage == max(stages - 2, 0)) taken = atomicAdd(arguments.items_taken, 1);
+      if (stage == max(stages - 2, 0)) taken = atomicInc(arguments.items_taken, ~0U);
     }
     item = gridDim.x + Uniform(taken);
+  }
+}
+
+// Waits until the first product has written a tile's rows. All its blocks are running by now, since
+// each has admitted this kernel.
+CUTE_DEVICE void AwaitRows(const Arguments& arguments, const Work& work) {
+  while (true) {
+    uint32_t done;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                 : "=r"(done)
+                 : "l"(&arguments.sorted.items_done[work.begin])
+                 : "memory");
+    if (__all_sync(~0U, done == arguments.awaited_items)) return;
+    __nanosleep(100);
   }
 }
 
@@ -86,6 +122,9 @@ CUTE_DEVICE void GatherRows(const Arguments& arguments, int thread,
   const int units = arguments.k / kUnitElements;
   const int stages = CeilDiv(arguments.steps, Config::kRowStageSteps);
   typename Pipeline<Config::kRowStages>::Cursor at;
+  // Consumers store nothing before they have these rows.
+  const bool awaits_tiles = !Config::kIsTall && arguments.awaited_items > 0;
+  if (!awaits_tiles) AwaitEarlierKernels();
   shared.queue.ForEach([&](const Work& work) {
     uint32_t starts[kPasses];  // In units.
     ForEachIndex<kPasses>([&](int pass) {
@@ -95,6 +134,8 @@ CUTE_DEVICE void GatherRows(const Arguments& arguments, int thread,
     ForEachIndex<kPasses>([&](int pass) {
       starts[pass] = arguments.a.OffsetOf(starts[pass], arguments.sorted.slots) >> 3;
     });
+
+    if (awaits_tiles) AwaitRows(arguments, work);
 
     int unit = thread % kStepUnits;
 #pragma unroll 1
@@ -130,6 +171,7 @@ CUTE_DEVICE void GatherRows(const Arguments& arguments, int thread,
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
+  if (awaits_tiles) AwaitEarlierKernels();
 }
 
 }  // namespace kernelwire::cuda::hopper::grouped

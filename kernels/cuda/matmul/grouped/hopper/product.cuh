@@ -31,10 +31,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiproce
     cute::prefetch_tma_descriptor(&arguments.weights);
   }
   __syncthreads();
+  const int warp = Uniform(Warp());
+  if (!Config::kIsTall && arguments.guesses_first_item && warp == Config::kConsumerWarps) {
+    PrefetchLikelyWeights<Config>(arguments);
+  }
   // The first product admits the second only after this wait, so that one finds the tiles ready.
   if (!arguments.starts_early) AwaitEarlierKernels();
+  if (!Config::kIsTall && arguments.counts_items) AdmitNextKernel();
 
-  const int warp = Uniform(Warp());
   if (warp < Config::kConsumerWarps) {
     if constexpr (Config::kIsTall) cutlass::arch::warpgroup_reg_alloc<232>();
     Mainloop<Config> mainloop(arguments, shared);
@@ -49,7 +53,6 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerMultiproce
     if (warp == Config::kConsumerWarps) {
       LoadWeights<Config>(arguments, shared);
     } else {
-      AwaitEarlierKernels();  // Consumers store nothing before they have these rows.
       GatherRows<Config>(arguments, ThreadInWarpgroup() - kWarpSize, shared);
     }
   }
@@ -60,23 +63,33 @@ cudaError_t Run(const GroupedProduct& product, const SortedPairs& sorted, const 
   static_assert(BlocksThatFit(sizeof(typename Config::Shared)) >= Config::kBlocksPerMultiprocessor);
   const TensorRef& b = product.b.values;
   const TensorRef& bias = product.bias;
-  Arguments arguments = {.sorted = sorted,
-                         .items_taken = sorted.items_taken + product.number,
-                         .a = product.a,
-                         .scales = FactorTable::Of(product.b.scale, b),
-                         .zero_points = FactorTable::Of(product.b.zero_point, b),
-                         .bias = {.data = bias.data, .type = bias.type, .stride = bias.strides[0]},
-                         .bias_column_stride = bias.strides[1],
-                         .c = product.c,
-                         .k = static_cast<int32_t>(b.dim(1)),
-                         .steps = static_cast<uint32_t>(CeilDiv(b.dim(1), kStepK)),
-                         .last_half_step = static_cast<uint32_t>((b.dim(1) - 1) / (kStepK / 2)),
-                         .columns = static_cast<int32_t>(product.gate ? b.dim(2) / 2 : b.dim(2)),
-                         .column_tiles = static_cast<int32_t>(CeilDiv(b.dim(2), Config::kColumns)),
-                         .expert_mask = b.stride(0) == 0 ? 0 : -1,
-                         .starts_early = product.number > 0 && product.weights_are_constant,
-                         .gated = product.gate.has_value(),
-                         .gate = product.gate.value_or(SwishGate())};
+  const bool starts_early = product.number > 0 && product.weights_are_constant;
+  // With three pairs for each expert, even routing leaves few without any. The two products of a
+  // route must agree on this.
+  const bool is_dense = sorted.size() >= 3 * sorted.experts;
+  const auto first_items = static_cast<uint32_t>(CeilDiv(2 * b.dim(1), Config::kColumns));
+  Arguments arguments = {
+      .sorted = sorted,
+      .items_taken = sorted.items_taken + product.number,
+      .a = product.a,
+      .scales = FactorTable::Of(product.b.scale, b),
+      .zero_points = FactorTable::Of(product.b.zero_point, b),
+      .bias = {.data = bias.data, .type = bias.type, .stride = bias.strides[0]},
+      .bias_column_stride = bias.strides[1],
+      .c = product.c,
+      .k = static_cast<int32_t>(b.dim(1)),
+      .steps = static_cast<uint32_t>(CeilDiv(b.dim(1), kStepK)),
+      .last_half_step = static_cast<uint32_t>((b.dim(1) - 1) / (kStepK / 2)),
+      .columns = static_cast<int32_t>(product.gate ? b.dim(2) / 2 : b.dim(2)),
+      .column_tiles = static_cast<int32_t>(CeilDiv(b.dim(2), Config::kColumns)),
+      .expert_mask = b.stride(0) == 0 ? 0 : -1,
+      .starts_early = starts_early,
+      .fills_lines = BytesOf(b.type, b.stride(2)) % kPanelBytes == 0,
+      .guesses_first_item = is_dense && product.number == 0 && product.weights_are_constant,
+      .counts_items = is_dense && product.gate,
+      .awaited_items = is_dense && starts_early ? first_items : 0,
+      .gated = product.gate.has_value(),
+      .gate = product.gate.value_or(SwishGate())};
   const cudaError_t error = EncodeTensorMap({.data = b.data,
                                              .row_bytes = BytesOf(b.type, b.dim(1)),
                                              .axes = {{{b.dim(2), BytesOf(b.type, b.stride(2))},

@@ -156,7 +156,10 @@ CUTE_DEVICE void Sort(const SortedPairs& sorted, ForEachPair for_each_pair) {
     sorted.tiles[tile] = {};
   }
   sync();  // After it no block reads another's counts.
-  for_each_pair([&](int pair, int chosen) { sorted.pairs[atomicAdd(&places[chosen], 1)] = pair; });
+  for_each_pair([&](int pair, int chosen) {
+    sorted.pairs[atomicAdd(&places[chosen], 1)] = pair;
+    sorted.items_done[pair] = 0;
+  });
 }
 
 // With kLaneExperts of 0 it reads ids. Otherwise each warp of the cluster chooses for one token.
