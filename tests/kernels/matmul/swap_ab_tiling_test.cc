@@ -45,10 +45,9 @@ TEST(SwapAbTiling, Reads16BitWeightsOnce) {
   }
 }
 
-TEST(SwapAbTiling, KeepsTilesShortForBlocksOf8BitWeights) {
-  Product product = Int4(256, 28672, 4096);
-  product.weight_type = DataType::kFp8E4M3;
-  EXPECT_EQ(product.BestTiling().rows, kMaxRowsForStepSums);
+TEST(SwapAbTiling, TakesTilesOf192RowsOnlyToSavePadding) {
+  EXPECT_EQ(Int4(180, 24008, 4096).BestTiling().rows, 192);
+  EXPECT_NE(Int4(4096, 18944, 3584).BestTiling().rows, 192);
 }
 
 TEST(SwapAbTiling, KeepsHeadsWhole) {

@@ -46,6 +46,8 @@ def usual(rng, kind, x, columns, order="F"):
         pytest.param(31, 8456, 288, marks=pytest.mark.sanitize),
         pytest.param(63, 8456, 544, marks=pytest.mark.sanitize),
         pytest.param(120, 16648, 1056, marks=pytest.mark.gpu),
+        pytest.param(180, 24008, 1056, marks=pytest.mark.gpu),
+        pytest.param(150, 3080, 8224, marks=pytest.mark.gpu),
         pytest.param(500, 8200, 1312, marks=pytest.mark.gpu),
         pytest.param(300, 8200, 96, marks=pytest.mark.sanitize),
         (40, 8, 32),
@@ -97,7 +99,9 @@ def test_scales_that_do_not_vary_along_k_have_any_type(layers, rng, kind, scale_
         (BFLOAT16, 30, 264, 1152, 128, BFLOAT16, "C"),
         (np.float16, 60, 1032, 768, 128, E8M0, "F"),
         (BFLOAT16, 256, 40, 256, 128, np.float16, "F"),
-        pytest.param(BFLOAT16, 200, 20000, 640, 128, np.float32, "F", marks=pytest.mark.gpu),
+        pytest.param(BFLOAT16, 120, 30000, 640, 128, np.float32, "F", marks=pytest.mark.gpu),
+        pytest.param(BFLOAT16, 190, 24000, 768, 256, np.float32, "C", marks=pytest.mark.gpu),
+        pytest.param(np.float16, 1000, 4224, 1024, 128, np.float32, "F", marks=pytest.mark.gpu),
     ],
 )
 def test_8_bit_weights_with_blocks_of_scales(
@@ -132,6 +136,20 @@ def test_every_code_is_decoded_exactly(layers, dtype, w_type):
     inputs = {"x": np.eye(288, dtype=np.float32).astype(dtype), "w": w}
     y = compile_formula(layers.client, product, inputs)(inputs)["y"]
     np.testing.assert_array_equal(y.astype(np.float32), w.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("rows", [8, 32, 64])
+@pytest.mark.parametrize("scale_type", [BFLOAT16, E8M0])
+def test_fp4_takes_tiny_and_huge_scales_side_by_side(layers, rng, rows, scale_type):
+    w = every_code(E2M1, 512)
+    exponents = rng.integers(-100, 2, (16, 256))
+    exponents[::5, ::23] = rng.integers(2, 100, (4, 12))
+    scale = (2.0**exponents).astype(scale_type)
+    picked = rng.choice(512, rows, replace=False)
+    inputs = {"x": np.eye(512)[picked].astype(BFLOAT16), "w": w, "scale": scale}
+    y = compile_formula(layers.client, scaled_product, inputs)(inputs)["y"]
+    expected = w.T.astype(np.float64)[picked] * 2.0 ** exponents[picked // 32]
+    np.testing.assert_array_equal(y.astype(np.float64), expected)
 
 
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])

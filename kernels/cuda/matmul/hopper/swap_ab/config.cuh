@@ -4,6 +4,7 @@
 #include <cutlass/fast_math.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "kernels/cuda/hopper/pipeline.cuh"
@@ -44,7 +45,8 @@ struct Config {
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + (1 + kPermutesRows) * kWarpgroupThreads;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : kPermutesRows ? 104 : 112;
+  static constexpr int kConsumerRegisters =
+      kPermutesRows ? 104 : std::array{232, 160, 112}[kConsumers - 2];
   static constexpr int kProducerRegisters = 32;
 
   using RowTile = SharedTile<kRows, BytesOf(kType, kStepK)>;

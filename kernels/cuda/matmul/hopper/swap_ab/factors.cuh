@@ -45,6 +45,7 @@ struct ColumnCodes {
 struct NoBlocks {
   static constexpr Scaling kScaling = Scaling::kNone;
   static constexpr bool kHasZeroPoints = false;
+  static constexpr bool kScalesInFloat32 = false;  // With Scaling::kWeights.
 
   CUTE_DEVICE NoBlocks(const Arguments&, const WarpColumns&, int /*step*/) {}
   CUTE_DEVICE void BeginStep(int /*step*/, uint32_t /*turn*/) {}
@@ -55,7 +56,8 @@ struct NoBlocks {
 template <typename Config>
 class ByteBlocks : public NoBlocks {
  public:
-  static constexpr Scaling kScaling = Scaling::kAccumulators;
+  static constexpr bool kScalesInFloat32 = Config::kRows > kMaxRowsForStepSums;
+  static constexpr Scaling kScaling = kScalesInFloat32 ? Scaling::kWeights : Scaling::kAccumulators;
 
   CUTE_DEVICE ByteBlocks(const Arguments& arguments, const WarpColumns& own, int step)
       : NoBlocks(arguments, own, step), arguments_(arguments), own_(own) {
@@ -68,6 +70,13 @@ class ByteBlocks : public NoBlocks {
   }
 
   CUTE_DEVICE float2 scales() const { return {scales_[0], scales_[1]}; }
+
+  // Takes float16, to which bytes widen fastest, and rounds once.
+  CUTE_DEVICE uint32_t Scaled(uint32_t pair, int column) const {
+    float low, high;
+    DecodePair<DataType::kFloat16>(pair, low, high);
+    return EncodePair<Config::kType>(low * scales_[column], high * scales_[column]);
+  }
 
  private:
   CUTE_DEVICE void Fetch(int step) {
@@ -92,6 +101,7 @@ class NibbleBlocks {
   static constexpr Scaling kScaling =
       !kSmallBlocks && Config::kRows <= 32 ? Scaling::kAccumulators : Scaling::kWeights;
   static constexpr bool kHasZeroPoints = kZeros;
+  static constexpr bool kScalesInFloat32 = false;
 
   CUTE_DEVICE NibbleBlocks(const Arguments& arguments, const WarpColumns& own, int step)
       : arguments_(arguments), own_(own) {
@@ -122,7 +132,9 @@ class NibbleBlocks {
     DecodePair<kType>(selected_scales_, both.x, both.y);
     return both;
   }
-  CUTE_DEVICE uint32_t scale_pair(int column) const { return Twice(selected_scales_, column); }
+  CUTE_DEVICE uint32_t Scaled(uint32_t pair, int column) const {
+    return MultiplyPairs<kType>(pair, Twice(selected_scales_, column));
+  }
   CUTE_DEVICE uint32_t zero_pair(int column) const { return Twice(selected_zeros_, column); }
 
  private:
@@ -216,7 +228,12 @@ class ColumnFactors {
     if constexpr (Config::kIsQuantized) {
       if (arguments.column_scale_bytes != 0)
         scales_.DecodeScales(arguments.linear.weights.scale.type, scales);
-      for (float& scale : scales) scale *= OperandWidener<Config::kWeightType, kType>::kDivisor;
+      const bool widened_to_float16 = BitsOf(Config::kWeightType) == 8 &&
+                                      ByteBlocks<Config>::kScalesInFloat32 &&
+                                      arguments.block_scale_bytes != 0;
+      if (!widened_to_float16) {
+        for (float& scale : scales) scale *= OperandWidener<Config::kWeightType, kType>::kDivisor;
+      }
     }
     float biases[2];
     DecodePair<kType>(biases_.codes[0] | biases_.codes[1] << 16, biases[0], biases[1]);

@@ -82,9 +82,13 @@ auto* ForTileRows(int rows) {
   if (rows <= 8) return Run<Config<kType, kWeightType, 8>>;
   if (rows <= 16) return Run<Config<kType, kWeightType, 16>>;
   if (rows <= 32) return Run<Config<kType, kWeightType, 32>>;
-  if (rows > 128) return Run<Config<kType, kWeightType, 256>>;
-  if (rows > 64) return Run<Config<kType, kWeightType, 128>>;
-  return Run<Config<kType, kWeightType, 64>>;
+  if (rows <= 64) return Run<Config<kType, kWeightType, 64>>;
+  if constexpr (kWeightType != kType) {
+    static_assert(kMaxUnquantizedSwapAbRows == 128);
+    if (rows > 192) return Run<Config<kType, kWeightType, 256>>;
+    if (rows > 128) return Run<Config<kType, kWeightType, 192>>;
+  }
+  return Run<Config<kType, kWeightType, 128>>;
 }
 
 template <DataType kType>

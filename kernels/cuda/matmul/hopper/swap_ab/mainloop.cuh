@@ -79,7 +79,7 @@ class Mainloop {
       are_small ? visit.template operator()<NibbleBlocks<Config, true, false>>()
                 : visit.template operator()<NibbleBlocks<Config, false, false>>();
     } else {
-      if constexpr (Config::kIsQuantized && Config::kRows <= kMaxRowsForStepSums) {
+      if constexpr (Config::kIsQuantized) {
         if (arguments_.block_scale_bytes != 0)
           return visit.template operator()<ByteBlocks<Config>>();
       }
@@ -145,9 +145,8 @@ class Mainloop {
         reader_.Widen(unit, column, blocks, pairs);
 #pragma unroll
         for (int j = 0; j < kPairs; ++j) {
-          if constexpr (Blocks::kScaling == Scaling::kWeights) {
-            pairs[j] = MultiplyPairs<kType>(pairs[j], blocks.scale_pair(column));
-          }
+          if constexpr (Blocks::kScaling == Scaling::kWeights)
+            pairs[j] = blocks.Scaled(pairs[j], column);
           operand.words[2 * (i * kPairs + j) + column] = pairs[j];
         }
       }

@@ -34,6 +34,7 @@ class Ring {
     if (!cute::elect_one_sync()) return;
 #pragma unroll
     for (int first = 0; first < kMaxStages; first += kWarps) {
+      if (kMaxStages % kWarps != 0 && first + warp >= kMaxStages) break;
       Barrier::init(&shared.full[first + warp], 2);
       Barrier::init(&shared.empty[first + warp], arguments.tiling.width * kWarpgroupWarps);
       Barrier::init(&shared.rows_arrived[first + warp], 1);

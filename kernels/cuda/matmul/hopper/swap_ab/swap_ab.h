@@ -10,10 +10,10 @@ namespace kernelwire::cuda::hopper {
 // Beyond this, cuBLASLt and the tiled kernel are faster on 16-bit weights.
 inline constexpr int kMaxUnquantizedSwapAbRows = 128;
 
-// Blocks of scales for 8-bit weights need short tiles, each of which widens the weights anew. So
-// with more rows, it is faster to widen them once.
+// A block of scales for 8-bit weights is whole steps. Tall tiles apply it to each weight, so with
+// more rows, it is faster to widen the weights once.
 inline constexpr int kLeastSwapAbByteBlock = 128;
-inline constexpr int kMaxSwapAbByteBlockRows = 256;
+inline constexpr int kMaxSwapAbByteBlockRows = 1024;
 
 // With more rows, RoPE and the appends are faster in a kernel of their own.
 inline constexpr int kMaxSwapAbHeadRows = 128;

@@ -14,15 +14,15 @@ namespace kernelwire::cuda::hopper::swap_ab {
 
 // A consumer's columns of accumulators. A gate has two for each column of c.
 inline constexpr int kConsumerColumns = 64;
-inline constexpr std::array kTileRows = {8, 16, 32, 64, 128, 256};
+inline constexpr std::array kTileRows = {8, 16, 32, 64, 128, 192, 256};
 inline constexpr int kMaxSplits = 4;  // The splits of a tile form a cluster.
 // Taller tiles have no registers for a second set of accumulators.
 inline constexpr int kMaxRowsForStepSums = 64;
 // The rows that TMA stores at once, and so the fewest of a tile that it stores.
 inline constexpr int kStoreRows = 64;
 
-// Warpgroups. The tallest tile's accumulators leave registers for only two.
-constexpr int Consumers(int tile_rows) { return tile_rows > 128 ? 2 : 4; }
+// Warpgroups. The accumulators of the tallest tiles leave registers for fewer.
+constexpr int Consumers(int tile_rows) { return tile_rows <= 128 ? 4 : tile_rows <= 192 ? 3 : 2; }
 
 // The K of one stage of the ring.
 constexpr int StepK(DataType weight_type, int tile_rows) {
@@ -87,7 +87,9 @@ struct Product {
   constexpr double MultiplyTime(Tiling tiling) const {
     const double widen = WidenTime(tiling);
     const double permute = PermutesRows(weight_type, tiling.rows) ? 0.012 * tiling.rows : 0;
-    const double latency = 1.5 + 3 * widen + (HasSmallBlocks() ? 0.032 : 0.02) * tiling.rows;
+    const bool stalls_on_scales =
+        HasSmallBlocks() && (has_zero_points || StepK(weight_type, tiling.rows) > 64);
+    const double latency = 1.5 + 3 * widen + (stalls_on_scales ? 0.032 : 0.02) * tiling.rows;
     return std::max({tiling.width * (widen + 0.013 * tiling.rows) + permute,
                      tiling.width * 0.018 * tiling.rows, latency / tiling.ways()});
   }
@@ -95,6 +97,7 @@ struct Product {
   // A consumer's time for each unit of K.
   constexpr double WidenTime(Tiling tiling) const {
     if (IsHalf(weight_type)) return 0;
+    if (HasByteBlocks() && tiling.rows > kMaxRowsForStepSums) return 1.8;
     const bool has_many_scales = HasSmallBlocks() || HasByteBlocks();
     return (PermutesRows(weight_type, tiling.rows) ? 0.6 : 0.95) +
            (IsInteger(weight_type) ? 0 : 0.3) + (has_many_scales ? 0.2 : 0) +
@@ -133,7 +136,8 @@ struct Product {
   }
 
   constexpr bool Allows(Tiling tiling) const {
-    if (HasByteBlocks() && tiling.rows > kMaxRowsForStepSums) return false;
+    // They are slower than tiles of 256, unless those would multiply more padding.
+    if (tiling.rows == 192 && RoundUp(rows, 192) >= RoundUp(rows, 256)) return false;
     return tiling.columns() % column_multiple == 0 &&
            (IsPersistent(tiling) || Tiles(tiling) <= int64_t{4} * multiprocessors);
   }

@@ -3,6 +3,7 @@
 // Two ways from a stage's weights to wgmma's A operand. Both widen a lane's pairs of one 16-byte
 // unit of a column, and ask `blocks` for its zero point.
 
+#include <bit>
 #include <cstdint>
 #include <cute/arch/copy_sm75.hpp>
 #include <type_traits>
@@ -24,6 +25,7 @@ CUTE_DEVICE uint32_t ColumnOffset(uint32_t index) {
 template <typename Config>
 class UnitReader {
   using Widener = OperandWidener<Config::kWeightType, Config::kType>;
+  using Float16Widener = OperandWidener<Config::kWeightType, DataType::kFloat16>;
 
  public:
   CUTE_DEVICE explicit UnitReader(Share share)
@@ -37,8 +39,14 @@ class UnitReader {
                          uint32_t (&pairs)[Widener::kPairs]) const {
     uint32_t offset = widener_.offset();
     if constexpr (Blocks::kHasZeroPoints) offset = widener_.OffsetFor(blocks.zero_pair(column));
-    const uint8_t* codes = stage_ + column * distance_ + (offset_ ^ unit * 16);
-    widener_.Widen(*reinterpret_cast<const uint4*>(codes), offset, pairs);
+    const auto& codes =
+        *reinterpret_cast<const uint4*>(stage_ + column * distance_ + (offset_ ^ unit * 16));
+    if constexpr (Blocks::kScalesInFloat32) {
+      // For bytes, the two wideners have the same state.
+      std::bit_cast<Float16Widener>(widener_).Widen(codes, offset, pairs);
+    } else {
+      widener_.Widen(codes, offset, pairs);
+    }
   }
 
  private:
