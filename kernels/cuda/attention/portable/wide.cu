@@ -23,15 +23,16 @@ constexpr int kGroupWarps = kHalfPanelColumns / 16;
 constexpr int kThreads = kGroups * kGroupWarps * kWarpSize;
 constexpr int kStages = 3;
 
-// The output takes 128 registers of a thread, so twice the rows allow half the columns.
-template <int kTilesPerWarp, int kPanelsPerSlice, int kQueryColumns>
+// The output takes half of the registers, so twice the rows or blocks allow half the columns.
+template <int kTilesPerWarp, int kPanelsPerSlice, int kQueryColumns, int kBlocksAtOnce = 1>
 struct WideTiling {
+  static constexpr int kBlocksPerSm = kBlocksAtOnce;
   static constexpr int kRowTiles = kTilesPerWarp;
   static constexpr int kKeyTiles = kTilesPerWarp;
   static constexpr int kRows = kGroups * kRowTiles * 16;
   static constexpr int kKeys = kGroupWarps * kKeyTiles * 16;
   static constexpr int kMaxHeadDim = kQueryColumns;
-  static constexpr int kMaxValueHeadDim = kMaxWideHeadDim / kRowTiles;
+  static constexpr int kMaxValueHeadDim = kMaxWideHeadDim / kRowTiles / kBlocksPerSm;
 
   static constexpr int kSlicePanels = kPanelsPerSlice;
   static constexpr int kSliceColumns = kSlicePanels * kHalfPanelColumns;
@@ -46,6 +47,8 @@ struct WideTiling {
 };
 
 using FastTiling = WideTiling<2, 2, 640>;
+// For few rows, where a block mostly waits for memory.
+using ShortTiling = WideTiling<1, 2, 640, 2>;
 using CompactTiling = WideTiling<1, 1, kMaxWideHeadDim>;
 static_assert(FastTiling::kSharedBytes <= 227 * 1024, "It should fit sm_90.");
 static_assert(CompactTiling::kSharedBytes <= 99 * 1024, "It must fit sm_86.");
@@ -164,7 +167,7 @@ __device__ __forceinline__ void AddValues(SharedTile<Tiling::kRows> probabilitie
 }
 
 template <DataType kType, typename Tiling>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Tiling::kBlocksPerSm)
     WideKernel(const __grid_constant__ TileArguments arguments) {
   constexpr int kRows = Tiling::kRows;
   constexpr int kKeys = Tiling::kKeys;
@@ -239,9 +242,13 @@ cudaError_t LaunchWideAttention(const AttentionParams& params, const PortableLau
   const bool fits = params.head_dim <= FastTiling::kMaxHeadDim &&
                     params.v_head_dim <= FastTiling::kMaxValueHeadDim &&
                     FastTiling::kSharedBytes <= launch.shared_memory_bytes;
-  const bool is_short =
-      MeanPackedRows(params) <= CompactTiling::kRows && params.max_kv_len <= CompactTiling::kKeys;
-  const auto kernel_of = fits && !is_short ? KernelOf<FastTiling> : KernelOf<CompactTiling>;
+  // Blocks that have an SM each, and keys that are not split, do better with longer blocks of keys.
+  const bool is_sparse = int64_t{params.batch} * params.kv_heads <= launch.multiprocessors &&
+                         launch.scratch_floats == 0 && params.max_kv_len > ShortTiling::kKeys;
+  const bool is_short = MeanPackedRows(params) <= ShortTiling::kRows && !is_sparse;
+  const auto kernel_of = !fits      ? KernelOf<CompactTiling>
+                         : is_short ? KernelOf<ShortTiling>
+                                    : KernelOf<FastTiling>;
   return LaunchTiles(kernel_of(params.q.type), params, launch);
 }
 
