@@ -1,5 +1,6 @@
 // The order in which the Hopper prefill kernel takes its tiles.
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <random>
@@ -36,13 +37,15 @@ std::vector<Tile> TilesOf(const AttentionParams& params, const TestSchedule& sch
     for (int index = 0; index < schedule.MostTiles(params); ++index) {
       tiles.push_back(schedule.At(params, index));
     }
-    return tiles;
-  }
-  for (int batch = 0; batch < params.batch; ++batch) {
-    for (int index = 0; index < schedule.TilesOf(params, params.sequence(batch)); ++index) {
-      tiles.push_back(schedule.At(params, batch, index));
+  } else {
+    for (int batch = 0; batch < params.batch; ++batch) {
+      const Sequence sequence = params.sequence(batch);
+      for (int index = 0; index < schedule.TilesOf(params, sequence); ++index) {
+        tiles.push_back(schedule.At(params, batch, sequence, index));
+      }
     }
   }
+  for (Tile& tile : tiles) schedule.Fill(params, params.sequence(tile.batch), tile);
   return tiles;
 }
 
@@ -112,10 +115,8 @@ TEST(HopperSchedule, HasNoTilesForSequencesWithTooFewQueries) {
 
 TEST(HopperSchedule, StartsTheLongestTilesOfASectionFirst) {
   const AttentionParams params = Causal(/*batch=*/1, /*rows=*/2000);
-  const TestSchedule schedule(params, /*section_bytes=*/1 << 30);
-  for (int index = 1; index < schedule.MostTiles(params); ++index) {
-    EXPECT_LE(schedule.At(params, index).blocks, schedule.At(params, index - 1).blocks);
-  }
+  const std::vector<Tile> tiles = TilesOf(params, TestSchedule(params, /*section_bytes=*/1 << 30));
+  for (size_t i = 1; i < tiles.size(); ++i) EXPECT_LE(tiles[i].blocks, tiles[i - 1].blocks);
 }
 
 TEST(HopperSchedule, SplitsGiveEachBlockOfKeysToOneTile) {
@@ -139,7 +140,7 @@ TEST(HopperSchedule, SkipsTheBlocksThatAWindowHides) {
   AttentionParams params = Causal(/*batch=*/1, /*rows=*/16320);
   params.window_left = 1023;
   const TestSchedule schedule(params, /*section_bytes=*/1);
-  const Tile last = schedule.At(params, 0);
+  const Tile last = TilesOf(params, schedule).front();
   EXPECT_EQ(schedule.WarpTileOf(last, 0).first_row, 16128);
   EXPECT_EQ(last.first_key, 15104);
   EXPECT_EQ(last.blocks, 10);

@@ -31,12 +31,15 @@ def test_every_tiling(kernel, rng, dtype, head_dims, length, masked):
 
 
 @on_prefill
-@pytest.mark.parametrize(("queries", "heads"), [(3, (14, 2)), (40, (5, 1)), (150, (6, 2))])
-def test_the_query_heads_of_a_kv_head_share_tiles(kernel, rng, queries, heads):
+@pytest.mark.parametrize(
+    ("queries", "heads"), [(3, (14, 2)), (40, (5, 1)), (150, (6, 2)), (70, (8, 1))]
+)
+@pytest.mark.parametrize("mask_per_head", [False, True])
+def test_the_query_heads_of_a_kv_head_share_tiles(kernel, rng, queries, heads, mask_per_head):
     kernel.check(
         *qkv(rng, queries, 300, heads=heads),
         causal=True,
-        mask=rng.random((heads[0], queries, 300)) < 0.8,
+        mask=rng.random((heads[0] if mask_per_head else 1, queries, 300)) < 0.8,
         alibi_slopes=rng.random(heads[0], np.float32) / 8,
         sinks=normal(rng, heads[0], np.float32),
     )
@@ -67,7 +70,36 @@ def test_skips_only_what_a_mask_hides(kernel, rng, mask_type, keys, rows):
     width = rng.choice([0, 1, 150], (2, 4, 1, 1))
     keeps = (np.arange(keys) >= begin) & (np.arange(keys) < begin + width)
     keeps[0, 0, -1, -1] = keeps[1, 3, rows // 2, 0] = keeps[1, 0, 0, 128] = True
-    kernel.check(*qkv(rng, 300, keys, heads=(4, 4)), mask=as_mask(rng, keeps, mask_type))
+    # Only a call with enough work is searched.
+    mask = as_mask(rng, keeps.repeat(8, axis=1), mask_type)
+    kernel.check(*qkv(rng, 300, keys, heads=(32, 32), head_dims=(16, 16)), mask=mask)
+
+
+@on_prefill
+@pytest.mark.parametrize("mask_type", [bool, np.float16, BFLOAT16, np.float32])
+@pytest.mark.parametrize(("head_dim", "cache_type"), [(64, None), (128, None), (256, E4M3)])
+def test_one_key_of_a_padding_mask_may_differ(kernel, rng, mask_type, head_dim, cache_type):
+    q, k, v = qkv(rng, 100, 400, batch=8, heads=(1, 1), head_dims=(head_dim,) * 2)
+    if cache_type is not None:
+        k, v = k.astype(cache_type), v.astype(cache_type)
+    keeps = np.arange(400) != np.reshape([0, 31, 63, 100, 127, 130, 255, 399], (8, 1, 1, 1))
+    mask = keeps if mask_type is bool else np.where(keeps, -0.0, 3).astype(mask_type)
+    kernel.check(q, k, v, mask=mask)
+
+
+@on_prefill
+@pytest.mark.parametrize("mask_type", [bool, np.float16, np.float32])
+@pytest.mark.parametrize("window", [(70, 0), (33, 50)])
+def test_copies_what_a_window_shows_of_an_unaligned_mask(kernel, rng, mask_type, window):
+    mask = as_mask(rng, rng.random((4, 150, 301)) < 0.8, mask_type)
+    kernel.check(*qkv(rng, 150, 301), mask=mask, window=window)
+
+
+@on_prefill
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1e-30, 1e-3])
+def test_modifiers_take_any_scale(kernel, rng, scale):
+    options = {"mask": rng.random((70, 200)) < 0.8, "alibi_slopes": rng.random(4, np.float32) / 8}
+    kernel.check(*qkv(rng, 70, 200), scale=scale, **options)
 
 
 @on_prefill
@@ -80,7 +112,9 @@ def test_a_mask_may_broadcast_along_the_keys(kernel, rng, mask_type):
 @on_prefill
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("cache_type", FP8S)
-@pytest.mark.parametrize(("head_dim", "softcap"), [(48, None), (128, None), (256, None), (96, 3.0)])
+@pytest.mark.parametrize(
+    ("head_dim", "softcap"), [(48, None), (128, None), (256, None), (96, 3.0), (192, 3.0)]
+)
 def test_chunks_from_a_paged_fp8_cache(kernel, rng, dtype, cache_type, head_dim, softcap):
     q_lens, kv_lens = [150, 0, 1, 70], np.int32([700, 9, 300, 70])
     q, k, v = qkv(rng, 150, 700, batch=4, head_dims=(head_dim,) * 2, dtype=dtype)
@@ -119,6 +153,20 @@ def test_gathers_a_cache(kernel, rng, cache_type, dtype, page_size, head_dims, o
     (step,) = kernel.client.explain_attention(ragged(q, q_lens), k, v, **options).steps
     assert any("gathers" in note for note in step.notes), step
     kernel.check(ragged(q, q_lens), k, v, **options)
+
+
+@on_prefill
+@pytest.mark.parametrize("page_size", [4, 16])
+def test_a_bad_page_fails_a_prompt(kernel, rng, page_size):
+    kv_lens = np.int32([100, 300])
+    q, k, v = qkv(rng, 100, 300)
+    k, v, table = paged(rng, k, v, kv_lens, page_size)
+    for bad in (-1, len(k), 2**31 - 1):
+        wrong = table.copy()
+        wrong[1, 7] = bad
+        with pytest.raises(kw.Error, match="page"):
+            kernel.run(q, k, v, kv_lens=kv_lens, page_table=wrong)
+    kernel.check(q, k, v, kv_lens=kv_lens, page_table=table)
 
 
 @on_prefill

@@ -10,6 +10,13 @@
 
 namespace kernelwire::cuda::hopper {
 
+// Where a pipeline is after `count` buffers. One count can stand for several rings' cursors, which
+// saves registers.
+template <int kStages>
+CUTE_DEVICE Pipeline<kStages>::Cursor CursorAt(const Pipeline<kStages>&, uint32_t count) {
+  return {.stage = static_cast<int>(count % kStages), .lap = count / kStages % 2};
+}
+
 // Consecutive blocks of one KV head of one sequence.
 struct KeyBlocks {
   int32_t batch;
@@ -51,12 +58,14 @@ class BlockLoader {
       : params_(params), map_(map), box_rows_(box_rows), ring_(ring) {}
 
   // Loads params.k or params.v as it is, with whatever lies past the sequence.
+  template <bool kOnlyWgmmaReads = false>
   CUTE_DEVICE void Load(const AttentionTensor& cache, const KeyBlocks& key_blocks) {
 #pragma unroll 1
     for (int block = 0; block < key_blocks.blocks; ++block, at_.Advance()) {
       const Coordinate from = Locate(cache, key_blocks, key_blocks.first_key + block * Tile::kRows);
       uint64_t* full = ring_.pipeline.Acquire(at_);
-      cute::tma_store_fence();  // A barrier alone does not keep TMA behind a consumer's ldmatrix.
+      // A barrier alone does not keep TMA behind a consumer's ldmatrix.
+      if constexpr (!kOnlyWgmmaReads) cute::tma_store_fence();
       Copy(from, full);
     }
   }

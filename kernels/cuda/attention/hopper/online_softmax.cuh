@@ -16,8 +16,8 @@ inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 // kSlack powers of two. Moving it means rescaling the output, and with the slack it soon stops
 // moving (conditional rescaling).
 //
-// Unless kPrescaled, scores are raw products, and a positive scale is folded into the exponent's
-// one FMA. Prescaled scores may be too large to multiply at all, as with a mask of -3e38.
+// A positive scale is folded into the exponent's one FMA. Unless kPrescaled, scores are raw
+// products. Prescaled ones may be too large to multiply at all, as with a mask of -3e38.
 template <bool kPrescaled>
 class OnlineSoftmax {
  public:
@@ -27,7 +27,7 @@ class OnlineSoftmax {
     float factors[2];
   };
 
-  // Replaces scores by their probabilities. `scale` is the scores' factor times log2(e).
+  // Replaces scores by their probabilities. A positive `scale` brings them to Reference's units.
   template <int kColumns>
   CUTE_DEVICE Rescale Update(Accumulator<kColumns>& scores, float scale) {
     float maxima[2] = {scores[0], scores[2]};
@@ -35,16 +35,22 @@ class OnlineSoftmax {
     for (int i = 0; i < scores.kSize; ++i) {
       maxima[scores.HalfOf(i)] = fmaxf(maxima[scores.HalfOf(i)], scores[i]);
     }
-    const Rescale rescale = Raise(maxima, scale);
+    bool exceeded = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      maxima[half] = __fmul_rn(maxima[half], scale);
+      exceeded |= maxima[half] - references_[half] > kSlack / kUnit || IsHuge(half);
+    }
+    Rescale rescale{.needed = __any_sync(~0U, exceeded) != 0, .factors = {1, 1}};
     if (rescale.needed) [[unlikely]] {
+      Raise(maxima, rescale.factors);
       SubtractHugeReferences(scores, scale);
     }
 
     const float origins[2] = {Origin(0), Origin(1)};
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      scores[i] =
-          QuickExp2(fmaf(scores[i], kPrescaled ? kLog2E : scale, -origins[scores.HalfOf(i)]));
+      scores[i] = QuickExp2(fmaf(scores[i], scale * kUnit, -origins[scores.HalfOf(i)]));
       sums_[scores.HalfOf(i)] += scores[i];
     }
     return rescale;
@@ -89,40 +95,28 @@ class OnlineSoftmax {
     if (!__any_sync(~0U, huge[0] || huge[1])) [[likely]] {
       return;
     }
-    const float inverse = __fdividef(1, scale);
+    const float inverse = scale == 1 ? 1 : __fdividef(1, scale);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const int half = scores.HalfOf(i);
       if (!huge[half]) continue;
-      scores[i] = kPrescaled ? scores[i] - references_[half]
-                             : (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
+      scores[i] = (__fmul_rn(scores[i], scale) - references_[half]) * inverse;
     }
   }
 
   // Takes each thread's own maxima: the quad compares them only if a reference has to move.
-  CUTE_DEVICE Rescale Raise(float (&maxima)[2], float scale) {
-    bool exceeded = false;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (!kPrescaled) maxima[half] = __fmul_rn(maxima[half], scale);
-      exceeded |= maxima[half] - references_[half] > kSlack / kUnit || IsHuge(half);
-    }
-    Rescale rescale{.needed = __any_sync(~0U, exceeded) != 0, .factors = {1, 1}};
-    if (!rescale.needed) [[likely]] {
-      return rescale;
-    }
+  CUTE_DEVICE void Raise(const float (&maxima)[2], float (&factors)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float maximum = fmaxf(maxima[half], __shfl_xor_sync(~0U, maxima[half], 1));
       maximum = fmaxf(maximum, __shfl_xor_sync(~0U, maximum, 2));
       // Each row decides for itself, so that its result does not depend on the other rows.
       if (maximum - references_[half] > kSlack / kUnit) {
-        rescale.factors[half] = Ratio(references_[half], maximum);
-        sums_[half] *= rescale.factors[half];
+        factors[half] = Ratio(references_[half], maximum);
+        sums_[half] *= factors[half];
         references_[half] = maximum;
       }
     }
-    return rescale;
   }
 
   float references_[2] = {-INFINITY, -INFINITY};

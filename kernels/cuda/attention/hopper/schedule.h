@@ -72,16 +72,30 @@ class Schedule {
     return params.kv_heads * splits() * TilesPerHead(sequence.q_rows);
   }
 
-  // A tile of the call, if IsEven.
+  // Where a tile of the call is, if IsEven. Fill completes it.
   KW_HOST_DEVICE Tile At(const AttentionParams& params, int32_t index) const {
-    return Describe(params, 0, params.batch * params.kv_heads, params.q_rows, params.max_kv_len,
-                    index);
+    return Locate(0, params.batch * params.kv_heads, params.q_rows, params.max_kv_len, index);
   }
 
-  // A tile of one sequence.
-  KW_HOST_DEVICE Tile At(const AttentionParams& params, int32_t batch, int32_t index) const {
-    const Sequence sequence = params.sequence(batch);
-    return Describe(params, batch, params.kv_heads, sequence.q_rows, sequence.kv_len, index);
+  // The same for a tile of one sequence.
+  KW_HOST_DEVICE Tile At(const AttentionParams& params, int32_t batch, const Sequence& sequence,
+                         int32_t index) const {
+    return Locate(batch, params.kv_heads, sequence.q_rows, sequence.kv_len, index);
+  }
+
+  // Gives a tile its sequence, and the blocks of keys that its rows see.
+  KW_HOST_DEVICE void Fill(const AttentionParams& params, const Sequence& sequence,
+                           Tile& tile) const {
+    tile.sequence = sequence;
+    tile.scale = static_cast<float>(params.scale);
+    if (const AttentionTensor& scales = params.k_scale; scales.present()) {
+      tile.scale *= static_cast<float*>(scales.data)[scales.Offset(tile.batch, 0, tile.kv_head)];
+    }
+    const int32_t first_row = std::max(WarpTileOf(tile, 0).first_row, 0);
+    const int32_t end_row =
+        std::min(WarpTileOf(tile, kWarps - 1).first_row + kWarpRows, sequence.q_len);
+    Cover(tile,
+          first_row < end_row ? VisibleKeys(params, sequence, first_row, end_row - 1) : KeyRange{});
   }
 
   KW_HOST_DEVICE WarpTile WarpTileOf(const Tile& tile, int warp) const {
@@ -126,10 +140,10 @@ class Schedule {
   }
 
   // A tile of `heads` KV heads of this size, which begin with those of sequence `first_batch`.
-  KW_HOST_DEVICE Tile Describe(const AttentionParams& params, int32_t first_batch, uint32_t heads,
-                               int32_t rows, uint32_t keys, uint32_t index) const {
+  KW_HOST_DEVICE Tile Locate(int32_t first_batch, uint32_t heads, int32_t rows, uint32_t keys,
+                             uint32_t index) const {
     Tile tile;
-    tile.split = static_cast<int32_t>(splits_.Take(index));
+    if (splits() > 1) tile.split = static_cast<int32_t>(splits_.Take(index));
 
     // Counting from the end puts the section that is short of heads first.
     const uint32_t tiles_per_head = TilesPerHead(rows);
@@ -146,15 +160,7 @@ class Schedule {
 
     tile.kv_head = static_cast<int32_t>(kv_heads_.Take(head));
     tile.batch = first_batch + static_cast<int32_t>(head);
-    tile.sequence = params.sequence(tile.batch);
     tile.first_warp_tile = static_cast<int32_t>(in_head) * kWarps - LeadingWarpTiles(rows);
-    tile.scale = ScoreRules<>(params, tile.sequence, tile.batch, tile.kv_head * group()).scale();
-
-    const int32_t first_row = std::max(WarpTileOf(tile, 0).first_row, 0);
-    const int32_t end_row =
-        std::min(WarpTileOf(tile, kWarps - 1).first_row + kWarpRows, tile.sequence.q_len);
-    Cover(tile, first_row < end_row ? VisibleKeys(params, tile.sequence, first_row, end_row - 1)
-                                    : KeyRange{});
     return tile;
   }
 

@@ -61,34 +61,24 @@ CUTE_DEVICE void CapScores(float cap, float scale, Accumulator<kKeys>& scores) {
   }
 }
 
-// The same by the special-function unit, whose error is below the rounding of a 16-bit result.
+// Replaces each score s by tanh(ratio * s), whose error is below the rounding of a 16-bit result.
 template <int kKeys>
-CUTE_DEVICE void CapScoresQuickly(float cap, float scale, Accumulator<kKeys>& scores) {
-  const float ratio = __fdividef(scale, cap);
+CUTE_DEVICE void QuickTanh(float ratio, Accumulator<kKeys>& scores) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * ratio));
-    scores[i] *= cap;
   }
 }
 
-// Multiplies the scores of the block that starts at `key` by `scale`, and adds ALiBi's bias.
+// Adds ALiBi's bias. `distance` is from the block's first key to the warp's first query.
 template <int kKeys>
-CUTE_DEVICE void AddAlibi(const AttentionParams& params, const Sequence& sequence, int batch,
-                          const QueryRow (&rows)[2], int key, float scale,
-                          Accumulator<kKeys>& scores) {
-  const AttentionTensor& slopes = params.alibi_slopes;
+CUTE_DEVICE void AddAlibi(float slope, int distance, Accumulator<kKeys>& scores) {
+  const int row = Lane() / 4;
+  const auto own = static_cast<float>(distance + row - FirstColumn());
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float slope =
-        static_cast<const float*>(slopes.data)[slopes.Offset(batch, 0, rows[half].head)];
-    const auto distance =
-        static_cast<float>(sequence.q_position + rows[half].query - key - FirstColumn());
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      if (scores.HalfOf(i) != half) continue;
-      scores[i] = fmaf(fabsf(distance - scores.ColumnOf(i)), -slope, scores[i] * scale);
-    }
+  for (int i = 0; i < scores.kSize; ++i) {
+    scores[i] = fmaf(fabsf(own + static_cast<float>(8 * scores.HalfOf(i) - scores.ColumnOf(i))),
+                     -slope, scores[i]);
   }
 }
 

@@ -54,7 +54,7 @@ class Scorer {
         HideKeys(params_, item.sequence, {Query(item, RowOf(0)), Query(item, RowOf(1))}, plain_keys,
                  key, scores);
       }
-      const auto rescale = softmax.Update(scores, FoldedScale(scale));
+      const auto rescale = softmax.Update(scores, kGeneral ? 1 : FoldedScale(scale));
       if (FirstColumn() == 0) {
         shared_.rescale[at_.stage][RowOf(0)] = rescale.factors[0];
         shared_.rescale[at_.stage][RowOf(1)] = rescale.factors[1];

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/common/attention/rules.h"
 #include "kernels/common/indexing/extent.h"
@@ -28,11 +29,13 @@ struct Side {
 
 struct GatherArguments {
   AttentionParams params;
+  UncheckedSequences unchecked;
   Side sides[2];
   Extent kv_heads;
   Extent page_size;
   int32_t chunk_bits;  // Log2 of the keys that a warp takes at a time.
   CacheScratch scratch;
+  bool after_mask_pass;
 };
 
 // The prefill kernel loads whole blocks, from the first that a window shows.
@@ -41,12 +44,12 @@ __device__ KeyRange GatheredKeys(const AttentionParams& params, const Sequence& 
   return {VisibleKeys(params, sequence, 0).begin & -kMostBlockKeys, sequence.kv_len};
 }
 
-template <DataType kFrom, DataType kTo>
-__device__ uint4 LoadUnit(const void* data, int64_t offset) {
+template <DataType kFrom, DataType kTo, typename Unit>
+__device__ uint4 Widen(Unit unit) {
   if constexpr (kFrom == kTo) {
-    return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(data) + offset);
+    return unit;
   } else {
-    const auto [x, y] = *reinterpret_cast<const uint2*>(static_cast<const char*>(data) + offset);
+    const auto [x, y] = unit;
     return {WidenPair<kFrom, kTo, 0>(x), WidenPair<kFrom, kTo, 2>(x), WidenPair<kFrom, kTo, 0>(y),
             WidenPair<kFrom, kTo, 2>(y)};
   }
@@ -56,6 +59,8 @@ __device__ uint4 LoadUnit(const void* data, int64_t offset) {
 template <DataType kFrom, DataType kTo>
 __device__ void CopyChunk(const GatherArguments& arguments, int32_t batch, int32_t kv_begin,
                           KeyRange keys, int64_t row) {
+  using Unit = std::conditional_t<kFrom == kTo, uint4, uint2>;
+  constexpr int64_t kBadPage = INT64_MIN;
   const AttentionParams& params = arguments.params;
   const Side& side = arguments.sides[blockIdx.y];
   const auto row_units = static_cast<int>(params.kv_heads * side.head_units.size());
@@ -65,7 +70,7 @@ __device__ void CopyChunk(const GatherArguments& arguments, int32_t batch, int32
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       uint32_t key = min(first + i * kWarpSize, units - 1);
-      const uint32_t column = side.head_units.Take(key) * kUnitColumns;
+      const uint32_t unit = side.head_units.Take(key);
       const uint32_t head = arguments.kv_heads.Take(key);
       key += keys.begin;
       int32_t outer = batch;
@@ -74,16 +79,18 @@ __device__ void CopyChunk(const GatherArguments& arguments, int32_t batch, int32
         key = arguments.page_size.Take(entry);
         outer = params.page_table[int64_t{batch} * params.max_pages + entry];
       }
-      offsets[i] = side.from.Offset(outer, kv_begin + key, head) + column;
+      const bool exists = params.page_table == nullptr || (outer >= 0 && outer < params.pages);
+      offsets[i] = exists ? (side.from.Offset(outer, kv_begin + key, head) >> 3) + unit : kBadPage;
     }
-    uint4 loaded[kLoadsInFlight];
+    Unit loaded[kLoadsInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i)
-      loaded[i] = LoadUnit<kFrom, kTo>(side.from.data, offsets[i]);
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (offsets[i] != kBadPage) loaded[i] = static_cast<const Unit*>(side.from.data)[offsets[i]];
+    }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       if (first + i * kWarpSize < units)
-        side.to[row * row_units + first + i * kWarpSize] = loaded[i];
+        side.to[row * row_units + first + i * kWarpSize] = Widen<kFrom, kTo>(loaded[i]);
     }
   }
 }
@@ -94,19 +101,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
     GatherCache(const __grid_constant__ GatherArguments arguments) {
   const AttentionParams& params = arguments.params;
   const int bits = arguments.chunk_bits;
-  AwaitEarlierKernels();
+  if (!arguments.after_mask_pass) AwaitEarlierKernels();
   AdmitNextKernel();
 
   // Each sequence has a chunk, whose warp describes it to the prefill kernel.
-  const auto chunks_of = [&](int32_t batch) {
-    const KeyRange keys = GatheredKeys(params, params.sequence(batch));
+  const auto chunks_of = [&](const Sequence& sequence) {
+    const KeyRange keys = GatheredKeys(params, sequence);
     return (max(keys.end - keys.begin - 1, 0) >> bits) + 1;
   };
-  SequenceWalk walk;
+  SequenceWalk walk(params, arguments.unchecked);
   for (int32_t chunk = blockIdx.x * kWarps + Warp();; chunk += gridDim.x * kWarps) {
-    const auto [batch, index] = walk.Find(chunk, params.batch, chunks_of);
-    if (batch < 0) return;
-    Sequence sequence = params.sequence(batch);
+    const auto [batch, index] = walk.Find(chunk, chunks_of);
+    if (batch < 0) break;
+    Sequence sequence = walk.At(batch);
     KeyRange keys = GatheredKeys(params, sequence);
     // The loader takes a sequence with as many keys as the tensor has rows to end with the tensor.
     const int32_t kv_begin = ((chunk - index) << bits) - keys.begin;
@@ -122,6 +129,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
       arguments.scratch.sequences[batch] = fits ? sequence : skipped;
     }
   }
+  AwaitEarlierKernels();  // So that the prefill kernel's wait covers the mask pass too.
 }
 
 template <DataType kTo>
@@ -138,8 +146,8 @@ cudaError_t LaunchGather(const GatherArguments& arguments, const Grid& grid, con
 
 }  // namespace
 
-cudaError_t RunCachePass(const CacheScratch& scratch, AttentionParams& params, Launch& launch) {
-  if (scratch.data == nullptr) return cudaSuccess;
+cudaError_t RunCachePass(const CacheScratch& scratch, const UncheckedSequences& unchecked,
+                         bool after_mask_pass, AttentionParams& params, Launch& launch) {
   const int row_units = params.kv_heads * params.head_dim / kUnitColumns;
   const int chunk_keys =
       std::clamp(kLoadsInFlight * kWarpSize / std::max(row_units, 1), 1, kGatherPaddingRows);
@@ -147,12 +155,14 @@ cudaError_t RunCachePass(const CacheScratch& scratch, AttentionParams& params, L
   auto* const values = keys + int64_t{scratch.rows} * row_units;
   const GatherArguments arguments{
       .params = params,
+      .unchecked = unchecked,
       .sides = {{params.k, keys, Extent(params.head_dim / kUnitColumns)},
                 {params.v, values, Extent(params.v_head_dim / kUnitColumns)}},
       .kv_heads = Extent(params.kv_heads),
       .page_size = Extent(params.kv_rows),
       .chunk_bits = std::bit_width<uint32_t>(chunk_keys) - 1,
-      .scratch = scratch};
+      .scratch = scratch,
+      .after_mask_pass = after_mask_pass};
   const int blocks = std::min(CeilDiv(scratch.rows, kWarps << arguments.chunk_bits),
                               launch.multiprocessors * kBlocksPerSm / 2);
   const Grid grid{.blocks = dim3(blocks, 2),

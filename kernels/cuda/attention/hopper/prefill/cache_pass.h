@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "kernels/common/attention/params.h"
+#include "kernels/cuda/attention/hopper/prefill/unchecked_sequences.h"
 #include "kernels/cuda/hopper/launch.h"
 
 namespace kernelwire::cuda::hopper {
@@ -20,7 +21,7 @@ inline constexpr int kGatherPaddingRows = 32;
 // rows and keys. The general variant has less time to spare for widening, and the tilings for short
 // sequences have no widener.
 constexpr bool PaysToWidenOnce(int64_t rows, int64_t keys, bool general) {
-  return rows >= (general ? 128 : 1024) || keys <= 64;
+  return (general ? rows > 256 : rows >= 1024) || keys <= 64;
 }
 
 struct CacheScratch {
@@ -46,7 +47,9 @@ struct CacheScratch {
   bool is_required = false;
 };
 
-// Points params to the gathered cache. `launch` becomes that of the kernel that follows.
-cudaError_t RunCachePass(const CacheScratch& scratch, AttentionParams& params, Launch& launch);
+// Points params to the gathered cache. `launch` becomes that of the kernel that follows. With
+// `after_mask_pass` it runs beside the kernel before it, which has waited for the inputs of both.
+cudaError_t RunCachePass(const CacheScratch& scratch, const UncheckedSequences& unchecked,
+                         bool after_mask_pass, AttentionParams& params, Launch& launch);
 
 }  // namespace kernelwire::cuda::hopper

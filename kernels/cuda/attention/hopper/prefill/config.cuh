@@ -46,7 +46,6 @@ struct PrefillConfig {
   static constexpr int kBlocksPerSm = kTiling.blocks_per_sm;
   static constexpr bool kQInRegisters = kTiling.q_in_registers;
   static constexpr bool kGeneral = kTiling.general;
-  static constexpr bool kClaimsAhead = kTiling.has_short_tiles;
   static constexpr bool kPingPong = kConsumers > 1;
   // Wider heads leave no room in shared memory.
   static constexpr bool kStagesOutput = kValueDim == 64;
@@ -81,12 +80,13 @@ struct PrefillConfig {
     CacheMaps cache;
     AttentionParams params;          // With split-KV, its o is the partial rows.
     AttentionTensor partial_states;  // Absent without.
-    SequenceCheck check;             // Of no batch if params.sequences are written already.
+    SequenceCheck check;             // For the block that reports bad sequences, if it has a batch.
     TileScheduler<TileSchedule>::Arguments scheduler;
-    float softcap;  // In single precision, which is quicker to test.
-    // How many consumer warps one TMA box serves: all of a warpgroup, or one.
+    float softcap;        // In single precision, which is quicker to test.
+    bool caps_or_biases;  // Spares the other calls a branch in each block.
+    // How many consumer warps one TMA box of q serves: all of a warpgroup, or one.
     int32_t q_box_warps;
-    int32_t mask_box_warps;
+    MaskBox mask_box;
   };
 
   struct Shared {

@@ -111,6 +111,12 @@ class Consumer {
     scale_ = __int_as_float(Uniform(__float_as_int(scale)));
     const int row = WarpTileAt(tiles_).first_row;
     plain_keys_ = PlainKeys(params_, tile().sequence, row, row + kWarpRows - 1, tile().scale);
+    if (Config::kGeneral && params_.alibi_slopes.present()) {
+      const AttentionTensor& slopes = params_.alibi_slopes;
+      const int64_t index = slopes.Offset(tile().batch, 0, WarpTileAt(tiles_).head);
+      slope_ = __shfl_sync(~0U, static_cast<const float*>(slopes.data)[index], 0);
+      position_ = Uniform(tile().sequence.q_position + row);
+    }
     if constexpr (kSkipsHiddenKeys) {
       const bool has_queries = row >= 0 && row < tile().sequence.q_len;
       const int end = VisibleKeys(params_, tile().sequence, row + kWarpRows - 1).end;
@@ -159,10 +165,12 @@ class Consumer {
     if (--blocks_left_ == 0 && !Config::kQInRegisters) [[unlikely]] {
       ReleaseQueries();
     }
-    if constexpr (Config::kGeneral) AlterScores();
+    float scale = scale_;
+    if constexpr (Config::kGeneral) AlterScores(scale);
     const bool sees_few = kSkipsHiddenKeys && key_ + kFewKeys >= keys_end_;
-    const auto rescale = __builtin_expect(sees_few, false) ? FinishStep<kFewKeys>(has_previous)
-                                                           : FinishStep<kBlockKeys>(has_previous);
+    const auto rescale = __builtin_expect(sees_few, false)
+                             ? FinishStep<kFewKeys>(scale, has_previous)
+                             : FinishStep<kBlockKeys>(scale, has_previous);
     if constexpr (Config::kGeneral) Mask().Release();
     __syncwarp();
     key_ += kBlockKeys;
@@ -172,7 +180,7 @@ class Consumer {
 
   // Turns the block's scores into probabilities. The warp sees none but the first kKeys.
   template <int kKeys>
-  CUTE_DEVICE Softmax::Rescale FinishStep(bool has_previous) {
+  CUTE_DEVICE Softmax::Rescale FinishStep(float scale, bool has_previous) {
     auto& scores = reinterpret_cast<Accumulator<kKeys>&>(scores_);
     if (key_ < plain_keys_.begin || key_ + kKeys > plain_keys_.end) [[unlikely]] {
       if (!Config::kGeneral && !Folds(tile().scale)) [[unlikely]] {
@@ -181,7 +189,7 @@ class Consumer {
       const int row = UpperRow(tiles_).query;
       HideKeys(params_, tile().sequence, {row, row + 8}, plain_keys_, key_, scores);
     }
-    const auto rescale = softmax_.Update(scores, scale_);
+    const auto rescale = softmax_.Update(scores, scale);
     if constexpr (Config::kGeneral && kKeys == kBlockKeys) {
       softmax_.PinSums();
       if (params_.dropout > 0) [[unlikely]] {
@@ -221,33 +229,37 @@ class Consumer {
     for (int i = 0; i < kOutputParts; ++i) StartOutput(outputs[i], probabilities_, values[i]);
   }
 
-  // The first modifier that a call has also applies the scale.
-  CUTE_DEVICE void AlterScores() {
-    float scale = scale_;
-    if (arguments_.softcap != 0) [[unlikely]] {
+  // Multiplying by `scale` is put off, as the softmax and an additive mask can do it for free.
+  CUTE_DEVICE void AlterScores(float& scale) {
+    if (arguments_.caps_or_biases | !CanWait(scale)) CapAndBias(scale);
+    if (params_.mask.present()) Mask().Apply(scale, scores_);
+  }
+
+  CUTE_DEVICE void CapAndBias(float& scale) {
+    if (arguments_.softcap != 0) {
       if (params_.lse.present()) {
         CapScores(arguments_.softcap, scale, scores_);
+        scale = 1;
       } else {
-        CapScoresQuickly(arguments_.softcap, scale, scores_);
+        QuickTanh(__fdividef(scale, arguments_.softcap), scores_);
+        scale = arguments_.softcap;
       }
-      scale = 1;
     }
-    if (params_.alibi_slopes.present()) [[unlikely]] {
-      const QueryRow upper = UpperRow(tiles_);
-      AddAlibi(params_, tile().sequence, tile().batch, {upper, {upper.query + 8, upper.head}}, key_,
-               scale, scores_);
-      scale = 1;
-    }
-    if (params_.mask.present()) {
-      Mask().Apply(scale, scores_);
-    } else if (scale != 1) {
+    if (!CanWait(scale)) [[unlikely]] {
       scores_.Scale(scale, scale);
+      scale = 1;
+    }
+    if (params_.alibi_slopes.present()) {
+      AddAlibi(__fdividef(slope_, scale), position_ - key_, scores_);
     }
   }
 
+  // Whether a scale is positive, and a bias can safely be divided by it.
+  CUTE_DEVICE static bool CanWait(float scale) { return scale > 0x1p-16F && scale < 0x1p16F; }
+
   CUTE_DEVICE MaskReader<kBlockKeys> Mask() {
-    return {params_.mask, arguments_.mask_box_warps, shared_.mask[index_],
-            shared_.mask_pipelines[index_], blocks_};
+    return {params_.mask, arguments_.mask_box, shared_.mask[index_], shared_.mask_pipelines[index_],
+            blocks_};
   }
 
   CUTE_DEVICE Config::QTile& Queries() {
@@ -270,6 +282,8 @@ class Consumer {
   KeyRange plain_keys_;
   int keys_end_ = 0;  // The warp sees no key from here on.
   float scale_ = 0;   // For the modifiers if there are any, and otherwise for the softmax.
+  float slope_ = 0;   // ALiBi's, and the key position of the warp's first query.
+  int position_ = 0;
   Softmax softmax_;
 
   RegisterTile<kType, Config::kHeadDim> queries_;

@@ -11,7 +11,6 @@
 #include "kernels/cuda/attention/hopper/operand_maps.h"
 #include "kernels/cuda/attention/hopper/prefill/config.cuh"
 #include "kernels/cuda/attention/hopper/prefill/consumer.cuh"
-#include "kernels/cuda/attention/hopper/prefill/length_check.cuh"
 #include "kernels/cuda/attention/hopper/prefill/prefill.h"
 #include "kernels/cuda/attention/hopper/prefill/producer.cuh"
 #include "kernels/cuda/attention/hopper/prefill/widener.cuh"
@@ -61,12 +60,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   }
   __syncthreads();
   AwaitEarlierKernels();
-  if (arguments.check.batch > 0) [[unlikely]] {
-    static_assert(Config::kThreads >= kMostCheckedSequences &&
-                  sizeof(shared.q) >= kMostCheckedSequences * sizeof(Sequence));
-    DescribeSequences(arguments.check, reinterpret_cast<Sequence*>(shared.q));
-  }
   AdmitNextKernel();
+  if (blockIdx.x < arguments.scheduler.first_block) return ReportBadSequences(arguments.check);
 
   const int warp = Uniform(Warp());
   const int warpgroup = warp / kWarpgroupWarps;
@@ -83,19 +78,18 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   }
 }
 
-inline cudaError_t EncodeMaskMap(const AttentionParams& params, int box_warps, CUtensorMap* map) {
+inline cudaError_t EncodeMaskMap(const AttentionParams& params, MaskBox box, CUtensorMap* map) {
   const AttentionTensor& mask = params.mask;
   if (!mask.present()) return cudaSuccess;
   const MaskShape shape = MaskShape::Of(params);
   const int32_t columns = mask.last_stride != 0 ? shape.keys : kPanelBytes * 8 / BitsOf(mask.type);
-  return EncodeTensorMap(mask, {shape.outer, shape.rows, shape.heads, columns},
-                         {MaskBoxRows(mask, box_warps)}, map);
+  return EncodeTensorMap(mask, {shape.outer, shape.rows, shape.heads, columns}, {box.rows}, map);
 }
 
 template <DataType kType, Tiling kTiling>
 cudaError_t LaunchTiled(const PrefillCall& call) {
   using Config = PrefillConfig<kType, kTiling>;
-  const auto& [params, check, mean, mask_ranges, split_scratch, launch] = call;
+  const auto& [params, check, unchecked, mean, mask_ranges, split_scratch, launch] = call;
   const auto partials = PartialRows::In(split_scratch, params, mean.Splits(kTiling, launch));
   const typename Config::TileSchedule schedule(params, launch.l2_bytes / kSectionsPerL2,
                                                partials.splits);
@@ -108,26 +102,29 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
   const double lifetimes =
       std::min<double>(mean.likely_scores() / kLifetimeScores, tiles - resident);
   const int spare = lifetimes > resident ? static_cast<int>(lifetimes) : 0;
+  const int reporters = check.batch > 0 ? 1 : 0;
 
   // Each TMA instruction takes its warp long, so boxes are as tall as the rows' order allows.
   const bool has_groups = params.q_heads != params.kv_heads;
-  const bool mask_varies = params.mask.row_stride != 0 || params.mask.head_stride != 0;
   typename Config::Arguments arguments{
       .params = params,
       .partial_states = partials.states,
       .check = check,
       .scheduler = {.schedule = schedule,
+                    .unchecked = unchecked,
                     .mask_ranges = mask_ranges,
                     .counters = launch.counters,
+                    .first_block = static_cast<uint32_t>(reporters),
                     .resident_blocks = static_cast<uint32_t>(resident),
+                    .spare_blocks = static_cast<uint32_t>(spare),
                     .lifetime = static_cast<int32_t>(kLifetimeScores / kBlockScores)},
       .softcap = static_cast<float>(params.softcap),
+      .caps_or_biases = params.softcap != 0 || params.alibi_slopes.present(),
       .q_box_warps = has_groups ? 1 : kWarpgroupWarps,
-      .mask_box_warps = has_groups && mask_varies ? 1 : kWarpgroupWarps};
+      .mask_box = MaskBox::For(params)};
   if (partials.splits > 1) arguments.params.o = partials.o;
   cudaError_t error = arguments.cache.Encode(params, Config::kBlockKeys);
-  if (error == cudaSuccess)
-    error = EncodeMaskMap(params, arguments.mask_box_warps, &arguments.mask_map);
+  if (error == cudaSuccess) error = EncodeMaskMap(params, arguments.mask_box, &arguments.mask_map);
   if (error == cudaSuccess) {
     error =
         EncodeTensorMap(params.q, {params.batch, params.q_rows, params.q_heads, params.head_dim},
@@ -141,13 +138,12 @@ cudaError_t LaunchTiled(const PrefillCall& call) {
   }
   if (error != cudaSuccess) return error;
 
-  Grid grid = GridOf<Config>(resident + spare);
+  Grid grid = GridOf<Config>(reporters + resident + spare);
   grid.shared_percent = kAllSharedMemoryPercent;
   error = LaunchKernel<Prefill<Config>>(grid, launch, arguments);
   if (error != cudaSuccess || partials.splits == 1) return error;
-  // The merge reads the sequences ahead of its wait, so it overlaps only if they were there before.
   Launch next = launch;
-  next.dependent = check.batch == 0;
+  next.dependent = true;
   return LaunchSplitMerge(params, partials, next);
 }
 

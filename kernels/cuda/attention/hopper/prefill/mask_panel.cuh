@@ -1,77 +1,113 @@
 #pragma once
 
 // A mask in shared memory. A stage of a consumer's ring holds a block of keys of a 16-bit mask. A
-// boolean mask fills half of one, and a float32 mask two. Each warp has kWarpRows rows. If the
-// mask broadcasts along the queries, a TMA box brings only the first row of the warps it serves.
+// boolean mask fills half of one, and a float32 mask up to two. Each warp has room for kWarpRows
+// rows.
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 
 #include "kernels/common/attention/params.h"
 #include "kernels/common/half_pair.h"
+#include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/schedule.h"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// Where a pipeline is after `count` buffers. One count can stand for several rings' cursors, which
-// saves registers.
-template <int kStages>
-CUTE_DEVICE Pipeline<kStages>::Cursor CursorAt(const Pipeline<kStages>&, uint32_t count) {
-  return {.stage = static_cast<int>(count % kStages), .lap = count / kStages % 2};
-}
-
 using MaskPanel = SharedTile<kWarpgroupRows, kPanelBytes>;
+constexpr int MaskStageRowBytes(int keys) { return RoundUp(2 * keys, kPanelBytes); }
 template <int kKeys>
-using MaskStage = MaskPanel[2 * kKeys / kPanelBytes];
+using MaskStage = MaskPanel[MaskStageRowBytes(kKeys) / kPanelBytes];
 inline constexpr int kMaskStages = 2;
 using MaskPipeline = Pipeline<kMaskStages>;
 
-KW_HOST_DEVICE int MaskBoxRows(const AttentionTensor& mask, int box_warps) {
-  return mask.row_stride != 0 ? box_warps * kWarpRows : 1;
-}
+// What one TMA instruction brings: the rows of some consumer warps, to the first one's room. Rows
+// that they have in common come only once.
+struct MaskBox {
+  static MaskBox For(const AttentionParams& params) {
+    const AttentionTensor& mask = params.mask;
+    const int group = params.q_heads / params.kv_heads;
+    const bool has_rows = mask.row_stride != 0;
+    if (group == 1) return {kWarpgroupWarps, has_rows ? kWarpgroupRows : 1};
+    const int sharers = has_rows ? std::gcd(group, kWarpgroupWarps) : kWarpgroupWarps;
+    return {mask.head_stride != 0 ? 1 : sharers, has_rows ? kWarpRows : 1};
+  }
+
+  int32_t warps;  // Both are powers of two.
+  int32_t rows;
+};
 
 // A consumer's end of its ring, at the block that has this number among all its blocks.
 template <int kKeys>
 class MaskReader {
  public:
-  CUTE_DEVICE MaskReader(const AttentionTensor& mask, int box_warps,
+  CUTE_DEVICE MaskReader(const AttentionTensor& mask, MaskBox box,
                          MaskStage<kKeys> (&stages)[kMaskStages], MaskPipeline& pipeline,
                          uint32_t block)
-      : mask_(mask), box_warps_(box_warps), stages_(stages), pipeline_(pipeline), block_(block) {}
+      : mask_(mask), box_(box), stages_(stages), pipeline_(pipeline), block_(block) {}
 
   // Only once the masked scores have been used: a barrier does not keep TMA behind ldmatrix.
   CUTE_DEVICE void Release() {
-    const bool takes_two = mask_.type == DataType::kFloat32;
+    const bool takes_two = kKeys > StageKeys(sizeof(float)) && mask_.type == DataType::kFloat32;
     auto at = CursorAt(pipeline_, takes_two ? 2 * block_ : block_);
     if (mask_.present()) pipeline_.Release(at);
     if (takes_two) pipeline_.Release(at);
   }
 
-  // Multiplies the next block's scores by `scale`, and masks them.
-  CUTE_DEVICE void Apply(float scale, Accumulator<kKeys>& scores) {
-    if (mask_.type == DataType::kBFloat16) return AddHalves<DataType::kBFloat16>(scale, scores);
-    if (mask_.type == DataType::kFloat16) return AddHalves<DataType::kFloat16>(scale, scores);
+  // Masks the next block's scores, which have yet to be multiplied by a positive `scale`. It may do
+  // that too, and leave a scale of 1.
+  CUTE_DEVICE void Apply(float& scale, Accumulator<kKeys>& scores) {
     if (mask_.type == DataType::kBool) {
+      const auto zero_bytes = [](uint32_t word) { return word - 0x01010101 & ~word & 0x80808080; };
+      if (IsNeutral<1>(zero_bytes)) return;
       return ForEachPair<uint16_t>(scores, [&](float& low, float& high, uint32_t keeps) {
-        low = (keeps & 0xFF) != 0 ? low * scale : -INFINITY;
-        high = keeps > 0xFF ? high * scale : -INFINITY;
+        if ((keeps & 0xFF) == 0) low = -INFINITY;
+        if (keeps <= 0xFF) high = -INFINITY;
       });
     }
-    ForEachPair<float2>(scores, [&](float& low, float& high, float2 terms) {
-      low = fmaf(low, scale, terms.x);
-      high = fmaf(high, scale, terms.y);
-    });
+    if (mask_.type == DataType::kFloat32) {
+      if (IsNeutral<4>([](uint32_t word) { return word & 0x7FFFFFFF; })) return;
+      ForEachPair<float2>(scores, [&](float& low, float& high, float2 terms) {
+        low = fmaf(low, scale, terms.x);
+        high = fmaf(high, scale, terms.y);
+      });
+    } else if (IsNeutral<2>([](uint32_t word) { return word & 0x7FFF7FFF; })) {
+      return;
+    } else if (mask_.type == DataType::kBFloat16) {
+      AddHalves<DataType::kBFloat16>(scale, scores);
+    } else {
+      AddHalves<DataType::kFloat16>(scale, scores);
+    }
+    scale = 1;
   }
 
  private:
-  // Where a byte among the first 32 of one of this warp's rows is in a panel. It is opaque, or the
+  static constexpr int StageKeys(int element_bytes) {
+    return std::min(+kKeys, MaskStageRowBytes(kKeys) / element_bytes);
+  }
+
+  // Whether the mask is one row that changes no score, as a padding mask is in most blocks.
+  // changes(word) is 0 for such a word.
+  template <int kElementBytes, typename Changes>
+  CUTE_DEVICE bool IsNeutral(Changes changes) const {
+    if (box_.rows > 1) return false;
+    constexpr int kStep = std::min(+kKeys, kPanelBytes / kElementBytes);
+    const uint32_t offset = Offset(0, Lane() * sizeof(uint32_t) % (kStep * kElementBytes));
+    uint32_t changed = 0;
+    ForEachStep<kElementBytes, kStep>(
+        [&](MaskPanel& panel, int, int) { changed |= changes(At<uint32_t>(panel, offset, 0)); });
+    return __all_sync(~0U, changed == 0);
+  }
+
+  // Where a byte of one of this warp's rows is in a panel. It is opaque, or the
   // compiler would keep all the addresses that follow from it in registers between blocks.
   CUTE_DEVICE uint32_t Offset(uint32_t row, uint32_t byte) const {
     const uint32_t warp = Warp() % kWarpgroupWarps;
-    row = mask_.row_stride != 0 ? warp * kWarpRows + row : (warp & -box_warps_) * kWarpRows;
+    row = (warp & -box_.warps) * kWarpRows + (warp * kWarpRows + row & box_.rows - 1);
     uint32_t offset = row * kPanelBytes + (row % 8 * sizeof(uint4) ^ byte);
     asm volatile("" : "+r"(offset));
     return offset;
@@ -88,7 +124,7 @@ class MaskReader {
   template <int kElementBytes, int kStep, typename Visit>
   CUTE_DEVICE void ForEachStep(Visit visit) const {
     constexpr int kPanelKeys = kPanelBytes / kElementBytes;
-    constexpr int kStageKeys = std::min(kKeys, 2 * kKeys / kElementBytes);
+    constexpr int kStageKeys = StageKeys(kElementBytes);
     auto at = CursorAt(pipeline_, block_ * (kKeys / kStageKeys));
 #pragma unroll
     for (int first = 0; first < kKeys; first += kStageKeys, at.Advance()) {
@@ -134,7 +170,7 @@ class MaskReader {
   }
 
   const AttentionTensor& mask_;
-  const int box_warps_;
+  const MaskBox box_;
   MaskStage<kKeys> (&stages_)[kMaskStages];
   MaskPipeline& pipeline_;
   const uint32_t block_;

@@ -1,7 +1,7 @@
 #pragma once
 
-// What runs on a mask before the prefill kernel: a copy, if TMA cannot read it as it is, and a
-// search for the keys that it hides at either end of its rows.
+// One launch that may run on a mask before the prefill kernel: a copy, if TMA cannot read it as it
+// is, and a search for the keys that it hides at either end of its rows.
 
 #include <cuda_runtime_api.h>
 
@@ -46,8 +46,9 @@ struct MaskRanges {
   int64_t row_stride = 0;
 };
 
-// Shorter rows have too few blocks to repay the search.
+// Shorter rows have too few blocks to repay the search, and a smaller call too little work.
 inline constexpr int64_t kLeastSearchedKeys = 384;
+inline constexpr double kLeastSearchedScores = 12e6;
 
 // A row of the copy. A mask that broadcasts along the keys is repeated to fill one panel.
 constexpr int64_t CopiedRowBytes(int64_t row_bytes) {
@@ -62,9 +63,13 @@ struct MaskScratch {
   KeyRange* ranges = nullptr;
 };
 
-// Points params.mask to rows that TMA can read, and sets `ranges`. `launch` becomes that of the
-// kernel that follows.
-cudaError_t RunMaskPass(const MaskScratch& scratch, AttentionParams& params, MaskRanges& ranges,
-                        Launch& launch);
+struct MaskPass {
+  bool launched = false;
+  MaskRanges ranges;
+};
+
+// Points params.mask to rows that TMA can read.
+cudaError_t RunMaskPass(const MaskScratch& scratch, const Launch& launch, AttentionParams& params,
+                        MaskPass& pass);
 
 }  // namespace kernelwire::cuda::hopper

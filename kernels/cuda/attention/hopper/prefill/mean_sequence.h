@@ -44,6 +44,11 @@ class MeanSequence {
   // An estimate of the scores that the whole call computes.
   double likely_scores() const { return likely_scores_; }
 
+  // The scores of all KV heads in the smallest tiles, if no window hid any.
+  double padded_scores() const {
+    return static_cast<double>(kv_heads_ * RoundUp(rows_, 64)) * static_cast<double>(keys_);
+  }
+
   // Whether a KV head takes most of one tile, and one block of keys.
   bool JustFits(const Tiling& tiling) const {
     return rows_ > tiling.rows() / 2 && rows_ <= tiling.rows() && keys_ <= tiling.block_keys;

@@ -1,5 +1,7 @@
 #include "kernels/cuda/attention/hopper/prefill/prefill.h"
 
+#include "kernels/cuda/attention/attention.h"
+
 namespace kernelwire::cuda::hopper {
 namespace {
 
@@ -25,21 +27,37 @@ bool Gathers(const CacheScratch& scratch, const PrefillCall& call) {
 
 cudaError_t LaunchPrefill(const AttentionParams& params, const SequenceCheck& check,
                           const PrefillScratch& scratch, const Launch& launch) {
+  if (check.batch > 0 && !UncheckedSequences::Reads(check)) {
+    const cudaError_t error = LaunchSequenceCheck(check, launch.stream);
+    Launch next = launch;
+    next.dependent = true;
+    return error != cudaSuccess ? error : LaunchPrefill(params, {}, scratch, next);
+  }
   PrefillCall call{.params = params,
                    .check = check,
+                   .unchecked = UncheckedSequences(check),
                    .mean = MeanSequence(params),
                    .split_scratch = scratch.split,
                    .launch = launch};
-  cudaError_t error = RunMaskPass(scratch.mask, call.params, call.mask_ranges, call.launch);
+  MaskScratch mask_scratch = scratch.mask;
+  if (call.mean.padded_scores() < kLeastSearchedScores) mask_scratch.ranges = nullptr;
+  MaskPass mask_pass;
+  cudaError_t error = RunMaskPass(mask_scratch, launch, call.params, mask_pass);
   if (error != cudaSuccess) return error;
+  call.mask_ranges = mask_pass.ranges;
+  call.launch.dependent |= mask_pass.launched;
   if (!Gathers(scratch.cache, call)) return LaunchForType(call);
 
   PrefillCall gathered = call;
-  error = RunCachePass(scratch.cache, gathered.params, gathered.launch);
+  gathered.unchecked = {};
+  error = RunCachePass(scratch.cache, call.unchecked, mask_pass.launched, gathered.params,
+                       gathered.launch);
   if (error == cudaSuccess) error = LaunchForType(gathered);
   if (error != cudaSuccess || scratch.cache.is_required || scratch.cache.HoldsAll(params))
     return error;
   call.params.sequences = scratch.cache.sequences + params.batch;
+  call.check = {};
+  call.unchecked = {};
   call.launch.dependent = true;
   return LaunchForType(call);
 }

@@ -10,15 +10,10 @@
 #include "kernels/cuda/attention/hopper/prefill/mask_pass.h"
 #include "kernels/cuda/attention/hopper/prefill/mean_sequence.h"
 #include "kernels/cuda/attention/hopper/prefill/split_kv.h"
+#include "kernels/cuda/attention/hopper/prefill/unchecked_sequences.h"
 #include "kernels/cuda/hopper/launch.h"
 
 namespace kernelwire::cuda::hopper {
-
-// With softcap, ALiBi, a mask or dropout, an FP8 cache of a larger head_dim does not fit.
-inline constexpr int kMaxGeneralFp8CacheHeadDim = 128;
-
-// The kernel can check so many sequences itself.
-inline constexpr int kMostCheckedSequences = 256;
 
 struct PrefillScratch {
   CacheScratch cache;
@@ -30,7 +25,8 @@ struct PrefillScratch {
 // - q and o of one 16-bit type, k and v of that type or of one OCP FP8 type, and every variant; or
 // - q and k in E4M3, v in float16 and a 16-bit o, without softcap, ALiBi, a mask or dropout.
 //
-// It runs `check` itself, unless that has no batch. Such a call has no pages, and gathers no cache.
+// It runs `check` itself, unless that has no batch. It then writes params.sequences, which
+// must be check.sequences.
 cudaError_t LaunchPrefill(const AttentionParams& params, const SequenceCheck& check,
                           const PrefillScratch& scratch, const Launch& launch);
 
@@ -38,6 +34,7 @@ cudaError_t LaunchPrefill(const AttentionParams& params, const SequenceCheck& ch
 struct PrefillCall {
   AttentionParams params;
   SequenceCheck check;
+  UncheckedSequences unchecked;
   MeanSequence mean;
   MaskRanges mask_ranges;
   SplitScratch split_scratch;

@@ -27,8 +27,7 @@ class Producer {
   }
 
  private:
-  // A tile is claimed only once the one before is loaded, so that blocks finish together. Short
-  // tiles cannot wait for the counter each time.
+  // A tile is claimed only once the one before is loaded, so that blocks finish together.
   CUTE_DEVICE void LoadKeys() {
     if (Config::kGeneral && params_.dropout > 0 && Lane() == 0) {
       shared_.dropout_key = Dropout::PhiloxKeyOf(params_);
@@ -38,15 +37,13 @@ class Producer {
     int32_t claim = scheduler.FirstClaim();
     for (typename Config::TilePipeline::Cursor at;; at.Advance()) {
       uint64_t* announced = shared_.tile_pipeline.Acquire(at);
-      const int32_t redeemed = claim;
-      if constexpr (Config::kClaimsAhead) claim = scheduler.Claim();
       Tile& tile = shared_.tiles[at.stage];
-      scheduler.Redeem(redeemed, tile, shared_.warp_tiles[at.stage]);
+      scheduler.Redeem(claim, tile, shared_.warp_tiles[at.stage]);
       if (Lane() == 0) Barrier::arrive(announced);
       if (!tile.exists()) return scheduler.End();  // Announced, it tells the other warps to stop.
 
-      loader.Load(params_.k, KeyBlocksOf(tile));
-      if constexpr (!Config::kClaimsAhead) claim = scheduler.Claim();
+      loader.template Load</*kOnlyWgmmaReads=*/!Config::kFp8Cache>(params_.k, KeyBlocksOf(tile));
+      claim = scheduler.Claim();
     }
   }
 
@@ -87,10 +84,10 @@ class Producer {
   CUTE_DEVICE void LoadMask() {
     const AttentionTensor& mask = params_.mask;
     const int element_bytes = BitsOf(mask.type) / 8;
-    constexpr int kStageBytes = 2 * Config::kBlockKeys;  // Of a row.
+    constexpr int kStageBytes = MaskStageRowBytes(Config::kBlockKeys);
     const int panels = element_bytes == 1 ? 1 : kStageBytes / kPanelBytes;
-    const int box_warps = arguments_.mask_box_warps;
-    const int rows = kWarpgroupWarps / box_warps * MaskBoxRows(mask, box_warps);
+    const int box_warps = arguments_.mask_box.warps;
+    const int rows = kWarpgroupWarps / box_warps * arguments_.mask_box.rows;
     const int bytes = panels * rows * kPanelBytes;
     MaskPipeline::Cursor at;
     Config::FollowTiles(shared_, [&](const Tile& tile, const WarpTile* warp_tiles) {

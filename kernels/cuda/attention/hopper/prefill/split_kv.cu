@@ -34,16 +34,14 @@ template <DataType kType>
 __global__ void __launch_bounds__(kThreads)
     MergePartialRows(const __grid_constant__ AttentionParams params,
                      const __grid_constant__ PartialRows partials, Merge merge) {
-  // The prefill kernel admits this one only once the sequences are written.
   const int32_t row = blockIdx.x % params.q_rows;
-  const int32_t batch = params.ragged_q ? SequenceOf(params, row) : blockIdx.x / params.q_rows;
-  const bool was_split = params.sequence(batch).q_len >= params.least_queries;
   const int place = ((blockIdx.y * kWarps + Warp()) * merge.width() + merge.index()) * kColumns;
   const int head = min(place / params.v_head_dim, params.q_heads - 1);
   const int column = place % params.v_head_dim;
-  AwaitEarlierKernels();
   AdmitNextKernel();
-  if (!was_split) return;
+  AwaitEarlierKernels();
+  const int32_t batch = params.ragged_q ? SequenceOf(params, row) : blockIdx.x / params.q_rows;
+  if (params.sequence(batch).q_len < params.least_queries) return;
 
   const auto [state, sums] = merge.Run([&](int split) {
     const auto offset = [&](const AttentionTensor& tensor) {

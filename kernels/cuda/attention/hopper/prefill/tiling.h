@@ -13,8 +13,7 @@ struct Tiling {
   int fp8_stages = 0;  // For the blocks of an FP8 cache, which wait to be widened.
   int blocks_per_sm = 1;
   bool q_in_registers = false;
-  bool has_short_tiles = false;  // Of a block or two, which take about as long as scheduling them.
-  bool general = false;          // Takes softcap, ALiBi, masks and dropout.
+  bool general = false;  // Takes softcap, ALiBi, masks and dropout.
 
   constexpr int rows() const { return consumers * 64; }
 };

@@ -19,7 +19,6 @@ constexpr Tiling Short64(bool general) {
           .q_stages = 2,
           .kv_stages = general ? 2 : 3,
           .blocks_per_sm = 3,
-          .has_short_tiles = true,
           .general = general};
 }
 constexpr Tiling Short128(bool general) {
@@ -29,7 +28,6 @@ constexpr Tiling Short128(bool general) {
           .q_stages = general ? 1 : 2,
           .kv_stages = 2,
           .blocks_per_sm = 2,
-          .has_short_tiles = true,
           .general = general};
 }
 
@@ -45,12 +43,8 @@ constexpr Tiling Tall64(bool general) {
 inline constexpr Tiling kLong64{
     .head_dim = 64, .consumers = 3, .block_keys = 128, .q_stages = 2, .kv_stages = 4};
 // For sequences that are one tile and one block.
-inline constexpr Tiling kMedium64{.head_dim = 64,
-                                  .consumers = 2,
-                                  .block_keys = 128,
-                                  .q_stages = 2,
-                                  .kv_stages = 4,
-                                  .has_short_tiles = true};
+inline constexpr Tiling kMedium64{
+    .head_dim = 64, .consumers = 2, .block_keys = 128, .q_stages = 2, .kv_stages = 4};
 
 constexpr Tiling Long128(bool general) {
   return {.head_dim = 128,
@@ -61,12 +55,15 @@ constexpr Tiling Long128(bool general) {
           .q_in_registers = !general,
           .general = general};
 }
-inline constexpr Tiling kLong192{.head_dim = 192,
-                                 .v_head_dim = 128,
-                                 .consumers = 2,
-                                 .block_keys = 128,
-                                 .q_stages = 1,
-                                 .kv_stages = 2};
+constexpr Tiling Long192(bool general) {
+  return {.head_dim = 192,
+          .v_head_dim = 128,
+          .consumers = 2,
+          .block_keys = general ? 64 : 128,
+          .q_stages = general ? 2 : 1,
+          .kv_stages = 2,
+          .general = general};
+}
 constexpr Tiling Long256(bool general) {
   return {.head_dim = 256,
           .consumers = 2,
@@ -114,19 +111,21 @@ cudaError_t LaunchHalfPrefill(const PrefillCall& call) {
   const int head_dim = std::max(params.head_dim, params.v_head_dim);
   const bool general = AltersScores(params) || params.dropout > 0;
   if (IsOcpFp8(params.k.type)) {
-    if (general) return LaunchTiled<kType, Fp8Cache(kMaxGeneralFp8CacheHeadDim, true)>(call);
+    // Widening bounds the widest heads, so they have no use for a plain variant.
+    if (head_dim > 128) return LaunchTiled<kType, Fp8Cache(256, true)>(call);
+    if (general) return LaunchTiled<kType, Fp8Cache(128, true)>(call);
     if (head_dim <= 64) return LaunchTiled<kType, Fp8Cache(64, false)>(call);
-    if (head_dim <= 128) return LaunchTiled<kType, Fp8Cache(128, false)>(call);
-    return LaunchTiled<kType, Fp8Cache(256, false)>(call);
+    return LaunchTiled<kType, Fp8Cache(128, false)>(call);
   }
   if (head_dim <= 64) return general ? Launch64<kType, true>(call) : Launch64<kType, false>(call);
   if (head_dim <= 128)
     return general ? Launch128<kType, true>(call) : Launch128<kType, false>(call);
-  if (general) return LaunchTiled<kType, Long256(true)>(call);
-  if (params.head_dim <= kLong192.head_dim && params.v_head_dim <= kLong192.v_head_dim) {
-    return LaunchTiled<kType, kLong192>(call);
+  if (params.head_dim <= 192 && params.v_head_dim <= 128) {
+    return general ? LaunchTiled<kType, Long192(true)>(call)
+                   : LaunchTiled<kType, Long192(false)>(call);
   }
-  return LaunchTiled<kType, Long256(false)>(call);
+  return general ? LaunchTiled<kType, Long256(true)>(call)
+                 : LaunchTiled<kType, Long256(false)>(call);
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -17,17 +17,16 @@ class Widener {
 
   // It keeps the consumers' order, in which a block's values follow the next block's keys.
   CUTE_DEVICE void Run() {
-    typename Config::template Fp8Ring<Config::kHeadDim>::Cursor fp8_k_at, fp8_v_at;
-    typename Config::KRing::Cursor k_at, v_at;
+    uint32_t blocks = 0;
     const auto widen_values = [&](int rows) {
-      WidenBlock(shared_.fp8_v, fp8_v_at, rows, shared_.v, v_at);
+      WidenBlock(shared_.fp8_v, blocks - 1, rows, shared_.v);
     };
     int waiting_rows = -1;
     Config::FollowTiles(shared_, [&](const Tile& tile, const WarpTile*) {
 #pragma unroll 1
-      for (int block = 0; block < tile.blocks; ++block) {
+      for (int block = 0; block < tile.blocks; ++block, ++blocks) {
         const int rows = max(tile.sequence.kv_len - tile.first_key - block * kBlockKeys, 0);
-        WidenBlock(shared_.fp8_k, fp8_k_at, kBlockKeys, shared_.k, k_at);
+        WidenBlock(shared_.fp8_k, blocks, kBlockKeys, shared_.k);
         if (waiting_rows >= 0) widen_values(waiting_rows);
         waiting_rows = rows;
       }
@@ -39,8 +38,9 @@ class Widener {
   static constexpr int kBlockKeys = Config::kBlockKeys;
 
   template <typename From, typename To>
-  CUTE_DEVICE void WidenBlock(From& from, From::Cursor& from_at, int rows, To& to,
-                              To::Cursor& to_at) const {
+  CUTE_DEVICE void WidenBlock(From& from, uint32_t number, int rows, To& to) const {
+    auto from_at = CursorAt(from.pipeline, number);
+    const auto to_at = CursorAt(to.pipeline, number);
     auto& codes = from.Wait(from_at);
     uint64_t* full = to.pipeline.Acquire(to_at);
     if (params_.v.type == DataType::kFp8E4M3) {
@@ -51,7 +51,6 @@ class Widener {
     cute::tma_store_fence();
     __syncwarp();
     if (Lane() == 0) Barrier::arrive(full);
-    to_at.Advance();
     from.pipeline.Release(from_at);
   }
 

@@ -25,12 +25,11 @@ bool HasPlainScores(const HopperAttentionProblem& problem) {
          !problem.drops();
 }
 
-// Whether lengths or offsets are tensor data, and there are no pages to check as well.
-bool HasOnlyLengthsToCheck(const HopperAttentionProblem& problem) {
+// Whether lengths or offsets are tensor data.
+bool HasSequencesToCheck(const HopperAttentionProblem& problem) {
   const v1::Attention& attention = problem.attention;
-  return !attention.has_page_table() &&
-         (problem.q.ragged || problem.k.ragged || attention.has_q_lens() ||
-          attention.has_kv_lens() || attention.has_q_offset());
+  return problem.q.ragged || problem.k.ragged || attention.has_q_lens() ||
+         attention.has_kv_lens() || attention.has_q_offset();
 }
 
 // Whether the kernel can read k and v where they are.
@@ -38,11 +37,6 @@ absl::Status CheckCacheInPlace(const HopperAttentionProblem& problem) {
   if (problem.attention.has_page_table() &&
       !problem.k.dim(kVectorAxes.row).IsMultipleOf(hopper::kPageSizeMultiple)) {
     return Decline("it needs a page size that is a multiple of ", hopper::kPageSizeMultiple);
-  }
-  if (IsOcpFp8(problem.k_type) && !HasPlainScores(problem) &&
-      problem.widest_head_dim() > hopper::kMaxGeneralFp8CacheHeadDim) {
-    return Decline("with an FP8 cache it takes softcap, ALiBi, a mask or dropout only up to ",
-                   "head_dim ", hopper::kMaxGeneralFp8CacheHeadDim);
   }
   return problem.CheckFp8CacheRows();
 }
@@ -77,8 +71,7 @@ absl::Status Lower(const Operation& operation, AttentionOperands::Needs needs,
   const HopperPrefill prefill(problem, /*multiplies_fp8=*/needs.q_type == DataType::kUnset,
                               builder);
   std::optional<ValueId> sequences;
-  if (HasOnlyLengthsToCheck(problem) && problem.batch <= hopper::kMostCheckedSequences &&
-      !prefill.may_gather()) {
+  if (HasSequencesToCheck(problem)) {
     needs.checks_sequences = true;
     constexpr int64_t kWords = sizeof(Sequence) / sizeof(int32_t);
     sequences = builder.Temporary(DataType::kInt32, {problem.batch, kWords});
@@ -183,7 +176,10 @@ absl::Status HopperFp8Supports(const Operation& operation, const VariantBuilder&
       !IsHalf(problem.o_type)) {
     return problem.DeclineTypes("fp8_e4m3 with a 16-bit o");
   }
-  if (problem.rows_per_kv_head() <= hopper::kDecodeTileRows) {
+  // The 16-bit kernel would widen q, k and v of short sequences, in two launches.
+  const bool is_short = hopper::PaysToWidenOnce(0, problem.mean_keys(), /*general=*/false) &&
+                        problem.CheckFp8CacheRows().ok();
+  if (problem.rows_per_kv_head() <= hopper::kDecodeTileRows && !is_short) {
     return Decline("a KV head has ", problem.rows_per_kv_head(), " query rows, and widening v ",
                    "pays only for more than ", hopper::kDecodeTileRows);
   }

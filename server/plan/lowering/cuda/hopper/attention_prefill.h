@@ -20,7 +20,6 @@ class HopperPrefill {
 
   // Whether the kernel can do without gathering the cache.
   static bool ReadsInPlace(const HopperAttentionProblem& problem);
-  bool may_gather() const { return gathered_.has_value(); }
 
   cudaError_t Launch(const AttentionParams& params, const SequenceCheck& check,
                      const StepContext& context, const hopper::Launch& launch) const;
