@@ -17,6 +17,7 @@
 #include "graph/ir/graph.h"
 #include "kernels/cuda/matmul/cublaslt/blas_lt.h"
 #include "server/device/cuda/cuda_device.h"
+#include "server/device/mailboxes.h"
 #include "server/engine/generate/sampler_graph.h"
 #include "server/plan/plan.h"
 
@@ -76,7 +77,7 @@ class CompiledGraph {
 
  private:
   static constexpr int64_t kCountersOffset = 256;
-  static constexpr int64_t kBlasOffset = kCountersOffset + kStreamCounters * sizeof(uint32_t);
+  static constexpr int64_t kBlasOffset = kCountersOffset + kStreamZeroBytes;
   static constexpr int64_t kWorkspaceOffset = kBlasOffset + cuda::BlasLt::kWorkspaceBytes;
 
   Graph graph_;

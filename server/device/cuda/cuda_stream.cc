@@ -9,6 +9,7 @@
 #include "kernels/cuda/matmul/cublaslt/blas_lt.h"
 #include "kernels/cuda/transfer/zero_copy.h"
 #include "server/device/cuda/cuda_calls.h"
+#include "server/device/mailboxes.h"
 
 namespace kernelwire {
 namespace {
@@ -16,7 +17,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kBlasWorkspaceBytes = cuda::BlasLt::kWorkspaceBytes;
-constexpr int64_t kCounterBytes = kStreamCounters * sizeof(uint32_t);
 // Beyond this, a copy engine's bandwidth makes up for its latency.
 constexpr int64_t kMaxZeroCopyBytes = int64_t{64} << 10;
 // Work that fails on the device signals no completion, so the driver is still asked now and then.
@@ -53,7 +53,7 @@ class CudaStream final : public Stream {
     lead_.reset(event);
 
     void* memory = nullptr;
-    ABSL_RETURN_IF_ERROR(CudaStatus(cudaMalloc(&memory, kBlasWorkspaceBytes + kCounterBytes),
+    ABSL_RETURN_IF_ERROR(CudaStatus(cudaMalloc(&memory, kBlasWorkspaceBytes + kStreamZeroBytes),
                                     "allocating a stream's workspace"));
     memory_.reset(static_cast<std::byte*>(memory));
     ABSL_RETURN_IF_ERROR(
@@ -62,7 +62,7 @@ class CudaStream final : public Stream {
     completion_.reset(new (memory) cuda::Completion);
 
     ABSL_RETURN_IF_ERROR(Fetch(nullptr, nullptr, 0));  // Loads the two kernels.
-    ABSL_RETURN_IF_ERROR(Zero(memory_.get() + kBlasWorkspaceBytes, kCounterBytes));
+    ABSL_RETURN_IF_ERROR(Zero(memory_.get() + kBlasWorkspaceBytes, kStreamZeroBytes));
     ABSL_RETURN_IF_ERROR(Deliver(nullptr, nullptr, 0));
     return CudaStatus(cudaStreamSynchronize(stream_), "preparing a stream");
   }
@@ -210,7 +210,8 @@ class CudaStream final : public Stream {
   StreamHandle urgent_stream_;
   cudaStream_t stream_ = nullptr;  // Whichever of them the current work is on.
   CudaHandle<CUevent_st, cudaEventDestroy> lead_;
-  CudaHandle<std::byte, cudaFree> memory_;  // cuBLASLt's workspace, then the counters.
+  CudaHandle<std::byte, cudaFree>
+      memory_;  // cuBLASLt's workspace, then the counters and the mailboxes.
   CudaHandle<cuda::Completion, cudaFreeHost> completion_;
 
   // The thread that clears this flag owns the members below it.
