@@ -26,6 +26,5 @@ list(TRANSFORM codes PREPEND "-gencode=arch=compute_80,code=")
 list(TRANSFORM codes REPLACE "compute_80,code=sm_90$" "compute_90,code=sm_90")
 set_property(SOURCE ${portable} PROPERTY COMPILE_OPTIONS ${codes})
 set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-# Spilling registers is an error, except where a few are parked from one sequence to the next.
-list(FILTER hopper EXCLUDE REGEX "/decode/general\\.cu$")
+# Spilling registers is an error.
 set_property(SOURCE ${hopper} APPEND PROPERTY COMPILE_OPTIONS -Xptxas=-warn-spills)

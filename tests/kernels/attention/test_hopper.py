@@ -38,6 +38,21 @@ def test_decode_gathers_pages_of_any_size(
     decode_kernel.check(q, k, v, kv_lens=lengths, page_table=table, causal=True)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("page_size", [None, 16])
+@pytest.mark.parametrize("queries", [1, 3, 8])
+@pytest.mark.parametrize("head_dims", [(40, 24), (72, 128), (200, 200)])
+def test_decode_takes_fp8_rows_of_any_multiple_of_8(
+    decode_kernel, rng, head_dims, queries, page_size
+):
+    options = {"kv_lens": np.int32([3, 700, 0, 130]), "causal": True}
+    q, k, v = qkv(rng, queries, 700, batch=4, heads=(12, 3), head_dims=head_dims)
+    k, v = (poisoned(x.astype(E4M3), options["kv_lens"]) for x in (k, v))
+    if page_size:
+        k, v, options["page_table"] = paged(rng, k, v, options["kv_lens"], page_size)
+    decode_kernel.check(q, k, v, **options)
+
+
 @pytest.mark.parametrize("change", ["softcap", "alibi_slopes", "keeps", "bias"])
 @pytest.mark.parametrize("queries", [1, 16])
 def test_decode_changes_scores_across_splits(decode_kernel, rng, change, queries):
@@ -50,6 +65,18 @@ def test_decode_changes_scores_across_splits(decode_kernel, rng, change, queries
         "bias": {"mask": np.where(keeps, normal(rng, keeps.shape, np.float32), -np.inf)},
     }[change]
     decode_kernel.check(*qkv(rng, queries, 2000, batch=2, heads=(4, 1)), causal=True, **options)
+
+
+@pytest.mark.parametrize(("head_dim", "cache_type"), [(64, None), (128, E4M3), (256, None)])
+@pytest.mark.parametrize("queries", [1, 3, 8])
+def test_decode_drops_the_keys_that_other_kernels_do(
+    decode_kernel, rng, head_dim, cache_type, queries
+):
+    """The window starts within a group of keys that share their random draws."""
+    q, k, v = qkv(rng, queries, 900, heads=(8, 2), head_dims=(head_dim,) * 2)
+    k, v = (x.astype(cache_type or x.dtype) for x in (k, v))
+    dropout = {"dropout": 0.25, "training": True, "seed": 5}
+    decode_kernel.check(q, k, v, kv_lens=np.int32([900, 77]), window=(700, 0), **dropout)
 
 
 @pytest.mark.parametrize("cache_type", [None, E4M3])

@@ -59,7 +59,7 @@ class Case:
 
     def place(self, name, array):
         """The same elements, sometimes in resident memory with other strides."""
-        if self._chance(0.75) or (self._is_decode and array.dtype in FP8S):
+        if self._chance(0.75):
             return array
         order = [*self._rng.permutation(array.ndim - 1), array.ndim - 1]
         if self._chance(0.2):
@@ -144,8 +144,6 @@ class Case:
         narrow = self._pick(*FP8S) if not self._is_hopper and self._chance(0.2) else None
         if self._is_decode and self._chance(0.5):
             narrow = self._pick(*FP8S)
-            if any(self.arguments[name].shape[-1] not in range(16, 257, 16) for name in "kv"):
-                narrow = None
         for name in ("k", "v"):
             if narrow and (self._is_decode or self._chance(0.9)):
                 self.arguments[name] = self.arguments[name].astype(narrow)
@@ -179,7 +177,7 @@ class Case:
             arguments["alibi_slopes"] = slopes.astype(np.float32)
         if self._chance(0.25):
             arguments["mask"] = self._mask()
-        if not self._is_decode and self._chance(0.15):
+        if self._chance(0.15):
             arguments["dropout"] = self._pick(0.125, 0.25, 0.5)
             arguments["training"] = self._chance(0.85)
             arguments["seed"] = 0

@@ -221,8 +221,7 @@ def test_a_replayed_plan_reads_new_lengths_pages_and_seeds(kernel, rng):
         q, k, v = qkv(rng, 4, 200)
         k, v, table = paged(rng, k, v, lengths, 16)
         dropout = {"dropout": 0.25, "training": True, "seed": rng.integers(2**62, size=1)}
-        options = {} if kernel.name == DECODE else dropout
-        kernel.check(q, k, v, kv_lens=int32(*lengths), page_table=table, **options)
+        kernel.check(q, k, v, kv_lens=int32(*lengths), page_table=table, **dropout)
 
 
 def test_a_replayed_plan_reads_other_resident_tensors(kernel, rng):

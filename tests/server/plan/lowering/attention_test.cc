@@ -159,14 +159,14 @@ TEST(AttentionBackend, LeavesOnlyTheLongSequencesOfARaggedBatchToPrefill) {
   EXPECT_EQ(RaggedChoice(64, 65536).kernel, "flash_attn/hopper/decode");
   EXPECT_THAT(RaggedChoice(64, 65536).notes, Not(Contains(HasSubstr("leaves"))));
   EXPECT_EQ(RaggedChoice(575, 65536).kernel, "flash_attn/hopper/decode");
-  EXPECT_THAT(RaggedChoice(575, 65536).notes, Contains(HasSubstr("more than 8 queries")));
+  EXPECT_THAT(RaggedChoice(575, 65536).notes, Contains(HasSubstr("leaves the prompts")));
   EXPECT_EQ(RaggedChoice(2048, 2048).kernel, "flash_attn/hopper");
 }
 
 TEST(AttentionBackend, DecodesFromAnFp8CacheThatNeedsNoCopy) {
   EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1}), "flash_attn/hopper/decode");
   EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1, .head_dim = 72}),
-            "flash_attn/portable");
+            "flash_attn/hopper/decode");
   EXPECT_EQ(KernelFor({.cache_type = "FP8_E5M2", .length = 1, .head_dim = 256}),
             "flash_attn/hopper/decode");
 }

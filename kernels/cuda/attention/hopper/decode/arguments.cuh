@@ -4,10 +4,12 @@
 
 #include <cstdint>
 
+#include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/params.h"
 #include "kernels/common/attention/sequences.h"
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/operand_maps.h"
+#include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {
 
@@ -38,6 +40,9 @@ struct EvenSplits {
 
 struct DecodeArguments {
   CUTE_DEVICE int block_keys() const { return 1 << key_bits; }
+  CUTE_DEVICE void AwaitInputs() const {
+    if (!overlaps_prefill) AwaitEarlierKernels();
+  }
 
   CacheMaps cache;
   AttentionParams params;
@@ -53,18 +58,23 @@ struct DecodeArguments {
   float softcap;
   float inverse_softcap;
   bool alters_scores;
+  bool drops;
   int32_t mask_bytes;   // Of an element.
   int32_t masked_keys;  // 0 without a mask.
   EvenSplits even;
   float* partials;
-  Segment* unmerged;  // If a second kernel merges: kSharedTilesPerSplit for each thread block.
-  uint32_t* counters;
+  Segment* unmerged;  // If there are several splits: kSharedTilesPerSplit for each thread block.
   bool starts_early;  // Whether to schedule and prefetch before the previous kernel has ended.
-  bool gathers_rows;  // Instead of loading boxes.
+  // Whether the previous kernel works on other sequences of the call, and has waited for the
+  // inputs.
+  bool overlaps_prefill;
+  bool copies_halves;  // Whether rows of FP8 are aligned to, or a multiple of, only 8 bytes.
+  bool gathers_rows;   // Instead of loading boxes.
 };
 
 // A row of a tile: the query heads of a KV head vary fastest, and then the queries.
 struct PackedRow {
+  PackedRow() = default;
   CUTE_DEVICE PackedRow(const DecodeArguments& arguments, const Segment& segment, int row) {
     arguments.group(query, head, segment.first_row + row);
     head += segment.key_blocks.kv_head * arguments.group.divisor;
@@ -78,6 +88,12 @@ CUTE_DEVICE const uint16_t* QueryOf(const AttentionParams& params, const Segment
                                     int query, int head) {
   return static_cast<const uint16_t*>(params.q.data) +
          params.q.Offset(segment.key_blocks.batch, segment.sequence.q_begin + query, head);
+}
+
+// As Dropout::KeptOfDraw. With dropout, blocks of keys start with or halve a group.
+CUTE_DEVICE uint32_t KeptOfDraw(const AttentionParams& params, const Segment& segment,
+                                PackedRow row, int key) {
+  return Dropout(params, segment.key_blocks.batch, row.head).KeptOfDraw(row.query, key);
 }
 
 CUTE_DEVICE float PerHead(const AttentionTensor& values, int batch, int head) {

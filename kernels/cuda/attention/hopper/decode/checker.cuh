@@ -26,15 +26,13 @@ CUTE_DEVICE void ClearRows(const AttentionParams& params, int batch, int first, 
   }
 }
 
-// Called by `warps` spare warps of the grid. The others clamp bad lengths and offsets, and read bad
-// pages as zeros, so those only have to be reported. It also writes the rows that have no query,
-// and the sequences for a prefill kernel that follows.
+// The workers clamp bad lengths and offsets, and read bad pages as zeros, so those only have to be
+// reported. It also writes the rows that have no query.
 CUTE_DEVICE void CheckSequences(const DecodeArguments& arguments, int warp, int warps) {
   const AttentionParams& params = arguments.params;
   const SequenceCheck& check = arguments.check;
-  // Warps share a sequence if there are enough, unless one has to know if all its pages are good.
-  const bool stores = params.least_queries != 0;
-  const int sharers = stores ? 1 : max(warps / params.batch, 1);
+  // Warps share a sequence if there are enough.
+  const int sharers = max(warps / params.batch, 1);
   const int rank = warp % sharers;
   // If there are too few, a warp's lanes divide among several sequences.
   const int sequence_bits = min(32 - __clz((params.batch - 1) / warps), 5);
@@ -49,11 +47,7 @@ CUTE_DEVICE void CheckSequences(const DecodeArguments& arguments, int warp, int 
     const int batch = min(first + (Lane() >> (5 - sequence_bits)), params.batch - 1);
     const Sequence sequence =
         check.batch > 0 ? check.Describe(batch, offsets_are_good) : params.uniform;
-    const uint32_t bad_lanes = __ballot_sync(
-        ~0U, !check.CheckPages(batch, sequence.kv_len, rank * lanes + lane, sharers * lanes));
-    if (stores && lane == 0) {
-      check.Store(batch, sequence, bad_lanes >> Lane() << (kWarpSize - lanes) == 0);
-    }
+    check.CheckPages(batch, sequence.kv_len, rank * lanes + lane, sharers * lanes);
     const bool clears = lane == 0 && sequence.q_len < sequence.q_rows && Decodes(params, sequence);
 #pragma unroll 1
     for (uint32_t rest = __ballot_sync(~0U, clears); rest != 0; rest &= rest - 1) {
@@ -62,6 +56,13 @@ CUTE_DEVICE void CheckSequences(const DecodeArguments& arguments, int warp, int 
                 theirs(sequence.q_begin + sequence.q_rows), sharers);
     }
   }
+}
+
+// The job of `warps` spare warps of the grid. They keep it from ending before the previous kernel.
+CUTE_DEVICE void RunChecker(const DecodeArguments& arguments, int warp, int warps) {
+  arguments.AwaitInputs();
+  CheckSequences(arguments, warp, warps);
+  AwaitEarlierKernels();
 }
 
 }  // namespace kernelwire::cuda::hopper

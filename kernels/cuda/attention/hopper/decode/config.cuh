@@ -1,12 +1,11 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
-#include "kernels/cuda/attention/hopper/decode/merge.cuh"
 #include "kernels/cuda/attention/hopper/decode/split_kv.cuh"
+#include "kernels/cuda/hopper/wgmma.cuh"
 
 namespace kernelwire::cuda::hopper {
 
@@ -14,17 +13,9 @@ namespace kernelwire::cuda::hopper {
 enum DecodeJob : uint8_t { kKeys, kValues, kSchedule, kCheck };
 inline constexpr int kRings = 2;
 
-// Who multiplies a block of keys.
-enum class Multiplier : uint8_t {
-  kWarp,       // With mma.sync. Warps that few rows leave over split the block's keys.
-  kWarpgroup,  // With wgmma, for many rows.
-};
-
-inline constexpr int kRowsPerWarp = 16;
-
-// The decode kernel's warps, in order: the consumers; a warpgroup that widens an FP8 cache, if
-// wgmma is to read it; and the producer warpgroup.
-template <DataType kCacheElementType, int kHeadDimension, Multiplier kMultiplier>
+// The decode kernel's warps, in order: the consumers; a warpgroup that widens an FP8 cache;
+// and the producer warpgroup.
+template <DataType kCacheElementType, int kHeadDimension>
 struct DecodeConfig {
   static constexpr DataType kCacheType = kCacheElementType;
   static constexpr bool kFp8 = IsOcpFp8(kCacheType);
@@ -32,41 +23,35 @@ struct DecodeConfig {
   static constexpr DataType kType = kFp8 ? DataType::kFloat16 : kCacheType;
   static constexpr int kHeadDim = kHeadDimension;
   static constexpr int kRowBytes = BytesOf(kCacheType, kHeadDim);
-  static constexpr bool kWarpgroups = kMultiplier == Multiplier::kWarpgroup;
-  static constexpr bool kWidensInRegisters = kFp8 && !kWarpgroups;
-  static constexpr bool kWidensInShared = kFp8 && kWarpgroups;
 
-  // The shortest rows have the most scores for their bytes.
-  static constexpr int kConsumerWarps = (kWarpgroups ? !kFp8 : kRowBytes < kPanelBytes) ? 8 : 4;
+  static constexpr int kConsumerWarps = kFp8 ? 4 : 8;
   static constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
-  static constexpr int kFirstProducerWarp =
-      kConsumerWarps + (kWidensInShared ? kWarpgroupWarps : 0);
+  static constexpr int kFirstProducerWarp = 2 * kWarpgroupWarps;
   static constexpr int kThreads = (kFirstProducerWarp + kWarpgroupWarps) * kWarpSize;
-  static constexpr int kTileRows = kConsumerWarps * kRowsPerWarp;
-
-  static constexpr int kBlockKeys = kWarpgroups ? 64 : std::max(16384 / kRowBytes, 64);
-  // What a consumer takes at a time.
-  static constexpr int kSliceKeys = kWarpgroups ? kBlockKeys : kBlockKeys / kConsumerWarps;
-
-  // A thread block that takes only half of an SM's registers can overlap the end of the previous
-  // kernel and the start of the next.
-  static constexpr bool kSharesMultiprocessor = kThreads == 256 && kHeadDim <= 128;
+  static constexpr int kTileRows = kConsumerWarps / kWarpgroupWarps * kWarpgroupRows;
   // Register reallocation (setmaxnreg): the consumers take what the other warps can spare.
-  static constexpr bool kMovesRegisters = kHeadDim <= 128;
-  static constexpr int kConsumerRegisters = kSharesMultiprocessor ? 192 : (kWarpgroups ? 224 : 216);
-  static constexpr int kOtherRegisters =
-      kSharesMultiprocessor ? 64 : (kWidensInShared ? 104 : 504 - 2 * kConsumerRegisters);
+  static constexpr int kConsumerRegisters = 224;
+  static constexpr int kOtherRegisters = kFp8 ? 104 : 56;
 
-  // More bytes in flight than this are no faster. A warpgroup keeps its values a block longer.
-  static constexpr int kStages = kWarpgroups ? 768 / kRowBytes : 2;
-  using Ring = BlockRing<SharedTile<kBlockKeys, std::max(kRowBytes, kPanelBytes)>, kStages>;
+  // A wide output leaves no registers for the queries, and few for scores.
+  static constexpr bool kIsWide = kHeadDim > 128;
+  static constexpr int kBlockKeys = kIsWide ? 32 : 64;
+  using SharedQueries = SharedTile<kWarpgroupRows, 2 * kHeadDim>;
+
+  // More bytes in flight than this are no faster.
+  static constexpr int kStages = 48 * 1024 / (kBlockKeys * kRowBytes);
+  using Ring = BlockRing<SharedTile<kBlockKeys, kRowBytes>, kStages>;
   // What the consumers read.
   using ReadRing =
-      std::conditional_t<kWidensInShared, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 2>, Ring>;
+      std::conditional_t<kFp8, BlockRing<SharedTile<kBlockKeys, 2 * kHeadDim>, 2>, Ring>;
+
+  CUTE_DEVICE static void SyncConsumers() {
+    cutlass::arch::NamedBarrier::sync(kConsumerThreads, 1);
+  }
 
   struct Shared {
     CUTE_DEVICE ReadRing& read(int ring) {
-      if constexpr (kWidensInShared) {
+      if constexpr (kFp8) {
         return widened[ring];
       } else {
         return rings[ring];
@@ -74,12 +59,14 @@ struct DecodeConfig {
     }
 
     Ring rings[kRings];
-    std::conditional_t<kWidensInShared, ReadRing, char> widened[kRings];
+    std::conditional_t<kFp8, ReadRing, char> widened[kRings];
+    std::conditional_t<kIsWide, SharedQueries, char> queries[kTileRows / kWarpgroupRows];
     SegmentQueue segments;
     uint32_t unread;  // Takes copies that only serve to fill L1.
-    // Where warps that split the keys meet, half of their rows at a time.
-    PartialRow<kHeadDim> exchange[kWarpgroups ? 1 : kTileRows / 2];
   };
 };
+
+// A consumer thread's row of the tile in `half`.
+CUTE_DEVICE int TileRowOf(int half) { return Warp() * 16 + half * 8 + Lane() / 4; }
 
 }  // namespace kernelwire::cuda::hopper

@@ -4,13 +4,12 @@
 
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
 #include "kernels/cuda/attention/hopper/decode/output.cuh"
-#include "kernels/cuda/attention/hopper/decode/products.cuh"
 #include "kernels/cuda/attention/hopper/decode/query_rows.cuh"
 #include "kernels/cuda/attention/hopper/products.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// A consumer warp: computes q x k, the softmax and p x v for its slices of each block of a segment.
+// A consumer warp: computes q x k, the softmax and p x v for each block of a segment.
 template <typename Config>
 class DecodeConsumer {
  public:
@@ -18,78 +17,34 @@ class DecodeConsumer {
       : arguments_(arguments), shared_(shared) {}
 
   CUTE_DEVICE void Attend(const Segment& segment) {
-    const Teams<Config> teams(Uniform(segment.rows));
-    const QueryRows<Config> rows(arguments_, segment, teams, &shared_.unread);
-    DecodeOutput<Config>(arguments_, segment, shared_).MarkUnwritten();
+    const QueryRows<Config> rows(arguments_, segment, shared_);
     const int first_key = Uniform(segment.key_blocks.first_key);
     const int last_key = first_key + Uniform(segment.key_blocks.blocks - 1) * kBlockKeys;
 
     DecodeSoftmax softmax;
     Output output;
     output.Clear();
-    if constexpr (Config::kWarpgroups) {
-      if (Uniform(Warp() / kWarpgroupWarps * kWarpgroupRows < segment.rows)) {
-        AttendAsWarpgroup(rows, first_key, last_key, softmax, output);
-      } else {
-        for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) Skip();
-      }
+    if (Uniform(Warp() / kWarpgroupWarps * kWarpgroupRows < segment.rows)) {
+      AttendToBlocks(rows, first_key, last_key, softmax, output);
     } else {
-      const int end_key = Uniform(teams.FirstRow() < segment.rows ? segment.end_key : 0);
-      const int first_slice = Uniform(teams.mine() * kSliceKeys);
-#pragma unroll 1
-      for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) {
-        const Slices slices{first_slice, min(end_key - key, kBlockKeys),
-                            teams.count() * kSliceKeys};
-        slices.first < slices.end ? AttendAsWarp(rows, key, slices, softmax, output) : Skip();
-      }
+      for (int key = first_key; key <= last_key; key += kBlockKeys, at_.Advance()) Skip();
     }
-    DecodeOutput<Config>(arguments_, segment, shared_).Write(softmax, output);
+    const DecodeOutput<Config::kHeadDim> to(arguments_, segment);
+    to.Write(0, softmax, output);
+    to.Write(1, softmax, output);
   }
 
  private:
   static constexpr int kBlockKeys = Config::kBlockKeys;
-  static constexpr int kSliceKeys = Config::kSliceKeys;
   using Cursor = Config::ReadRing::Cursor;
-  using Scores = Accumulator<kSliceKeys>;
-  using Probabilities = RegisterTile<Config::kType, kSliceKeys>;
+  using Scores = Accumulator<kBlockKeys>;
+  using Probabilities = RegisterTile<Config::kType, kBlockKeys>;
   using Output = Accumulator<Config::kHeadDim>;
-
-  // A warp's rows of a block in shared memory. No query sees those from `end` on.
-  struct Slices {
-    int first;
-    int end;
-    int stride;
-  };
-
-  // Row i of a slice holds the key `key_offset` + i.
-  CUTE_DEVICE void AttendAsWarp(const QueryRows<Config>& rows, int key_offset, Slices slices,
-                                DecodeSoftmax& softmax, Output& output) const {
-    bool is_last = false;
-#pragma unroll 1
-    for (int slice = slices.first; !is_last; slice += slices.stride) {
-      is_last = slice + slices.stride >= slices.end;
-      Scores scores;
-      WarpProducts<Config>::Scores(rows.queries(), Await(kKeys, at_), slice, scores);
-      rows.Apply(key_offset + slice, scores);
-      const auto rescale = softmax.Update(scores, /*scale=*/1);
-      if (is_last) Release(kKeys, at_);
-      if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
-      Probabilities probabilities;
-      probabilities.Round(scores);
-
-      auto& values = Await(kValues, at_);
-      // A probability of 0 would not cancel a NaN.
-      if (slice + kSliceKeys > slices.end) [[unlikely]]
-        values.ClearRows(slices.end, slice + kSliceKeys);
-      WarpProducts<Config>::AddOutput(probabilities, values, slice, output);
-    }
-    Release(kValues, at_);
-  }
 
   // A block's softmax runs under the p x v of the block before. The first has none before it, and
   // drops a product with its keys instead: that keeps one copy of the loop's long code.
-  CUTE_DEVICE void AttendAsWarpgroup(const QueryRows<Config>& rows, int first_key, int last_key,
-                                     DecodeSoftmax& softmax, Output& output) {
+  CUTE_DEVICE void AttendToBlocks(const QueryRows<Config>& rows, int first_key, int last_key,
+                                  DecodeSoftmax& softmax, Output& output) {
     Probabilities probabilities = {};
     Cursor before = at_;
     const auto start_output = [&](DecodeJob ring, bool accumulate) {
@@ -106,6 +61,9 @@ class DecodeConsumer {
       Release(kKeys, at_);
       rows.Apply(key, scores);
       const auto rescale = softmax.Update(scores, /*scale=*/1);
+      if (arguments_.drops) [[unlikely]] {
+        rows.Drop(key, scores);
+      }
       AwaitProduct<0>(output);
       if (key > first_key) Release(kValues, before);
       if (rescale.needed) output.Scale(rescale.factors[0], rescale.factors[1]);
@@ -118,7 +76,7 @@ class DecodeConsumer {
 
   CUTE_DEVICE auto& Await(DecodeJob ring, Cursor at) const {
     auto& tile = shared_.read(ring).Wait(at);
-    if (Config::kWarpgroups && arguments_.gathers_rows) cute::tma_store_fence();
+    if (arguments_.gathers_rows) cute::tma_store_fence();
     return tile;
   }
 

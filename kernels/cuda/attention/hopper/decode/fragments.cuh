@@ -40,18 +40,12 @@ CUTE_DEVICE uint32_t WidenHalfWord(uint32_t codes) {
   }
 }
 
-// The columns of q and o that a lane holds, in pairs. ldmatrix moves FP8 two elements at a time,
-// which permutes every 16 columns of k and v. Queries and output follow suit, which is free.
+// The columns of q that a lane holds, in pairs. ldmatrix moves FP8 two elements at a time,
+// which permutes every 16 columns of k. The queries follow suit, which is free.
 template <bool kFp8>
 struct ColumnOrder {
   CUTE_DEVICE static int Of(int pair) {
     return kFp8 ? pair / 2 * 16 + pair % 2 * 2 + Lane() % 4 * 4 : pair * 8 + Lane() % 4 * 2;
-  }
-
-  template <int kHeadDim>
-  CUTE_DEVICE static float2 Pair(Accumulator<kHeadDim>& output, int half, int pair) {
-    const int first = (kFp8 ? pair / 2 * 8 + pair % 2 : pair * 4) + half * 2;
-    return {output[first], output[first + (kFp8 ? 4 : 1)]};
   }
 };
 

@@ -65,7 +65,7 @@ CUTE_DEVICE void ScheduleSegments(const DecodeArguments& arguments,
 #pragma unroll 1
   for (bool is_early = arguments.starts_early && !arguments.gathers_rows;; is_early = false) {
     if (!is_early) {
-      AwaitEarlierKernels();
+      arguments.AwaitInputs();
       if (arguments.unmerged != nullptr && Lane() < kSharedTilesPerSplit) unmerged[Lane()].rows = 0;
       __syncwarp();
     }
@@ -102,15 +102,14 @@ CUTE_DEVICE void LoadBlocks(const DecodeArguments& arguments, typename Config::S
                               arguments.cache.box_rows, shared.rings[job]);
   shared.segments.ForEach([&](const Segment& segment) {
     const KeyBlocks key_blocks = segment.key_blocks;
-    if (Config::kWarpgroups && !Config::kFp8 && job == kValues)
-      return loader.LoadValues(key_blocks);
+    if (!Config::kFp8 && job == kValues) return loader.LoadValues(key_blocks);
     loader.Load(cache, key_blocks);
   });
   AdmitNextKernel();
 }
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocessor ? 2 : 1)
+__global__ void __launch_bounds__(Config::kThreads, 1)
     Decode(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Config::Shared*>(memory);
@@ -121,9 +120,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
   const auto pass = [] { cutlass::arch::NamedBarrier::arrive(Config::kThreads, 0); };
 
   if (warp >= Config::kConsumerWarps) [[likely]] {
-    if constexpr (Config::kMovesRegisters) {
-      cutlass::arch::warpgroup_reg_dealloc<Config::kOtherRegisters>();
-    }
+    cutlass::arch::warpgroup_reg_dealloc<Config::kOtherRegisters>();
     if (job == kSchedule) [[likely]] {
       if (Lane() == 0) shared.segments.pipeline.Init(Config::kFirstProducerWarp + kRings);
       __syncwarp();
@@ -132,76 +129,34 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kSharesMultiprocesso
     } else if (job == kCheck) {
       pass();
       PrefetchEvenSplit<Config>(arguments);
-      AwaitEarlierKernels();
-      CheckSequences(arguments, BlockInGrid(), gridDim.x * gridDim.y * gridDim.z);
+      RunChecker(arguments, BlockInGrid(), gridDim.x * gridDim.y * gridDim.z);
     } else if (job >= 0) {
       if (Lane() == 0) {
-        cute::prefetch_tma_descriptor(job == kKeys ? &arguments.cache.k : &arguments.cache.v);
+        const CacheMaps& maps = arguments.cache;
+        if (!arguments.gathers_rows)
+          cute::prefetch_tma_descriptor(job == kKeys ? &maps.k : &maps.v);
         shared.rings[job].Init(Config::kConsumerWarps);
-        if constexpr (Config::kWidensInShared) {
+        if constexpr (Config::kFp8) {
           shared.widened[job].Init(Config::kConsumerWarps, kWarpgroupWarps);
         }
         cutlass::arch::fence_barrier_init();
       }
       __syncwarp();
       meet();
-      AwaitEarlierKernels();
+      arguments.AwaitInputs();
       LoadBlocks<Config>(arguments, shared, job);
-    } else if constexpr (Config::kWidensInShared) {
+    } else if constexpr (Config::kFp8) {
       meet();
       WidenBlocks<Config>(shared);
     }
   } else {
-    if constexpr (Config::kMovesRegisters) {
-      cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    }
+    cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     DecodeConsumer<Config> consumer(arguments, shared);
     meet();
-    AwaitEarlierKernels();
+    arguments.AwaitInputs();
     shared.segments.ForEach([&](const Segment& segment) { consumer.Attend(segment); });
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 }
-
-// One instantiation, as the host sees it.
-struct DecodeKernel {
-  template <typename Config>
-  static DecodeKernel Of() {
-    return {.head_dim = Config::kHeadDim,
-            .block_keys = Config::kBlockKeys,
-            .tile_rows = Config::kTileRows,
-            .consumer_warps = Config::kConsumerWarps,
-            .shares_multiprocessor = Config::kSharesMultiprocessor,
-            .launch = [](const DecodeArguments& arguments, dim3 blocks, const Launch& launch) {
-              Grid grid = GridOf<Config>(blocks);
-              if (blocks.x * blocks.y * blocks.z > launch.multiprocessors)
-                grid.shared_percent = kAllSharedMemoryPercent;
-              return LaunchKernel<Decode<Config>>(grid, launch, arguments);
-            }};
-  }
-
-  // For a cache of type kType, up to head_dim 128.
-  template <DataType kType>
-  static DecodeKernel For(int head_dim, Multiplier multiplier) {
-    if (multiplier == Multiplier::kWarp) {
-      return head_dim <= 64 ? Of<DecodeConfig<kType, 64, Multiplier::kWarp>>()
-                            : Of<DecodeConfig<kType, 128, Multiplier::kWarp>>();
-    }
-    if constexpr (IsHalf(kType)) {
-      if (head_dim <= 64) return Of<DecodeConfig<kType, 64, Multiplier::kWarpgroup>>();
-    }
-    return Of<DecodeConfig<kType, 128, Multiplier::kWarpgroup>>();
-  }
-
-  int head_dim;
-  int block_keys;
-  int tile_rows;
-  int consumer_warps;
-  bool shares_multiprocessor;
-  cudaError_t (*launch)(const DecodeArguments& arguments, dim3 blocks, const Launch& launch);
-};
-
-DecodeKernel DecodeKernelForFp8(DataType cache_type, int head_dim, Multiplier multiplier);
-DecodeKernel DecodeKernelForAnyHeadDim(DataType cache_type);
 
 }  // namespace kernelwire::cuda::hopper

@@ -9,37 +9,15 @@ namespace kernelwire::cuda::hopper {
 namespace {
 
 constexpr int kMaxTileRows = 2 * kWarpgroupRows;
-// With more rows, warps that each read all the keys would fall behind the memory.
-constexpr int kMaxRowsForWarps = kRowsPerWarp;
-// A second launch takes about as long as so many trips of the last split to L2.
-constexpr int kMaxMergeTrips = 2;
-constexpr int kMaxBlocksPerMultiprocessor = 2;
 
-bool IsUneven(const AttentionParams& params) { return params.ragged_q && params.batch > 1; }
-
-// For sequences with about so many query rows for a KV head.
-DecodeKernel ChooseKernel(const AttentionParams& params, int rows) {
-  const int head_dim = std::max(params.head_dim, params.v_head_dim);
-  if (head_dim > 128) return DecodeKernelForAnyHeadDim(params.k.type);
-  const Multiplier multiplier =
-      rows <= kMaxRowsForWarps ? Multiplier::kWarp : Multiplier::kWarpgroup;
-  if (IsOcpFp8(params.k.type)) return DecodeKernelForFp8(params.k.type, head_dim, multiplier);
-  return params.k.type == DataType::kFloat16
-             ? DecodeKernel::For<DataType::kFloat16>(head_dim, multiplier)
-             : DecodeKernel::For<DataType::kBFloat16>(head_dim, multiplier);
+bool HasWholeUnits(const AttentionTensor& cache, int64_t columns) {
+  const int64_t elements = columns | cache.outer_stride | cache.row_stride | cache.head_stride;
+  return (reinterpret_cast<uintptr_t>(cache.data) | BytesOf(cache.type, elements)) % kUnitBytes ==
+         0;
 }
 
 int64_t UnmergedBytes(int multiprocessors) {
-  return RoundUp<int64_t>(
-      multiprocessors * kMaxBlocksPerMultiprocessor * kSharedTilesPerSplit * sizeof(Segment), 256);
-}
-
-// Whether a tile's partial rows are too many for the last split to merge, if sequences are alike.
-bool MergesApart(const DecodeKernel& kernel, int rows, int splits, int batch) {
-  const int chunks = std::min(rows, kernel.tile_rows) * kernel.head_dim / PartialChunk::kColumns;
-  const int lanes_per_chunk = CeilDiv(CeilDiv(splits, batch), kMostLoadsInFlight);
-  return splits > 1 &&
-         chunks * lanes_per_chunk > kMaxMergeTrips * kernel.consumer_warps * kWarpSize;
+  return RoundUp<int64_t>(multiprocessors * kSharedTilesPerSplit * sizeof(Segment), 256);
 }
 
 EvenSplits EvenSplitsOf(const AttentionParams& params, const SequenceCheck& check, int block_keys,
@@ -57,30 +35,18 @@ EvenSplits EvenSplitsOf(const AttentionParams& params, const SequenceCheck& chec
   return {keys.begin, std::max(blocks, 1), size, std::min<int>(size, kEarlyBlocks)};
 }
 
-template <int kHeadDim>
-cudaError_t LaunchMerge(const DecodeArguments& arguments, dim3 blocks, Launch launch) {
-  launch.dependent = true;
-  return LaunchKernel<MergeSplits<kHeadDim>>({blocks, kMergeThreads}, launch, arguments);
-}
-
 // Fills in the arguments that depend on the tiles and the grid.
-cudaError_t LaunchManyRows(DecodeArguments& arguments, int mean_rows, Segment* unmerged,
-                           const Launch& launch) {
+template <typename Config>
+cudaError_t LaunchAs(DecodeArguments& arguments, Segment* unmerged, Launch launch) {
   const AttentionParams& params = arguments.params;
+  const int block_keys = Config::kBlockKeys;
   const int most_rows = params.q_rows * arguments.group.divisor;
-  const DecodeKernel kernel = ChooseKernel(params, mean_rows);
-  const int block_keys = kernel.block_keys;
-  const int tile_rows = std::min(most_rows, kernel.tile_rows);
-
-  // A segment takes some microseconds to begin and end, in which its thread block reads nothing.
-  // Where there are many, a second thread block fills the gaps. It would only add to the merging
-  // otherwise.
-  const bool doubles_up = kernel.shares_multiprocessor &&
-                          int64_t{params.batch} * params.kv_heads >= 3 * launch.multiprocessors;
-  const int resident = launch.multiprocessors * (doubles_up ? kMaxBlocksPerMultiprocessor : 1);
+  const int tile_rows = std::min(most_rows, Config::kTileRows);
+  const int resident = launch.multiprocessors;
 
   // In an uneven batch, most thread blocks of further tiles might have nothing to do.
-  const int tiles = IsUneven(params) ? 1 : std::min(CeilDiv(most_rows, tile_rows), resident);
+  const bool is_uneven = params.ragged_q && params.batch > 1;
+  const int tiles = is_uneven ? 1 : std::min(CeilDiv(most_rows, tile_rows), resident);
   const int64_t blocks = int64_t{params.batch} * CeilDiv(params.max_kv_len, block_keys);
   const int splits =
       std::max<int>(std::min<int64_t>(resident / params.kv_heads / tiles, blocks), 1);
@@ -91,50 +57,76 @@ cudaError_t LaunchManyRows(DecodeArguments& arguments, int mean_rows, Segment* u
   arguments.pass_rows = tiles * tile_rows;
   arguments.splits = splits;
   arguments.tile_rows = tile_rows;
-  arguments.even = EvenSplitsOf(params, arguments.check, block_keys, splits);
-  if (MergesApart(kernel, mean_rows, splits, params.batch)) arguments.unmerged = unmerged;
-  arguments.gathers_rows = paged && params.kv_rows % kPageSizeMultiple != 0;
-  cudaError_t error = arguments.cache.Encode(params, block_keys);
-  if (paged && !arguments.gathers_rows) arguments.key_mask = -arguments.cache.box_rows;
-  if (error == cudaSuccess) error = kernel.launch(arguments, grid, launch);
+  if (splits > 1) arguments.unmerged = unmerged;
+  arguments.gathers_rows =
+      arguments.copies_halves || (paged && params.kv_rows % kPageSizeMultiple != 0);
+  cudaError_t error = cudaSuccess;
+  if (!arguments.gathers_rows) {
+    error = arguments.cache.Encode(params, block_keys);
+    if (paged) arguments.key_mask &= -arguments.cache.box_rows;
+
+    arguments.even = EvenSplitsOf(params, arguments.check, block_keys, splits);
+  }
+  if (error == cudaSuccess) {
+    error = LaunchKernel<Decode<Config>>(GridOf<Config>(grid), launch, arguments);
+  }
   if (error != cudaSuccess || arguments.unmerged == nullptr) return error;
-  if (kernel.head_dim == 64) return LaunchMerge<64>(arguments, grid, launch);
-  return kernel.head_dim == 128 ? LaunchMerge<128>(arguments, grid, launch)
-                                : LaunchMerge<256>(arguments, grid, launch);
+  launch.dependent = true;
+  return LaunchKernel<MergeSplits<Config::kHeadDim>>({grid, kMergeThreads}, launch, arguments);
+}
+
+template <DataType kCacheType>
+auto* ForHeadDim(int head_dim) {
+  if constexpr (IsHalf(kCacheType)) {
+    if (head_dim <= 64) return LaunchAs<DecodeConfig<kCacheType, 64>>;
+  }
+  return head_dim <= 128 ? LaunchAs<DecodeConfig<kCacheType, 128>>
+                         : LaunchAs<DecodeConfig<kCacheType, 256>>;
+}
+
+auto* ForCache(DataType type, int head_dim) {
+  using enum DataType;
+  if (type == kFloat16) return ForHeadDim<kFloat16>(head_dim);
+  if (type == kBFloat16) return ForHeadDim<kBFloat16>(head_dim);
+  return type == kFp8E4M3 ? ForHeadDim<kFp8E4M3>(head_dim) : ForHeadDim<kFp8E5M2>(head_dim);
 }
 
 }  // namespace
 
 int64_t DecodeScratchBytes(int64_t rows, int head_dim, int multiprocessors) {
   const int64_t row_bytes = head_dim <= 128 ? sizeof(PartialRow<128>) : sizeof(PartialRow<256>);
-  rows = std::min<int64_t>(kMaxBlocksPerMultiprocessor * rows,
-                           head_dim <= 128 ? kMaxTileRows : kWarpgroupRows);
+  rows = std::min<int64_t>(rows, kMaxTileRows);
   return UnmergedBytes(multiprocessors) + multiprocessors * kSharedTilesPerSplit * rows * row_bytes;
 }
 
-cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check,
-                         bool options_are_constant, void* scratch, const Launch& launch) {
+cudaError_t LaunchDecode(const AttentionParams& params, const SequenceCheck& check, int queries,
+                         bool options_are_constant, DecodeScratch scratch, const Launch& launch) {
   const int group = params.q_heads / params.kv_heads;
   DecodeArguments arguments{
       .params = params,
       .check = check,
       .group = group,
       .page_size = std::max(params.kv_rows, 1),
+      .key_mask = params.dropout > 0 ? -uint32_t{Dropout::kGroupKeys} : ~0U,
       .scale = static_cast<float>(params.scale),
       .softcap = static_cast<float>(params.softcap),
       .inverse_softcap = params.softcap != 0 ? static_cast<float>(1 / params.softcap) : 0,
       .alters_scores = AltersScores(params),
+      .drops = params.dropout > 0,
       .mask_bytes = params.mask.present() ? BitsOf(params.mask.type) / 8 : 0,
       .masked_keys = params.mask.present() ? check.max_kv_len : 0,
-      .partials = reinterpret_cast<float*>(static_cast<char*>(scratch) +
+      .partials = reinterpret_cast<float*>(static_cast<char*>(scratch.data) +
                                            UnmergedBytes(launch.multiprocessors)),
-      .counters = launch.counters,
-      .starts_early = launch.dependent && options_are_constant};
-  const int mean_rows =
-      group * (IsUneven(params) ? CeilDiv(params.q_rows, params.batch) : params.q_rows);
-  return few_rows::Takes(params, check, mean_rows, launch.multiprocessors)
-             ? few_rows::LaunchDecode(arguments, mean_rows, launch)
-             : LaunchManyRows(arguments, mean_rows, static_cast<Segment*>(scratch), launch);
+      .starts_early = launch.dependent && options_are_constant,
+      .overlaps_prefill = params.least_queries != 0,
+      .copies_halves =
+          !HasWholeUnits(params.k, params.head_dim) || !HasWholeUnits(params.v, params.v_head_dim)};
+  const int rows = group * queries;
+  if (few_rows::Takes(params, check, rows)) {
+    return few_rows::LaunchDecode(arguments, rows, scratch.mailboxes, launch);
+  }
+  return ForCache(params.k.type, std::max(params.head_dim, params.v_head_dim))(
+      arguments, static_cast<Segment*>(scratch.data), launch);
 }
 
 }  // namespace kernelwire::cuda::hopper

@@ -1,145 +1,133 @@
 #pragma once
 
+// How the many-rows kernel's results become rows of o.
+
 #include <cstdint>
 
+#include "kernels/common/attention/rules.h"
+#include "kernels/cuda/attention/hopper/decode/arguments.cuh"
 #include "kernels/cuda/attention/hopper/decode/config.cuh"
-#include "kernels/cuda/attention/hopper/decode/merge.cuh"
-#include "kernels/cuda/attention/hopper/decode/products.cuh"
-#include "kernels/cuda/attention/hopper/decode/teams.cuh"
+#include "kernels/cuda/attention/hopper/decode/grid.cuh"
+#include "kernels/cuda/attention/hopper/decode/partial_row.cuh"
+#include "kernels/cuda/attention/hopper/decode/row_target.cuh"
+#include "kernels/cuda/hopper/launch.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// Of partial rows, for each thread of the last split.
-inline constexpr int kMostLoadsInFlight = 16;
+inline constexpr int kMergeThreads = 1024;
 
-// Writes one segment's result. The teams merge theirs in shared memory. If the tile is split, each
-// split then leaves partial rows in scratch, and the last to finish merges them, unless a second
-// kernel does.
-template <typename Config>
+// Where a segment's rows go: to o, or, if other splits have parts of its tile, to scratch.
+template <int kHeadDim>
 class DecodeOutput {
  public:
-  CUTE_DEVICE DecodeOutput(const DecodeArguments& arguments, const Segment& segment,
-                           Config::Shared& shared)
-      : arguments_(arguments),
-        destination_(arguments, segment),
-        rows_(segment.rows),
-        teams_(rows_),
-        exchange_(shared.exchange) {}
+  CUTE_DEVICE DecodeOutput(const DecodeArguments& arguments, const Segment& segment)
+      : arguments_(arguments), params_(arguments.params), segment_(segment) {}
 
-  // Called by all the consumer warps, before the segment's first block.
-  CUTE_DEVICE void MarkUnwritten() const {
-    if (Warp() != 0 || !LastSplitMerges()) return;
-    constexpr uint32_t kRowUnits = sizeof(Row) / sizeof(uint4);
-#pragma unroll 1
-    for (uint32_t unit = Lane(); unit < rows_ * kRowUnits; unit += kWarpSize) {
-      Row* row = destination_.Partials(unit / kRowUnits) + destination_.my_part();
-      StoreUnit(reinterpret_cast<uint4*>(row) + unit % kRowUnits,
-                uint4{kUnwritten, kUnwritten, kUnwritten, kUnwritten});
+  // Called by a consumer warp, for each half of its rows.
+  CUTE_DEVICE void Write(int half, const DecodeSoftmax& softmax,
+                         Accumulator<kHeadDim>& output) const {
+    const float2 state = {softmax.Reference(half), softmax.Sum(half)};
+    const int row = TileRowOf(half);
+    if (row >= segment_.rows) return;
+    const auto for_each_pair = [&](auto visit) {
+#pragma unroll
+      for (int i = 2 * half; i < output.kSize; i += 4) {
+        visit(output.ColumnOf(i), float2{output[i], output[i + 1]});
+      }
+    };
+    if (segment_.splits > 1) {
+      Row& to = Partials(row)[MyPart()];
+      if (Lane() % 4 == 0) to.state = state;
+      return for_each_pair([&](int column, float2 pair) {
+        *reinterpret_cast<float2*>(to.output + FirstColumn() + column) = pair;
+      });
     }
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
-    __syncwarp();
+    const FinalRow to = Target(row).Finish(params_, state, Lane() % 4 == 0);
+    for_each_pair([&](int column, float2 pair) {
+      if (column >= params_.v_head_dim) return;
+      *reinterpret_cast<uint32_t*>(to.data + FirstColumn() + column) = to.Encode(pair.x, pair.y);
+    });
   }
 
-  // Called by all the consumer warps.
-  CUTE_DEVICE void Write(const DecodeSoftmax& softmax,
-                         Accumulator<Config::kHeadDim>& output) const {
-    const uint32_t last = destination_.parts() - 1;
-    uint32_t ticket = ~0U;
-    if (threadIdx.x == 0 && LastSplitMerges()) ticket = atomicInc(destination_.counter(), last);
-    const float2 states[2] = {{softmax.Reference(0), softmax.Sum(0)},
-                              {softmax.Reference(1), softmax.Sum(1)}};
-    if (teams_.count() == 1) [[unlikely]] {
-      if (LastSplitMerges()) Sync();  // The marks come first.
-      WriteOwnRow(0, states[0], output);
-      WriteOwnRow(1, states[1], output);
-    } else {
+  // The n splits of a tile each merge an nth of its chunks, in an order that timing cannot change.
+  // A thread has the loads of kLoads parts in flight, and neighbouring lanes share a chunk that has
+  // more.
+  CUTE_DEVICE void MergeShare() const {
+    constexpr int kLoads = 4;
+    constexpr int kRowChunks = kHeadDim / PartialChunk::kColumns;
+    const int parts = segment_.splits;
+    const int share = CeilDiv<uint32_t>(segment_.rows * kRowChunks, parts);
+    const int end = min(MyPart() * share + share, segment_.rows * kRowChunks);
+    const int lane_bits = min(32 - __clz((parts - 1) / kLoads), 5);
+    const int lanes = 1 << lane_bits;
+    const int lane = threadIdx.x & (lanes - 1);
 #pragma unroll 1
-      for (int half = 0; half < (rows_ > 8 ? 2 : 1); ++half) {
-        Row& mine = exchange_[threadIdx.x / 4];
-        Sync();
-        half == 0 ? Store(0, states[0], output, mine) : Store(1, states[1], output, mine);
-        Sync();
-        MergeTeams(half);
+    for (int first = MyPart() * share + (Warp() * kWarpSize >> lane_bits); first < end;
+         first += kMergeThreads >> lane_bits) {
+      const uint32_t chunk = min(first + (Lane() >> lane_bits), end - 1);
+      const int row = chunk / kRowChunks;
+      const int column = chunk % kRowChunks * PartialChunk::kColumns;
+      PartialChunk merged;
+#pragma unroll 1
+      for (int part = lane * kLoads; part < parts; part += lanes * kLoads) {
+        const Row* from = Partials(row) + part;
+        PartialChunk loaded[kLoads];
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          if (part + i < parts) loaded[i] = from[i].Chunk(column);
+        }
+        merged.Add(loaded);
+      }
+#pragma unroll 1
+      for (int distance = 1; distance < lanes; distance *= 2) {
+        merged.Add({merged.OfLaneAcross(distance)});
+      }
+      if (lane == 0 && first + (Lane() >> lane_bits) < end) {
+        Target(row).Store(params_, column, merged);
       }
     }
-    if (!LastSplitMerges() || !SyncAny(ticket == last)) return;
-    const int chunks = rows_ * kRowChunks;
-    destination_.parts() <= 4
-        ? destination_.template Merge<kThreads, 4>(0, chunks)
-        : destination_.template Merge<kThreads, kMostLoadsInFlight>(0, chunks);
   }
 
  private:
-  static constexpr int kHeadDim = Config::kHeadDim;
-  static constexpr int kThreads = Config::kConsumerThreads;
-  static constexpr int kRowChunks = Destination<kHeadDim>::kRowChunks;
-  static constexpr int kBarrier = 1;
   using Row = PartialRow<kHeadDim>;
-  using Columns = ColumnOrder<Config::kWidensInRegisters>;
 
-  CUTE_DEVICE static void Sync() {
-    asm volatile("bar.sync %0, %1;" : : "n"(kBarrier), "n"(kThreads) : "memory");
+  CUTE_DEVICE int MyPart() const { return Split() - segment_.first_split; }
+
+  // Scratch is [tile, row, slot], with two slots per split. A tile that is spread over splits a to
+  // b takes slots 2a to a + b, which leaves 2b for the next.
+  CUTE_DEVICE Row* Partials(int row) const {
+    const int tile = blockIdx.z * gridDim.x + KvHead();
+    const int splits = (tile * arguments_.tile_rows + row) * gridDim.y + segment_.first_split;
+    return reinterpret_cast<Row*>(arguments_.partials) + splits * kSharedTilesPerSplit;
   }
 
-  CUTE_DEVICE static bool SyncAny(bool mine) {
-    uint32_t votes;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.popc.u32 %0, %2, %3, p; }"
-                 : "=r"(votes)
-                 : "r"(uint32_t{mine}), "n"(kBarrier), "n"(kThreads)
-                 : "memory");
-    return votes != 0;
-  }
-
-  CUTE_DEVICE bool LastSplitMerges() const {
-    return destination_.parts() > 1 && arguments_.unmerged == nullptr;
-  }
-
-  CUTE_DEVICE static void Store(int half, float2 state, Accumulator<kHeadDim>& output, Row& to) {
-    if (Lane() % 4 == 0) to.state = state;
-#pragma unroll
-    for (int pair = 0; pair < kHeadDim / 8; ++pair) {
-      *reinterpret_cast<float2*>(to.output + Columns::Of(pair)) = Columns::Pair(output, half, pair);
-    }
-  }
-
-  CUTE_DEVICE void WriteOwnRow(int half, float2 state, Accumulator<kHeadDim>& output) const {
-    const int row = teams_.Row(half);
-    if (row >= rows_) return;
-    if (destination_.parts() > 1) {
-      return Store(half, state, output, destination_.Partials(row)[destination_.my_part()]);
-    }
-    const FinalRow to = destination_.Finish(row, state, Lane() % 4 == 0);
-#pragma unroll
-    for (int pair = 0; pair < kHeadDim / 8; ++pair) {
-      const auto [low, high] = Columns::Pair(output, half, pair);
-      if (pair * 8 >= arguments_.params.v_head_dim) continue;
-      *reinterpret_cast<uint32_t*>(to.data + Columns::Of(pair)) = to.Encode(low, high);
-    }
-  }
-
-  CUTE_DEVICE void MergeTeams(int half) const {
-    const int team_rows = 8 << teams_.size_bits;
-    const int column = threadIdx.x % kRowChunks * PartialChunk::kColumns;
-#pragma unroll 1
-    for (uint32_t i = threadIdx.x / kRowChunks; i < team_rows; i += kThreads / kRowChunks) {
-      const int row = i / 8 * kRowsPerWarp + half * 8 + i % 8;
-      if (row >= rows_) return;
-      PartialChunk parts[Config::kConsumerWarps];
-#pragma unroll
-      for (int team = 0; team < Config::kConsumerWarps; ++team) {
-        if (team < teams_.count()) parts[team].Read(exchange_[team * team_rows + i], column);
-      }
-      PartialChunk merged;
-      merged.Add(parts);
-      destination_.Write(row, column, merged);
-    }
+  CUTE_DEVICE RowTarget Target(int row) const {
+    return RowTarget::Of(params_, segment_, PackedRow(arguments_, segment_, row));
   }
 
   const DecodeArguments& arguments_;
-  const Destination<kHeadDim> destination_;
-  const int rows_;
-  const Teams<Config> teams_;
-  Row* const exchange_;
+  const AttentionParams& params_;
+  const Segment& segment_;
 };
+
+// Follows the decode kernel on the same grid, if that has several splits.
+template <int kHeadDim>
+__global__ void __launch_bounds__(kMergeThreads)
+    MergeSplits(const __grid_constant__ DecodeArguments arguments) {
+  AdmitNextKernel();
+  AwaitEarlierKernels();
+  using Segments = Segment[kSharedTilesPerSplit];
+  // Shared memory has no constructors.
+  __shared__ int32_t words[sizeof(Segments) / sizeof(int32_t)];
+  auto& segments = reinterpret_cast<Segments&>(words);
+  if (threadIdx.x < kSharedTilesPerSplit) {
+    segments[threadIdx.x] = arguments.unmerged[BlockInGrid() * kSharedTilesPerSplit + threadIdx.x];
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (const Segment& segment : segments) {
+    if (segment.exists()) DecodeOutput<kHeadDim>(arguments, segment).MergeShare();
+  }
+}
 
 }  // namespace kernelwire::cuda::hopper

@@ -12,56 +12,6 @@ namespace kernelwire::cuda::hopper {
 
 using DecodeSoftmax = OnlineSoftmax</*kPrescaled=*/true>;
 
-// A row's attention over some of the keys. Its padding staggers rows over shared memory's banks.
-template <int kHeadDim>
-struct alignas(32) PartialRow {
-  float output[kHeadDim];  // Not normalized.
-  float2 state;            // The reference score, and the sum of probabilities.
-};
-
-// Marks scratch that has yet to be written. It is a NaN, but not the one that the GPU makes.
-//
-// A fence and an atomic between writing partial rows and reading them would take a microsecond. So
-// each split marks its rows early on, and draws its ticket before it writes them. The one with the
-// last ticket knows that the others are about to, and reads until no mark is left.
-inline constexpr uint32_t kUnwritten = ~0U;
-
-// From scratch that another thread block may be writing, 8 bytes or more at a time.
-CUTE_DEVICE float4 LoadRelaxed(const float4* from) {
-  float4 value;
-  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "l"(from));
-  return value;
-}
-
-CUTE_DEVICE float2 LoadRelaxed(const float2* from) {
-  float2 value;
-  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];"
-               : "=f"(value.x), "=f"(value.y)
-               : "l"(from));
-  return value;
-}
-
-CUTE_DEVICE void StoreRelaxed(float4* to, float4 value) {
-  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(to), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
-               : "memory");
-}
-
-CUTE_DEVICE void StoreRelaxed(float2* to, float2 value) {
-  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};"
-               :
-               : "l"(to), "f"(value.x), "f"(value.y)
-               : "memory");
-}
-
-// It is kUnwritten if `others` or either half of `output` is.
-CUTE_DEVICE uint32_t HighestBits(float4 output, uint32_t others) {
-  return __vimax3_u32(__float_as_uint(output.x), __float_as_uint(output.z), others);
-}
-
 // Four columns of a partial row, which is what a thread merges. It starts without any key.
 struct PartialChunk {
   static constexpr int kColumns = 4;
@@ -100,25 +50,19 @@ struct PartialChunk {
             {theirs(state.x), theirs(state.y)}};
   }
 
-  template <int kHeadDim>
-  CUTE_DEVICE void Read(const PartialRow<kHeadDim>& row, int column) {
-    *this = {*reinterpret_cast<const float4*>(row.output + column), row.state};
-  }
-
-  template <int kHeadDim>
-  CUTE_DEVICE void Load(const PartialRow<kHeadDim>& row, int column) {
-    *this = {LoadRelaxed(reinterpret_cast<const float4*>(row.output + column)),
-             LoadRelaxed(&row.state)};
-  }
-
-  template <int kHeadDim>
-  CUTE_DEVICE void Write(PartialRow<kHeadDim>& row, int column) const {
-    StoreRelaxed(reinterpret_cast<float4*>(row.output + column), output);
-    if (column == 0) StoreRelaxed(&row.state, state);
-  }
-
   float4 output = {};
   float2 state = {-INFINITY, 0};
+};
+
+// A row's attention over some of the keys. Its padding staggers rows over shared memory's banks.
+template <int kHeadDim>
+struct alignas(32) PartialRow {
+  CUTE_DEVICE PartialChunk Chunk(int column) const {
+    return {*reinterpret_cast<const float4*>(output + column), state};
+  }
+
+  float output[kHeadDim];  // Not normalized.
+  float2 state;            // The reference score, and the sum of probabilities.
 };
 
 // A row of o, and what normalizes it.

@@ -4,11 +4,13 @@
 
 #include "kernels/cuda/attention/hopper/block_ring.cuh"
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
+#include "kernels/cuda/attention/hopper/decode/copy.cuh"
 #include "kernels/cuda/attention/hopper/decode/grid.cuh"
 
 namespace kernelwire::cuda::hopper {
 
-// The warp that fills a ring from pages that are too small for TMA's boxes. Each lane looks up some
+// The warp that fills a ring from pages that are too small for TMA's boxes, or rows that are
+// not aligned for it. Each lane looks up some
 // rows, a block ahead, and the warp then copies them with cp.async. Rows past the sequence, and
 // those of a page that is not in the pool, read as zeros. wgmma sees the rows only after a reader
 // has called cute::tma_store_fence.
@@ -27,7 +29,8 @@ class RowGatherer {
     const int32_t* table = params_.page_table + int64_t{key_blocks.batch} * params_.max_pages;
     const int end = min(key_blocks.kv_len, key_blocks.first_key + key_blocks.blocks * Tile::kRows);
     const auto page_of = [&](int key) {
-      return key < end ? table[arguments_.page_size.div(key)] : -1;
+      if (key >= end) return -1;
+      return IsPaged() ? table[arguments_.page_size.div(key)] : key_blocks.batch;
     };
     int key = key_blocks.first_key + Lane();
     int32_t pages[kRowsPerLane];
@@ -38,12 +41,16 @@ class RowGatherer {
       uintptr_t rows[kRowsPerLane];
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i, key += kWarpSize) {
-        rows[i] = Locate(pages[i], key);
+        rows[i] =
+            Locate(pages[i], IsPaged() ? arguments_.page_size.rem(key) : key_blocks.kv_begin + key);
         pages[i] = page_of(key + Tile::kRows);
       }
       uint64_t* full = ring_.pipeline.Acquire(at_);
 #pragma unroll
-      for (int i = 0; i < kRowsPerLane; ++i) Copy(rows[i], i * kWarpSize);
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        Config::kFp8&& arguments_.copies_halves ? Copy<Config::kFp8>(rows[i], i * kWarpSize)
+                                                : Copy<false>(rows[i], i * kWarpSize);
+      }
       // Each lane holds the barrier up until its copies have landed.
       asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
                    :
@@ -59,16 +66,22 @@ class RowGatherer {
   static constexpr int kElementBytes = BytesOf(Config::kCacheType, 1);
   static constexpr int kRowsPerLane = Tile::kRows / kWarpSize;
   // One instruction copies a panel's width of several rows.
-  static constexpr int kLanesPerRow = std::min(Config::kRowBytes, kPanelBytes) / 16;
+  static constexpr int kLanesPerRow = Tile::kPanelRowUnits;
   static constexpr uintptr_t kAbsent = 1;  // No row's address is odd.
 
-  CUTE_DEVICE uintptr_t Locate(uint32_t page, int key) const {
-    if (page >= params_.pages) return reinterpret_cast<uintptr_t>(params_.q.data) | kAbsent;
+  CUTE_DEVICE bool IsPaged() const { return params_.page_table != nullptr; }
+
+  // Without pages, each sequence counts as one.
+  CUTE_DEVICE uintptr_t Locate(uint32_t page, int row) const {
+    if (page >= (IsPaged() ? params_.pages : params_.batch)) {
+      return reinterpret_cast<uintptr_t>(params_.q.data) | kAbsent;
+    }
     return reinterpret_cast<uintptr_t>(cache_.data) +
-           cache_.Offset(page, arguments_.page_size.rem(key), KvHead()) * kElementBytes;
+           cache_.Offset(page, row, KvHead()) * kElementBytes;
   }
 
   // The rows that the lanes have located, to `first_row` of the tile and on.
+  template <bool kInHalves>
   CUTE_DEVICE void Copy(uintptr_t located, int first_row) {
     const uint32_t unit = Lane() % kLanesPerRow;
     const uint32_t tile = cute::cast_smem_ptr_to_uint(&ring_.tiles[at_.stage]);
@@ -80,14 +93,9 @@ class RowGatherer {
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
         const int byte = panel * kPanelBytes + unit * 16;
-        const uint32_t is_zero = (from & kAbsent) != 0 || byte >= row_bytes_;
-        asm volatile(
-            "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
-            "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
-            :
-            : "r"(to + panel * Tile::kPanelUnits * 16), "l"((from & ~kAbsent) + byte), "r"(is_zero),
-              "l"(static_cast<uint64_t>(CacheHint::EVICT_FIRST))
-            : "memory");
+        CopyUnit<kInHalves>(to + panel * Tile::kPanelUnits * 16,
+                            reinterpret_cast<const char*>(from & ~kAbsent) + byte,
+                            (from & kAbsent) != 0 ? 0 : row_bytes_ - byte);
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include "kernels/common/attention/rules.h"
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
+#include "kernels/cuda/warp_scan.cuh"
 
 namespace kernelwire::cuda::hopper {
 
@@ -36,14 +37,5 @@ struct SequenceWork {
   int blocks = 0;
   int passes = 0;
 };
-
-CUTE_DEVICE int SumUpToLane(int sum) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int lower = __shfl_up_sync(~0U, sum, distance);
-    if (Lane() >= distance) sum += lower;
-  }
-  return sum;
-}
 
 }  // namespace kernelwire::cuda::hopper

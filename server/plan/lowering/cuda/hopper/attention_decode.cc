@@ -3,9 +3,8 @@
 #include <optional>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention/hopper/decode/launch.h"
-#include "kernels/cuda/attention/hopper/prefill/mean_sequence.h"
+#include "server/device/mailboxes.h"
 #include "server/plan/lowering/cuda/hopper/attention.h"
 #include "server/plan/lowering/cuda/hopper/attention_prefill.h"
 #include "server/plan/lowering/cuda/hopper/attention_problem.h"
@@ -13,10 +12,14 @@
 namespace kernelwire::cuda {
 namespace {
 
+static_assert(hopper::kDecodeMailboxBytes <= kStreamMailboxBytes);
+
 // With more queries, the prefill kernel's warps are mostly full.
 constexpr int kHalfAWarpOfQueries = 8;
 // The decode kernel takes up to so many in a small batch, or where prefill would gather the cache.
 constexpr int kFewQueries = 64;
+// Of the decode kernel for few rows.
+constexpr int kSmallestTileRows = 8;
 // On a long cache, splitting the keys repays the merge of many rows.
 constexpr int64_t kLongCache = 1024;
 // Of all KV heads together. With fewer, the launches take most of the time.
@@ -29,7 +32,7 @@ bool SuitsPrefill(const HopperAttentionProblem& problem, const DeviceInfo& devic
   // The decode kernel takes longer to go from one sequence to the next.
   const int64_t kv_heads = problem.batch * problem.kv_heads;
   if (problem.mean_keys() < kLongCache && kv_heads > device.processors) return true;
-  // It also reads a mask score by score, and has no warpgroups for wide heads.
+  // It also reads a mask score by score, and takes the keys of wide heads in small blocks.
   return (problem.attention.has_mask() || problem.widest_head_dim() > 128) &&
          kv_heads * problem.mean_keys() >= kManyKeys;
 }
@@ -68,12 +71,32 @@ bool NeedsPrefill(const AttentionParams& params) {
   return params.ragged_q && params.q_rows - (params.batch - 1) > kFewQueries;
 }
 
-// The params by which decode chooses its tiles, where it leaves the prompts to prefill.
-AttentionParams WithoutPrompts(AttentionParams params) {
-  const bool has_prompts =
-      hopper::LooksMixed(params) || params.q_rows / params.batch >= params.least_queries;
-  if (params.batch > 1 && has_prompts) params.q_rows = params.batch;
-  return params;
+// The queries that decode's tiles should hold, if it takes all sequences. Those that do not divide
+// evenly are supposed to range from one to about twice the mean.
+int LikelyQueries(const AttentionParams& params) {
+  if (!params.ragged_q) return params.q_rows;
+  const int mean = CeilDiv(params.q_rows, params.batch);
+  if (params.q_rows % params.batch == 0) return mean;
+  return std::max(mean, CeilDiv(2 * params.q_rows, params.batch) - 1);
+}
+
+// How the two kernels share a call that may be mixed.
+struct Division {
+  int tile_queries;  // Of decode's tiles.
+  int most_queries;  // Of its sequences.
+};
+
+// Sequences that seem to be of one length, such as drafts to verify, stay with decode up to
+// `most_queries`. Of others it keeps what fills two of its fastest tiles, which are the smallest if
+// there are too many queries for drafts alone.
+Division Divide(const AttentionParams& params, int most_queries) {
+  const int likely = LikelyQueries(params);
+  if (params.q_rows % params.batch == 0 && likely <= most_queries) return {likely, most_queries};
+  const int group = params.q_heads / params.kv_heads;
+  if (group > hopper::FewRows(params)) return {1, most_queries};
+  const int rows = likely <= kHalfAWarpOfQueries ? hopper::FewRows(params) : kSmallestTileRows;
+  const int queries = std::clamp(rows / group, 1, kHalfAWarpOfQueries);
+  return {queries, std::min(2 * queries, kHalfAWarpOfQueries)};
 }
 
 // The kernel counts rows, and the blocks of keys of all tiles, in 32 bits. Its smallest tiles and
@@ -119,9 +142,7 @@ absl::Status HopperDecodeSupports(const Operation& operation, const VariantBuild
   ABSL_RETURN_IF_ERROR(problem.CheckDeviceAndSize(builder.device()));
   ABSL_RETURN_IF_ERROR(CheckLengths(operation, builder));
   ABSL_RETURN_IF_ERROR(CheckWork(problem));
-  if (problem.drops()) return Decline("it takes no dropout");
-  ABSL_RETURN_IF_ERROR(problem.CheckHalfTypes());
-  return problem.CheckFp8CacheRows();
+  return problem.CheckHalfTypes();
 }
 
 absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& builder) {
@@ -134,8 +155,7 @@ absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& build
   std::optional<HopperPrefill> prefill;
   const int most_queries = HopperPrefill::ReadsInPlace(problem) ? kHalfAWarpOfQueries : kFewQueries;
   if (MayBeMixed(problem) && HopperPrefillSupports(operation, builder).ok()) {
-    builder.Note(absl::StrCat("leaves sequences of more than ", most_queries,
-                              " queries to flash_attn/hopper"));
+    builder.Note("leaves the prompts among the sequences to flash_attn/hopper");
     sequences = builder.Temporary(DataType::kUint8, {problem.batch, int64_t{sizeof(Sequence)}});
     prefill.emplace(problem, /*multiplies_fp8=*/false, builder);
   }
@@ -146,17 +166,21 @@ absl::Status LowerHopperDecode(const Operation& operation, VariantBuilder& build
       operation, needs, builder, [=](auto& operands, auto& context, hopper::Launch launch) {
         AttentionParams params = operands.Resolve(context);
         SequenceCheck check = operands.ResolveCheck(context);
-        const bool is_mixed = sequences && NeedsPrefill(params);
-        if (is_mixed) {
-          params.least_queries = most_queries + 1;
-          params.sequences = check.sequences = static_cast<Sequence*>(context[sequences].data);
-        }
-        const cudaError_t error =
-            hopper::LaunchDecode(is_mixed ? WithoutPrompts(params) : params, check,
-                                 options_are_constant, context[scratch].data, launch);
-        if (error != cudaSuccess || !is_mixed) return error;
+        const auto decode = [&](int queries) {
+          return hopper::LaunchDecode(
+              params, check, queries, options_are_constant,
+              {context[scratch].data, MailboxesOf(context.launch_context())}, launch);
+        };
+        if (!sequences || !NeedsPrefill(params)) return decode(LikelyQueries(params));
+
+        const Division division = Divide(params, most_queries);
+        params.least_queries = division.most_queries + 1;
+        params.sequences = check.sequences = static_cast<Sequence*>(context[sequences].data);
+        SequenceCheck without_pages = check;
+        without_pages.page_table = nullptr;  // Decode checks those of all sequences.
+        const cudaError_t error = prefill->Launch(params, without_pages, context, launch);
         launch.dependent = true;
-        return prefill->Launch(params, /*check=*/{}, context, launch);
+        return error == cudaSuccess ? decode(division.tile_queries) : error;
       });
 }
 

@@ -4,37 +4,41 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/hopper/decode/arguments.cuh"
-#include "kernels/cuda/attention/hopper/decode/few_rows/lengths.cuh"
-#include "kernels/cuda/attention/hopper/decode/few_rows/row_target.cuh"
+#include "kernels/cuda/attention/hopper/decode/copy.cuh"
+#include "kernels/cuda/attention/hopper/decode/few_rows/mailbox.cuh"
+#include "kernels/cuda/attention/hopper/decode/row_target.cuh"
+#include "kernels/cuda/attention/hopper/prefill/unchecked_sequences.h"
 
 namespace kernelwire::cuda::hopper::few_rows {
 
 inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * kWarpSize;
-// The N of mma.sync. A tile has at most so many query rows.
-inline constexpr int kRows = 8;
+// The N of mma.sync. A tile of query rows is one or two such fragments.
+inline constexpr int kFragmentRows = 8;
 // In shared memory, for a warp's segments: one for its first, and two that the others take in turn.
 inline constexpr int kSegmentSlots = 3;
-inline constexpr int kUnitBytes = 16;
+// Rows of a cache are aligned to so many elements.
+inline constexpr int kVectorElements = 8;
 
-// The keys or the values. Strides are in units, so that a row's offset takes one register.
+// The keys or the values. Strides are in vectors, so that a row's offset takes one register.
 struct Cache {
-  const uint4* data;
+  const char* data;
   uint32_t outer_stride;
   uint32_t row_stride;
   uint32_t head_stride;
-  int32_t row_units;
+  int32_t row_bytes;
 };
 
 // The grid has a thread block for each split and KV head, and then a few that check the indices.
 struct Arguments : DecodeArguments {
-  Lengths lengths;
+  UncheckedSequences sequences;
   Cache keys;
   Cache values;
   uint32_t outer_size;  // The pages, or the batch.
   cutlass::FastDivmod kv_heads;
   cutlass::FastDivmod head_warps;  // The warps of all a KV head's splits.
-  int32_t chunk_bits;              // Log2 of the threads that merge a tile.
+  Mailbox* mailboxes;              // [KV head, share, split]
+  int32_t share_bits;              // Log2 of the warps that merge a tile.
   int32_t prefetched_blocks;       // Of each warp.
 };
 
@@ -44,14 +48,13 @@ struct WarpId {
   int warp;
 };
 
-// A segment of one warp. Its splits and targets are known only if it leads.
+// A segment of one warp. Its first_split and goes_on are known only if it leads.
 struct alignas(16) WarpSegment : Segment {
   int32_t tile_begin;  // The blocks of its tile, among the KV head's.
   int32_t tile_end;
   bool continues;  // Whether the warp before has a part of the tile.
   bool leads;      // Whether it is the thread block's first part of the tile.
-  alignas(16) KeyRange visible[kRows];
-  RowTarget targets[kRows];
+  bool goes_on;    // Whether the next split has a part of the tile.
 };
 
 // Describes partial rows that a warp leaves to its thread block.
@@ -59,20 +62,21 @@ struct alignas(4) Part {
   uint8_t slot;  // Of their segment.
   bool exists;
   bool leads;
-  bool is_split;  // Whether it leads, and other thread blocks have parts of the tile.
 };
 
-template <DataType kCacheElementType, int kHeadDimension>
+template <DataType kCacheElementType, int kHeadDimension, int kTileRows>
 struct Config {
   static constexpr DataType kCacheType = kCacheElementType;
   static constexpr bool kFp8 = IsOcpFp8(kCacheType);
   // Of the products. One instruction widens FP8 to float16, but not to bfloat16.
   static constexpr DataType kType = kFp8 ? DataType::kFloat16 : kCacheType;
   static constexpr int kHeadDim = kHeadDimension;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kFragments = kRows / kFragmentRows;
   static constexpr int kRowUnits = BytesOf(kCacheType, kHeadDim) / kUnitBytes;
   static constexpr int kBlockKeys = kRowUnits > 8 ? 16 : 32;
   // With half of an SM's registers, it can start while the previous kernel runs.
-  static constexpr int kBlocksPerMultiprocessor = kHeadDim <= 128 ? 2 : 1;
+  static constexpr int kBlocksPerMultiprocessor = kFragments == 1 && kHeadDim <= 128 ? 2 : 1;
 
   // A block of keys or of values, in panels of up to 128 bytes of each row. The units of a row are
   // swizzled, so that the same one of 8 rows is in different banks.
@@ -96,6 +100,11 @@ struct Config {
 
   using Row = PartialRow<kHeadDim>;
 
+  struct Slot : WarpSegment {
+    alignas(16) KeyRange visible[kRows];
+    RowTarget targets[kRows];  // If it leads.
+  };
+
   // The rows of the warps' first segments follow it, if a warp can have more than one.
   struct Shared {
     CUTE_DEVICE Row* first_rows(int warp, int tile_rows) {
@@ -109,10 +118,9 @@ struct Config {
       } blocks;
       Row last_rows[kRows];  // Of its last segment.
     } warps[kWarps];
-    WarpSegment segments[kWarps * kSegmentSlots];
+    Slot segments[kWarps * kSegmentSlots];
     Part parts[2 * kWarps];  // Each warp's first_rows and last_rows.
     int32_t totals[kWarps];
-    uint32_t last_tickets;  // A bit for each of the parts.
   };
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The decode kernel for up to 8 query rows of a KV head, which is the usual step of generation.
+// The decode kernel for up to 16 query rows of a KV head, which is the usual step of generation.
 // Such a call is often so small that the chain of latencies bounds it. So no warp waits for another
 // until the end: each schedules, loads and multiplies its own range of the keys.
 // docs/attention-kernels.md explains it.
@@ -15,18 +15,16 @@ namespace kernelwire::cuda::hopper::few_rows {
 
 template <typename Config>
 CUTE_DEVICE void Work(const Arguments& arguments, typename Config::Shared& shared, WarpId id) {
-  if (!arguments.starts_early) AwaitEarlierKernels();
+  if (!arguments.starts_early) arguments.AwaitInputs();
   if (Lane() < 2) shared.parts[2 * id.warp + Lane()] = {};
   Schedule schedule(arguments, id, shared.totals);
-  const Merger<Config> merger(arguments, shared, id);
   if (schedule.has_next()) {
     Worker<Config>(arguments, shared, schedule, id).Run();
   } else {
     if (!schedule.thread_block_has_work()) return;
-    AwaitEarlierKernels();
-    merger.MarkUnwritten();
+    arguments.AwaitInputs();
   }
-  merger.Run();
+  Merger<Config>(arguments, shared, id).Run();
 }
 
 template <typename Config>
@@ -40,9 +38,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultiprocessor)
   // With an `else`, the compiler would put the checkers' long code in the workers' way.
   if (Uniform(Opaque(blockIdx.x)) < workers) return;
   AdmitNextKernel();
-  AwaitEarlierKernels();
-  CheckSequences(arguments, (blockIdx.x - workers) * kWarps + id.warp,
-                 (gridDim.x - workers) * kWarps);
+  RunChecker(arguments, (blockIdx.x - workers) * kWarps + id.warp, (gridDim.x - workers) * kWarps);
 }
 
 }  // namespace kernelwire::cuda::hopper::few_rows

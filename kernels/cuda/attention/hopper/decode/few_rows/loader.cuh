@@ -31,25 +31,12 @@ class BlockSource {
   CUTE_DEVICE void Copy(const Arguments& arguments, const Cache& cache, int kv_head,
                         Config::Block& block) const {
     const uint32_t located = Offset(arguments, cache, kv_head);
-    const int unit = Lane() % Block::kPanelUnits;
-    const int row = Lane() / Block::kPanelUnits;
-    const uint32_t to = Opaque(block.Address(row, unit));
-    const uint4* const from = Opaque(cache.data + unit);
-#pragma unroll
-    for (int rows = 0; rows < Config::kBlockKeys; rows += kRowsAtOnce) {
-      const uint32_t offset = __shfl_sync(~0U, located, rows / kRowsAtOnce, Block::kPanelUnits);
-#pragma unroll
-      for (int units = 0; units < Config::kRowUnits; units += Block::kPanelUnits) {
-        const uint32_t is_zero = offset == kAbsent || unit + units >= cache.row_units;
-        asm volatile(
-            "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
-            "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }"
-            :
-            : "r"(Block::Advance(to, rows, units)), "l"(from + offset + units), "r"(is_zero),
-              "l"(static_cast<uint64_t>(CacheHint::EVICT_FIRST))
-            : "memory");
+    if constexpr (Config::kFp8) {
+      if (arguments.copies_halves) [[unlikely]] {
+        return CopyRows</*kInHalves=*/true>(cache, located, block);
       }
     }
+    CopyRows</*kInHalves=*/false>(cache, located, block);
   }
 
   // Brings the block's keys and values into L2.
@@ -70,6 +57,26 @@ class BlockSource {
            Config::kBlockKeys;
   }
 
+  CUTE_DEVICE static const char* Row(const char* data, uint32_t offset) {
+    return data + offset * uint64_t{BytesOf(Config::kCacheType, kVectorElements)};
+  }
+
+  template <bool kInHalves>
+  CUTE_DEVICE static void CopyRows(const Cache& cache, uint32_t located, Block& block) {
+    const int byte = Lane() % Block::kPanelUnits * kUnitBytes;
+    const uint32_t to = Opaque(block.Address(Lane() / Block::kPanelUnits, byte / kUnitBytes));
+    const char* const from = Opaque(cache.data + byte);
+#pragma unroll
+    for (int rows = 0; rows < Config::kBlockKeys; rows += kRowsAtOnce) {
+      const uint32_t offset = __shfl_sync(~0U, located, rows / kRowsAtOnce, Block::kPanelUnits);
+#pragma unroll
+      for (int units = 0; units < Config::kRowUnits; units += Block::kPanelUnits) {
+        CopyUnit<kInHalves>(Block::Advance(to, rows, units), Row(from, offset) + units * kUnitBytes,
+                            offset == kAbsent ? 0 : cache.row_bytes - byte - units * kUnitBytes);
+      }
+    }
+  }
+
   // A line at a time. If two lanes know a row, they share its lines.
   CUTE_DEVICE void Prefetch(const Arguments& arguments, const Cache& cache, int kv_head) const {
     constexpr int kSharers = kWarpSize / Config::kBlockKeys;
@@ -77,9 +84,9 @@ class BlockSource {
     const int rank = Lane() % Block::kPanelUnits * kRowsAtOnce / Config::kBlockKeys;
 #pragma unroll
     for (int units = 0; units < Config::kRowUnits; units += kSharers * Block::kPanelUnits) {
-      const int unit = units + rank * Block::kPanelUnits;
-      if (offset == kAbsent || unit >= cache.row_units) continue;
-      asm volatile("prefetch.global.L2 [%0];" : : "l"(cache.data + offset + unit));
+      const int byte = (units + rank * Block::kPanelUnits) * kUnitBytes;
+      if (offset == kAbsent || byte >= cache.row_bytes) continue;
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(Row(cache.data, offset) + byte));
     }
   }
 

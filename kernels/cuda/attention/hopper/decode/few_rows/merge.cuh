@@ -7,105 +7,64 @@
 
 namespace kernelwire::cuda::hopper::few_rows {
 
-// Of a tile, for each thread that merges it.
-inline constexpr int kSplitsInFlight = 16;
+// The mailboxes for one share of a KV head's tiles, which has room for those of the groups.
+constexpr uint32_t MailboxesFor(uint32_t splits) { return splits + splits / 8; }
 
-// Ends a thread block. It merges the partial rows that its warps have left in shared memory, into o
-// or, if other splits have parts of the tile, into scratch. It then merges the splits of the tiles
-// for which it drew the last ticket. A thread takes one chunk of a row at a time.
+// Ends a thread block, by merging the partial rows that its warps have left in shared memory. A
+// tile that goes on in the next split is sent to a mailbox, and the split in which it ends receives
+// them. So a thread block waits only for those of lower index, which have started before it.
+//
+// A thread takes one chunk of a row at a time.
 template <typename Config>
 class Merger {
  public:
   CUTE_DEVICE Merger(const Arguments& arguments, Config::Shared& shared, WarpId id)
       : arguments_(arguments), shared_(shared), id_(id) {}
 
-  // Called by every warp before Run. Each marks one row in scratch, with 16 lanes for each tile.
-  CUTE_DEVICE void MarkUnwritten() const {
-    if (arguments_.splits.divisor == 1 || id_.warp >= arguments_.tile_rows) return;
-    constexpr uint32_t kUnits = sizeof(Row) / sizeof(uint4);
-    const uint32_t lane = OpaqueThread() % kWarpSize;
-    const bool opens = lane >= 16;
-    auto* const units = reinterpret_cast<uint4*>(Scratch(id_.warp, opens) + id_.split);
-#pragma unroll
-    for (int first = 0; first < kUnits; first += 16) {
-      StoreUnit(units + min(first + lane % 16, kUnits - 1),
-                {kUnwritten, kUnwritten, kUnwritten, kUnwritten});
-    }
-  }
-
   CUTE_DEVICE void Run() const {
     __syncthreads();
     const int part = Lane() % (2 * kWarps);
     const Part mine = shared_.parts[part];
-    const auto vote = [](bool value) { return __ballot_sync(~0U, value) & 0xFFFF; };
-    const uint32_t parts = vote(mine.exists);
-    const uint32_t leaders = vote(mine.leads);
-    const bool is_split = vote(mine.is_split) != 0;
+    const uint32_t parts = __ballot_sync(~0U, mine.exists) & 0xFFFF;
+    const uint32_t leaders = __ballot_sync(~0U, mine.leads) & 0xFFFF;
     const int my_segment = part / 2 * kSegmentSlots + mine.slot;
+    const int tiles_up_to_mine = __popc(leaders << (31 - Lane()));
+    const int bits = arguments_.share_bits;
 
-    // The last warp is the least likely to have a chunk. Its fence puts the marks first.
-    const bool draws = is_split && id_.warp == kWarps - 1;
-    uint32_t tickets_left = 1;
-    if (draws) {
-      asm volatile("fence.release.gpu;" ::: "memory");
-      if (mine.is_split && Lane() == part) tickets_left = DrawTicket(shared_.segments[my_segment]);
-    }
-    const auto merge_warps = [&](int leader, const WarpSegment& segment, int row, int column) {
+    // A tile is dealt to the warps in shares of 32 chunks. The last tile comes first, so that no
+    // warp waits for an earlier split before it has served the later ones.
+#pragma unroll 1
+    for (int index = id_.warp; index < __popc(leaders) << bits; index += kWarps) {
+      const int tiles = __popc(leaders) - (index >> bits);
+      const int leader = __popc(__ballot_sync(~0U, tiles_up_to_mine < tiles));
+      const auto& segment = shared_.segments[__shfl_sync(~0U, my_segment, leader)];
+      const int share = index & ((1 << bits) - 1);
+      if (share * kWarpSize >= Uniform(segment.rows) * kRowChunks) continue;
+      // Lanes past the last row repeat it.
+      const uint32_t place = share * kWarpSize + Lane();
+      const int row = min(place / kRowChunks, segment.rows - 1U);
+      const int column = place % kRowChunks * PartialChunk::kColumns;
+
       // A tile has the parts from its leader up to the next.
       const uint32_t later = leaders & (~1U << leader);
-      const uint32_t of_tile = parts & (~0U << leader) & ((later & -later) - 1);
-      const PartialChunk chunk = MergeWarps(of_tile, row, column);
-      if (segment.splits == 1) return Finish(segment, row, column, chunk);
-      chunk.Write(Scratch(row, !segment.continues)[id_.split], column);
-    };
-    ForEachChunk(leaders, my_segment, merge_warps);
-    if (!is_split) return;
-
-    if (draws) shared_.last_tickets = vote(tickets_left == 0);
-    __syncthreads();
-    const auto merge_splits = [&](int, const WarpSegment& segment, int row, int column) {
-      Finish(segment, row, column, MergeSplits(segment, row, column));
-    };
-    ForEachChunk(shared_.last_tickets, my_segment, merge_splits);
-  }
-
- private:
-  static constexpr int kRowChunks = Config::kHeadDim / PartialChunk::kColumns;
-  using Row = Config::Row;
-
-  // A row for each split: of the tile that opens in it, or of the one that it continues.
-  CUTE_DEVICE Row* Scratch(int row, bool opens) const {
-    const uint32_t rows = (id_.kv_head * arguments_.tile_rows + row) * 2 + opens;
-    return reinterpret_cast<Row*>(arguments_.partials) + rows * arguments_.splits.divisor;
-  }
-
-  // Returns how many of the tile's splits have yet to draw theirs.
-  CUTE_DEVICE uint32_t DrawTicket(const Segment& segment) const {
-    const uint32_t last = segment.splits - 1;
-    const int tile = segment.first_split * arguments_.kv_heads.divisor + id_.kv_head;
-    return last - atomicInc(arguments_.counters + tile, last);
-  }
-
-  // Deals the chunks of the tiles that `leaders` has bits for to the threads, and calls
-  // visit(leader, segment, row, column) in whole warps. Lanes past the last row repeat it.
-  template <typename Visit>
-  CUTE_DEVICE void ForEachChunk(uint32_t leaders, int my_segment, Visit visit) const {
-    const int bits = arguments_.chunk_bits;
-    const int tiles_up_to_mine = __popc(leaders << (31 - Lane()));
-#pragma unroll 1
-    for (int first = id_.warp * kWarpSize; first < __popc(leaders) << bits; first += kThreads) {
-      const int leader = __popc(__ballot_sync(~0U, tiles_up_to_mine <= first >> bits));
-      const WarpSegment& segment = shared_.segments[__shfl_sync(~0U, my_segment, leader)];
-      const uint32_t chunk = (first & ((1 << bits) - 1)) + Lane();
-      visit(leader, segment, min(chunk / kRowChunks, segment.rows - 1U),
-            chunk % kRowChunks * PartialChunk::kColumns);
+      PartialChunk chunk =
+          MergeWarps(parts & (~0U << leader) & ((later & -later) - 1), row, column);
+      const bool goes_on = Uniform(segment.goes_on);
+      if (goes_on || Uniform(segment.continues)) {
+        Exchange(share, Uniform(segment.first_split), goes_on, chunk);
+      }
+      if (!goes_on) segment.targets[row].Store(arguments_.params, column, chunk);
       __syncwarp();
     }
   }
 
-  // Adds kParts parts to a chunk. Neighbouring lanes have the same row, and one part's state each.
+ private:
+  static constexpr int kRowChunks = Config::kHeadDim / PartialChunk::kColumns;
+
+  // Prepares a chunk for kParts more parts, of which neighbouring lanes have one state each.
+  // Returns the weight of the lane's.
   template <int kParts>
-  CUTE_DEVICE static void Add(float2 state, const float4 (&outputs)[kParts], PartialChunk& chunk) {
+  CUTE_DEVICE static float Weigh(float2 state, PartialChunk& chunk) {
     float reference = fmaxf(state.x, chunk.state.x);
 #pragma unroll
     for (int distance = 1; distance < kParts; distance *= 2) {
@@ -118,68 +77,56 @@ class Merger {
       sum += __shfl_xor_sync(~0U, sum, distance);
     }
     chunk.state.y += sum;
-#pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-      chunk.AddOutput(__shfl_sync(~0U, weight, i, kParts), outputs[i]);
-    }
+    return weight;
   }
 
-  // `parts` has a bit for each of Shared::parts.
+  // `parts` has a bit for each of Shared::parts. They are from consecutive warps.
   CUTE_DEVICE PartialChunk MergeWarps(uint32_t parts, int row, int column) const {
-    // Only a tile's last part can be from a warp that went on to another.
-    const Row* first_rows = shared_.first_rows((31 - __clz(parts)) / 2, arguments_.tile_rows);
-    const auto has_part = [&](int warp) { return (parts >> 2 * warp & 3) != 0; };
-    const auto row_of = [&](int warp) -> const Row& {
-      return ((parts >> 2 * warp & 1) != 0 ? first_rows : shared_.warps[warp].last_rows)[row];
-    };
-    const float2 state =
-        has_part(Lane() % kWarps) ? row_of(Lane() % kWarps).state : float2{-INFINITY, 0};
-    float4 outputs[kWarps] = {};
+    using Row = Config::Row;
+    const int count = __popc(parts);
+    const int warp = (__ffs(parts) - 1) / 2 + min(Lane() % kWarps, count - 1);
+    const Row& mine = ((parts >> 2 * warp & 1) != 0 ? shared_.first_rows(warp, arguments_.tile_rows)
+                                                    : shared_.warps[warp].last_rows)[row];
+    auto* const base = reinterpret_cast<const char*>(&shared_);
+    const int offset = reinterpret_cast<const char*>(&mine) - base;
+    PartialChunk chunk;
+    const float weight =
+        Weigh<kWarps>(Lane() % kWarps < count ? mine.state : float2{-INFINITY, 0}, chunk);
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      if (has_part(i)) outputs[i] = *reinterpret_cast<const float4*>(row_of(i).output + column);
+      if ((i == 2 || i == 4) && i >= count) break;
+      auto& theirs = *reinterpret_cast<const Row*>(base + __shfl_sync(~0U, offset, i, kWarps));
+      chunk.AddOutput(__shfl_sync(~0U, weight, i, kWarps), theirs.Chunk(column).output);
     }
-    PartialChunk chunk;
-    Add(state, outputs, chunk);
     return chunk;
   }
 
-  // It waits for rows that are marked unwritten.
-  CUTE_DEVICE PartialChunk MergeSplits(const Segment& segment, int row, int column) const {
-    const Row* first = Scratch(row, /*opens=*/true) + segment.first_split;
-    const Row* rows = Scratch(row, /*opens=*/false) + segment.first_split;
-    PartialChunk chunk;
-    int splits = Uniform(segment.splits);
-#pragma unroll 1
-    do {
-      const int mine = Lane() % kSplitsInFlight;
-      float2 state = {-INFINITY, 0};
-      float4 outputs[kSplitsInFlight] = {};
-      uint32_t highest;
-#pragma unroll 1
-      do {
-        if (mine < splits) state = LoadRelaxed(&(mine == 0 ? first : rows + mine)->state);
-#pragma unroll
-        for (int i = 0; i < kSplitsInFlight; ++i) {
-          const float* from = (i == 0 ? first : rows + i)->output + column;
-          if (i < splits) outputs[i] = LoadRelaxed(reinterpret_cast<const float4*>(from));
-        }
-        highest = __float_as_uint(state.y);
-#pragma unroll
-        for (const float4& output : outputs) highest = HighestBits(output, highest);
-      } while (__any_sync(~0U, highest == kUnwritten));
-      Add(state, outputs, chunk);
-      first = rows += kSplitsInFlight;
-    } while ((splits -= kSplitsInFlight) > 0);
-    return chunk;
-  }
+  // A tile's splits form groups. The last of each group receives from the others, and the last of
+  // all then from the earlier groups. There is a mailbox for each split, and then for each group.
+  CUTE_DEVICE void Exchange(int share, uint32_t first_split, bool goes_on,
+                            PartialChunk& chunk) const {
+    constexpr uint32_t kGroup = Mailbox::kAtOnce;
+    const uint32_t splits = arguments_.splits.divisor;
+    Mailbox* const of_splits =
+        arguments_.mailboxes +
+        ((id_.kv_head << arguments_.share_bits) + share) * MailboxesFor(splits);
+    Mailbox* const of_groups = of_splits + splits + (first_split + kGroup - 1) / kGroup;
+    const uint32_t rank = id_.split - first_split;
+    if (goes_on && rank % kGroup != kGroup - 1) return of_splits[id_.split].Send(chunk);
 
-  CUTE_DEVICE void Finish(const WarpSegment& segment, int row, int column,
-                          const PartialChunk& chunk) const {
-    if (column >= arguments_.params.v_head_dim) return;
-    segment.targets[row]
-        .Finish(arguments_.params, chunk.state, column == 0)
-        .Store(column, chunk.output);
+    const int rounds = goes_on || rank < kGroup ? 1 : 2;
+#pragma unroll 1
+    for (int round = 0; round < rounds; ++round) {
+      float4 outputs[kGroup];
+      const int count = round == 0 ? rank % kGroup : rank / kGroup;
+      Mailbox* const first = round == 0 ? of_splits + (id_.split - count) : of_groups;
+      const float weight = Weigh<kGroup>(Mailbox::Receive(first, count, outputs), chunk);
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        chunk.AddOutput(__shfl_sync(~0U, weight, i, kGroup), outputs[i]);
+      }
+    }
+    if (goes_on) of_groups[rank / kGroup].Send(chunk);
   }
 
   const Arguments& arguments_;

@@ -11,41 +11,45 @@
 
 namespace kernelwire::cuda::hopper::few_rows {
 
-// A lane's share of kLength keys or columns of 8 query rows. It has one of every 8, in each of two
-// neighbouring rows, which are its sides.
-template <int kLength>
+// A lane's share of kLength keys or columns of a tile's query rows. It has one of every 8, in two
+// neighbouring rows of each fragment. Those rows are its sides.
+template <int kLength, int kFragments>
 struct Transposed {
   static constexpr int kCount = kLength / 8;
+  static constexpr int kSides = 2 * kFragments;
 
-  CUTE_DEVICE static int Row(int side) { return Lane() % 4 * 2 + side; }
+  CUTE_DEVICE static int Row(int side, int lane = Lane()) {
+    return side / 2 * kFragmentRows + lane % 4 * 2 + side % 2;
+  }
   CUTE_DEVICE static int Index(int i) { return i * 8 + Lane() / 4; }
 
   // Calls visit(i, side), with numbers that are constant once it is inlined.
   template <typename Visit>
   CUTE_DEVICE static void ForEach(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) visit(i / 2, i % 2);
+    for (int i = 0; i < kSides * kCount; ++i) visit(i / kSides, i % kSides);
   }
 
   // Over the lanes that share a row.
   template <typename Combine>
-  CUTE_DEVICE static void Reduce(float (&sides)[2], Combine combine) {
+  CUTE_DEVICE static void Reduce(float (&sides)[kSides], Combine combine) {
 #pragma unroll
     for (int distance = 4; distance < kWarpSize; distance *= 2) {
       for (float& value : sides) value = combine(value, __shfl_xor_sync(~0U, value, distance));
     }
   }
 
-  float at[kCount][2] = {};
+  float at[kCount][kSides] = {};
 };
 
 template <typename Config>
 class Products {
  public:
   using Block = Config::Block;
-  using Queries = uint32_t[Config::kHeadDim / 8];  // Of row Lane() / 4, in ColumnOrder.
-  using Scores = Transposed<Config::kBlockKeys>;
-  using Output = Transposed<Config::kHeadDim>;
+  // Of row Lane() / 4 of each fragment, in ColumnOrder.
+  using Queries = uint32_t[Config::kFragments][Config::kHeadDim / 8];
+  using Scores = Transposed<Config::kBlockKeys, Config::kFragments>;
+  using Output = Transposed<Config::kHeadDim, Config::kFragments>;
 
   // A lane's first column of the output, and how far from it the others are. ldmatrix moves FP8 two
   // columns at a time.
@@ -54,14 +58,17 @@ class Products {
 
   CUTE_DEVICE static Scores Score(const Block& keys, const Queries& queries) {
     // Two sets of sums halve the chain of products that wait for each other.
-    constexpr int kSets = Config::kBlockKeys == 16 ? 2 : 1;
+    constexpr int kSets = Config::kBlockKeys == 16 && Config::kFragments == 1 ? 2 : 1;
     Scores sets[kSets];
     const uint32_t origin = Opaque(keys.Address(Lane() % 16, Lane() / 16));
     ForEachFragment</*kTransposed=*/false>(origin, [&](int key, int unit, MmaFragment words) {
       const auto add = [&](const MmaFragment& left, int step) {
         Scores& sums = sets[step % kSets];
-        MultiplyAdd<Config::kType>(left, queries[2 * step], queries[2 * step + 1], sums.at[key / 8],
-                                   sums.at[key / 8 + 1]);
+#pragma unroll
+        for (int n = 0; n < Config::kFragments; ++n) {
+          MultiplyAdd<Config::kType>(left, queries[n][2 * step], queries[n][2 * step + 1],
+                                     sums.at[key / 8] + 2 * n, sums.at[key / 8 + 1] + 2 * n);
+        }
       };
       if constexpr (Config::kFp8) {
         const uint32_t* codes = words.words;
@@ -82,18 +89,22 @@ class Products {
 
   CUTE_DEVICE static void AddOutput(const Block& values, const Scores& probabilities,
                                     Output& output) {
-    uint32_t right[Scores::kCount];
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) {
+    uint32_t right[Scores::kCount][Config::kFragments];
+    Scores::ForEach([&](int i, int side) {
+      if (side % 2 != 0) return;
+      const float* pair = probabilities.at[i] + side;
       asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
-          : "=r"(right[i])
-          : "r"(EncodePair<Config::kType>(probabilities.at[i][0], probabilities.at[i][1])));
-    }
+          : "=r"(right[i][side / 2])
+          : "r"(EncodePair<Config::kType>(pair[0], pair[1])));
+    });
     const uint32_t origin = Opaque(values.Address(Lane() % 8 + Lane() / 16 * 8, Lane() / 8 % 2));
     ForEachFragment</*kTransposed=*/true>(origin, [&](int key, int unit, MmaFragment words) {
       const auto add = [&](const MmaFragment& left, int step) {
-        MultiplyAdd<Config::kType>(left, right[key / 8], right[key / 8 + 1], output.at[2 * step],
-                                   output.at[2 * step + 1]);
+#pragma unroll
+        for (int n = 0; n < Config::kFragments; ++n) {
+          MultiplyAdd<Config::kType>(left, right[key / 8][n], right[key / 8 + 1][n],
+                                     output.at[2 * step] + 2 * n, output.at[2 * step + 1] + 2 * n);
+        }
       };
       if constexpr (Config::kFp8) {
 #pragma unroll

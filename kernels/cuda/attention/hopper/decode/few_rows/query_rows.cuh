@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 
@@ -14,29 +15,35 @@ template <typename Config>
 class QueryRows {
  public:
   using Scores = Products<Config>::Scores;
+  // Where this lane's share of its query in each fragment starts.
+  using Sources = std::array<const uint16_t*, Config::kFragments>;
 
   CUTE_DEVICE explicit QueryRows(const Arguments& arguments)
       : arguments_(arguments), params_(arguments.params) {}
 
   CUTE_DEVICE const auto& queries() const { return queries_; }
 
-  // The row whose query this lane helps to hold.
-  CUTE_DEVICE PackedRow MyRow(const Segment& segment) const { return RowOf(segment, Lane() / 4); }
+  CUTE_DEVICE PackedRow RowOf(const Segment& segment, int row) const {
+    return {arguments_, segment, min(row, segment.rows - 1)};
+  }
 
-  // Where this lane's share of it starts.
   CUTE_DEVICE const uint16_t* Locate(const Segment& segment, PackedRow row) const {
     return QueryOf(params_, segment, row.query, row.head) + Columns::Of(0);
   }
 
   // Starts to load the next segment's queries, while this one's last scores are still to be made.
   // Columns past head_dim stay 0.
-  CUTE_DEVICE void Load(const uint16_t* from) {
-    const int columns = Opaque(params_.head_dim);
+  CUTE_DEVICE void Load(const Sources& from) {
+    const int columns = Opaque(params_.head_dim - Columns::Of(0));
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.b32 %0, [%1]; }"
-                   : "+r"(queries_[pair])
-                   : "l"(from + (Columns::Of(pair) - Columns::Of(0))), "r"(pair * 8), "r"(columns));
+    for (int n = 0; n < Config::kFragments; ++n) {
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const int column = Columns::Of(pair) - Columns::Of(0);
+        asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p ld.global.b32 %0, [%1]; }"
+                     : "+r"(queries_[n][pair])
+                     : "l"(from[n] + column), "r"(column), "r"(columns));
+      }
     }
   }
 
@@ -45,12 +52,15 @@ class QueryRows {
     if (params_.k_scale.present()) {
       scale *= PerHead(params_.k_scale, segment.key_blocks.batch, segment.key_blocks.kv_head);
     }
-    scales_[0] = scales_[1] = scale;
+    for (float& of_side : scales_) of_side = scale;
     if (Config::kFp8 && params_.q.type != Config::kType) {
-      const float factor = RoundToFloat16<kPairs>(queries_);
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        scales_[side] *= __shfl_sync(~0U, factor, Scores::Row(side) * 4);
+      for (int n = 0; n < Config::kFragments; ++n) {
+        const float factor = RoundToFloat16<kPairs>(queries_[n]);
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          scales_[2 * n + side] *= __shfl_sync(~0U, factor, Scores::Row(side) * 4);
+        }
       }
     }
   }
@@ -63,12 +73,10 @@ class QueryRows {
       return bias;
     }
     const int batch = segment.key_blocks.batch;
-    const PackedRow rows[2] = {RowOf(segment, Scores::Row(0)), RowOf(segment, Scores::Row(1))};
-    if (params_.mask.present()) {
-      const int64_t offsets[2] = {params_.mask.Offset(batch, rows[0].query, rows[0].head),
-                                  params_.mask.Offset(batch, rows[1].query, rows[1].head)};
-      LoadMask(offsets, key, segment.end_key, bias);
-    }
+    PackedRow rows[kSides];
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) rows[side] = RowOf(segment, Scores::Row(side));
+    if (params_.mask.present()) LoadMask(segment, rows, key, bias);
     if (params_.alibi_slopes.present()) {
       Scores::ForEach([&](int i, int side) {
         const int distance =
@@ -81,7 +89,7 @@ class QueryRows {
   }
 
   // Turns the products of the block that starts at `key` into scores.
-  CUTE_DEVICE void Apply(const WarpSegment& segment, int key, const Scores& bias,
+  CUTE_DEVICE void Apply(const Config::Slot& segment, int key, const Scores& bias,
                          Scores& scores) const {
     Scores::ForEach([&](int i, int side) { scores.at[i][side] *= scales_[side]; });
     if (arguments_.alters_scores) [[unlikely]] {
@@ -96,25 +104,42 @@ class QueryRows {
         scores.at[i][side] = term == -INFINITY ? term : scores.at[i][side] + term;
       });
     }
-    const KeyRange visible[2] = {segment.visible[Scores::Row(0)], segment.visible[Scores::Row(1)]};
     Scores::ForEach([&](int i, int side) {
-      if (!visible[side].Contains(key + Scores::Index(i))) scores.at[i][side] = -INFINITY;
+      const KeyRange visible = segment.visible[Scores::Row(side)];
+      if (!visible.Contains(key + Scores::Index(i))) scores.at[i][side] = -INFINITY;
+    });
+  }
+
+  // Clears the probabilities that dropout drops. A lane's keys are every second of one draw.
+  CUTE_DEVICE void Drop(const Segment& segment, int key, Scores& probabilities) const {
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (int side = 0; side < kSides; ++side) {
+      const int lane = OpaqueThread() % kWarpSize;
+      const PackedRow row = RowOf(segment, Scores::Row(side, lane));
+      kept |= KeptOfDraw(params_, segment, row, key + lane / 4) << side * Dropout::kDrawKeys;
+    }
+    Scores::ForEach([&](int i, int side) {
+      if ((kept >> (side * Dropout::kDrawKeys + 2 * i) & 1) == 0) probabilities.at[i][side] = 0;
     });
   }
 
  private:
   using Columns = ColumnOrder<Config::kFp8>;
   static constexpr int kPairs = Config::kHeadDim / 8;
+  static constexpr int kSides = Scores::kSides;
 
-  CUTE_DEVICE PackedRow RowOf(const Segment& segment, int row) const {
-    return {arguments_, segment, min(row, segment.rows - 1)};
-  }
-
-  CUTE_DEVICE void LoadMask(const int64_t (&offsets)[2], int key, int end_key, Scores& bias) const {
+  CUTE_DEVICE void LoadMask(const Segment& segment, const PackedRow (&rows)[kSides], int key,
+                            Scores& bias) const {
     const AttentionTensor& mask = params_.mask;
+    int64_t offsets[kSides];
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      offsets[side] = mask.Offset(segment.key_blocks.batch, rows[side].query, rows[side].head);
+    }
     const auto load = [&](const auto* codes, auto decode) {
       Scores::ForEach([&](int i, int side) {
-        const int64_t column = min(key + Scores::Index(i), end_key - 1);
+        const int64_t column = min(key + Scores::Index(i), segment.end_key - 1);
         bias.at[i][side] = decode(codes[offsets[side] + column * mask.last_stride]);
       });
     };
@@ -132,7 +157,7 @@ class QueryRows {
   const Arguments& arguments_;
   const AttentionParams& params_;
   Products<Config>::Queries queries_ = {};
-  float scales_[2];
+  float scales_[kSides];
 };
 
 }  // namespace kernelwire::cuda::hopper::few_rows

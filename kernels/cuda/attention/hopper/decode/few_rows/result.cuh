@@ -15,12 +15,20 @@ class Result {
   using Scores = Products<Config>::Scores;
   using Output = Products<Config>::Output;
 
+  CUTE_DEVICE Result() {
+    for (float& reference : references_) reference = -INFINITY;
+  }
+
   // Replaces scores by their probabilities.
   CUTE_DEVICE void Softmax(Scores& scores) {
-    float maxima[2] = {-INFINITY, -INFINITY};
+    float maxima[kSides];
+    for (float& maximum : maxima) maximum = -INFINITY;
     Scores::ForEach(
         [&](int i, int side) { maxima[side] = fmaxf(maxima[side], scores.at[i][side]); });
-    if (__any_sync(~0U, Exceeds(maxima[0], 0) || Exceeds(maxima[1], 1))) Raise(maxima);
+    bool exceeds = false;
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) exceeds |= Exceeds(maxima[side], side);
+    if (__any_sync(~0U, exceeds)) Raise(maxima);
     Scores::ForEach([&](int i, int side) {
       const float origin = references_[side] == -INFINITY ? 0 : references_[side];
       sums_[side] += scores.at[i][side] = DecodeSoftmax::Ratio(scores.at[i][side], origin);
@@ -36,7 +44,7 @@ class Result {
 
   CUTE_DEVICE void StorePartial(int rows, Config::Row* to) const {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < kSides; ++side) {
       if (Output::Row(side) >= rows) continue;
       typename Config::Row& row = to[Output::Row(side)];
       row.state = {references_[side], sums_[side]};
@@ -49,11 +57,11 @@ class Result {
   }
 
   // For a segment that has all the keys of its tile.
-  CUTE_DEVICE void StoreFinal(const Arguments& arguments, const WarpSegment& segment) const {
-    const int columns = Opaque(arguments.params.v_head_dim);
+  CUTE_DEVICE void StoreFinal(const Arguments& arguments, const Config::Slot& segment) const {
     const int first = Opaque(Products<Config>::FirstOutputColumn());
+    const int columns = arguments.params.v_head_dim - first;
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < kSides; ++side) {
       if (Output::Row(side) >= segment.rows) continue;
       FinalRow row = segment.targets[Output::Row(side)].Finish(
           arguments.params, {references_[side], sums_[side]}, Lane() < 4);
@@ -61,24 +69,27 @@ class Result {
 #pragma unroll
       for (int i = 0; i < Output::kCount; i += 2) {
         const uint32_t pair = row.Encode(output_.at[i][side], output_.at[i + 1][side]);
-        if (i * 8 < columns) row.Store(Products<Config>::OutputColumn(i), pair);
-        if (i * 8 + 8 < columns) row.Store(Products<Config>::OutputColumn(i + 1), pair >> 16);
+        for (const int half : {0, 1}) {
+          const int column = Products<Config>::OutputColumn(i + half);
+          if (column < columns) row.Store(column, pair >> 16 * half);
+        }
       }
     }
   }
 
  private:
+  static constexpr int kSides = Scores::kSides;
   static constexpr float kSlack = 5;
 
   CUTE_DEVICE bool Exceeds(float score, int side) const {
     return score - references_[side] > kSlack;
   }
 
-  CUTE_DEVICE void Raise(float (&maxima)[2]) {
-    float factors[2];
+  CUTE_DEVICE void Raise(float (&maxima)[kSides]) {
+    float factors[kSides];
     Scores::Reduce(maxima, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < kSides; ++side) {
       // Each row decides for itself, so that its result does not depend on the other rows.
       const bool moves = Exceeds(maxima[side], side);
       factors[side] = moves ? DecodeSoftmax::Ratio(references_[side], maxima[side]) : 1;
@@ -89,8 +100,8 @@ class Result {
   }
 
   Output output_;
-  float references_[2] = {-INFINITY, -INFINITY};
-  float sums_[2] = {0, 0};  // Over this lane's keys.
+  float references_[kSides];
+  float sums_[kSides] = {};  // Over this lane's keys.
 };
 
 }  // namespace kernelwire::cuda::hopper::few_rows

@@ -112,19 +112,17 @@ class Schedule {
     return key_blocks;
   }
 
-  // Finds the splits that a segment's tile is spread over.
+  // Finds the other splits that have parts of a leading segment's tile.
   CUTE_DEVICE void FindSplits(WarpSegment& segment) const {
-    int before = 0;
-    int through = 0;
-    int first = 0;
+    segment.goes_on = segment.tile_end > ranges_.Begin((id_.split + 1) * kWarps);
+    int first_split = id_.split;
 #pragma unroll 1
-    do {
-      const int begin = ranges_.Begin((first + Lane()) * kWarps);
-      before += __popc(__ballot_sync(~0U, begin <= segment.tile_begin));
-      through += __popc(__ballot_sync(~0U, begin < segment.tile_end));
-    } while ((first += kWarpSize) < arguments_.splits.divisor);
-    segment.first_split = before - 1;
-    segment.splits = through - before + 1;
+    for (bool continues = segment.continues; __all_sync(~0U, continues);) {
+      const int split = first_split - Lane();
+      continues = split > 0 && ranges_.Begin(split * kWarps) > segment.tile_begin;
+      first_split -= __popc(__ballot_sync(~0U, continues));
+    }
+    segment.first_split = first_split;
   }
 
  private:
@@ -132,7 +130,7 @@ class Schedule {
   CUTE_DEVICE void Measure(int first) {
     const SequenceCheck& check = arguments_.check;
     const int batch = first + Lane();
-    mine_ = SequenceWork::Of(arguments_, arguments_.lengths.Of(check, min(batch, check.batch - 1)));
+    mine_ = SequenceWork::Of(arguments_, arguments_.sequences.At(min(batch, check.batch - 1)));
     if (batch >= check.batch) mine_.passes = 0;
   }
 

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/hopper/decode/few_rows/loader.cuh"
-#include "kernels/cuda/attention/hopper/decode/few_rows/merge.cuh"
 #include "kernels/cuda/attention/hopper/decode/few_rows/query_rows.cuh"
 #include "kernels/cuda/attention/hopper/decode/few_rows/result.cuh"
 #include "kernels/cuda/attention/hopper/decode/few_rows/schedule.cuh"
@@ -46,7 +45,7 @@ class Worker {
     // The first round has only a next block, and the last one has none.
 #pragma unroll 1
     do {
-      const uint16_t* queries = next.begins ? Prepare(segments_[next.slot]) : nullptr;
+      const Sources queries = next.begins ? Prepare(segments_[next.slot]) : Sources{};
 
       Scores scores, bias;
       if (step.exists()) {
@@ -59,7 +58,7 @@ class Worker {
         scores = Products<Config>::Score(keys, rows_.queries());
         __syncwarp();
       } else {
-        AwaitEarlierKernels();
+        arguments_.AwaitInputs();
         AdmitNextKernel();  // Any later, its first loads would hold up the merge.
       }
       if (next.begins) rows_.Load(queries);
@@ -69,6 +68,9 @@ class Worker {
       if (step.exists()) {
         rows_.Apply(segments_[step.slot], step.key, bias, scores);
         result_.Softmax(scores);
+        if (arguments_.drops) [[unlikely]] {
+          rows_.Drop(segments_[step.slot], step.key, scores);
+        }
         AwaitOlderCopies();
         Products<Config>::AddOutput(values, scores, result_.output());
         __syncwarp();
@@ -76,11 +78,7 @@ class Worker {
       if (next.exists()) source.Copy(arguments_, arguments_.values, id_.kv_head, values);
       CommitCopies();
 
-      if (!step.exists()) {
-        Merger<Config>(arguments_, shared_, id_).MarkUnwritten();
-      } else if (step.blocks_left == 0) {
-        End(step.slot, !next.exists());
-      }
+      if (step.exists() && step.blocks_left == 0) End(step.slot, !next.exists());
       step = next;
       next = After(step);
       if (next.exists()) source = {arguments_, segments_[next.slot], next.key};
@@ -89,6 +87,7 @@ class Worker {
 
  private:
   using Scores = Products<Config>::Scores;
+  using Sources = QueryRows<Config>::Sources;
 
   CUTE_DEVICE Step After(Step step) {
     if (step.blocks_left > 0) {
@@ -111,14 +110,18 @@ class Worker {
   }
 
   // Fills in a new segment's rows, while its first pages are looked up. Returns the lane's queries.
-  CUTE_DEVICE const uint16_t* Prepare(WarpSegment& segment) const {
-    const PackedRow row = rows_.MyRow(segment);
-    const uint16_t* queries = Opaque(rows_.Locate(segment, row));
-    segment.visible[Lane() / 4] = VisibleKeys(arguments_.params, segment.sequence, row.query);
-    if (Uniform(segment.leads)) {
-      segment.targets[Lane() / 4] = RowTarget::Of(arguments_.params, segment, row);
-      schedule_.FindSplits(segment);
+  CUTE_DEVICE Sources Prepare(Config::Slot& segment) const {
+    const bool leads = Uniform(segment.leads);
+    Sources queries;
+#pragma unroll
+    for (int n = 0; n < Config::kFragments; ++n) {
+      const int index = n * kFragmentRows + Lane() / 4;
+      const PackedRow row = rows_.RowOf(segment, index);
+      queries[n] = Opaque(rows_.Locate(segment, row));
+      segment.visible[index] = VisibleKeys(arguments_.params, segment.sequence, row.query);
+      if (leads) segment.targets[index] = RowTarget::Of(arguments_.params, segment, row);
     }
+    if (leads) schedule_.FindSplits(segment);
     __syncwarp();
     return queries;
   }
@@ -132,8 +135,7 @@ class Worker {
       auto* const first_rows = shared_.first_rows(id_.warp, arguments_.tile_rows);
       result_.StorePartial(segment.rows, is_last ? shared_.warps[id_.warp].last_rows : first_rows);
       if (Lane() == 0) {
-        shared_.parts[2 * id_.warp + is_last] = {static_cast<uint8_t>(slot), true, segment.leads,
-                                                 segment.splits > 1};
+        shared_.parts[2 * id_.warp + is_last] = {static_cast<uint8_t>(slot), true, segment.leads};
       }
     } else {
       result_.StoreFinal(arguments_, segment);
@@ -144,7 +146,7 @@ class Worker {
   const Arguments& arguments_;
   Config::Shared& shared_;
   Schedule& schedule_;
-  WarpSegment* const segments_;
+  Config::Slot* const segments_;
   const WarpId id_;
   QueryRows<Config> rows_;
   Result<Config> result_;

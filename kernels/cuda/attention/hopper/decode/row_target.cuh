@@ -7,10 +7,10 @@
 #include "kernels/cuda/attention/hopper/decode/partial_row.cuh"
 #include "kernels/cuda/attention/hopper/epilogue.cuh"
 
-namespace kernelwire::cuda::hopper::few_rows {
+namespace kernelwire::cuda::hopper {
 
-// Where a row of a tile goes, and what normalizes it. A warp looks that up before the row's first
-// keys, which leaves little to do after the last.
+// Where a row of a tile goes, and what normalizes it. That can be looked up before the row's
+// keys, which leaves little to do after them.
 struct alignas(8) RowTarget {
   CUTE_DEVICE static RowTarget Of(const AttentionParams& params, const Segment& segment,
                                   PackedRow row) {
@@ -28,6 +28,7 @@ struct alignas(8) RowTarget {
       if (params.v_scale.present()) {
         target.v_scale = PerHead(params.v_scale, batch, segment.key_blocks.kv_head);
       }
+      target.v_scale *= params.dropout < 1 ? __fdividef(1, 1 - params.dropout) : 0;
     }
     return target;
   }
@@ -45,10 +46,16 @@ struct alignas(8) RowTarget {
     return {o, saw_key ? __fdividef(share * v_scale, sum) : 0, params.o.type == DataType::kFloat16};
   }
 
+  CUTE_DEVICE void Store(const AttentionParams& params, int column,
+                         const PartialChunk& chunk) const {
+    if (column >= params.v_head_dim) return;
+    Finish(params, chunk.state, column == 0).Store(column, chunk.output);
+  }
+
   uint16_t* o;
   float* lse;
   float sink;
-  float v_scale;
+  float v_scale;  // With dropout's 1 / (1 - p).
 };
 
-}  // namespace kernelwire::cuda::hopper::few_rows
+}  // namespace kernelwire::cuda::hopper
