@@ -34,6 +34,7 @@ enum class Access : uint8_t {
   // The same between the first and the last aligned address of a row that is only contiguous. The
   // elements before and after go to the first members of the first chunk, one of each to a member.
   kInnerVector,
+  kSerial,  // An element of a contiguous row whose group is one thread.
   kAcross,  // An element of each of several rows that lie side by side.
 };
 
@@ -54,7 +55,7 @@ class Chunk {
   static constexpr int kCount = kMoves * kWidth + kEdges;
   using Values = std::array<float, kCount>;
 
-  __device__ static int Length() { return RowGroup::size() * kShare; }
+  __device__ static int Length() { return Members() * kShare; }
 
   // The one that starts at element `begin` of rows that have `length` elements, and lie as `x`
   // does.
@@ -78,6 +79,23 @@ class Chunk {
     return i < kInner ? first_ + i / kWidth * Step() + i % kAlong : edges_[i - kInner];
   }
 
+  // In each row, the lowest index of an element i for which matches(i), or INT32_MAX.
+  template <typename Matches>
+  __device__ std::array<int, kRows> FindFirst(Matches matches) const {
+    std::array<int, kRows> indices;
+    ForEachIndex<kRows>([&](int row) {
+      unsigned place = kInner;
+      ForEachIndex<kShare>([&](int back) {
+        if (const int i = kInner - kRows + row - back * kRows; matches(i)) place = i;
+      });
+      indices[row] = place < kInner ? first_ + place / kWidth * Step() + place % kAlong : kAbsent;
+    });
+    ForEachEdge([&](int edge) {
+      if (matches(kInner + edge)) indices[0] = min(indices[0], edges_[edge]);
+    });
+    return indices;
+  }
+
   // `padding` stands for the elements past the end. Every type must hold it exactly.
   __device__ Values Load(const Row& row, float padding) const {
     Values values;
@@ -98,7 +116,7 @@ class Chunk {
       if (kWidth == 1 && Has(kCount - 1)) {  // Checks would cost more than the loads.
         ForEachMove<Code>(row, [&](int move, const Code* from) { moves[move] = Move::Read(from); });
       } else {
-        const typename Move::Bits padded = Move::Pack(pad);
+        const auto padded = __float_as_uint(padding) == 0 ? typename Move::Bits{} : Move::Pack(pad);
         ForEachMove<Code>(row, [&](int move, const Code* from) {
           moves[move] = padded;
           if (Has(move * kWidth)) moves[move] = Move::Read(from);
@@ -166,8 +184,11 @@ class Chunk {
     }
   }
 
-  __device__ static int Step() { return RowGroup::size() * kAlong; }
-  __device__ static int64_t Stride(const Row& row) { return kAlong == 1 ? row.stride : 1; }
+  __device__ static int Members() { return kAccess == Access::kSerial ? 1 : RowGroup::size(); }
+  __device__ static int Step() { return Members() * kAlong; }
+  __device__ static int64_t Stride(const Row& row) {
+    return kAccess == Access::kElement || kAccess == Access::kAcross ? row.stride : 1;
+  }
 
   // Calls body(move, its address), also for those past the end.
   template <typename Code, typename Body>

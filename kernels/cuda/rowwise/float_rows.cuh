@@ -8,6 +8,7 @@
 //   static constexpr bool kNeedsWholeRow;  // Its parts then belong to the blocks of one cluster.
 //   static constexpr bool kHasPlainKernels;  // For each type: see Chunk.
 //   Layouts layouts() const;
+//   bool writes_rows() const;  // With kNeedsWholeRow: whether its y has x's dimensions.
 //   bool writes_float32() const;  // For FollowEarlierKernels.
 //   template <typename Share> void Run(const RowTask&) const;
 
@@ -20,6 +21,7 @@
 #include "kernels/common/scalar_math.h"
 #include "kernels/cuda/overlapped_launch.cuh"
 #include "kernels/cuda/rowwise/row_task.cuh"
+#include "kernels/cuda/rowwise/staged_rows.cuh"
 
 namespace kernelwire::cuda {
 
@@ -106,14 +108,8 @@ inline std::optional<RowSpace> FloatRowSpace(DataType number, int whole,
 
 namespace float_rows_internal {
 
-inline constexpr int kLargeShare = 4 * kFragmentSize;
 // Several such blocks share a processor, so one can load while another waits for its cluster.
 inline constexpr int64_t kThreadsInCluster = 256;
-
-// An op that writes rows holds a share while it moves another. With fewer registers it would spill.
-template <typename Share, typename Op>
-constexpr int kRegisters =
-    Share::kCount >= kLargeShare && Op::kNeedsWholeRow && !Share::kIsPlain ? 80 : 64;
 
 template <typename Share, typename Op>
 __global__ void __maxnreg__((kRegisters<Share, Op>))
@@ -128,6 +124,22 @@ inline unsigned MembersFor(int64_t needed) {
   return needed > kWarpSize ? RoundUp(needed, kWarpSize) : PowerOfTwoFor(needed, kWarpSize);
 }
 
+// An op that holds nothing needs only enough members to fill the device. Each of the `groups` has
+// `shares` to read.
+template <typename Share>
+int64_t MembersThatFill(int64_t groups, int64_t shares, bool is_alone) {
+  constexpr int64_t kEnoughThreads = 1 << 17;  // About as many as run at once.
+  constexpr int64_t kLeastMembers = 8;         // They read a cache line together.
+  constexpr int64_t kMostSharesEach = 8;
+  const int64_t filling = std::max<int64_t>(kEnoughThreads / groups, 1);
+  // Single elements keep too few bytes in flight, and gain from more threads than that.
+  if (Share::kAccess == Access::kElement) return is_alone ? shares : filling;
+  const int64_t one_wave = std::bit_floor<uint64_t>(filling);
+  if (!is_alone) return one_wave;
+  // Long threads would leave a last wave mostly idle. Two shares each halve the time for set-up.
+  return std::max(one_wave * kMostSharesEach >= shares ? one_wave : shares / 2, kLeastMembers);
+}
+
 // `least_across` neighbouring groups take neighbouring rows, or more if the groups are small.
 template <typename Share, typename Op>
 cudaError_t LaunchAs(const Op& op, const RowSpace& space, int64_t parts, unsigned least_across,
@@ -135,7 +147,6 @@ cudaError_t LaunchAs(const Op& op, const RowSpace& space, int64_t parts, unsigne
   constexpr auto kKernel = FloatRowsKernel<Share, Op>;
   constexpr unsigned kLeastThreads = 128;
   constexpr int64_t kFewBlocks = 128;
-  constexpr int64_t kEnoughThreads = 1 << 17;
 
   const int64_t groups = space.rows() / Share::kRows;
   const int64_t least_blocks = CeilDiv(groups, least_across);
@@ -154,9 +165,10 @@ cudaError_t LaunchAs(const Op& op, const RowSpace& space, int64_t parts, unsigne
         std::clamp<int64_t>((is_alone ? 1 : 2) * kFewBlocks / least_blocks, 1, kMaxClusterBlocks));
     parts = cluster_blocks =
         PowerOfTwoFor(CeilDiv(space.length(), most_members * Share::kShare), most);
-  } else if (!Op::kNeedsWholeRow &&
-             !is_alone) {  // It holds nothing, so members only fill the device.
-    most_members = PowerOfTwoFor(kEnoughThreads / (groups * parts), most_members);
+  } else if constexpr (!Op::kNeedsWholeRow) {
+    const int64_t shares = CeilDiv(space.length(), parts * Share::kShare);
+    most_members =
+        PowerOfTwoFor(MembersThatFill<Share>(groups * parts, shares, is_alone), most_members);
   }
   const RowGrid grid(space, parts);
   // The fewest members that take the part in the fewest chunks.
@@ -207,7 +219,6 @@ std::optional<cudaError_t> LaunchPlain(const Op& op, const RowSpace& space, bool
 template <typename Op>
 cudaError_t LaunchFloatRowOp(const Op& op, const RowSpace& space, int64_t parts, LaunchSite site) {
   using enum Access;
-  using float_rows_internal::kLargeShare;
   using float_rows_internal::LaunchAs;
   using float_rows_internal::LaunchPlain;
   constexpr int kWidth = kFragmentSize;
@@ -238,6 +249,15 @@ cudaError_t LaunchFloatRowOp(const Op& op, const RowSpace& space, int64_t parts,
   const bool small_shares =
       length < 2 * kLargeShare ||
       (space.rows() * space.length() <= kFewElements && length <= RowGroup::kMaxThreads * kWidth);
+  if constexpr (Op::kNeedsWholeRow) {
+    if (length > RowGroup::kMaxThreads * kLargeShare && layouts.inner_vectors) {
+      const std::optional<cudaError_t> error =
+          layouts.vectors && length % kWidth == 0
+              ? LaunchLongRows<Chunk<kVector, kWidth, kLargeShare / kWidth>>(op, space, site)
+              : LaunchLongRows<Chunk<kInnerVector, kWidth, kLargeShare / kWidth>>(op, space, site);
+      if (error) return *error;
+    }
+  }
   if constexpr (Op::kHasPlainKernels) {
     if (layouts.vectors && layouts.one_type && parts == 1 && space.dim(0) == space.rows()) {
       using enum DataType;
@@ -256,6 +276,9 @@ cudaError_t LaunchFloatRowOp(const Op& op, const RowSpace& space, int64_t parts,
     return small_shares
                ? LaunchAs<Chunk<kVector, kWidth, 1>>(op, space, parts, 1, site)
                : LaunchAs<Chunk<kVector, kWidth, kLargeShare / kWidth>>(op, space, parts, 1, site);
+  }
+  if (layouts.inner_vectors && parts == 1 && space.rows() * length > kFewElements) {
+    if (const auto error = LaunchShortRows(op, space, site)) return *error;
   }
   if (small_shares) return LaunchAs<Chunk<kElement, 1, kWidth>>(op, space, parts, 1, site);
   // The edges of a row need a member for each element of a vector.

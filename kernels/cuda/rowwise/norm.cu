@@ -13,6 +13,7 @@ struct Norm {
   static constexpr bool kNeedsWholeRow = true;
   static constexpr bool kHasPlainKernels = true;
 
+  static bool writes_rows() { return true; }
   Layouts layouts() const {
     Layouts layouts = LayoutsOf(x, y, kRowsAcross);
     for (const RowView& weights : {scale, bias}) {
@@ -50,24 +51,29 @@ struct Norm {
     if constexpr (Share::kIsPlain) values = Share(in, 0, task.length()).Load(in, 0);
     float center = 0;
     float factor = 0;
+    const auto subtract_center = [&](const Share& chunk) {
+      if (!centered) return;
+      ForEachIndex<Share::kCount>([&](int i) { values[i] -= chunk.Has(i) ? center : 0; });
+    };
     // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.
 #pragma unroll 1
     for (int power = centered ? 1 : 2; power <= 2; ++power) {
       float sum = 0;
       task.ForEachChunk<Share>(in, [&](const Share& chunk) {
         if (!Share::kIsPlain && (!is_held || power == 1 || !centered)) values = chunk.Load(in, 0);
-        const auto square = [&](int i) {
-          return chunk.Has(i) ? (values[i] - center) * (values[i] - center) : 0;
-        };
-        sum += power == 1 ? MergeTerms<Share>([&](int i) { return values[i]; }, Plus())[0]
-                          : MergeTerms<Share>(square, Plus())[0];
+        if (power == 1) {
+          sum += MergeTerms<Share>([&](int i) { return values[i]; }, Plus())[0];
+        } else {
+          subtract_center(chunk);
+          sum += MergeTerms<Share>([&](int i) { return values[i] * values[i]; }, Plus())[0];
+        }
       });
       const float average = RowGroup::ReduceCluster(RowGroup::Reduce(sum, Plus()), Plus()) / count;
       if (power == 1) center = average;
       factor = Rsqrt(average + epsilon);
     }
 
-    task.ForEachChunk<Share>(in, [&](const Share& chunk) {
+    task.ForEachChunkBackwards<Share>(in, [&](const Share& chunk) {
       const auto read = [&](const RowView& weights, auto visit) {
         if constexpr (Share::kAccess == Access::kInnerVector) {
           chunk.ReadUnaligned(task.Part(weights), visit);
@@ -75,8 +81,11 @@ struct Norm {
           chunk.Read(task.Part(weights), 0, visit);
         }
       };
-      if (!is_held) values = chunk.Load(in, 0);
-      ForEachIndex<Share::kCount>([&](int i) { values[i] = (values[i] - center) * factor; });
+      if (!is_held) {
+        values = chunk.Load(in, 0);
+        subtract_center(chunk);
+      }
+      ForEachIndex<Share::kCount>([&](int i) { values[i] *= factor; });
       if constexpr (kIsShort && Share::kIsPlain) {
         ForEachIndex([&](int i) { values[i] = __fmul_rn(values[i], scales[i]) + biases[i]; });
       } else {

@@ -90,13 +90,13 @@ struct Argmax {
     task.ForEachChunk<Share>(in, [&](const Share& chunk) {
       const typename Share::Values values = chunk.Load(in, Bottom<float>());
       const auto largest = MergeTerms<Share>([&](int i) { return values[i]; }, Larger());
+      // Padding wins no tie, since it comes after the first element.
+      const auto indices = chunk.FindFirst([&](int i) { return values[i] == largest[i % kRows]; });
       PerRow<Share, Best> found;
-      ForEachIndex<kRows>([&](int row) { found[row] = {largest[row], INT32_MAX}; });
-      // Padding wins no tie, since its indices are above the first element's.
-      ForEachIndex<Share::kCount>([&](int i) {
-        Best& first = found[i % kRows];
-        if (values[i] == first.value || std::isnan(values[i]))
-          first.index = min(first.index, chunk.IndexOf(i));
+      ForEachIndex<kRows>([&](int row) {
+        found[row] = {largest[row], indices[row]};
+        if (!std::isnan(largest[row])) return;
+        found[row].index = chunk.FindFirst([&](int i) { return std::isnan(values[i]); })[row];
       });
       best = better(best, found);
     });

@@ -10,6 +10,14 @@
 
 namespace kernelwire::cuda {
 
+// The most elements that a thread holds.
+inline constexpr int kLargeShare = 4 * kFragmentSize;
+
+// An op that writes rows holds a share while it moves another. With fewer registers it would spill.
+template <typename Share, typename Op>
+constexpr int kRegisters =
+    Share::kCount >= kLargeShare && Op::kNeedsWholeRow && !Share::kIsPlain ? 80 : 64;
+
 // A group's part of its row, or of its `rows` neighbouring rows. blockIdx.y counts the parts. A
 // group past the last row gets an empty one, since it still has to reach the barriers.
 class RowTask {
@@ -54,6 +62,20 @@ class RowTask {
     } else {
 #pragma unroll 1
       for (int at = 0; at < length_; at += Share::Length()) visit(Share(x, at, length_));
+    }
+  }
+
+  // For a later pass, which finds the chunks that were read last still in the cache.
+  template <typename Share, typename Visit>
+  __device__ void ForEachChunkBackwards(const Row& x, Visit visit) const {
+    if constexpr (Share::kIsPlain) {
+      visit(Share(x, 0, length_));
+    } else {
+      int at = 0;
+#pragma unroll 1
+      while (at < length_) at += Share::Length();
+#pragma unroll 1
+      while ((at -= Share::Length()) >= 0) visit(Share(x, at, length_));
     }
   }
 

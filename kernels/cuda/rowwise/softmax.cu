@@ -35,9 +35,8 @@ struct Softmax {
   static constexpr bool kNeedsWholeRow = true;
   static constexpr bool kHasPlainKernels = true;
 
-  Layouts layouts() const {
-    return LayoutsOf(x, result == Result::kLogSumExp ? x : y, kRowsAcross);
-  }
+  bool writes_rows() const { return result != Result::kLogSumExp; }
+  Layouts layouts() const { return LayoutsOf(x, writes_rows() ? y : x, kRowsAcross); }
 
   __device__ bool writes_float32() const { return y.type == DataType::kFloat32; }
 
@@ -56,12 +55,10 @@ struct Softmax {
         own[row].largest = Max(before.largest, largest[row]);
         own[row].sum *= before.ScaleTo(own[row]);
       });
-      const auto exponentiate = [&](int i) {
-        const float power = QuickExp(values[i] - own[i % kRows].shift());
-        if (!is_logarithmic) values[i] = power;
-        return power;
-      };
-      const auto sums = MergeTerms<Share>(exponentiate, Plus());
+      const auto power = [&](int i) { return QuickExp(values[i] - own[i % kRows].shift()); };
+      const auto sums =
+          is_logarithmic ? MergeTerms<Share>(power, Plus())
+                         : MergeTerms<Share>([&](int i) { return values[i] = power(i); }, Plus());
       ForEachIndex<kRows>([&](int row) { own[row].sum += sums[row]; });
     });
     const PerRow<Share, ExpSum> whole = OverRows<Share>(own);
@@ -76,12 +73,13 @@ struct Softmax {
     const bool is_held = task.IsOneChunk<Share>();
     PerRow<Share> factors;  // Or what to subtract.
     ForEachIndex<kRows>([&](int row) {
-      const float share = (is_held ? own[row].ScaleTo(whole[row]) : 1) / whole[row].sum;
+      const float share =
+          (is_held ? own[row].ScaleTo(whole[row]) : 1) * QuickReciprocal(whole[row].sum);
       factors[row] = is_logarithmic                  ? std::log(whole[row].sum)
                      : whole[row].largest == kLowest ? 0
                                                      : share;
     });
-    task.ForEachChunk<Share>(in, [&](const Share& chunk) {
+    task.ForEachChunkBackwards<Share>(in, [&](const Share& chunk) {
       const auto update = [&](auto function) {
         ForEachIndex<Share::kCount>([&](int i) { values[i] = function(values[i], i % kRows); });
       };

@@ -20,6 +20,8 @@ SHAPES += [(5400, 197), (3, 50_257), (1, 140_000)]
 SHAPES += [(2800, 384), (160, 6664)]
 # Short rows with and without vectors of float32, and many rows that each take a cluster.
 SHAPES += [(300, 12), (90, 77), (130, 16_392)]
+# Rows that pass through shared memory: many short ones without vectors, and many long ones.
+SHAPES += [(13_701, 77), (50_001, 21), (129, 36_001)]
 OTHER_AXES = [((70, 3, 9), 0), ((2, 300, 5), 1), ((600, 40), 0), ((3, 5, 136), 1), ((9000, 8), 0)]
 
 
@@ -76,6 +78,21 @@ def test_layer_norm_gives_its_statistics(client, rng, dtype):
     outputs = client.compile(g)(x=x)
     for name, expected in zip(names, reference.layer_norm(x, axis=1), strict=True):
         assert_accurate(outputs[name], expected, sum_length=120, label=name)
+
+
+@pytest.mark.sanitize
+def test_rows_in_shared_memory_need_no_aligned_ends(client, rng):
+    for rows, length in [(13_702, 77), (128, 36_001)]:
+        x = normal(rng, (rows, length), BFLOAT16)
+        y = call(client, lambda g, x: g.reduce("max", x[1:], 1), x).y
+        np.testing.assert_array_equal(y, x[1:].max(1))
+        y = call(client, lambda g, x: g.softmax(x), x).y
+        assert_accurate(y, reference.softmax(x, -1), sum_length=length + 8)
+
+
+def test_many_short_rows_take_weights_that_broadcast(client, rng):
+    x = normal(rng, (13_701, 77), BFLOAT16)
+    check_norms(client, x, normal(rng, (1,), BFLOAT16), normal(rng, (len(x), 1), BFLOAT16))
 
 
 def test_a_large_mean_does_not_swamp_the_variance(client):
@@ -157,6 +174,16 @@ def test_log_softmax_and_log_sum_exp_are_one_kernel_each(client, rng, dtype, sha
     lse = np.logaddexp.reduce(x.astype(np.float64), axis, keepdims=True)
     assert_accurate(outputs["lse"], lse, sum_length=shape[axis] + 8)
     assert_accurate(outputs["log_softmax"], x.astype(np.float64) - lse, sum_length=shape[axis] + 8)
+
+
+def test_a_log_sum_exp_may_have_the_row_stride_of_x(client, rng):
+    x = normal(rng, (70_001, 15), np.float32)
+
+    def formula(g, x):
+        return list(logarithms(g, x, 1, np.float32))[-1]
+
+    lse = np.logaddexp.reduce(x.astype(np.float64), 1, keepdims=True)
+    assert_accurate(call(client, formula, x, strides=[15, 1]).y, lse, sum_length=23)
 
 
 def test_fused_logarithms_of_extreme_rows_are_what_their_formulas_give(client):
