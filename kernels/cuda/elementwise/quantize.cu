@@ -8,6 +8,7 @@
 
 #include "kernels/common/indexing/extent.h"
 #include "kernels/common/scalar_math.h"
+#include "kernels/cuda/elementwise/divisor.cuh"
 #include "kernels/cuda/elementwise/quantize.h"
 #include "kernels/cuda/for_each.h"
 #include "kernels/cuda/overlapped_launch.cuh"
@@ -42,17 +43,37 @@ struct Codes {
   }
 
   // As Quantization::Quantize and a saturating store.
-  __device__ static Bits Of(float quotient, float zero) {
-    if constexpr (IsFloat(kType)) {
-      const float number = zero == 0 ? quotient : quotient + zero;
+  __device__ static Bits Of(const Fragment<float>& quotients, const Fragment<float>& zeros) {
+    Bits bits = 0;
+    ForEachIndex<kFragmentSize / 2>([&](int pair) {
+      const int i = 2 * pair;
+      bits |= Bits{OfPair({quotients[i], quotients[i + 1]}, {zeros[i], zeros[i + 1]})} << i * kBits;
+    });
+    return bits;
+  }
+
+ private:
+  // Adding +0 would lose the sign of -0.
+  __device__ static float Shifted(float quotient, float zero) {
+    return quotient + (zero == 0 ? -0.0F : zero);
+  }
+
+  __device__ static uint32_t OfPair(float2 quotients, float2 zeros) {
 #if __CUDA_ARCH__ >= 900
-      if constexpr (kType == DataType::kFp8E4M3) {
-        uint16_t pair;
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(number));
-        return pair;
-      }
+    if constexpr (kType == DataType::kFp8E4M3) {
+      uint16_t pair;
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(pair)
+          : "f"(Shifted(quotients.y, zeros.y)), "f"(Shifted(quotients.x, zeros.x)));
+      return pair;
+    }
 #endif
-      return EncodeSaturated(kType, number);
+    return OfOne(quotients.x, zeros.x) | OfOne(quotients.y, zeros.y) << kBits;
+  }
+
+  __device__ static uint32_t OfOne(float quotient, float zero) {
+    if constexpr (IsFloat(kType)) {
+      return EncodeSaturated(kType, Shifted(quotient, zero));
     } else {
       // The sum's last place is 1, so it rounds, and its low bits are the integer.
       constexpr float kRounder = 0x1.8p23F;
@@ -86,52 +107,82 @@ struct Params {
   bool shares_scale;  // Whether a fragment has only one.
 };
 
-using SharedScales = std::array<float, kFragments>;
-
-// The scale of each of the thread's fragments, which start at index_of(fragment). Loading each
-// where it is used would wait for them in turn.
-template <typename IndexOf>
-__device__ SharedScales LoadSharedScales(const Params& params, IndexOf index_of) {
-  SharedScales scales;
-  const auto offset = [&](int fragment) {
-    return params.ScaleOffset(min(index_of(fragment), static_cast<uint32_t>(params.volume - 1)));
-  };
-  if (!IsFloatRowType(params.scales.type)) {
-    ForEachIndex<kFragments>([&](int i) { scales[i] = params.scales.Load<float>(offset(i)); });
-    return scales;
+// The scale of each of a thread's fragments, if they share one. They are widened only when used, so
+// that they load while the elements do.
+class SharedScales {
+ public:
+  // The fragments start at index_of(fragment).
+  template <typename IndexOf>
+  __device__ SharedScales(const Params& params, IndexOf index_of) : type_(params.scales.type) {
+    if (!params.shares_scale) return;
+    const auto load = [&](auto code_at) {
+      const auto last = static_cast<uint32_t>(params.volume - 1);
+      ForEachIndex<kFragments>(
+          [&](int i) { codes_[i] = code_at(params.ScaleOffset(min(index_of(i), last))); });
+    };
+    if (IsHalf(type_)) {
+      load([&](uint32_t at) { return static_cast<const uint16_t*>(params.scales.data)[at]; });
+    } else if (type_ == DataType::kFloat32) {
+      load([&](uint32_t at) { return static_cast<const uint32_t*>(params.scales.data)[at]; });
+    } else {
+      load([&](uint32_t at) { return __float_as_uint(params.scales.Load<float>(at)); });
+    }
   }
-  WithFloatRowType(params.scales.type, [&](auto type) {
-    using Element = Packed<decltype(type)::value, 1>;
-    ForEachIndex<kFragments>([&](int i) {
-      const auto* codes = static_cast<const typename Element::Code*>(params.scales.data);
-      Element::Unpack(codes[offset(i)], [&](int, float scale) { scales[i] = scale; });
-    });
-  });
-  return scales;
-}
 
-// Calls visit(i, scale, zero point) for each element of the fragment that starts at `index`.
+  __device__ float operator[](int fragment) const {
+    float scale;
+    WithFloatRowType(type_, [&](auto type) {
+      Packed<decltype(type)::value, 1>::Unpack(codes_[fragment], [&](int, float x) { scale = x; });
+    });
+    return scale;
+  }
+
+ private:
+  DataType type_;
+  std::array<uint32_t, kFragments> codes_ = {};
+};
+
+// Calls visit(scales, zero points) for the fragment that starts at `index`.
 template <DataType kType, typename Visit>
 __device__ void WithScales(const Params& params, uint32_t index, float shared_scale, Visit visit) {
   using Bits = typename Codes<kType>::Bits;
+  Fragment<float> zeros;
   if (params.shares_scale) {
     const float zero =
         params.zero_points == nullptr
             ? 0
             : LoadElement<float>(params.zero_points, kType, params.ScaleOffset(index));
-    return ForEachIndex([&](int i) { visit(i, shared_scale, zero); });
+    ForEachIndex([&](int i) { zeros[i] = zero; });
+    return visit(shared_scale, zeros);
   }
   const uint32_t offset = params.ScaleOffset(index);
   const Fragment<float> scales = params.scales.LoadFragment<float>(offset);
-  const Bits zeros = params.zero_points == nullptr
+  const Bits codes = params.zero_points == nullptr
                          ? 0
                          : static_cast<const Bits*>(params.zero_points)[offset / kFragmentSize];
-  ForEachIndex([&](int i) { visit(i, scales[i], Codes<kType>::At(zeros, i)); });
+  ForEachIndex([&](int i) { zeros[i] = Codes<kType>::At(codes, i); });
+  visit(scales, zeros);
+}
+
+__device__ float ScaleAt(float shared_scale, int /*i*/) { return shared_scale; }
+__device__ float ScaleAt(const Fragment<float>& scales, int i) { return scales[i]; }
+
+template <typename Scales>
+__device__ Fragment<float> Quotients(Fragment<float> values, const Scales& scales) {
+  if constexpr (std::is_same_v<Scales, float>) {
+    if (Divisor::IsExactFor(scales)) {
+      const Divisor divisor(scales);
+      ForEachIndex([&](int i) { values[i] = values[i] / divisor; });
+      return values;
+    }
+  }
+  ForEachIndex([&](int i) { values[i] /= ScaleAt(scales, i); });
+  return values;
 }
 
 // A block takes one chunk of the tensor, which is one long row to it.
 template <DataType kType, bool kQuantizes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 7)
     QuantizationKernel(const __grid_constant__ Params params) {
   using Bits = typename Codes<kType>::Bits;
   FollowEarlierKernels(!kQuantizes && params.wide.type == DataType::kFloat32);
@@ -142,9 +193,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto index_of = [&](int fragment) -> uint32_t {
     return begin + chunk.IndexOf(fragment * kFragmentSize);
   };
-  const auto load_scales = [&] {
-    return params.shares_scale ? LoadSharedScales(params, index_of) : SharedScales{};
-  };
+  const SharedScales scales(params, index_of);
   const auto for_each_fragment = [&](auto body) {
     ForEachIndex<kFragments>([&](int fragment) {
       const uint32_t index = index_of(fragment);
@@ -155,25 +204,24 @@ __global__ void __launch_bounds__(kThreads)
 
   if constexpr (kQuantizes) {
     const Share::Values values = chunk.Load(wide, 0);
-    const SharedScales scales = load_scales();
     for_each_fragment([&](int fragment, uint32_t index, Bits& stored) {
-      Bits bits = 0;
-      WithScales<kType>(params, index, scales[fragment], [&](int i, float scale, float zero) {
-        const float quotient = values[fragment * kFragmentSize + i] / scale;
-        bits |= Codes<kType>::Of(quotient, zero) << i * Codes<kType>::kBits;
+      Fragment<float> own;
+      ForEachIndex([&](int i) { own[i] = values[fragment * kFragmentSize + i]; });
+      WithScales<kType>(params, index, scales[fragment], [&](const auto& by, const auto& zeros) {
+        stored = Codes<kType>::Of(Quotients(own, by), zeros);
       });
-      stored = bits;
     });
   } else {
     std::array<Bits, kFragments> loaded = {};
     for_each_fragment(
         [&](int fragment, uint32_t, const Bits& stored) { loaded[fragment] = stored; });
-    const SharedScales scales = load_scales();
     Share::Values values = {};
     for_each_fragment([&](int fragment, uint32_t index, const Bits&) {
-      WithScales<kType>(params, index, scales[fragment], [&](int i, float scale, float zero) {
-        values[fragment * kFragmentSize + i] =
-            (Codes<kType>::At(loaded[fragment], i) - zero) * scale;
+      WithScales<kType>(params, index, scales[fragment], [&](const auto& by, const auto& zeros) {
+        ForEachIndex([&](int i) {
+          values[fragment * kFragmentSize + i] =
+              (Codes<kType>::At(loaded[fragment], i) - zeros[i]) * ScaleAt(by, i);
+        });
       });
     });
     chunk.Store(wide, values);

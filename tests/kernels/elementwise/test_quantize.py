@@ -101,6 +101,16 @@ def test_ties_go_to_even_before_the_zero_point_is_added(client):
     assert result.y.tolist() == [1, 3, 3, 1, -1, 127, -128, 0]
 
 
+@pytest.mark.parametrize("dtype", [np.int8, E4M3])
+def test_quotients_next_to_a_tie_round_as_a_division_does(client, rng, dtype):
+    scale = np.ldexp(rng.uniform(-2, 2, 500), rng.integers(-140, 120, 500)).astype(np.float32)
+    ties = scale[:, None] * (np.arange(-64, 64, dtype=np.float32) + 0.5)
+    x = np.hstack([np.nextafter(ties, -np.inf), ties, np.nextafter(ties, np.inf)])
+    result = call(client, lambda g, *xs: g.quantize(*xs, axis=0, dtype=dtype), x, scale)
+    expected = reference.quantize(x, scale, None, dtype, axis=0, block_size=0)
+    assert_same_bits(result.y, expected, inputs=x)
+
+
 def test_nan_stays_nan_in_fp8(client):
     x = np.full(11, np.nan, BFLOAT16)
     assert np.isnan(call(client, lambda g, x: g.quantize(x, 2.0, dtype=E4M3), x).y).all()
