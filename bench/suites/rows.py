@@ -27,8 +27,6 @@ class Case:
     peer: Callable[..., torch.Tensor]
     # Inputs of which the op reads only as much as it writes.
     looked_up: tuple[str, ...] = ()
-    # How often it moves the bytes of its output besides, for two ops with a result between them.
-    more_passes: int = 0
 
 
 def _random(dtype: torch.dtype = BF16, **shapes: tuple[int, ...]) -> Callable[[], Tensors]:
@@ -73,7 +71,6 @@ def _norms() -> Iterator[Case]:
             _random(x=shape, r=shape, w=shape[-1:], b=shape[-1:]),
             lambda g, x, r, w, b: g.layer_norm(x + r, w, b),
             lambda x, r, w, b: functional.layer_norm(x + r, w.shape, w, b),
-            more_passes=2,
         )
 
 
@@ -236,9 +233,7 @@ def time_case(report: Report, case: Case) -> None:
     sets = rotation(case.inputs)
     plan = CompiledGraph(case.formula, sets[0])
     read = (plan.output if name in case.looked_up else t for name, t in sets[0].items())
-    work = Work(
-        size_bytes=(1 + case.more_passes) * plan.output.nbytes + sum(t.nbytes for t in read)
-    )
+    work = Work(size_bytes=plan.output.nbytes + sum(t.nbytes for t in read))
     theirs = report.time(case.name, "torch", case.peer, sets, work)
     ours = report.time(case.name, OURS, plan, sets, work)
     _check(case, plan.output, sets[-1])

@@ -156,17 +156,30 @@ def both_norms(g, x, h, scales):
     return {"total": total, "y": g.rms_norm(total)}
 
 
+def encoder_norm(g, x, h, scales):
+    return {"y": g.layer_norm(x + h, scales[0], scales[1])}
+
+
+def sum_and_layer_norm(g, x, h, scales):
+    total = x + h
+    return {"total": total, "y": g.layer_norm(total)}
+
+
 def residual_inputs(rng, shape, dtype):
     x, h = normal(rng, dtype, 2, *shape)
     return {"x": x, "h": h, "scales": normal(rng, dtype, 2, shape[-1])}
 
 
-@pytest.mark.parametrize("formula", [pre_norm, post_norm, both_norms])
+@pytest.mark.parametrize(
+    "formula", [pre_norm, post_norm, both_norms, encoder_norm, sum_and_layer_norm]
+)
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
         pytest.param((1, 3840), BFLOAT16, marks=pytest.mark.sanitize),
         pytest.param((2, 70, 264), np.float16, marks=pytest.mark.sanitize),
+        pytest.param((133, 72), BFLOAT16, marks=pytest.mark.sanitize),
+        ((3, 8), np.float16),
         ((2, 18944), BFLOAT16),
     ],
     ids=str,

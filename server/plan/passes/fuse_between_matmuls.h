@@ -12,9 +12,9 @@ namespace kernelwire {
 // operation's node is the RoPE or else an append, and its fusion has all the parts.
 void FuseRopeAndAppends(SupportsFusion supports, Program& program);
 
-// Fuses a residual add with the RMS norm of an addend, and with the RMS norm or the dynamic
-// quantize of the sum. The operation writes the sum too. Its chain and then its node are the fused
-// nodes in order, and its fusion has the other addend as the residual.
+// Fuses a residual add with the RMS norm of an addend, and with the norm or the dynamic quantize of
+// the sum. The operation's chain and then its node are the fused nodes in order, and its fusion has
+// the other addend as the residual. The add keeps its output only if something else reads the sum.
 void FuseResidualsAndNorms(SupportsFusion supports, Program& program);
 
 }  // namespace kernelwire

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/plan/ir/dataflow.h"
 #include "server/plan/passes/fuse_between_matmuls.h"
 #include "server/plan/passes/fuser.h"
 
@@ -13,7 +14,7 @@ namespace {
 class ResidualFusionPass {
  public:
   ResidualFusionPass(SupportsFusion supports, Program& program)
-      : instructions_(program.instructions), fuser_(supports, program) {}
+      : instructions_(program.instructions), dataflow_(program), fuser_(supports, program) {}
 
   // As Gemma has one at the end of each block.
   void TakeNormOfAddend(int position) {
@@ -43,8 +44,10 @@ class ResidualFusionPass {
 
     operation.fusion.residual = add.fusion.residual.value_or(add.node.pointwise().inputs(1));
     operation.chain.insert(operation.chain.begin(), add.node);
+    const bool keeps_sum = !dataflow_.IsSeenOnlyBy(1, instructions_[*writer].writes.front());
+    if (!keeps_sum) operation.chain.front().mutable_pointwise()->clear_output();
     operation.chain.insert(operation.chain.begin(), add.chain.begin(), add.chain.end());
-    Fuse(*writer, position, std::move(operation), /*keeps_result=*/true, "residual");
+    Fuse(*writer, position, std::move(operation), keeps_sum, "residual");
   }
 
  private:
@@ -74,6 +77,7 @@ class ResidualFusionPass {
   }
 
   const std::vector<Instruction>& instructions_;
+  const Dataflow dataflow_;
   Fuser fuser_;
 };
 
@@ -85,7 +89,8 @@ void FuseResidualsAndNorms(SupportsFusion supports, Program& program) {
     const Instruction& instruction = program.instructions[position];
     if (instruction.Runs(v1::Node::kPointwise)) {
       pass.TakeNormOfAddend(position);
-    } else if (instruction.Runs(v1::Node::kRmsNorm) || instruction.Runs(v1::Node::kQuantize)) {
+    } else if (instruction.Runs(v1::Node::kRmsNorm) || instruction.Runs(v1::Node::kLayerNorm) ||
+               instruction.Runs(v1::Node::kQuantize)) {
       pass.TakeAdd(position);
     }
   }

@@ -1,9 +1,12 @@
-// A block takes one row, and reads it once. Thread t holds vectors t, t + threads, and so on, so
-// that the lanes of a warp hold adjacent ones, and find a block's largest magnitude by shuffles.
+// A group of threads takes one row, and reads it once. Member t holds vectors t, t + members, and
+// so on, so that the lanes of a warp hold adjacent ones, and find a block's largest magnitude by
+// shuffles.
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 
+#include "kernels/cuda/elementwise/divisor.cuh"
 #include "kernels/cuda/elementwise/hopper/fused_rows.h"
 #include "kernels/cuda/hopper/launch.cuh"
 #include "kernels/cuda/matmul/hopper/activate.cuh"
@@ -21,102 +24,139 @@ static_assert(kVectorElements == kLeastQuantizedBlock);
 // A thread's part of a row. Vectors past the row's end are zeros.
 using RowPart = uint4[kVectorsPerThread];
 
-CUTE_DEVICE int IndexOf(int vector) { return static_cast<int>(vector * blockDim.x + threadIdx.x); }
+// The threads that share a row: a whole block, or a power of two of one warp's lanes.
+class Group {
+ public:
+  CUTE_DEVICE Group(const FusedRows& args, int member_bits)
+      : members_(1 << member_bits),
+        rank_(static_cast<int>(threadIdx.x) & (members_ - 1)),
+        row_(blockIdx.x * (blockDim.x >> member_bits) + (threadIdx.x >> member_bits)),
+        vectors_(row_ < args.rows ? args.length / kVectorElements : 0) {}
 
-CUTE_DEVICE bool IsInRow(const FusedRows& args, int vector) {
-  return IndexOf(vector) * kVectorElements < args.length;
-}
+  CUTE_DEVICE uint32_t row() const { return row_; }
+  CUTE_DEVICE int IndexOf(int vector) const { return vector * members_ + rank_; }
+  CUTE_DEVICE bool Has(int vector) const { return IndexOf(vector) < vectors_; }
 
-CUTE_DEVICE uint4* RowOf(const FusedRows::Rows& rows) {
-  return reinterpret_cast<uint4*>(static_cast<uint16_t*>(rows.data) + blockIdx.x * rows.stride);
-}
-
-CUTE_DEVICE void Load(const FusedRows& args, const FusedRows::Rows& from, RowPart& part) {
-  const uint4* row = RowOf(from);
+  // Calls visit(vector) for those that are in the row.
+  template <typename Visit>
+  CUTE_DEVICE void ForEachVector(Visit visit) const {
 #pragma unroll
-  for (int v = 0; v < kVectorsPerThread; ++v) {
-    part[v] = make_uint4(0, 0, 0, 0);
-    if (IsInRow(args, v)) part[v] = row[IndexOf(v)];
-  }
-}
-
-CUTE_DEVICE void Store(const FusedRows& args, const FusedRows::Rows& to, const RowPart& part) {
-  uint4* row = RowOf(to);
-#pragma unroll
-  for (int v = 0; v < kVectorsPerThread; ++v) {
-    if (IsInRow(args, v)) row[IndexOf(v)] = part[v];
-  }
-}
-
-// One block does it, since more would queue for the same lines.
-CUTE_DEVICE void PrefetchScale(const FusedRows& args, const FusedRows::RmsNorm& norm) {
-  if (blockIdx.x != 0 || norm.scale.data == nullptr) return;
-  for (int v = 0; IsInRow(args, v); ++v) {
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(RowOf(norm.scale) + IndexOf(v)));
-  }
-}
-
-// Replaces each vector in the row by change(vector) * factors, or without them by change(vector).
-template <DataType kType, typename Change>
-CUTE_DEVICE void Multiply(const FusedRows& args, RowPart& part, Change change, bool has_factors,
-                          const RowPart& factors) {
-#pragma unroll
-  for (int v = 0; v < kVectorsPerThread; ++v) {
-    if (!IsInRow(args, v)) continue;
-    FloatVector<kType> vector(part[v]);
-    change(vector.elements);
-    if (has_factors) {
-      const FloatVector<kType> other(factors[v]);
-#pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) vector.elements[i] *= other.elements[i];
+    for (int v = 0; v < kVectorsPerThread; ++v) {
+      if (Has(v)) visit(v);
     }
-    part[v] = vector.Round();
   }
-}
 
-template <DataType kType>
-CUTE_DEVICE void Normalize(const FusedRows& args, const FusedRows::RmsNorm& norm, RowPart& part) {
-  RowPart scale = {};
-  if (norm.scale.data != nullptr) Load(args, norm.scale, scale);
-  float sum = 0;
-#pragma unroll
-  for (const uint4& codes : part) {
-    const FloatVector<kType> vector(codes);
-#pragma unroll
-    for (const float element : vector.elements) sum += element * element;
+  CUTE_DEVICE uint4* At(const FusedRows::Rows& rows, int vector) const {
+    return reinterpret_cast<uint4*>(static_cast<uint16_t*>(rows.data) + row_ * rows.stride) +
+           IndexOf(vector);
   }
-  sum = ThreadGroup().Reduce(sum, [](float a, float b) { return a + b; });
-  const float factor = Rsqrt(Quotient(sum, static_cast<float>(args.length)) + norm.epsilon);
-  const auto normalize = [factor](float (&elements)[kVectorElements]) {
+
+  CUTE_DEVICE void Load(const FusedRows::Rows& from, RowPart& part) const {
 #pragma unroll
-    for (float& element : elements) element *= factor;
+    for (uint4& codes : part) codes = {};
+    if (from.data != nullptr) ForEachVector([&](int v) { part[v] = *At(from, v); });
+  }
+
+  CUTE_DEVICE void Store(const FusedRows::Rows& to, const RowPart& part) const {
+    if (to.data != nullptr) ForEachVector([&](int v) { *At(to, v) = part[v]; });
+  }
+
+  template <typename T, typename Merge>
+  CUTE_DEVICE T Reduce(T value, Merge merge) const {
+    const ThreadGroup block;
+    return members_ > kWarpSize ? block.Reduce(value, merge)
+                                : block.ReduceLanes(value, merge, members_);
+  }
+
+ private:
+  int members_;
+  int rank_;
+  uint32_t row_;
+  int vectors_;
+};
+
+// One group does it, since more would queue for the same lines.
+CUTE_DEVICE void PrefetchWeights(const Group& group, const FusedRows::Norm& norm) {
+  const auto prefetch = [&](const FusedRows::Rows& weights) {
+    if (group.row() != 0 || weights.data == nullptr) return;
+    group.ForEachVector([&](int v) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(group.At(weights, v)));
+    });
   };
-  Multiply<kType>(args, part, normalize, norm.scale.data != nullptr, scale);
+  prefetch(norm.scale);
+  prefetch(norm.bias);
 }
 
-template <DataType kType>
-CUTE_DEVICE void AddResidual(const FusedRows& args, RowPart& part) {
-  RowPart residual;
-  Load(args, args.residual, residual);
-  if (args.first_norm.present) Normalize<kType>(args, args.first_norm, part);
+// Replaces each of a vector's elements by combine(element, that of `other`).
+template <DataType kType, typename Combine>
+CUTE_DEVICE void CombineWith(FloatVector<kType>& vector, uint4 other, Combine combine) {
+  const FloatVector<kType> others(other);
 #pragma unroll
-  for (int v = 0; v < kVectorsPerThread; ++v) {
-    if (!IsInRow(args, v)) continue;
-    FloatVector<kType> sum(part[v]);
-    const FloatVector<kType> other(residual[v]);
-#pragma unroll
-    for (int i = 0; i < kVectorElements; ++i) sum.elements[i] += other.elements[i];
-    part[v] = sum.Round();
+  for (int i = 0; i < kVectorElements; ++i) {
+    vector.elements[i] = combine(vector.elements[i], others.elements[i]);
   }
-  Store(args, args.sum, part);
 }
 
 template <DataType kType>
-CUTE_DEVICE void Gate(const FusedRows& args, const FastActivation& activation, RowPart& part) {
+CUTE_DEVICE void Normalize(const Group& group, const FusedRows::Norm& norm, int length,
+                           RowPart& part) {
+  // With few rows a thread has only these, and would otherwise wait for them after the sums.
+  const auto first_of = [&](const FusedRows::Rows& weights) {
+    return weights.data != nullptr && group.Has(0) ? *group.At(weights, 0) : uint4{};
+  };
+  const uint4 first_scale = first_of(norm.scale);
+  const uint4 first_bias = first_of(norm.bias);
+  const auto mean_of = [&](auto term) {
+    float sum = 0;
+    group.ForEachVector([&](int v) {
+      const FloatVector<kType> vector(part[v]);
+#pragma unroll
+      for (const float element : vector.elements) sum += term(element);
+    });
+    return Quotient(group.Reduce(sum, std::plus()), static_cast<float>(length));
+  };
+  // The variance takes a pass of its own: E[x^2] - E[x]^2 cancels when the mean is large.
+  const float center = norm.centered ? mean_of([](float x) { return x; }) : 0;
+  const float variance = mean_of([&](float x) { return (x - center) * (x - center); });
+  const float factor = Rsqrt(variance + norm.epsilon);
+  group.ForEachVector([&](int v) {
+    FloatVector<kType> vector(part[v]);
+#pragma unroll
+    for (float& element : vector.elements) element = (element - center) * factor;
+    const auto apply = [&](const FusedRows::Rows& weights, uint4 first, auto combine) {
+      if (weights.data == nullptr) return;
+      CombineWith(vector, v == 0 ? first : *group.At(weights, v), combine);
+    };
+    apply(norm.scale, first_scale, std::multiplies());
+    apply(norm.bias, first_bias, std::plus());
+    part[v] = vector.Round();
+  });
+}
+
+template <DataType kType>
+CUTE_DEVICE void AddResidual(const Group& group, const FusedRows& args, RowPart& part) {
+  RowPart residual;
+  group.Load(args.residual, residual);
+  if (args.first_norm.present) Normalize<kType>(group, args.first_norm, args.length, part);
+  group.ForEachVector([&](int v) {
+    FloatVector<kType> sum(part[v]);
+    CombineWith(sum, residual[v], std::plus());
+    part[v] = sum.Round();
+  });
+  group.Store(args.sum, part);
+}
+
+template <DataType kType>
+CUTE_DEVICE void Gate(const Group& group, const FusedRows& args, const FastActivation& activation,
+                      RowPart& part) {
   RowPart up;
-  Load(args, args.up, up);
-  const auto activate = [&](float (&elements)[kVectorElements]) { activation.ApplyTo(elements); };
-  Multiply<kType>(args, part, activate, true, up);
+  group.Load(args.up, up);
+  group.ForEachVector([&](int v) {
+    FloatVector<kType> vector(part[v]);
+    activation.ApplyTo(vector.elements);
+    CombineWith(vector, up[v], std::multiplies());
+    part[v] = vector.Round();
+  });
 }
 
 // As integers, magnitudes keep their order, and NaN is the largest.
@@ -127,31 +167,22 @@ CUTE_DEVICE uint32_t LargestMagnitude(uint4 codes) {
   return max(pair & 0xFFFF, pair >> 16);
 }
 
-// x / scale, rounded as a division rounds it, from the reciprocal and one correction.
-CUTE_DEVICE float Divide(float x, float scale, float reciprocal) {
-  const float guess = x * reciprocal;
-  const float corrected = fmaf(fmaf(-guess, scale, x), reciprocal, guess);
-  return guess == 0 ? guess : corrected;  // Keeps the sign of 0, and 0 for an infinite scale.
-}
-
 template <DataType kType>
 CUTE_DEVICE uint2 Quantize(uint4 codes, float scale) {
   const FloatVector<kType> vector(codes);
-  const float reciprocal = __frcp_rn(scale);
+  const Divisor divisor(scale);
   const auto pair = [&](int i) {
     uint16_t bytes;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
         : "=h"(bytes)
-        : "f"(Divide(vector.elements[i + 1], scale, reciprocal)),
-          "f"(Divide(vector.elements[i], scale, reciprocal)));
+        : "f"(vector.elements[i + 1] / divisor), "f"(vector.elements[i] / divisor));
     return uint32_t{bytes};
   };
   return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
 template <DataType kType>
-CUTE_DEVICE void StoreQuantized(const FusedRows& args, const RowPart& part) {
-  const ThreadGroup group;
+CUTE_DEVICE void StoreQuantized(const Group& group, const FusedRows& args, const RowPart& part) {
   const auto larger = [](uint32_t a, uint32_t b) { return max(a, b); };
   const auto scale_for = [&](uint32_t magnitude) {
     float largest, unused;
@@ -165,61 +196,69 @@ CUTE_DEVICE void StoreQuantized(const FusedRows& args, const RowPart& part) {
 #pragma unroll
     for (const uint4& codes : part) magnitude = larger(magnitude, LargestMagnitude(codes));
     scale = scale_for(group.Reduce(magnitude, larger));
-    if (threadIdx.x == 0) args.scales[blockIdx.x] = scale;
+    if (group.IndexOf(0) == 0 && group.Has(0)) args.scales[group.row()] = scale;
   }
 
   const int lanes = args.block_size / kVectorElements;
-  const int64_t first_vector = int64_t{blockIdx.x} * (args.length / kVectorElements);
+  const int64_t first_vector = int64_t{group.row()} * (args.length / kVectorElements);
 #pragma unroll
   for (int v = 0; v < kVectorsPerThread; ++v) {
-    const int64_t index = first_vector + IndexOf(v);
+    const int64_t index = first_vector + group.IndexOf(v);
     if (!is_one_block) {
-      scale = scale_for(group.ReduceLanes(LargestMagnitude(part[v]), larger, lanes));
-      if (IsInRow(args, v) && (index & (lanes - 1)) == 0) {
+      scale = scale_for(ThreadGroup().ReduceLanes(LargestMagnitude(part[v]), larger, lanes));
+      if (group.Has(v) && (index & (lanes - 1)) == 0) {
         args.scales[index >> (__ffs(lanes) - 1)] = scale;
       }
     }
-    if (IsInRow(args, v)) static_cast<uint2*>(args.y.data)[index] = Quantize<kType>(part[v], scale);
+    if (group.Has(v)) static_cast<uint2*>(args.y.data)[index] = Quantize<kType>(part[v], scale);
   }
 }
 
 template <DataType kType>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    ProcessRows(const __grid_constant__ FusedRows args, const FastActivation activation) {
+    ProcessRows(const __grid_constant__ FusedRows args, const FastActivation activation,
+                const int member_bits) {
   // Nothing promises that cuBLASLt waits before it reads the scales.
   if (args.scales == nullptr) AdmitNextKernel();
-  PrefetchScale(args, args.first_norm);
-  PrefetchScale(args, args.norm);
+  const Group group(args, member_bits);
+  PrefetchWeights(group, args.first_norm);
+  PrefetchWeights(group, args.norm);
   AwaitEarlierKernels();
 
   RowPart part;
-  Load(args, args.x, part);
-  if (args.residual.data != nullptr) AddResidual<kType>(args, part);
+  group.Load(args.x, part);
+  if (args.residual.data != nullptr) AddResidual<kType>(group, args, part);
   if (args.up.data != nullptr) {
-    Gate<kType>(args, activation, part);
+    Gate<kType>(group, args, activation, part);
   } else if (args.norm.present) {
-    Normalize<kType>(args, args.norm, part);
+    Normalize<kType>(group, args.norm, args.length, part);
   }
   if (args.scales != nullptr) {
-    StoreQuantized<kType>(args, part);
-  } else if (args.y.data != nullptr) {
-    Store(args, args.y, part);
+    StoreQuantized<kType>(group, args, part);
+  } else {
+    group.Store(args.y, part);
   }
 }
 
 }  // namespace
 
 cudaError_t LaunchFusedRows(const FusedRows& args, const Launch& launch) {
+  constexpr int kThreadsOfSmallGroups = 4 * kWarpSize;
   // Few rows leave multiprocessors idle, and finish soonest with a vector for each thread.
   const int per_thread = args.rows < launch.multiprocessors ? 1 : kVectorsPerThread;
   const auto wanted = static_cast<unsigned>(CeilDiv(args.length, per_thread * kVectorElements));
-  const Grid grid{
-      .blocks = dim3(static_cast<unsigned>(args.rows)),
-      .threads = std::clamp(static_cast<int>(std::bit_ceil(wanted)), kWarpSize, kMaxThreads)};
+  // The vectors of a quantized block need a lane each.
+  const int least = args.block_size == args.length ? 1 : args.block_size / kVectorElements;
+  const int members = std::clamp(static_cast<int>(std::bit_ceil(wanted)), least, kMaxThreads);
+  const int threads = members > kWarpSize ? members : kThreadsOfSmallGroups;
+  const Grid grid{.blocks = dim3(static_cast<unsigned>(CeilDiv(args.rows, threads / members))),
+                  .threads = threads};
   const FastActivation activation(args.activation);
-  return args.type == DataType::kFloat16
-             ? LaunchKernel<ProcessRows<DataType::kFloat16>>(grid, launch, args, activation)
-             : LaunchKernel<ProcessRows<DataType::kBFloat16>>(grid, launch, args, activation);
+  const auto run =
+      args.type == DataType::kFloat16
+          ? LaunchKernel<ProcessRows<DataType::kFloat16>, FusedRows, FastActivation, int>
+          : LaunchKernel<ProcessRows<DataType::kBFloat16>, FusedRows, FastActivation, int>;
+  return run(grid, launch, args, activation, std::countr_zero<unsigned>(members));
 }
 
 }  // namespace kernelwire::cuda::hopper

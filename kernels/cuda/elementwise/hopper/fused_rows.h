@@ -29,10 +29,12 @@ struct FusedRows {
     void* data = nullptr;
     int64_t stride = 0;  // In elements.
   };
-  struct RmsNorm {
+  struct Norm {
     bool present = false;
+    bool centered = false;  // LayerNorm rather than RMSNorm.
     float epsilon = 0;
-    Rows scale;  // One row.
+    Rows scale;  // One row each.
+    Rows bias;
   };
 
   DataType type = DataType::kUnset;  // Float16 or bfloat16.
@@ -40,11 +42,11 @@ struct FusedRows {
   int length = 0;
   Rows x;
 
-  RmsNorm first_norm;  // These three come only with each other, or without the first.
+  Norm first_norm;  // This and the sum only with a residual.
   Rows residual;
   Rows sum;
 
-  RmsNorm norm;
+  Norm norm;
   Epilogue activation;  // Only with `up`.
   Rows up;
   Rows y;  // In E4M3 it is contiguous.
@@ -52,7 +54,7 @@ struct FusedRows {
   float* scales = nullptr;  // Contiguous. Without them nothing is quantized.
   int block_size = 0;  // The length, or a power of two within the bounds above that divides it.
   float limit = 0;
-  float least_scale = 0;  // A normal number.
+  float least_scale = 0;  // A normal number. Below 2^-64 a quotient may be a last place off.
 };
 
 cudaError_t LaunchFusedRows(const FusedRows& args, const Launch& launch);

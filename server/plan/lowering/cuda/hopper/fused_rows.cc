@@ -23,9 +23,6 @@ namespace {
 
 using hopper::FusedRows;
 
-// The kernel starts a block for each row, which takes longer than a shorter row does.
-constexpr int64_t kLeastResidualLength = 256;
-
 // A value as rows, or nothing.
 struct Rows {
   FusedRows::Rows Bind(const StepContext& context) const {
@@ -36,15 +33,24 @@ struct Rows {
   Dim stride;
 };
 
+struct NormWeights {
+  void Bind(const StepContext& context, FusedRows::Norm& norm) const {
+    norm.scale = scale.Bind(context);
+    norm.bias = bias.Bind(context);
+  }
+
+  Rows scale, bias;
+};
+
 struct FusedRowsStep {
   absl::Status operator()(const StepContext& context) const {
     FusedRows args = fixed;
     args.rows = context[x.id].volume() / args.length;
     args.x = x.Bind(context);
-    args.first_norm.scale = first_scale.Bind(context);
+    first_norm.Bind(context, args.first_norm);
     args.residual = residual.Bind(context);
     args.sum = sum.Bind(context);
-    args.norm.scale = scale.Bind(context);
+    norm.Bind(context, args.norm);
     args.up = up.Bind(context);
     args.y = y.Bind(context);
     args.scales = static_cast<float*>(context[scales].data);
@@ -53,7 +59,8 @@ struct FusedRowsStep {
 
   HopperLaunch where;
   FusedRows fixed;
-  Rows x, first_scale, residual, sum, scale, up, y;
+  Rows x, residual, sum, up, y;
+  NormWeights first_norm, norm;
   std::optional<ValueId> scales;
 };
 
@@ -69,7 +76,7 @@ class StepReader {
     const int64_t length = like_.dim(-1).constant().value_or(0);
     if (node.has_quantize()) {
       ABSL_RETURN_IF_ERROR(CheckTypes(node.quantize()));
-    } else if (!IsHalf(like_.type) || length < kLeastResidualLength) {
+    } else if (!IsHalf(like_.type)) {
       return Decline("");
     }
     if (length == 0 || length % hopper::kLeastQuantizedBlock != 0 ||
@@ -82,9 +89,10 @@ class StepReader {
 
     if (node.has_quantize()) {
       ABSL_RETURN_IF_ERROR(ReadQuantize(operation));
-    } else if (node.has_rms_norm()) {
-      ABSL_RETURN_IF_ERROR(ReadNorm(AsRowNorm(node, like_), step_.fixed.norm, step_.scale));
-      ABSL_ASSIGN_OR_RETURN(step_.y, RowsOf(node.rms_norm().y()));
+    } else if (!node.has_pointwise()) {
+      ABSL_RETURN_IF_ERROR(ReadNorm(AsRowNorm(node, like_), step_.fixed.norm, step_.norm));
+      ABSL_ASSIGN_OR_RETURN(
+          step_.y, RowsOf(node.has_rms_norm() ? node.rms_norm().y() : node.layer_norm().y()));
     }
     if (fusion.residual) ABSL_RETURN_IF_ERROR(ReadResidual(operation));
     return std::move(step_);
@@ -102,16 +110,20 @@ class StepReader {
     return Rows{.id = static_cast<ValueId>(id), .stride = *stride};
   }
 
-  absl::Status ReadNorm(const std::optional<MatmulFusion::Norm>& norm, FusedRows::RmsNorm& fixed,
-                        Rows& rows) const {
+  absl::Status ReadNorm(const std::optional<MatmulFusion::Norm>& norm, FusedRows::Norm& fixed,
+                        NormWeights& weights) const {
     if (!norm) return Decline("");
-    fixed = {.present = true, .epsilon = static_cast<float>(norm->epsilon)};
-    rows.id = norm->scale;
-    if (!norm->scale) return absl::OkStatus();
-    const Value& scale = builder_.value(*norm->scale);
-    if (scale.type != like_.type || RowCount(scale) != 1 || scale.dim(-1) != like_.dim(-1) ||
-        !scale.HasAlignedRows(hopper::kRowAlignmentBytes)) {
-      return Decline("a norm's scale must be one row like those of x");
+    fixed = {
+        .present = true, .centered = norm->centered, .epsilon = static_cast<float>(norm->epsilon)};
+    weights.scale.id = norm->scale;
+    weights.bias.id = norm->bias;
+    for (const std::optional<ValueId>& id : {norm->scale, norm->bias}) {
+      if (!id) continue;
+      const Value& row = builder_.value(*id);
+      if (row.type != like_.type || RowCount(row) != 1 || row.dim(-1) != like_.dim(-1) ||
+          !row.HasAlignedRows(hopper::kRowAlignmentBytes)) {
+        return Decline("a norm's scale and bias must each be one row like those of x");
+      }
     }
     return absl::OkStatus();
   }
@@ -123,7 +135,9 @@ class StepReader {
                           : chain.size() > 1    ? chain[1]
                                                 : operation.node;
     ABSL_ASSIGN_OR_RETURN(step_.residual, RowsOf(*operation.fusion.residual));
-    ABSL_ASSIGN_OR_RETURN(step_.sum, RowsOf(add.pointwise().output()));
+    if (add.pointwise().has_output()) {
+      ABSL_ASSIGN_OR_RETURN(step_.sum, RowsOf(add.pointwise().output()));
+    }
     ABSL_ASSIGN_OR_RETURN(
         step_.x, RowsOf(first.has_rms_norm() ? first.rms_norm().x() : add.pointwise().inputs(0)));
     if (!first.has_rms_norm()) return absl::OkStatus();
@@ -131,7 +145,7 @@ class StepReader {
         builder_.value(first.rms_norm().y()).type != like_.type) {
       return Decline("");
     }
-    return ReadNorm(AsRowNorm(first, like_), step_.fixed.first_norm, step_.first_scale);
+    return ReadNorm(AsRowNorm(first, like_), step_.fixed.first_norm, step_.first_norm);
   }
 
   absl::Status CheckTypes(const v1::Quantize& quantize) const {
@@ -185,7 +199,7 @@ class StepReader {
       ABSL_ASSIGN_OR_RETURN(step_.up, RowsOf(up->b));
     }
     if (!operation.fusion.norm) return absl::OkStatus();
-    return ReadNorm(operation.fusion.norm, fixed.norm, step_.scale);
+    return ReadNorm(operation.fusion.norm, fixed.norm, step_.norm);
   }
 
   const Value& like_;
@@ -200,9 +214,10 @@ absl::StatusOr<FusedRowsStep> StepFor(const Operation& operation, const VariantB
       builder.device().compute_capability != hopper::kComputeCapability) {
     return Decline("");
   }
-  const int64_t like = node.has_quantize()   ? node.quantize().x()
-                       : node.has_rms_norm() ? node.rms_norm().x()
-                                             : node.pointwise().output();
+  const int64_t like = node.has_quantize()     ? node.quantize().x()
+                       : node.has_rms_norm()   ? node.rms_norm().x()
+                       : node.has_layer_norm() ? node.layer_norm().x()
+                                               : node.pointwise().output();
   return StepReader(builder.value(like), builder).Read(operation);
 }
 
@@ -216,9 +231,10 @@ absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
   return absl::OkStatus();
 }
 
-constexpr std::array<Lowering, 3> kLowerings = {{
+constexpr std::array<Lowering, 4> kLowerings = {{
     {v1::Node::kQuantize, "dynamic_quantize", Supports, Lower, /*takes_fusion=*/true},
     {v1::Node::kRmsNorm, "residual_norm", Supports, Lower, /*takes_fusion=*/true},
+    {v1::Node::kLayerNorm, "residual_norm", Supports, Lower, /*takes_fusion=*/true},
     {v1::Node::kPointwise, "residual_norm", Supports, Lower, /*takes_fusion=*/true},
 }};
 
