@@ -51,6 +51,8 @@ def test_whole_and_partial_heads(client, rng, dtype, interleaved):
         ((2, 5), (2, 5, 8), None),
         ((2, 5), (5, 8), None),
         ((2, 5), (2, 1, 8), None),
+        ((2, 5), (1, 5, 8), None),
+        ((2, 5), (1, 8), None),
         ((7,), (7, 8), None),
         ((2, 5), (12, 8), (5,)),
         ((2, 5), (12, 8), (2, 1)),
@@ -58,9 +60,10 @@ def test_whole_and_partial_heads(client, rng, dtype, interleaved):
         ((7,), (12, 8), (1,)),
     ],
 )
-def test_tables_and_positions_broadcast(client, rng, tokens, table_shape, position_shape):
-    x = rng.standard_normal((*tokens, 4, 16), np.float32)
-    positions = position_shape and rng.integers(0, 12, position_shape)
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_tables_and_positions_broadcast(client, rng, tokens, table_shape, position_shape, dtype):
+    x = rng.standard_normal((*tokens, 4, 16)).astype(dtype)
+    positions = position_shape and rng.integers(0, 12, position_shape, np.int32)
     check(client, x, *tables(rng, table_shape, np.float32), positions, interleaved=False)
 
 

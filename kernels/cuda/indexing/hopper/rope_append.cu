@@ -56,6 +56,12 @@ struct Part {
   int columns[2];
 };
 
+CUTE_DEVICE int PositionOf(const RopeAppend::Rotation& rotation, uint32_t token) {
+  const RopeAppend::Indices& positions = rotation.positions;
+  return positions.data != nullptr ? positions.data[token * positions.stride]
+                                   : token % static_cast<uint32_t>(rotation.table_rows);
+}
+
 // Those of a thread's pairs. A bad position leaves them zeros.
 template <DataType kType>
 struct Angles {
@@ -220,8 +226,7 @@ __global__ void __launch_bounds__(kThreads)
     return part.exists && head >= append.first_head && head < append.first_head + append.heads;
   };
 
-  const int position =
-      part.rotates ? rotation.positions.data[token * rotation.positions.stride] : 0;
+  const int position = part.rotates ? PositionOf(rotation, blockIdx.x) : 0;
   Slot slots[] = {{args.appends[0], takes(args.appends[0])},
                   {args.appends[1], takes(args.appends[1])}};
   const Angles<kType> angles(rotation, part, position);

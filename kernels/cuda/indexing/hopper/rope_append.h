@@ -33,7 +33,7 @@ struct RopeAppend {
     int64_t stride = 0;
   };
 
-  // As kernels/common/indexing/rope.h defines it with positions.
+  // As kernels/common/indexing/rope.h defines it.
   struct Rotation {
     int heads = 0;
     Heads x;
@@ -42,7 +42,7 @@ struct RopeAppend {
     float epsilon = 0;
     Heads norm_scale;  // Optional.
 
-    Indices positions;  // By token.
+    Indices positions;  // By token. Without them, the tokens cycle through the tables' rows.
     Heads cos;          // A row for each position. The head strides are not used.
     Heads sin;
     bool has_float32_tables = false;  // Otherwise they have x's type.

@@ -1,4 +1,4 @@
-// Runs what FuseRopeAndAppends makes of a RoPE, the norm before it and cache appends.
+// Runs a RoPE, and what FuseRopeAndAppends makes of one, the norm before it and cache appends.
 
 #include "kernels/cuda/indexing/hopper/rope_append.h"
 
@@ -45,11 +45,12 @@ struct RotationOperands {
     args.positions = positions.AsIndices(context);
     args.cos = cos.AsHeads(context);
     args.sin = sin.AsHeads(context);
-    args.table_rows = context[cos.id].dim(0);
+    args.table_rows = context.Evaluate(table_rows);
     args.faults.fault = context.faults().fault;
   }
 
   Strided x, y, norm_scale, positions, cos, sin;
+  Dim table_rows;
 };
 
 struct AppendOperands {
@@ -101,8 +102,7 @@ class StepReader {
   explicit StepReader(const VariantBuilder& builder)
       : builder_(builder), step_{.where = HopperLaunch(builder.device())} {}
 
-  absl::StatusOr<RopeAppendStep> Read(const Operation& operation) && {
-    const MatmulFusion& fusion = operation.fusion;
+  absl::StatusOr<RopeAppendStep> Read(const MatmulFusion& fusion) && {
     if (fusion.appends.size() > step_.fixed.appends.size()) return Decline("");
     const Value& first = builder_.value(fusion.rotation ? fusion.rotation->rope.x()
                                                         : fusion.appends.front().append.values());
@@ -155,7 +155,7 @@ class StepReader {
 
   absl::Status ReadRotation(const MatmulFusion::Rotation& rotation) {
     const v1::Rope& rope = rotation.rope;
-    if (!rope.has_positions() || Table(rope.positions()).type != DataType::kInt32) {
+    if (rope.has_positions() && Table(rope.positions()).type != DataType::kInt32) {
       return Decline("RoPE needs int32 positions");
     }
     const Value& cos = Table(rope.cos());
@@ -171,12 +171,17 @@ class StepReader {
 
     const Dims& dims = builder_.value(rope.x()).dims;
     RotationOperands& read = step_.rotation.emplace();
-    read.cos = {static_cast<ValueId>(rope.cos()), cos.stride(0)};
-    read.sin = {static_cast<ValueId>(rope.sin()), sin.stride(0)};
+    const Dims tokens(dims.begin(), dims.end() - kHeadAxes);
+    read.table_rows = RowCount(cos);
+    if (rope.has_positions()) {
+      ABSL_ASSIGN_OR_RETURN(read.positions, Flatten(rope.positions(), tokens, 0));
+    } else if (read.table_rows != 1 && cos.dim(-2) != tokens.back()) {
+      return Decline("without positions, cos and sin need a row for each token of a sequence");
+    }
+    ABSL_ASSIGN_OR_RETURN(read.cos, Flatten(rope.cos(), cos.dims, 1));
+    ABSL_ASSIGN_OR_RETURN(read.sin, Flatten(rope.sin(), cos.dims, 1));
     ABSL_ASSIGN_OR_RETURN(read.x, HeadsOf(rope.x(), dims));
     ABSL_ASSIGN_OR_RETURN(read.y, HeadsOf(rope.y(), dims));
-    ABSL_ASSIGN_OR_RETURN(read.positions,
-                          Flatten(rope.positions(), Dims(dims.begin(), dims.end() - kHeadAxes), 0));
     step_.fixed.heads = static_cast<int>(builder_.Largest(builder_.value(rope.x()).dim(-2)));
     step_.fixed.rotation = {.heads = step_.fixed.heads,
                             .has_float32_tables = cos.type == DataType::kFloat32,
@@ -243,24 +248,35 @@ class StepReader {
   RopeAppendStep step_;
 };
 
-absl::Status Supports(const Operation& operation, const VariantBuilder& builder) {
-  if (operation.fusion.empty() ||
-      !HoldsAccumulators(FromProto(operation.node.compute_data_type())) ||
+absl::StatusOr<RopeAppendStep> StepFor(const Operation& operation, const VariantBuilder& builder) {
+  if (!HoldsAccumulators(FromProto(operation.node.compute_data_type())) ||
       builder.device().compute_capability != hopper::kComputeCapability) {
     return Decline("");
   }
-  return StepReader(builder).Read(operation).status();
+  if (!operation.fusion.empty()) return StepReader(builder).Read(operation.fusion);
+  return StepReader(builder).Read(
+      {.rotation = {{operation.sources.front(), operation.node.rope()}}});
+}
+
+absl::Status SupportsFused(const Operation& operation, const VariantBuilder& builder) {
+  return operation.fusion.empty() ? Decline("") : StepFor(operation, builder).status();
+}
+
+// The portable kernel has the same name, and takes the rest.
+absl::Status SupportsAlone(const Operation& operation, const VariantBuilder& builder) {
+  return StepFor(operation, builder).ok() ? absl::OkStatus() : Decline("");
 }
 
 absl::Status Lower(const Operation& operation, VariantBuilder& builder) {
-  ABSL_ASSIGN_OR_RETURN(RopeAppendStep step, StepReader(builder).Read(operation));
+  ABSL_ASSIGN_OR_RETURN(RopeAppendStep step, StepFor(operation, builder));
   builder.Emit(std::move(step));
   return absl::OkStatus();
 }
 
-constexpr std::array<Lowering, 2> kLowerings = {{
-    {v1::Node::kRope, "rope_append", Supports, Lower, /*takes_fusion=*/true},
-    {v1::Node::kCacheAppend, "rope_append", Supports, Lower, /*takes_fusion=*/true},
+constexpr std::array<Lowering, 3> kLowerings = {{
+    {v1::Node::kRope, "rope_append", SupportsFused, Lower, /*takes_fusion=*/true},
+    {v1::Node::kCacheAppend, "rope_append", SupportsFused, Lower, /*takes_fusion=*/true},
+    {v1::Node::kRope, "rope", SupportsAlone, Lower},
 }};
 
 }  // namespace
