@@ -6,7 +6,7 @@
 
 #include "kernels/common/rowwise/shortlist.h"
 #include "kernels/cuda/cluster.cuh"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/warp_scan.cuh"
 
 namespace kernelwire::cuda {
 
@@ -53,16 +53,6 @@ class alignas(16) SharedHistogram {
   static constexpr int kSectionBins = 2 * kWarpSize;
   static_assert(kSectionBins * kSectionBins == kHistogramBins);
 
-  // Over the lanes up to this one.
-  __device__ static uint32_t RunningSum(uint32_t value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint32_t lower = __shfl_up_sync(~0U, value, distance);
-      if (Lane() >= distance) value += lower;
-    }
-    return value;
-  }
-
   // Among 64 counts, each of which is added up over the blocks. A lane takes two.
   __device__ static Quantile Search(const uint32_t* counts, uint32_t k) {
     uint32_t even = 0;
@@ -74,7 +64,7 @@ class alignas(16) SharedHistogram {
       even += block < Cluster::count() ? pair.x : 0;
       odd += block < Cluster::count() ? pair.y : 0;
     });
-    const uint32_t through = RunningSum(even + odd);
+    const uint32_t through = SumUpToLane(even + odd);
     const uint32_t wanted = min(k, __shfl_sync(~0U, through, kWarpSize - 1));
     const int lane = __ffs(__ballot_sync(~0U, through >= wanted)) - 1;
     even = __shfl_sync(~0U, even, lane);
