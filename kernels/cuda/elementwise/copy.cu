@@ -64,13 +64,14 @@ struct Steps {
 
 struct CopyWords {
   int64_t items() const { return steps.count; }
-  __device__ bool writes_float32() const { return word.element_bytes == sizeof(float); }
+  __device__ bool writes_float32() const { return type == DataType::kFloat32; }
 
   __device__ void operator()(int64_t item) const {
     const Steps::Place place = steps.Locate(item);
     word.Copy(steps.from, place.from, steps.to, place.to);
   }
 
+  DataType type;
   Word word;
   Steps steps;
 };
@@ -273,7 +274,7 @@ cudaError_t LaunchCopy(ElementSpace space, LaunchSite site) {
   if (!ArrangeForTiles(space)) {
     Word word = Word::WidestIn(space, kMaxWordBytes);
     word.RepeatAlong(space);
-    return ForEach(CopyWords{word, Steps(space, {word.elements, 1})}, site);
+    return ForEach(CopyWords{space.output.type, word, Steps(space, {word.elements, 1})}, site);
   }
   switch (BitsOf(space.output.type)) {
     case 8:

@@ -15,6 +15,7 @@ using Source = PointwiseProgram::Source;
 // Each item is one group of the output's elements.
 struct InterpretElements {
   int64_t items() const { return CeilDiv(space.volume, GroupElements(space.output.type)); }
+  __device__ bool writes_float32() const { return space.output.type == DataType::kFloat32; }
 
   __device__ void operator()(int64_t group) const {
     const ElementSpace::Operand& output = space.output;
