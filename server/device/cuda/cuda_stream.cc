@@ -210,8 +210,7 @@ class CudaStream final : public Stream {
   StreamHandle urgent_stream_;
   cudaStream_t stream_ = nullptr;  // Whichever of them the current work is on.
   CudaHandle<CUevent_st, cudaEventDestroy> lead_;
-  CudaHandle<std::byte, cudaFree>
-      memory_;  // cuBLASLt's workspace, then the counters and the mailboxes.
+  CudaHandle<std::byte, cudaFree> memory_;  // cuBLASLt's workspace, counters and mailboxes.
   CudaHandle<cuda::Completion, cudaFreeHost> completion_;
 
   // The thread that clears this flag owns the members below it.
