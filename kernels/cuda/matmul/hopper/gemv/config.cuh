@@ -70,8 +70,8 @@ struct FactorLayout {
   uint32_t block_stride;
   uint32_t span;  // From the start of a column's first entry to the end of its last.
   uint32_t words;
-  uint32_t plain_steps;  // The first so many have adjacent words, all within the span.
-  uint32_t place_mask;   // All ones if the words are adjacent. Otherwise each entry has its own.
+  uint32_t plain_steps;   // The first so many have adjacent words, all within the span.
+  uint32_t place_mask;    // All ones if the words are adjacent. Otherwise each entry has its own.
   bool ends_inside_word;  // The table as a whole.
   // From the chunk's first entry.
   uint32_t word_offsets[kChunkFragments];
