@@ -170,8 +170,8 @@ __device__ float ScaleAt(const Fragment<float>& scales, int i) { return scales[i
 template <typename Scales>
 __device__ Fragment<float> Quotients(Fragment<float> values, const Scales& scales) {
   if constexpr (std::is_same_v<Scales, float>) {
-    if (Divisor::IsExactFor(scales)) {
-      const Divisor divisor(scales);
+    if (ScaleDivisor::IsExactFor(scales)) {
+      const ScaleDivisor divisor(scales);
       ForEachIndex([&](int i) { values[i] = values[i] / divisor; });
       return values;
     }

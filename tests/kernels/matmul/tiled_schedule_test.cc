@@ -13,7 +13,7 @@ constexpr int kTileRows = 256;
 constexpr int kTileColumns = 128;
 using Corners = std::multiset<std::pair<int, int>>;
 
-Corners Scheduled(const Schedule& schedule, int tiles) {
+Corners Scheduled(const MatmulSchedule& schedule, int tiles) {
   Corners corners;
   for (int tile = 0; tile < tiles; ++tile) {
     corners.emplace(schedule[tile].row, schedule[tile].column);
@@ -32,7 +32,7 @@ Corners Covering(int rows, int columns) {
 TEST(TiledSchedule, TakesEachTileOnce) {
   for (const int rows : {1, 256, 257, 2048, 2049, 5000}) {
     for (const int columns : {8, 128, 136, 3000}) {
-      const Schedule schedule(rows, columns, kTileRows, kTileColumns);
+      const MatmulSchedule schedule(rows, columns, kTileRows, kTileColumns);
       EXPECT_EQ(Scheduled(schedule, schedule.size()), Covering(rows, columns))
           << rows << " x " << columns;
     }
@@ -40,13 +40,13 @@ TEST(TiledSchedule, TakesEachTileOnce) {
 }
 
 TEST(TiledSchedule, RunsASquareOfTilesAtOnce) {
-  const Schedule schedule(8192, 8192, kTileRows, kTileColumns);
+  const MatmulSchedule schedule(8192, 8192, kTileRows, kTileColumns);
   EXPECT_EQ(Scheduled(schedule, 64), Covering(8 * kTileRows, 8 * kTileColumns));
 }
 
 TEST(TiledSchedule, LeavesOutWorkersThatWouldSaveNoRound) {
   const auto workers = [](int tiles) {
-    return Schedule(1, tiles * kTileColumns, kTileRows, kTileColumns).Workers(66);
+    return MatmulSchedule(1, tiles * kTileColumns, kTileRows, kTileColumns).Workers(66);
   };
   EXPECT_EQ(workers(1), 1);
   EXPECT_EQ(workers(66), 66);

@@ -170,7 +170,7 @@ CUTE_DEVICE uint32_t LargestMagnitude(uint4 codes) {
 template <DataType kType>
 CUTE_DEVICE uint2 Quantize(uint4 codes, float scale) {
   const FloatVector<kType> vector(codes);
-  const Divisor divisor(scale);
+  const ScaleDivisor divisor(scale);
   const auto pair = [&](int i) {
     uint16_t bytes;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"

@@ -15,11 +15,11 @@ struct Corner {
 
 // Numbers the tiles of c down each column of a band of rows, and then band by band. Those that run
 // at once thus cover a square, which needs the fewest rows and weights from beyond L2.
-class Schedule {
+class MatmulSchedule {
  public:
   static constexpr int kBandTiles = 8;
 
-  Schedule(int32_t rows, int32_t columns, int32_t tile_rows, int32_t tile_columns)
+  MatmulSchedule(int32_t rows, int32_t columns, int32_t tile_rows, int32_t tile_columns)
       : tile_rows_(tile_rows),
         tile_columns_(tile_columns),
         down_(static_cast<int32_t>(CeilDiv(rows, tile_rows))),

@@ -31,7 +31,7 @@ constexpr int TileRows(DataType weight_type, bool is_tall) {
 }
 
 // An expert's range of the sorted pairs, and the first of the tiles that they are cut into.
-struct alignas(16) Segment {
+struct alignas(16) PairRange {
   int32_t expert;
   int32_t begin;
   int32_t rows;
@@ -43,7 +43,7 @@ struct SortedPairs {
   // Up to this mean, most experts fit one short tile, and so have their weights read once.
   static constexpr int kMostShortRows = 12;
   static constexpr int kMaxProducts = 2;
-  static constexpr int kScratchWordsPerPair = sizeof(Segment) / sizeof(int32_t) + 3;
+  static constexpr int kScratchWordsPerPair = sizeof(PairRange) / sizeof(int32_t) + 3;
 
   SortedPairs() = default;
   // `scratch` is aligned to 16 bytes, and also has a word for each product.
@@ -53,7 +53,7 @@ struct SortedPairs {
         experts(static_cast<int32_t>(experts)),
         tile_rows(TileRows(weight_type, /*is_tall=*/tokens * slots > kMostShortRows * experts)),
         max_tiles(std::min(size(), this->experts + size() / tile_rows)),
-        tiles(static_cast<Segment*>(scratch)),
+        tiles(static_cast<PairRange*>(scratch)),
         pairs(reinterpret_cast<int32_t*>(tiles + size())),
         chosen(pairs + size()),
         items_done(reinterpret_cast<uint32_t*>(chosen + size())),
@@ -65,10 +65,10 @@ struct SortedPairs {
   int32_t slots = 0;
   int32_t experts = 0;
   int32_t tile_rows = 0;
-  int32_t max_tiles = 0;      // That any ids could need, so that no launch depends on data.
-  Segment* tiles = nullptr;   // By tile. Those left over have no rows.
-  int32_t* pairs = nullptr;   // Each is token * slots + slot.
-  int32_t* chosen = nullptr;  // By pair: its expert, on the way from a top-k to the sort.
+  int32_t max_tiles = 0;       // That any ids could need, so that no launch depends on data.
+  PairRange* tiles = nullptr;  // By tile. Those left over have no rows.
+  int32_t* pairs = nullptr;    // Each is token * slots + slot.
+  int32_t* chosen = nullptr;   // By pair: its expert, on the way from a top-k to the sort.
   // A route clears these.
   uint32_t* items_done = nullptr;   // Of the first product, by the place where a short tile begins.
   uint32_t* items_taken = nullptr;  // By product.

@@ -41,7 +41,7 @@ template <typename Config>
 CUTE_DEVICE Work FindWork(const Arguments& arguments, uint32_t item, bool& shares_weights) {
   const uint32_t column_tiles = arguments.column_tiles;
   if (item >= arguments.sorted.max_tiles * column_tiles) return {};
-  const Segment segment = arguments.sorted.tiles[item / column_tiles];
+  const PairRange segment = arguments.sorted.tiles[item / column_tiles];
   const uint32_t rows = segment.rows;
   if (rows == 0) return {};
   const uint32_t tiles = CeilDiv(rows, Config::kRows);

@@ -69,7 +69,7 @@ struct Arguments {
   CUtensorMap residual_map;
 
   Tiling tiling;
-  Schedule schedule;
+  MatmulSchedule schedule;
   int32_t tiles;
   bool has_one_row_of_tiles;
   bool weights_are_constant;

@@ -69,7 +69,7 @@ struct Arguments {
   CUtensorMap residual;
   CUtensorMap c;
   Half halves[2];
-  Schedule schedule;
+  MatmulSchedule schedule;
   int32_t columns;
   int32_t k_panels;
   bool weights_are_constant;

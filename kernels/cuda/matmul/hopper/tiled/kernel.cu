@@ -23,7 +23,7 @@ CUTE_DEVICE int BlockInCluster() {
 
 // Visits this block's part of each of its cluster's tiles.
 template <typename Config, typename Visit>
-CUTE_DEVICE void ForEachTile(const Schedule& schedule, Visit visit) {
+CUTE_DEVICE void ForEachTile(const MatmulSchedule& schedule, Visit visit) {
   const int clusters = gridDim.x / Config::kClusterBlocks;
 #pragma unroll 1
   for (int tile = blockIdx.x / Config::kClusterBlocks; tile < schedule.size(); tile += clusters) {
